@@ -1,0 +1,1 @@
+"""What touches tensors or devices. Internal, but for docs/python-api.md."""

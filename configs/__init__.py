@@ -1,0 +1,1 @@
+"""What ships as data: models, policies, targets, devices, sweeps and the default text."""

@@ -1,0 +1,64 @@
+"""Writes that either happen whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mpconsole.core.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` if the block ends well.
+
+    A symbolic link is written through, and an existing file keeps its permissions.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        yield temporary
+        with temporary.open("rb") as written:
+            os.fsync(written.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
+    if path.is_char_device() or path.is_fifo():  # a rename would replace /dev/null itself
+        path.write_bytes(data)
+        return
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def check_writable(path: Path, *, folder: bool = False) -> None:
+    """Refuse a path that a later write would fail on. Changes nothing."""
+    try:
+        _probe(path.resolve(), folder)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _probe(path: Path, folder: bool) -> None:
+    if path.exists():
+        if path.is_dir() != folder:
+            raise InputError(f"cannot write {path}: it is {'not ' if folder else ''}a folder")
+        if not os.access(path, os.W_OK):
+            raise InputError(f"cannot write {path}: it is read-only")
+        if path.is_char_device() or path.is_fifo():
+            return
+    nearest = path if path.is_dir() else next(p for p in path.parents if p.exists())
+    if not nearest.is_dir():
+        raise InputError(f"cannot write {path}: {nearest} is not a folder")
+    # Permission bits say nothing for root, nor of a read-only mount: only a write tells.
+    probe = nearest / f".{secrets.token_hex(8)}.tmp"
+    probe.touch()
+    probe.unlink()

@@ -1,0 +1,1 @@
+"""The run engine: specs, the journal, the detached runner, and commands on runs."""

@@ -1,0 +1,1 @@
+"""Device output, turned into events as it arrives."""

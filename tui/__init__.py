@@ -1,0 +1,1 @@
+"""What a person touches: the console and the headless commands. Internal."""
