@@ -1,0 +1,1 @@
+"""The emulator as its callers see it: requests, replies and the checks before a run."""

@@ -1,0 +1,121 @@
+"""What the emulator's worker is asked, and what it answers."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+WORKER = "mpconsole.backends.emulator"
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+BlockAxis = Literal["output", "input"]
+
+# "general" is the default text's hold-out, whatever the corpus.
+Split = Literal["search", "holdout", "general"]
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """The model and the text. A worker stays warm for as long as the model is the same."""
+
+    model: str  # Inventory.model
+    revision: str = ""  # Inventory.revision; empty takes what is there
+    corpus: str = ""  # an absolute path; empty is the default text
+    windows: Count = 32  # in the search split, and as many again in the hold-out
+    window_tokens: Count = 128
+    scored_tokens: Count = 64  # a window's last; for a masked model, that many masked positions
+    calibration_windows: Count = 256  # at most: calibration gets what the other splits leave
+    score_windows: Count = 16  # how many of the calibration windows scoring reads, at most
+    block_axis: BlockAxis = "output"
+    trust_remote_code: bool = False
+    seed: int = 0
+
+
+class Download(msgspec.Struct, frozen=True, tag=True):
+    """Fetch the files that the model needs. Other requests do so too, within their own timeout."""
+
+    setup: Setup
+
+
+class Downloaded(msgspec.Struct, frozen=True):
+    folder: str
+    bytes: int
+
+
+class Measure(msgspec.Struct, frozen=True, tag=True):
+    """Compare the model at these precisions with the unrounded one. Replies with Measurement."""
+
+    setup: Setup
+    precisions: dict[str, str]  # parameter name to Precision label; the others stay unrounded
+    split: Split = "search"
+    rounded: str | None = None  # Rounding.folder, used for the weights that are at its format
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """Percentages over windows."""
+
+    min: float
+    p5: float
+    median: float
+    mean: float
+    max: float
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    top1: Summary
+    top5: Summary
+    kl: float  # nats per scored token, KL(unrounded || rounded)
+    window_top1: tuple[float, ...]
+    window_kl: tuple[float, ...] = ()
+
+
+class Score(msgspec.Struct, frozen=True, tag=True):
+    """Rate the harm of moving each weight from `high` to `low`. Replies with Scores."""
+
+    setup: Setup
+    high: str  # Precision labels
+    low: str
+    rounded: str | None = None  # Rounding.folder: score the error left after that rounding
+
+
+class Scores(msgspec.Struct, frozen=True):
+    """Per element, by parameter name, most sensitive first.
+
+    With g the gradient of the sampled labels' log-likelihood at a weight's output, and d the
+    change in that output from `high` to `low`, a score is
+
+        sum over tokens of (g . d)^2 / (2 x scored tokens x the weight's elements)
+
+    So the sum of score x elements over the lowered weights predicts the nats that lowering
+    them adds to Measurement.kl.
+    """
+
+    scores: dict[str, float]
+
+
+class Round(msgspec.Struct, frozen=True, tag=True):
+    """Round these weights onto `low`'s grid with error compensation. Replies with Rounding."""
+
+    setup: Setup
+    high: str
+    low: str
+    weights: tuple[str, ...]
+
+
+class Rounding(msgspec.Struct, frozen=True):
+    folder: str
+    scores: dict[str, float]  # as in Scores, of the error that is left
+
+
+class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):
+    """Write the model with `lowered` weights taken from `rounded`. Replies with Checkpoint."""
+
+    setup: Setup
+    rounded: str
+    lowered: tuple[str, ...]
+    folder: str
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    folder: str
+
+
+Request = Download | Measure | Score | Round | WriteCheckpoint

@@ -1,0 +1,1 @@
+"""What a model is made of, known without loading its weights."""

@@ -1,0 +1,123 @@
+"""Tiny random models, saved with a tokenizer as `save_pretrained` does. No network is used.
+
+Each `save_*(folder, **config)` returns the folder. Text is tokenised a byte at a time.
+"""
+
+import random
+from pathlib import Path
+
+VOCABULARY = 260
+SPECIAL = ["<pad>", "<s>", "</s>", "<mask>"]
+AMINO_ACIDS = "LAGVSERTIDPKQNFYMHWC"
+
+# Weights this large give peaked predictions, which rounding then visibly changes.
+DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+ENCODER = {key: value for key, value in DECODER.items() if key != "num_key_value_heads"}
+
+
+def save_llama(folder, **config):
+    """Seven nn.Linear a layer, in bf16, with a tied head."""
+    return _save(folder, "llama", DECODER | {"tie_word_embeddings": True} | config)
+
+
+def save_gpt2(folder, **config):
+    """Four Conv1D a layer, in fp32, with a tied head."""
+    sizes = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 256}
+    shared = ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id")
+    settings = sizes | {key: DECODER[key] for key in shared} | config
+    return _save(folder, "gpt2", settings, dtype="float32")
+
+
+def save_mixtral(folder, **config):
+    """Fused experts as [experts, out, in], a router, and an untied head."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2}
+    return _save(folder, "mixtral", DECODER | experts | config)
+
+
+def save_gpt_oss(folder, **config):
+    """Fused experts as [experts, in, out] with biases, and an untied head."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2}
+    rope = {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+    return _save(folder, "gpt_oss", DECODER | experts | rope | config)
+
+
+def save_bert(folder, **config):
+    """A masked model of text."""
+    return _save(folder, "bert", ENCODER | config, masked=True, dtype="float32")
+
+
+def save_esm(folder, **config):
+    """A masked model of proteins, with ESM-2's tokenizer."""
+    from transformers import EsmTokenizer
+
+    tokens = ["<cls>", "<pad>", "<eos>", "<unk>", *AMINO_ACIDS, *"XBUZO.-", "<null_1>", "<mask>"]
+    esm = {"vocab_size": len(tokens), "pad_token_id": 1, "mask_token_id": len(tokens) - 1}
+    esm |= {"position_embedding_type": "rotary", "token_dropout": True}
+    folder = _save_network(folder, "esm", ENCODER | esm | config, masked=True, dtype="float32")
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    EsmTokenizer(str(folder / "vocab.txt")).save_pretrained(folder)
+    return folder
+
+
+def save_text(path, words=4000, seed=0):
+    """Random words, about five tokens each."""
+    chance = random.Random(seed)
+    made = ("".join(chance.choices("etaoinshrdlu", k=chance.randint(1, 7))) for _ in range(words))
+    Path(path).write_text(" ".join(made))
+    return Path(path)
+
+
+def save_fasta(path, sequences=100, length=140, seed=0):
+    chance = random.Random(seed)
+    made = ("".join(chance.choices(AMINO_ACIDS, k=length)) for _ in range(sequences))
+    Path(path).write_text("".join(f">p{n}\n{s[:60]}\n{s[60:]}\n" for n, s in enumerate(made)))
+    return Path(path)
+
+
+def _save(folder, model_type, settings, masked=False, dtype="bfloat16"):
+    folder = _save_network(folder, model_type, settings, masked, dtype)
+    _byte_tokenizer(masked).save_pretrained(folder)
+    return folder
+
+
+def _save_network(folder, model_type, settings, masked, dtype):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+    config = AutoConfig.for_model(model_type, **settings)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = (AutoModelForMaskedLM if masked else AutoModelForCausalLM).from_config(config)
+        for name, parameter in network.named_parameters():
+            if name.endswith("bias"):  # they start at zero, which would hide a dropped bias
+                torch.nn.init.normal_(parameter, std=0.05)
+    network.to(getattr(torch, dtype)).save_pretrained(folder)
+    return Path(folder)
+
+
+def _byte_tokenizer(masked):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if masked:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+        )
+    names = dict(zip(["pad_token", "bos_token", "eos_token", "mask_token"], SPECIAL, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
