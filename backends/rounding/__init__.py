@@ -1,0 +1,1 @@
+"""Error-compensated rounding onto a low format's grid, and the checkpoint that carries it."""
