@@ -1,0 +1,51 @@
+"""The worker's side of a warm job.
+
+It uses the standard library alone, so a worker under the user's own interpreter can load it by
+path. Standard input is a socket to the runner: one JSON line in, one JSON line out.
+"""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
+
+
+def serve(handle: Callable[[Any], object], bad_input: "tuple[type[Exception], ...]" = ()) -> None:
+    """Answer each request with `handle(request)`, as JSON, until the runner hangs up.
+
+    What is printed meanwhile goes to that job's log. An exception of a `bad_input` type is the
+    user's to fix, and is not retried. After any other, the runner starts a fresh worker.
+    """
+    channel = os.dup(_STDIN)
+    _redirect(os.devnull, os.O_RDONLY, _STDIN)
+    with os.fdopen(channel, "rb") as requests, os.fdopen(os.dup(channel), "wb") as replies:
+        for line in requests:
+            message = json.loads(line)
+            _redirect(message["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, _STDOUT, _STDERR)
+            try:
+                answer = json.dumps({"reply": handle(message["request"])})
+            except bad_input as error:
+                answer = json.dumps({"error": str(error), "bad_input": True})
+            except Exception as error:
+                traceback.print_exc()
+                answer = json.dumps({"error": f"{type(error).__name__}: {error}"})
+            sys.stdout.flush()
+            sys.stderr.flush()
+            replies.write(answer.encode() + b"\n")
+            replies.flush()
+
+
+def progress(label: str, done: int, total: int) -> None:
+    """Move the run's progress bar."""
+    print(f"\r[progress] {label} {done}/{total}", flush=True)
+
+
+def _redirect(path: str, flags: int, *targets: int) -> None:
+    opened = os.open(path, flags, 0o600)
+    for target in targets:
+        os.dup2(opened, target)
+    os.close(opened)

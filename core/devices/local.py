@@ -1,0 +1,77 @@
+"""The executor for this host's devices."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpconsole.core.devices.executor import Client
+from mpconsole.core.devices.job import Exit, Job
+from mpconsole.core.devices.slots import Slot
+from mpconsole.core.devices.station import Station
+from mpconsole.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class LocalLease:
+    name: str
+    station: Station
+
+    async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
+        return await self.station.execute(job, log, scratch)
+
+
+class LocalExecutor:
+    """Locks its devices when the first job needs one, and keeps them until the run ends."""
+
+    def __init__(self, slots: Sequence[Slot], client: Client) -> None:
+        self._slots = slots
+        self._client = client
+        self._locks: dict[str, int] = {}
+        self._free = set(range(len(slots)))
+        self._freed = asyncio.Event()
+        self._turn = asyncio.Lock()  # first come, first served: a wide job is never starved
+        self._stations: dict[frozenset[int], Station] = {}
+
+    @property
+    def width(self) -> int:
+        return len(self._slots)
+
+    @asynccontextmanager
+    async def lease(self, slots: int) -> AsyncIterator[LocalLease]:
+        if slots > self.width:
+            raise InputError(f"a job needs {slots} devices, and the run has {self.width}")
+        async with self._turn:
+            await self._lock_devices()
+            while len(self._free) < slots:
+                self._freed.clear()
+                await self._freed.wait()
+            taken = frozenset(sorted(self._free)[:slots])
+            self._free -= taken
+        try:
+            name = ",".join(self._slots[index].name for index in sorted(taken))
+            yield LocalLease(name, await self._station(taken))
+        finally:
+            self._free |= taken
+            self._freed.set()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(station.close() for station in self._stations.values()))
+
+    async def _lock_devices(self) -> None:
+        # In one order, so that two runs never each hold what the other waits for.
+        for name in sorted({name for slot in self._slots for name in slot.locks}):
+            if name not in self._locks:
+                self._locks[name] = await self._client.lock(name)
+
+    async def _station(self, taken: frozenset[int]) -> Station:
+        overlapping = [other for other in self._stations if other & taken and other != taken]
+        for station in [self._stations.pop(other) for other in overlapping]:
+            await station.close()
+        if taken not in self._stations:
+            slots = [self._slots[index] for index in sorted(taken)]
+            pins = {name: ",".join(slot.pins[name] for slot in slots) for name in slots[0].pins}
+            locks = {self._locks[name] for slot in slots for name in slot.locks}
+            self._stations[taken] = Station(pins, sorted(locks), self._client.spawned)
+        return self._stations[taken]

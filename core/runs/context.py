@@ -1,0 +1,197 @@
+"""What a kind of run gets from the engine: slots, retries, logs and the journal."""
+
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from mpconsole.core.devices.executor import Executor, Lease
+from mpconsole.core.devices.job import Exit, Job
+from mpconsole.core.devices.processes import RUN_MARKER
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.runs import records
+from mpconsole.core.runs.attempt import Report, Watch, attempt
+from mpconsole.core.runs.recorder import Recorder
+from mpconsole.core.runs.records import Outcome, Trial
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.streams.events import Event
+from mpconsole.core.streams.parser import parse_file
+from mpconsole.core.streams.progress import Progress
+
+T = TypeVar("T")
+
+_MAX_LOST_HOSTS = 5
+_PLAIN_WATCH = Watch()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A judge's own account of a trial without a result. It is final: no retry follows."""
+
+    detail: str
+    outcome: Outcome = "no_result"
+    result: Any = None
+
+
+# Gives a job's result as JSON-like data or a struct, a Failure, or None to leave the cause and
+# the retry to the engine. It raises InputError or RunError to stop the whole run.
+Judge = Callable[[Report], Any]
+
+
+class Run:
+    def __init__(self, spec: RunSpec, recorder: Recorder, executor: Executor) -> None:
+        self.state = recorder.state
+        self.folder = recorder.state.folder
+        self.note = recorder.note
+        self.warn = recorder.warn
+        self.progress = recorder.progress
+        self.lock_file = recorder.lock_file
+        self._spec = spec
+        self._recorder = recorder
+        self._executor = executor
+        self._last_job = max(self.state.jobs, default=0)
+
+    @property
+    def width(self) -> int:
+        """How many one-slot jobs can run at once."""
+        return self._executor.width
+
+    async def trial(
+        self, job: Job, point: object, judge: Judge, watch: Watch = _PLAIN_WATCH
+    ) -> Trial:
+        """Measure a point, with the run's timeout, retries and reset. It is on disk on return."""
+        if job.timeout is None:
+            job = msgspec.structs.replace(job, timeout=self._spec.timeout)
+        point = msgspec.json.decode(msgspec.json.encode(point))
+
+        def conclude(trial: Trial) -> Trial:
+            return self._recorder.write(trial, durable=True)
+
+        if salvaged := self._salvage(point, judge, watch):
+            return conclude(salvaged)
+        return await self._persist(job, point, judge, watch, conclude)
+
+    async def call(self, job: Job, reply: type[T], watch: Watch = _PLAIN_WATCH) -> T:
+        """Have a worker prepare something. This is no trial, and the run stops if it fails."""
+
+        def judge(report: Report) -> Any:
+            if report.exit.bad_input:
+                raise InputError(report.exit.error)
+            return [report.exit.reply] if report.ok else None
+
+        def conclude(trial: Trial) -> Trial:
+            self._recorder.write(records.Returned(job=trial.job or 0, failure=trial.detail))
+            return trial
+
+        ended = await self._persist(job, None, judge, watch, conclude)
+        if not ended.measured:
+            raise RunError(f"{job.label} failed: {ended.detail}")
+        return msgspec.convert(ended.result[0], reply)
+
+    def record(self, trial: Trial) -> Trial:
+        """Add a trial that needed no process: replayed, reused or skipped."""
+        return self._recorder.write(trial)
+
+    async def _persist(
+        self,
+        job: Job,
+        point: object,
+        judge: Judge,
+        watch: Watch,
+        conclude: Callable[[Trial], Trial],
+    ) -> Trial:
+        """Attempt a job until it gives a result, or may not be tried again."""
+        retries = self._spec.retries if job.retries is None else job.retries
+        attempts = losses = 0
+        while True:
+            async with self._executor.lease(job.slots) as lease:
+                number, report = await self._attempt(lease, job, point, watch)
+                if report.exit.lost and losses < _MAX_LOST_HOSTS:
+                    losses += 1
+                    self._recorder.write(records.Returned(job=number, failure="its host was lost"))
+                    continue
+                attempts += 1
+                verdict = _judged(judge, report)
+                trial = _trial(self.state.jobs[number], report, verdict, attempts)
+                final = verdict is not None or report.exit.bad_input or attempts > retries
+                if final:
+                    trial = conclude(trial)
+                else:
+                    self._recorder.write(records.Returned(job=number, failure=trial.detail))
+                if not (report.ok or report.exit.bad_input or report.exit.lost):
+                    await self._reset(lease)
+                if final:
+                    return trial
+
+    async def _attempt(
+        self, lease: Lease, job: Job, point: object, watch: Watch
+    ) -> tuple[int, Report]:
+        number = self._last_job = self._last_job + 1
+        self._recorder.write(
+            records.Launched(job=number, label=job.label, device=lease.name, point=point)
+        )
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, Progress):
+                self.progress(event.label, event.done, event.total)
+            watch.on_event(event)
+
+        env = {**self._spec.env, **job.env, RUN_MARKER: str(self.folder.path)}
+        placed = msgspec.structs.replace(job, env=env, cwd=job.cwd or self._spec.workdir)
+        report = Report(self.folder.log(number), self.folder.scratch(number))
+        await attempt(lease, placed, report, replace(watch, on_event=on_event))
+        return number, report
+
+    async def _reset(self, lease: Lease) -> None:
+        """A job that crashed or was killed may have left its card hung."""
+        if self._spec.reset_command is None:
+            return
+        argv = tuple(self._spec.words(self._spec.reset_command))
+        job = Job(label="reset", argv=argv, timeout=self._spec.reset_timeout)
+        number, report = await self._attempt(lease, job, None, _PLAIN_WATCH)
+        self._recorder.write(records.Returned(job=number))
+        if not report.ok:
+            self.warn(f"the reset command failed: {report.failure()[1]}")
+
+    def _salvage(self, point: object, judge: Judge, watch: Watch) -> Trial | None:
+        """The result that an attempt printed before its runner could record it."""
+        for launch in self.state.abandoned if watch.settled_by else ():
+            log = self.folder.log(launch.job)
+            if launch.point != point or not log.exists():
+                continue
+            events = list(parse_file(log, watch.recognisers()))
+            if not any(isinstance(event, watch.settled_by) for event in events):
+                continue
+            seconds = max(0.0, min(log.stat().st_mtime, time.time()) - launch.at)
+            report = Report(log, self.folder.scratch(launch.job), Exit(), events, seconds=seconds)
+            if (trial := _trial(launch, report, judge(report), 1)).measured:
+                return trial
+        return None
+
+
+def _judged(judge: Judge, report: Report) -> Any:
+    try:
+        return judge(report)
+    finally:
+        shutil.rmtree(report.scratch, ignore_errors=True)
+
+
+def _trial(launch: records.Launched, report: Report, verdict: Any, attempts: int) -> Trial:
+    if verdict is None:
+        outcome, detail = report.failure()
+        verdict = Failure(detail, outcome)
+    failed = isinstance(verdict, Failure)
+    return Trial(
+        label=launch.label,
+        point=launch.point,
+        outcome=verdict.outcome if failed else "measured",
+        result=verdict.result if failed else verdict,
+        detail=verdict.detail if failed else "",
+        seconds=round(report.seconds, 4),
+        job=launch.job,
+        device=launch.device,
+        attempts=attempts,
+    )

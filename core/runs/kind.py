@@ -1,0 +1,98 @@
+"""What the engine, the commands and the console need to know of a kind of run."""
+
+import importlib
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic
+
+import msgspec
+
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.exports import ExportFile
+from mpconsole.core.runs.records import Ended, Trial
+from mpconsole.core.runs.spec import S
+from mpconsole.core.runs.state import RunState
+
+if TYPE_CHECKING:
+    from mpconsole.core.runs.context import Run
+
+# Imported on first use, so that no command pays for the kinds that it does not touch.
+_MODULES = {
+    "search": "mpconsole.core.search.kind",
+    "score": "mpconsole.core.scores.kind",
+    "eval": "mpconsole.core.evaluation.kind",
+    "tune": "mpconsole.core.autotune.kind",
+    "bench": "mpconsole.core.bench.kind",
+}
+
+
+class Kind(ABC, Generic[S]):
+    """Each kind's module holds one instance, as `KIND`."""
+
+    spec_type: type[S]
+
+    @abstractmethod
+    def check(self, spec: S) -> S:
+        """Raise InputError for all that can be known to be wrong before a run exists."""
+
+    @abstractmethod
+    async def drive(self, spec: S, run: "Run") -> Ended:
+        """Do the work. After a resume, `run.state` holds what was already done."""
+
+    @abstractmethod
+    def title(self, spec: S) -> str:
+        """A few words for a list of runs."""
+
+    @abstractmethod
+    def document(self, state: RunState) -> dict[str, Any]:
+        """This kind's part of `--json`, at any moment of the run."""
+
+    @abstractmethod
+    def summary(self, state: RunState) -> list[str]:
+        """The result so far, for a person. The first line also stands in lists of runs."""
+
+    def trial_line(self, state: RunState, trial: Trial) -> str:
+        """A measured trial, for a person who follows the run."""
+        return trial.label
+
+    def export_formats(self, state: RunState) -> dict[str, Path]:
+        """Each format with the path that it suggests, the default format first."""
+        return {}
+
+    def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
+        """What exporting in one of `export_formats` would write. `force` waives a safeguard."""
+        raise InputError(f"a {state.kind} run has nothing to export")
+
+    def command(self, spec: S) -> str:
+        """The command that repeats a run, from its working folder."""
+        words = ["mpconsole", spec.kind]
+        for field in msgspec.structs.fields(spec):
+            value = getattr(spec, field.name)
+            if field.name != "workdir" and value != _default(field):
+                words += _option(f"--{field.name.replace('_', '-')}", value)
+        return shlex.join(words)
+
+
+def kind_named(name: str) -> Kind[Any]:
+    if name not in _MODULES:
+        raise unknown("kind of run", name, _MODULES)
+    kind: Kind[Any] = importlib.import_module(_MODULES[name]).KIND
+    return kind
+
+
+def _default(field: msgspec.structs.FieldInfo) -> object:
+    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+
+
+def _option(flag: str, value: object) -> Iterator[str]:
+    if isinstance(value, bool):
+        yield flag if value else flag.replace("--", "--no-", 1)
+    elif isinstance(value, dict):
+        yield from _option(flag, [f"{name}={item}" for name, item in value.items()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _option(flag, item)
+    else:
+        yield from (flag, str(value).removesuffix(".0") if isinstance(value, float) else str(value))

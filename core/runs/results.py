@@ -1,0 +1,67 @@
+"""What a run of any kind gives back: its JSON document and its exports."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.exports import ExportFile
+from mpconsole.core.files.writing import check_writable
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.user_files import replace_file
+
+
+def title(state: RunState) -> str:
+    kind = kind_named(state.kind)
+    return kind.title(state.spec(kind.spec_type))
+
+
+def repeat_command(state: RunState) -> str:
+    kind = kind_named(state.kind)
+    return kind.command(state.spec(kind.spec_type))
+
+
+def document(state: RunState) -> dict[str, Any]:
+    runner = {"pid": state.owner.pid} if state.active and state.owner else {}
+    return {
+        "run": state.id,
+        "kind": state.kind,
+        "status": state.status,
+        **runner,
+        "name": state.folder.name or None,
+        "title": title(state),
+        "reason": state.reason or None,
+        "created": datetime.fromtimestamp(state.created, UTC).isoformat(timespec="seconds"),
+        "seconds": round(state.seconds, 2),
+        "folder": str(state.folder.path),
+        "workdir": state.values["workdir"],
+        "command": repeat_command(state),
+        "warnings": state.warnings,
+        **kind_named(state.kind).document(state),
+    }
+
+
+def plan_export(
+    state: RunState, format: str | None = None, to: Path | None = None, *, force: bool = False
+) -> list[ExportFile]:
+    """The files of an export, not yet written. A folder as `to` gets the suggested file name."""
+    kind = kind_named(state.kind)
+    formats = kind.export_formats(state)
+    if not formats:
+        raise InputError(f"run {state.id} is {state.status}, with nothing to export")
+    chosen = (format or next(iter(formats))).lower()
+    if chosen not in formats:
+        raise unknown("format", chosen, formats)
+    suggested = formats[chosen]
+    if to is not None and to.is_dir() and suggested.suffix:
+        to /= suggested.name
+    return kind.export(state, chosen, to or suggested, force)
+
+
+def write_export(state: RunState, files: list[ExportFile]) -> None:
+    """Write all files or none. Those that they replace are kept in the run's folder."""
+    for file in files:
+        check_writable(file.path)
+    for file in files:
+        replace_file(state.folder, file.path, file.text)

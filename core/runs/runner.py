@@ -1,0 +1,92 @@
+"""The detached process that carries one run: `python -m mpconsole.core.runs.runner FOLDER`."""
+
+import asyncio
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from mpconsole.core.devices.choice import open_executor
+from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.runs import toolchain
+from mpconsole.core.runs.context import Run
+from mpconsole.core.runs.folder import RunFolder
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.recorder import Recorder
+from mpconsole.core.runs.records import Ended, Started
+from mpconsole.core.runs.recovery import clean_up
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.spec_file import read_spec
+from mpconsole.core.runs.state import RunState
+
+_CANCEL_POLL_SECONDS = 0.2
+
+
+def main(folder: RunFolder) -> None:
+    if os.fork():  # so that whoever started us has no zombie to reap
+        os._exit(0)
+    with folder.owned(wait=False) as held:
+        if not held:
+            sys.exit(f"run {folder.id} already has a runner")
+        spec = read_spec(folder.spec)
+        recorder = Recorder(RunState.load(folder))
+        _announce(spec, recorder)
+        ended = asyncio.run(_until_ended(spec, recorder))
+        try:
+            if ended.status != "done":
+                clean_up(recorder.state)  # first: whoever sees the end finds their files back
+        finally:
+            recorder.write(ended, durable=True)
+        clean_up(recorder.state)
+        folder.unsettled_mark.unlink(missing_ok=True)
+
+
+def _announce(spec: RunSpec, recorder: Recorder) -> None:
+    state = recorder.state
+    state.folder.cancel_request.unlink(missing_ok=True)
+    state.folder.unsettled_mark.touch()
+    before, now = state.toolchain, toolchain.fingerprint(spec.python or sys.executable)
+    recorder.write(Started(runner=ProcessId.own(), toolchain=now), durable=True)
+    if before and (changes := toolchain.differences(before, now)):
+        recorder.warn(f"the toolchain has changed since the earlier trials: {changes}")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # closes the pipe that our starter waits on
+
+
+async def _until_ended(spec: RunSpec, recorder: Recorder) -> Ended:
+    cancel_request = recorder.state.folder.cancel_request
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    work = asyncio.ensure_future(_drive(spec, recorder))
+    while not (work.done() or signalled.is_set() or cancel_request.exists()):
+        await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS)
+    work.cancel()
+    try:
+        return await work
+    except asyncio.CancelledError:
+        return Ended(status="cancelled")
+    except (InputError, RunError) as error:
+        return Ended(status="failed", reason=str(error), bad_input=isinstance(error, InputError))
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        return Ended(status="failed", reason=f"{error.strerror or error}{place}")
+    except Exception as error:
+        with suppress(OSError):
+            traceback.print_exc()
+        log = recorder.state.folder.runner_log
+        return Ended(status="failed", reason=f"internal error {error!r}; see {log}")
+
+
+async def _drive(spec: RunSpec, recorder: Recorder) -> Ended:
+    executor = await open_executor(spec.devices, spec.ray, recorder)
+    try:
+        return await kind_named(spec.kind).drive(spec, Run(spec, recorder, executor))
+    finally:
+        await executor.close()
+
+
+if __name__ == "__main__":
+    main(RunFolder(Path(sys.argv[1])))

@@ -1,0 +1,193 @@
+"""A run as its journal tells it."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs import records
+from mpconsole.core.runs.folder import RunFolder
+from mpconsole.core.runs.journal import JournalReader
+from mpconsole.core.runs.records import Launched, Record, Status, Trial
+
+T = TypeVar("T")
+
+
+@dataclass
+class Stage:
+    """The progress bar: what is being done, and how far it has come."""
+
+    label: str
+    done: float
+    total: float
+    updated: float
+    first_done: float
+    first_seen: float
+
+    def seconds_left(self) -> float | None:
+        if self.done <= self.first_done:
+            return None
+        pace = (self.updated - self.first_seen) / (self.done - self.first_done)
+        return max(0.0, pace * (self.total - self.done) - (time.time() - self.updated))
+
+
+@dataclass
+class RunState:
+    """A fold over the journal. `refresh` reads only what is new."""
+
+    folder: RunFolder
+    values: dict[str, Any] = field(default_factory=dict)  # the spec's; see `spec`
+    parent: str | None = None
+    created: float = 0.0
+    updated: float = 0.0
+    owner: ProcessId | None = None  # the runner or, until that starts, whoever made the run
+    toolchain: dict[str, str] = field(default_factory=dict)
+    status: Status = "queued"
+    reason: str = ""  # why it waits, or why it ended as it did
+    bad_input: bool = False
+    trials: list[Trial] = field(default_factory=list)
+    jobs: dict[int, Launched] = field(default_factory=dict)  # every job, by number
+    running: dict[int, Launched] = field(default_factory=dict)
+    abandoned: list[Launched] = field(default_factory=list)  # in flight when a runner stopped
+    failures: dict[int, str] = field(default_factory=dict)  # of jobs, retried ones too
+    children: list[ProcessId] = field(default_factory=list)
+    stage: Stage | None = None
+    warnings: list[str] = field(default_factory=list)
+    revision: int = 0  # grows with each change
+    _facts: dict[str, msgspec.Raw] = field(default_factory=dict)
+    _stages: dict[str, Stage] = field(default_factory=dict)
+    _earlier_seconds: float = 0.0
+    _started: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._journal = JournalReader(self.folder.journal)
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "RunState":
+        state = cls(folder)
+        state.refresh()
+        if not state.values:
+            raise InputError(f"run {folder.id} has a damaged journal: {folder.journal}")
+        return state
+
+    @property
+    def id(self) -> str:
+        return self.folder.id
+
+    @property
+    def kind(self) -> str:
+        return str(self.values["kind"])
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")
+
+    @property
+    def seconds(self) -> float:
+        """Time spent under a runner, over all resumes."""
+        end = time.time() if self.active else self.updated
+        return self._earlier_seconds + (end - self._started if self._started else 0.0)
+
+    @property
+    def latest_log(self) -> Path | None:
+        """The log to follow: the oldest job still running, or else the last one."""
+        job = next(iter(self.running), None) or next(reversed(self.jobs), None)
+        return None if job is None else self.folder.log(job)
+
+    @property
+    def failure_log(self) -> Path | None:
+        """The log that explains a failed run."""
+        return self.folder.log(max(self.failures)) if self.failures else None
+
+    def spec(self, kind: type[T]) -> T:
+        return msgspec.convert(self.values, kind)
+
+    def fact(self, name: str, kind: type[T]) -> T | None:
+        """What the run last noted under this name."""
+        raw = self._facts.get(name)
+        return None if raw is None else msgspec.json.decode(raw, type=kind)
+
+    def refresh(self) -> bool:
+        """Catch up with the journal, and notice a dead runner. True if anything changed."""
+        before = self.revision
+        self._read()
+        owner = self.owner
+        if self.active and owner and not owner.alive():
+            self._read()  # it may have ended well just now
+            if self.active and self.owner == owner:
+                self.apply(records.Ended(status="interrupted", at=self.updated))
+        return self.revision != before
+
+    def apply(self, record: Record) -> None:
+        match record:
+            case records.Created():
+                self.values, self.parent = record.spec, record.parent
+                self.created, self.owner = record.at, record.creator
+            case records.Started():
+                self._restart(record)
+            case records.Queued():
+                self.status, self.reason = "queued" if record.reason else "running", record.reason
+            case records.Spawned():
+                self.children.append(record.child)
+            case Launched():
+                self.jobs[record.job] = self.running[record.job] = record
+            case records.Returned():
+                self._close_job(record.job, record.failure)
+            case Trial():
+                self.trials.append(record)
+                if record.job is not None:
+                    self._close_job(record.job, "" if record.measured else record.detail)
+            case records.Advanced():
+                self._advance(record)
+            case records.Noted():
+                self._facts[record.name] = record.value
+            case records.Warned():
+                if record.text not in self.warnings:
+                    self.warnings.append(record.text)
+                self.revision += 1
+                return  # the warning of a damaged line has no true time
+            case records.Ended():
+                self.status, self.reason = record.status, record.reason
+                self.bad_input, self.stage = record.bad_input, None
+                self._abandon_jobs()
+        self.updated = record.at
+        self.revision += 1
+
+    def _read(self) -> None:
+        for record in self._journal.read_new():
+            self.apply(record)
+
+    def _restart(self, record: records.Started) -> None:
+        if self.status == "failed":  # to resume a failed run is to try its failures again
+            self.trials = [trial for trial in self.trials if trial.measured]
+        if self._started:
+            self._earlier_seconds += self.updated - self._started
+        self._started, self.owner, self.toolchain = record.at, record.runner, record.toolchain
+        self.status, self.reason, self.bad_input = "running", "", False
+        self.children, self.failures, self._stages = [], {}, {}
+        self._abandon_jobs()
+
+    def _abandon_jobs(self) -> None:
+        self.abandoned += self.running.values()
+        self.running = {}
+
+    def _close_job(self, job: int, failure: str) -> None:
+        if self.running.pop(job, None) is None:
+            self.abandoned = [launch for launch in self.abandoned if launch.job != job]
+        if failure:
+            self.failures[job] = failure
+
+    def _advance(self, record: records.Advanced) -> None:
+        stage = self._stages.get(record.label)
+        if stage is None or record.done < stage.done:
+            stage = Stage(
+                record.label, record.done, record.total, record.at, record.done, record.at
+            )
+        elif record.done > stage.done:
+            stage.done, stage.updated = record.done, record.at
+        stage.total = record.total
+        self.stage = self._stages[record.label] = stage

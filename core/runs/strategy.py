@@ -1,0 +1,48 @@
+"""The loop between a strategy, which decides, and the slots, which measure."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from mpconsole.core.runs.context import Run
+from mpconsole.core.runs.records import Trial
+
+P = TypeVar("P")
+
+
+class Strategy(Protocol[P]):
+    """Pure: it starts no process and reads no file."""
+
+    def ask(self) -> P | None:
+        """The next point. None means none for now or, with none in flight, none ever again."""
+
+    def tell(self, point: P, trial: Trial) -> None:
+        """What became of a point. A resume tells of points that this instance never asked for."""
+
+
+async def explore(
+    run: Run,
+    strategy: Strategy[P],
+    point_type: type[P],
+    measure: Callable[[P], Awaitable[Trial]],
+    width: int | None = None,
+) -> None:
+    """Replay the journal into the strategy, then keep `width` trials going until it is content."""
+    for trial in list(run.state.trials):
+        strategy.tell(msgspec.convert(trial.point, point_type), trial)
+    in_flight: dict[asyncio.Future[Trial], P] = {}
+    try:
+        while True:
+            while len(in_flight) < (width or run.width) and (point := strategy.ask()) is not None:
+                in_flight[asyncio.ensure_future(measure(point))] = point
+            if not in_flight:
+                return
+            finished, _ = await asyncio.wait(in_flight, return_when=asyncio.FIRST_COMPLETED)
+            for task in [task for task in in_flight if task in finished]:
+                strategy.tell(in_flight.pop(task), task.result())
+    finally:
+        for task in in_flight:
+            task.cancel()
+        await asyncio.gather(*in_flight, return_exceptions=True)

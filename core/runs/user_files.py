@@ -1,0 +1,75 @@
+"""Writing over the user's files so that they can always have them back."""
+
+import glob
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.files.writing import write_atomically
+from mpconsole.core.runs.folder import RunFolder
+
+
+class _Loan(msgspec.Struct):
+    original: str | None  # its copy in the run's folder; None if there was no file
+    ours: list[str]  # digests of our last two writes: a kill may fall between note and write
+
+
+def replace_file(folder: RunFolder, path: Path, content: str | bytes) -> None:
+    """Write for good. What was there is kept in the run's folder."""
+    data = content.encode() if isinstance(content, str) else content
+    if (present := _content(path)) not in (None, data):
+        _keep_copy(folder, path, present or b"")
+    write_atomically(path, data)
+
+
+def borrow_file(folder: RunFolder, path: Path, content: str) -> None:
+    """Write for now: unless the run ends with a result, `settle_files` undoes it."""
+    loans = _loans(folder)
+    loan, present = loans.get(str(path)), _content(path)
+    if loan is None or _digest(present) not in loan.ours:  # the user's own, or edited meanwhile
+        loan = _Loan(None if present is None else _keep_copy(folder, path, present), [])
+    last = [digest for digest in loan.ours if digest == _digest(present)][:1]
+    loans[str(path)] = _Loan(loan.original, [*last, _digest(content.encode())])
+    write_atomically(_ledger(folder), msgspec.json.encode(loans))
+    write_atomically(path, content)
+
+
+def settle_files(folder: RunFolder, *, keep: bool) -> None:
+    """End all loans. A file that no longer holds our last write is the user's, and stays."""
+    for name, loan in _loans(folder).items():
+        path = Path(name).resolve()
+        for torn in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
+            torn.unlink(missing_ok=True)
+        if keep or _digest(_content(path)) not in loan.ours:
+            continue
+        if loan.original is None:
+            path.unlink()
+        else:
+            write_atomically(path, (folder.replaced / loan.original).read_bytes())
+    _ledger(folder).unlink(missing_ok=True)
+
+
+def _keep_copy(folder: RunFolder, path: Path, content: bytes) -> str:
+    copy, number = folder.replaced / path.name, 1
+    while _content(copy) not in (None, content):
+        number += 1
+        copy = folder.replaced / f"{path.stem}.{number}{path.suffix}"
+    write_atomically(copy, content)
+    return copy.name
+
+
+def _ledger(folder: RunFolder) -> Path:
+    return folder.path / "borrowed.json"
+
+
+def _loans(folder: RunFolder) -> dict[str, _Loan]:
+    return msgspec.json.decode(_content(_ledger(folder)) or b"{}", type=dict[str, _Loan])
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def _digest(content: bytes | None) -> str:
+    return "" if content is None else hashlib.sha256(content).hexdigest()

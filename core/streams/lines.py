@@ -1,0 +1,39 @@
+"""Lines out of untrusted bytes: any length, any encoding, any escapes."""
+
+import re
+from pathlib import Path
+
+MAX_LINE_BYTES = 1 << 16
+
+_ESCAPES = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
+    r"|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)"  # titles, links, clipboard writes
+    r"|\x1b[ -/]*[0-~]"
+    r"|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
+)
+
+
+def printable(text: str) -> str:
+    """One line of text that cannot move a cursor or change a colour."""
+    return _ESCAPES.sub("", text)
+
+
+def shortened(line: bytes) -> bytes:
+    """Both ends of an overlong line: results stand after progress dots as well as before."""
+    half = MAX_LINE_BYTES // 2
+    return line if len(line) <= MAX_LINE_BYTES else line[:half] + line[-half:]
+
+
+def decoded(line: bytes) -> str:
+    return printable(shortened(line).decode(errors="replace"))
+
+
+def last_lines(log: Path, count: int, width: int = 300) -> list[str]:
+    """The end of a log, for showing beside a failure."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - MAX_LINE_BYTES))
+            lines = [decoded(line).rstrip() for line in file.read().splitlines()]
+    except OSError:
+        return []
+    return [line[:width] for line in lines if line][-count:]
