@@ -10,10 +10,8 @@ def clock(seconds: float) -> str:
 
 def byte_size(count: float) -> str:
     """In powers of 1,000, to three digits or so."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            break
+    units = ["B", "kB", "MB", "GB", "TB"]
+    while count >= 999.5 and len(units) > 1:
         count /= 1000
-    else:
-        unit = "TB"
-    return f"{count:.1f} {unit}" if count < 99.95 and unit != "B" else f"{count:.0f} {unit}"
+        del units[0]
+    return f"{count:.{1 if count < 99.95 and units[0] != 'B' else 0}f} {units[0]}"

@@ -92,13 +92,13 @@ class _Loader(yaml.SafeLoader):
         self._depth = 0
         self._sizes: dict[int, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            raise _problem(f"nested deeper than {MAX_DEPTH} levels", self.get_mark())  # type: ignore[no-untyped-call]
+            raise _problem(f"nested deeper than {MAX_DEPTH} levels", self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
-        if node is not None and id(node) not in self._sizes:
+        if id(node) not in self._sizes:
             self._sizes[id(node)] = self._checked_size(node)
         return node
 
@@ -131,7 +131,7 @@ def _problem(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 # YAML 1.1 reads 1e6 as text; people mean a number.
 for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _side.add_implicit_resolver(
         "tag:yaml.org,2002:float",
         re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"),
         list("-+0123456789."),
