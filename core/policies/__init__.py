@@ -1,1 +1,19 @@
-"""Precision policies: which fidelity and number formats each module of a model gets."""
+"""Precision policies: which fidelity and number formats each module of a model gets.
+
+Public. It imports neither torch nor Textual, and ttnn only when a ttnn object is asked for.
+"""
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.policies.files import load_policy, policy_names, save_policy
+from mpconsole.core.policies.policy import Policy, Rule
+from mpconsole.core.policies.precision import Precision
+
+__all__ = [
+    "InputError",
+    "Policy",
+    "Precision",
+    "Rule",
+    "load_policy",
+    "policy_names",
+    "save_policy",
+]

@@ -56,6 +56,10 @@ class Precision(msgspec.Struct, frozen=True, cache_hash=True):
         return tuple(flag for flag in FLAGS if getattr(self, flag))
 
     @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.weights, self.activations
+
+    @property
     def label(self) -> str:
         """The canonical text, which parses back to this value."""
         return f"{'+'.join((self.fidelity, *self.flags))}:w={self.weights}:a={self.activations}"

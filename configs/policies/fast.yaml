@@ -1,0 +1,3 @@
+version: 1
+about: bfp8 weights at LoFi, for the most throughput
+default: fast

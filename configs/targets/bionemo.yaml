@@ -1,0 +1,16 @@
+about: BioNeMo on Transformer Engine; FP8 and FP4 layer lists
+export: bionemo
+high: HiFi4+fp32:w=fp8_tensor:a=fp8_tensor
+low: HiFi4+fp32:w=nvfp4:a=nvfp4
+fixed_math: true
+block_axis: input
+weights: [bf16, fp8_tensor, fp8_block, mxfp8, nvfp4]
+activations: [same]
+whole_blocks: true
+groups:
+  - {name: layer, per: layer}
+settings:
+  # FP8 formats other than the recipes' own, which scales each tensor.
+  fp8_recipes:
+    fp8_block: transformer_engine.common.recipe.Float8BlockScaling
+    mxfp8: transformer_engine.common.recipe.MXFP8BlockScaling

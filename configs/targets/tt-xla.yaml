@@ -1,0 +1,13 @@
+about: Tenstorrent's PyTorch compiler; a config of weight dtypes
+export: tt-xla
+high: HiFi4+fp32:w=bfp8
+low: HiFi4+fp32:w=bfp4
+fixed_math: true
+# The device casts a matmul's [in, out] operand. With permute-matmul fusion on, use `input`.
+block_axis: output
+weights: [bf16, bfp8, bfp4]
+activations: [bf16]
+groups:
+  - {name: experts, experts: fused, per: layer}
+  - {name: qkv, roles: [q, k, v], per: parent}
+alone: [qkv, o, gate, up, gate_up, down, head, other]

@@ -1,0 +1,8 @@
+about: Models written in ttnn; a precision policy
+extends: tt-xla
+export: ttnn
+high: HiFi2+fp32:w=bfp8
+low: LoFi:w=bfp4
+fixed_math: false
+weights: [fp32, bf16, bfp8, bfp4]
+activations: [fp32, bf16, bfp8, bfp4]

@@ -1,0 +1,116 @@
+"""tt-xla's weight dtype configs, to and from policies, with no model at hand.
+
+The two differ in three ways. tt-xla's globs are on parameter names and ours on module names. Its
+last match wins, and our first. And its `default` misses fused experts, whose names do not end in
+`.weight`; a policy addresses those by their parameter names.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.policies.dtypes import number_format, number_formats
+from mpconsole.core.policies.globs import check_glob, matcher, without_suffix
+from mpconsole.core.policies.policy import EVERYTHING, Policy, Rule, located
+from mpconsole.core.policies.precision import Precision
+
+WEIGHT = ".weight"
+UNCONVERTED = "bf16"
+# Any fused expert tensor, but not the numbered modules of experts that are kept apart.
+FUSED_EXPERTS = "*.experts.[!0-9]*"
+_FUSED_ENDINGS = tuple(f".experts.{part}_proj" for part in ("gate_up", "gate", "up", "down"))
+
+
+class TtXlaConfig(msgspec.Struct, frozen=True):
+    default: str
+    overrides: dict[str, str]
+    warnings: tuple[str, ...] = ()
+
+    def dtype(self, parameter: str) -> str:
+        for glob, dtype in reversed(self.overrides.items()):
+            if matcher(glob)(parameter):
+                return dtype
+        return self.default if parameter.endswith(WEIGHT) else UNCONVERTED
+
+    @property
+    def text(self) -> str:
+        return json.dumps({"default": self.default, **self.overrides}, indent=2) + "\n"
+
+
+def parse_config(document: object, source: str | Path) -> TtXlaConfig:
+    if not isinstance(document, Mapping):
+        raise InputError(f'{source}: a tt-xla config is an object, as in {{"default": "bfp_bf8"}}')
+    dtypes, warnings = {}, []
+    for key, value in document.items():
+        if key != "default" and not set(key) & set(".*?["):
+            warnings.append(f"{source}: {key!r} is read as a glob, and can match no parameter")
+            continue
+        with located(f"{source}, key {key[:80]!r}"):
+            check_glob(key)
+            dtypes[key] = spelling(str(value))
+        if dtypes[key] != value:
+            warnings.append(f"{source}: tt-xla will refuse {value!r}; write {dtypes[key]!r}")
+    return TtXlaConfig(dtypes.pop("default", UNCONVERTED), dtypes, tuple(warnings))
+
+
+def spelling(dtype: str) -> str:
+    if name := number_format(dtype).tt_xla:
+        return name
+    known = ", ".join(entry.tt_xla for entry in number_formats() if entry.tt_xla)
+    raise InputError(f"tt-xla has no {dtype} weights: choose from {known}")
+
+
+def precision_of(dtype: str) -> Precision:
+    """A config names weight dtypes alone, so nothing else is lowered."""
+    return Precision("HiFi4", fp32=True, weights=dtype)
+
+
+def to_policy(config: TtXlaConfig) -> Policy:
+    keys = list(reversed(config.overrides.items()))
+    fused = [
+        (head + ending, dtype)
+        for glob, dtype in keys
+        for ending in _FUSED_ENDINGS
+        for head in without_suffix(glob, ending)
+    ]
+    modules = [(head, dtype) for glob, dtype in keys for head in without_suffix(glob, WEIGHT)]
+    if modules or config.default != UNCONVERTED:
+        fused.append((FUSED_EXPERTS, UNCONVERTED))
+    rules = [Rule(glob, precision_of(dtype)) for glob, dtype in _first_wins(fused + modules)]
+    return Policy(rules, precision_of(config.default), warnings=config.warnings)
+
+
+def from_policy(policy: Policy) -> TtXlaConfig:
+    rules = []
+    for rule in (*policy.rules, Rule(EVERYTHING, policy.default)):
+        with located(f"cannot export {rule.text} for tt-xla"):
+            if rule.precision.activations != "bfloat16":
+                raise InputError("its config holds no activation dtypes")
+            rules.append((rule.glob, spelling(rule.precision.weights)))
+    *modules, (_, default) = _first_wins(rules)
+    keys = [
+        (glob + WEIGHT, dtype)
+        for glob, dtype in modules
+        if glob != FUSED_EXPERTS and not glob.endswith(_FUSED_ENDINGS)
+    ]
+    for ending in _FUSED_ENDINGS:
+        fused = _first_wins(
+            (head, dtype) for glob, dtype in rules for head in without_suffix(glob, ending)
+        )
+        while fused and fused[-1][1] == UNCONVERTED:
+            fused.pop()
+        keys += [(head + ending, dtype) for head, dtype in fused]
+    return TtXlaConfig(default, dict(reversed(keys)))
+
+
+def _first_wins(rules: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """`rules` without those that can never be reached: repeats, and all after a `*`."""
+    kept: dict[str, str] = {}
+    for glob, dtype in rules:
+        kept.setdefault(glob, dtype)
+        if glob == EVERYTHING:
+            break
+    return list(kept.items())

@@ -1,0 +1,1 @@
+"""Toolchains as data, the plan for a model on one, and the files that they load."""

@@ -1,0 +1,44 @@
+"""Rules that do nothing on a given model, and why."""
+
+from difflib import get_close_matches
+
+from mpconsole.core.models.inventory import Inventory
+from mpconsole.core.policies.globs import matcher
+from mpconsole.core.policies.policy import Policy, Rule
+from mpconsole.core.policies.tt_xla import FUSED_EXPERTS, WEIGHT
+
+
+def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
+    """By the rule's position: it matches nothing, or earlier rules take all that it matches."""
+    reached = {w.module: policy.first_match(w.module) for w in inventory.weights}
+    working = set(reached.values())
+    warnings = {}
+    for position, rule in enumerate(policy.rules):
+        # An imported tt-xla config has that glob whether or not the model has experts.
+        if position in working or rule.glob == FUSED_EXPERTS:
+            continue
+        earlier = sorted({(by or 0) + 1 for module, by in reached.items() if rule.matches(module)})
+        if earlier:
+            rules = f"rule{'s' * (len(earlier) > 1)} {', '.join(map(str, earlier))}"
+            problem = f"is shadowed by {rules}: move it up"
+        else:
+            problem = f"matches nothing{_hint(rule, inventory)}"
+        warnings[position] = f"rule {position + 1} ({rule.glob}) {problem}"
+    return warnings
+
+
+def _hint(rule: Rule, inventory: Inventory) -> str:
+    modules = [weight.module for weight in inventory.weights]
+    if any(rule.matches(weight.name) for weight in inventory.weights):
+        return f": rules match module names, which do not end in {WEIGHT}"
+    for other in inventory.unlowerable:
+        if rule.matches(other.name.removesuffix(WEIGHT)):
+            return f" that can be lowered: {other.name} cannot ({other.reason})"
+    for glob in (f"*.{rule.glob}", f"{rule.glob}.*", f"*.{rule.glob}.*", rule.glob.lower()):
+        if any(map(matcher(glob), modules)):
+            return f": did you mean {glob}?"
+    leaves = {module.rpartition(".")[2] for module in modules}
+    head, dot, leaf = rule.glob.rpartition(".")
+    for near in get_close_matches(leaf, sorted(leaves - {leaf}), n=1, cutoff=0.75):
+        return f": did you mean {head}{dot}{near}?"
+    return f" in {inventory.name}"

@@ -1,0 +1,61 @@
+"""Where a search starts, and what it may not touch."""
+
+from dataclasses import dataclass
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.models.inventory import Inventory
+from mpconsole.core.policies.policy import EVERYTHING, Policy
+from mpconsole.core.targets.exporting import misfit
+from mpconsole.core.targets.plan import Plan
+from mpconsole.core.targets.review import rule_warnings
+from mpconsole.core.targets.target import Group, Target
+
+
+@dataclass(frozen=True)
+class Start:
+    plan: Plan
+    pinned: frozenset[str]  # parameter names
+
+    @property
+    def free_groups(self) -> list[Group]:
+        """Those that the search may lower."""
+        return [group for group in self.plan.groups if group.weights[0].name not in self.pinned]
+
+
+def search_start(target: Target, inventory: Inventory, policy: Policy | None = None) -> Start:
+    """The policy's plan, or all-high. Refuses one whose result could not be exported.
+
+    A rule pins what it reaches, and the whole group with it. A `*` rule is only a default.
+    """
+    plan = Plan.all_high(inventory, target)
+    start = _pinning(plan, policy) if policy else Start(plan, frozenset())
+    free = [name for group in start.free_groups for name in group.names]
+    # An all-bf16 start is no recipe for vllm, but what a search makes of it is.
+    reason = misfit(start.plan.lowering(free))
+    if reason := reason or (free[1:] and misfit(start.plan.lowering(start.free_groups[0].names))):
+        raise InputError(reason)
+    if not free:
+        raise InputError("the policy's rules pin every weight, so a search has nothing to lower")
+    return start
+
+
+def _pinning(plan: Plan, policy: Policy) -> Start:
+    target = plan.target
+    precisions, pinned = {}, set()
+    for group in plan.groups:
+        positions = [policy.first_match(weight.module) for weight in group.weights]
+        rules = [policy.rules[position] for position in positions if position is not None]
+        pins = [rule.precision for rule in rules if rule.glob != EVERYTHING]
+        if pins:
+            pinned.update(group.names)
+        # Members that no rule names follow the pin; `as_run` settles pins that disagree.
+        for weight, position in zip(group.weights, positions, strict=True):
+            precision = policy.resolve(weight.module)
+            if pins and (position is None or policy.rules[position].glob == EVERYTHING):
+                precision = pins[0]
+            if target.fixed_math:
+                weights, activations = precision.dtypes
+                precision = target.high.replace(weights=weights, activations=activations)
+            precisions[weight.name] = precision
+    warnings = (*policy.warnings, *rule_warnings(policy, plan.inventory).values())
+    return Start(plan.setting(precisions).warning(*warnings).as_run(), frozenset(pinned))

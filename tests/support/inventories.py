@@ -1,0 +1,25 @@
+"""Inventories with the parameter names of well-known families, built without any model."""
+
+from mpconsole.core.models.inventory import Inventory, Unlowerable, Weight
+
+ATTENTION = {f"self_attn.{role}_proj": role for role in "qkvo"}
+DENSE = {f"mlp.{role}_proj": role for role in ("gate", "up", "down")}
+JOINED = {"mlp.gate_up_proj": "gate_up", "mlp.down_proj": "down"}
+FUSED = {"mlp.experts.gate_up_proj": "gate_up", "mlp.experts.down_proj": "down"}
+NUMBERED = {f"mlp.experts.{n}.{role}_proj": role for n in (0, 1) for role in ("up", "down")}
+
+
+def decoder(layers=4, mlp=DENSE, head=False, root="model", width=64):
+    weights, others = [], [Unlowerable(f"{root}.embed_tokens.weight", 640, 1280, "embedding")]
+    for layer in range(layers):
+        for part, role in (ATTENTION | mlp).items():
+            module, fused = f"{root}.layers.{layer}.{part}", part in FUSED
+            shape = (4,) * fused + (width * (1 + (part in mlp)), width)
+            name = module if fused else f"{module}.weight"
+            weights.append(Weight(name, module, shape, "out_in", layer, role, "experts" in part))
+        others.append(Unlowerable(f"{root}.layers.{layer}.input_layernorm.weight", 64, 128, "norm"))
+    if head:
+        weights.append(Weight("lm_head.weight", "lm_head", (10, width), role="head"))
+    else:
+        others.append(Unlowerable("lm_head.weight", 640, 0, "tied to the embedding"))
+    return Inventory("made/Tiny-Decoder", "0", "causal", layers, tuple(weights), tuple(others))
