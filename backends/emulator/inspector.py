@@ -1,0 +1,45 @@
+"""Answers one question about a model, from standard input, without loading its weights."""
+
+import sys
+
+import msgspec
+
+from mpconsole.backends.emulator import hub
+from mpconsole.core.errors import InputError
+from mpconsole.core.models.inspection import Findings, Question
+
+
+def inspect(question: Question) -> Findings:
+    setup = question.setup
+    folder = hub.fetch_description(setup)
+
+    # Only now, so that a mistyped name is refused before seconds of imports.
+    import torch
+
+    from mpconsole.backends.emulator import networks
+    from mpconsole.backends.emulator.loading import inventory_of
+    from mpconsole.backends.emulator.windows import cut_splits
+
+    config = networks.load_config(setup, folder)
+    inventory = inventory_of(setup, folder, config)
+    if not question.emulate:
+        return Findings(inventory)
+    networks.check_emulable(setup, config)
+    hub.missing_weights(setup.model, folder)
+    cut_splits(setup, networks.load_tokenizer(setup, folder), inventory.task)
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return Findings(inventory, max((gpu.total_memory for gpu in gpus), default=0))
+
+
+def main() -> None:
+    answer: Findings | str
+    try:
+        answer = inspect(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
+    except InputError as error:
+        answer = str(error)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Putting a model's matrices at their precisions, touching only those that change."""
+
+from collections.abc import Hashable, Mapping
+
+from torch import Tensor
+
+from mpconsole.backends.emulator.arithmetic import cast_weights
+from mpconsole.backends.emulator.matrix import Matrix
+from mpconsole.backends.emulator.model import LoadedModel
+from mpconsole.backends.rounding.store import RoundedWeights
+from mpconsole.core.emulation.protocol import BlockAxis
+from mpconsole.core.errors import unknown
+from mpconsole.core.policies.precision import Precision
+
+
+def apply_precisions(
+    model: LoadedModel,
+    precisions: Mapping[str, Precision],
+    axis: BlockAxis,
+    rounded: RoundedWeights | None = None,
+) -> None:
+    """Matrices that are not named go back to their unrounded values."""
+    if strangers := precisions.keys() - model.matrices.keys():
+        raise unknown("weight", min(strangers), model.matrices)
+    for name, matrix in model.matrices.items():
+        matrix.precision = precision = precisions.get(name)
+        if precision is None:
+            matrix.restore()
+            continue
+        source = _source(matrix, precision.weights, rounded)
+        wanted: Hashable = (precision.weights, axis, source and source.folder)
+        if matrix.holds != wanted:
+            matrix.assign(device_values(matrix, precision.weights, axis, rounded), wanted)
+
+
+def device_values(
+    matrix: Matrix, dtype: str, axis: BlockAxis, rounded: RoundedWeights | None = None
+) -> Tensor:
+    """[experts, out, in] as a device would hold them, given the checkpoint or `rounded`."""
+    if source := _source(matrix, dtype, rounded):
+        # Cast all the same, as the device will: this measures what it would really compute.
+        values = matrix.as_matrices(source.load(matrix.weight.name)).to(matrix.values.device)
+        return cast_weights(values.float(), dtype, axis)
+    return cast_weights(matrix.original(), dtype, axis)
+
+
+def _source(matrix: Matrix, dtype: str, rounded: RoundedWeights | None) -> RoundedWeights | None:
+    if rounded is not None and rounded.format == dtype and matrix.weight.name in rounded:
+        return rounded
+    return None
