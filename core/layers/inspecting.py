@@ -1,6 +1,7 @@
 """An nvdlfw_inspect config narrowed to a plan's layers, and the call that starts its logging."""
 
 import importlib.util
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from mpconsole.core.layers.plan import (
     LayerPlan,
     layer_ranges,
     layer_regex,
-    log,
 )
 
 NVFP4_FEATURE = "LogNvfp4TensorStats"
@@ -85,8 +85,8 @@ def start_stats_logging(
     if features is None:
         raise InputError("stats logging needs Transformer Engine: install transformer_engine")
     config = stats_config(plan, config_file, prefix=prefix)
-    for warning in config.warnings:
-        log.warning(warning)
+    for warning in (*plan.warnings, *config.warnings):
+        logging.getLogger(__name__).warning(warning)
     if not any(section.get("enabled") for section in config.sections.values()):
         raise InputError("every section of the stats config is disabled: enable one")
     from nvdlfw_inspect import api

@@ -1,6 +1,5 @@
 """Which whole layers run in FP8, in FP4 or in BF16. Layers are numbered from 1."""
 
-import logging
 import re
 from collections.abc import Iterable
 from typing import Literal
@@ -17,8 +16,6 @@ MAX_LAYERS = 10_000
 
 _LINEAR_MODULES = "layernorm_qkv|proj|fc1|fc2"
 _MATCHES_NOTHING = "(?!)"
-
-log = logging.getLogger("mpconsole.layers")
 
 
 class LayerPlan(msgspec.Struct, frozen=True):
@@ -68,8 +65,6 @@ def resolve_layers(
                 " keep each layer in one list"
             )
         chosen |= dict.fromkeys(layers, name)
-    for warning in warnings:
-        log.warning(warning)
     return LayerPlan(tuple(map(chosen.get, everything)), tuple(warnings))
 
 

@@ -51,18 +51,23 @@ def load_policy(
 
     `default` applies where the source names none.
     """
-    if isinstance(source, str):
-        source = source.strip()
-        named = {name.lower(): path for name, path in named_files("policies").items()}
-        if source.lower() in named:
-            return _read(named[source.lower()], default)
-        # Unlike Path.is_file, this does not raise on text too long to be a file name.
-        if not os.path.isfile(user_path(source, base)):  # noqa: PTH113
-            if not source or set(source) & set("=*;"):
-                return _from_text(source, default)
-            if not set(source) & set("./"):
-                raise unknown("policy", source, policy_names())
-    return _read(user_path(source, base), default)
+    path = user_path(source, base) if isinstance(source, Path) else policy_file(source, base)
+    return _read(path, default) if path else _from_text(str(source), default)
+
+
+def policy_file(source: str, base: str | Path = "") -> Path | None:
+    """The file that a policy's name or a path stands for, or None for rule text."""
+    source = source.strip()
+    named = {name.lower(): path for name, path in named_files("policies").items()}
+    if source.lower() in named:
+        return named[source.lower()]
+    # Unlike Path.is_file, this does not raise on text too long to be a file name.
+    if not os.path.isfile(user_path(source, base)):  # noqa: PTH113
+        if not source or set(source) & set("=*;"):
+            return None
+        if not set(source) & set("./"):
+            raise unknown("policy", source, policy_names())
+    return user_path(source, base)
 
 
 def save_policy(policy: Policy, path: str | Path, env_prefix: str = "MODEL") -> None:

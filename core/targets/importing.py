@@ -5,7 +5,7 @@ from pathlib import Path
 from mpconsole.core.files.documents import parse_json, parse_yaml
 from mpconsole.core.files.text import read_text
 from mpconsole.core.models.inventory import Inventory
-from mpconsole.core.policies.files import YAML_SUFFIXES, load_policy
+from mpconsole.core.policies.files import YAML_SUFFIXES, load_policy, policy_file
 from mpconsole.core.policies.policy import Policy
 from mpconsole.core.policies.precision import Precision
 from mpconsole.core.targets.exports import bionemo, tt_transformers, tt_xla, vllm
@@ -22,6 +22,13 @@ _READERS = {
     "fp4_config": ("bionemo", bionemo.read),
     "quant_stage": ("vllm", vllm.read),
 }
+
+
+def plan_from_source(source: str, inventory: Inventory, target: Target | None = None) -> Plan:
+    """What the device runs, given a file, a policy's name or rule text."""
+    if path := policy_file(source):
+        return plan_from_file(path, inventory, target)
+    return plan_from_policy(load_policy(source), inventory, target)
 
 
 def plan_from_file(path: Path, inventory: Inventory, target: Target | None = None) -> Plan:

@@ -10,6 +10,7 @@ from mpconsole.core.policies.dtypes import number_format
 from mpconsole.core.policies.policy import Policy
 from mpconsole.core.policies.precision import FIDELITIES, Precision
 from mpconsole.core.targets.target import Group, Target
+from mpconsole.core.units import byte_size
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,12 @@ class Plan:
     def saving(self) -> float:
         """The share of bytes saved against all-high; negative if the plan is larger."""
         return (self.high_bytes - self.bytes) / (self.high_bytes or 1)
+
+    @property
+    def size_summary(self) -> str:
+        change = f"{abs(self.saving):.1%} {'more' if self.saving < 0 else 'less'} than"
+        high = number_format(self.target.high.weights).short
+        return f"{byte_size(self.bytes)}, {change if self.saving else 'the same as'} all {high}"
 
     def by_dtype(self) -> dict[str, list[Weight]]:
         """The weights in each weight dtype, widest first."""

@@ -1,23 +1,35 @@
-"""Rules that do nothing on a given model, and why."""
+"""What each rule reaches in a given model, and why some reach nothing."""
 
 from difflib import get_close_matches
 
-from mpconsole.core.models.inventory import Inventory
+from mpconsole.core.models.inventory import Inventory, Weight
 from mpconsole.core.policies.globs import matcher
 from mpconsole.core.policies.policy import Policy, Rule
 from mpconsole.core.policies.tt_xla import FUSED_EXPERTS, WEIGHT
 
 
+def reach(policy: Policy, inventory: Inventory) -> list[list[Weight]]:
+    """The weights that each rule decides, and last those left to the default."""
+    reached: list[list[Weight]] = [[] for _ in range(len(policy.rules) + 1)]
+    for weight in inventory.weights:
+        position = policy.first_match(weight.module)
+        reached[-1 if position is None else position].append(weight)
+    return reached
+
+
 def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
     """By the rule's position: it matches nothing, or earlier rules take all that it matches."""
-    reached = {w.module: policy.first_match(w.module) for w in inventory.weights}
-    working = set(reached.values())
+    reached = reach(policy, inventory)
     warnings = {}
     for position, rule in enumerate(policy.rules):
         # An imported tt-xla config has that glob whether or not the model has experts.
-        if position in working or rule.glob == FUSED_EXPERTS:
+        if reached[position] or rule.glob == FUSED_EXPERTS:
             continue
-        earlier = sorted({(by or 0) + 1 for module, by in reached.items() if rule.matches(module)})
+        earlier = [
+            number
+            for number, weights in enumerate(reached, 1)
+            if any(rule.matches(weight.module) for weight in weights)
+        ]
         if earlier:
             rules = f"rule{'s' * (len(earlier) > 1)} {', '.join(map(str, earlier))}"
             problem = f"is shadowed by {rules}: move it up"

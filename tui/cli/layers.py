@@ -1,0 +1,110 @@
+"""`mpconsole layers`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.documents import read_yaml
+from mpconsole.core.files.numbers import whole_number
+from mpconsole.core.files.text import user_path
+from mpconsole.core.files.writing import check_writable, write_atomically
+from mpconsole.core.layers import hydra
+from mpconsole.core.layers.inspecting import stats_config
+from mpconsole.core.layers.plan import (
+    DEFAULT_PREFIX,
+    FORMATS,
+    LayerPlan,
+    layer_ranges,
+    layer_regex,
+    parse_layers,
+    resolve_layers,
+)
+from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
+
+_REST = "rest"
+_LIST = {"is_flag": False, "flag_value": _REST, "metavar": "[LIST]"}
+
+
+@click.command()
+@click.option("--num-layers", metavar="N", required=True, help="Layers in the model.")
+@click.option("--fp8", **_LIST, help="Enable FP8: on layers such as 1,2,5-8, or all the rest.")
+@click.option("--fp4", **_LIST, help="Enable FP4, likewise.")
+@click.option("--config", type=click.Path(), help="Read both from a recipe's Hydra YAML instead.")
+@click.option("--output", type=click.Path(), help="Write the plan as Hydra YAML.")
+@click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="Start of layer names.")
+@click.option("--stats-output", type=click.Path(), help="Write a stats config for these layers.")
+@click.option("--stats-config", "template", type=click.Path(), help="The one to start from.")
+@click.option(
+    "--nvfp4-stats/--no-nvfp4-stats",
+    default=None,
+    help="Whether Transformer Engine can log NVFP4.  [default: ask the installed one]",
+)
+@json_option
+def layers(
+    num_layers: str,
+    fp8: str | None,
+    fp4: str | None,
+    config: str | None,
+    output: str | None,
+    prefix: str,
+    stats_output: str | None,
+    template: str | None,
+    nvfp4_stats: bool | None,
+    as_json: bool,
+) -> None:
+    """Plan which layers, numbered from 1, run in FP8, FP4 or BF16."""
+    plan = _plan(whole_number(num_layers, "--num-layers"), fp8, fp4, config)
+    files = [(user_path(output), hydra.config_text(plan))] if output else []
+    warnings = plan.warnings
+    if template and not stats_output:
+        raise InputError("--stats-config is never changed: add --stats-output PATH for the copy")
+    if stats_output:
+        stats = stats_config(plan, template, prefix=prefix, nvfp4_stats=nvfp4_stats)
+        files.append((user_path(stats_output), stats.text))
+        warnings += stats.warnings
+    _write(files, sources=[user_path(source) for source in (config, template) if source])
+    for warning in warnings:
+        say(f"warning: {warning}")
+    regexes = {name: layer_regex(plan.layers(name), prefix) for name in FORMATS}
+    overrides = hydra.hydra_overrides(plan)
+    if as_json:
+        print_json(
+            {"layer_precision": plan.layer_precision}
+            | {f"{name}_layers": plan.layers(name) for name in FORMATS}
+            | {f"{name}_regex": regex for name, regex in regexes.items()}
+            | {"overrides": overrides, "files": [str(path) for path, _ in files]}
+            | {"warnings": warnings}
+        )
+        return
+    rows = [(name, layer_ranges(plan.layers(name)), regexes[name]) for name in FORMATS]
+    all_rows = [*rows, ("bf16", layer_ranges(plan.layers(None)), "")]
+    print_table(("format", "layers", "stats regex"), (row for row in all_rows if row[1]))
+    print_lines(["", shlex.join(overrides), *(f"wrote {path}" for path, _ in files)])
+
+
+def _plan(count: int, fp8: str | None, fp4: str | None, config: str | None) -> LayerPlan:
+    if config:
+        if fp8 is not None or fp4 is not None:
+            raise InputError("give --config, or --fp8 and --fp4, not both")
+        path = user_path(config)
+        return hydra.parse_config(read_yaml(path), path, count)[0]
+    return resolve_layers(
+        count,
+        fp8_enabled=fp8 is not None,
+        fp4_enabled=fp4 is not None,
+        fp8_layers=None if fp8 is None or fp8 == _REST else parse_layers(fp8, "--fp8"),
+        fp4_layers=None if fp4 is None or fp4 == _REST else parse_layers(fp4, "--fp4"),
+    )
+
+
+def _write(files: list[tuple[Path, str]], sources: list[Path]) -> None:
+    taken = {source.resolve() for source in sources}
+    for path, _ in files:
+        if path.resolve() in taken:
+            raise InputError(f"{path} is also an input or the other output: write to another path")
+        taken.add(path.resolve())
+        check_writable(path)
+    for path, text in files:
+        write_atomically(path, text)
