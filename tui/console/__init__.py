@@ -1,0 +1,1 @@
+"""The Textual console. It follows the files of runs and never does their work."""

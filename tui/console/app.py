@@ -1,0 +1,235 @@
+"""The app: it turns keys into actions, and errors into one line."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from rich.text import Text
+from textual import events
+from textual.app import App
+from textual.notifications import SeverityLevel
+from textual.timer import Timer
+from textual.widget import AwaitMount, Widget
+
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import REGISTRY, Keymap, Offer, action, offers
+from mpconsole.tui.console.keymap import check_ids
+from mpconsole.tui.console.main_screen import MainScreen
+from mpconsole.tui.console.terminal import NoControls, TerminalDriver
+from mpconsole.tui.console.widgets.footer import Footer, key_name
+
+T = TypeVar("T")
+
+_EXPECTED = (InputError, RunError, OSError)
+_MESSAGE_SECONDS = 6
+_SETTLE_SECONDS = 1
+_ACTION_NAME = re.compile(r"\{(\w+\.\w+)\}")
+
+
+class ConsoleApp(App[None], inherit_bindings=False):
+    CSS_PATH = "console.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
+    ESCAPE_TO_MINIMIZE = False
+    AUTO_FOCUS = None
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
+
+    def __init__(
+        self, keymap: Keymap | None = None, tab: str = "", over: Callable[[], Any] | None = None
+    ) -> None:
+        """Opens on `tab`, or else on the newest running run. `over` makes a first dialog."""
+        super().__init__(driver_class=TerminalDriver, ansi_color=True)
+        self.keymap = keymap or {}
+        self.main = MainScreen(tab)
+        self._first_dialog = over
+        self.animation_level = "none"
+        self._message_timer: Timer | None = None
+        self._filters.append(NoControls())
+        self.register_theme(look.THEME)
+        self.set_reactive(App.theme, look.THEME.name)
+
+    def get_default_screen(self) -> MainScreen:
+        return self.main
+
+    def offers(self) -> list[Offer]:
+        """The actions within reach of the focus, nearest first."""
+        start = self.focused or (self.main.view if self.screen is self.main else None)
+        return offers((start or self.screen).ancestors_with_self, self.keymap, self._is_typed)
+
+    def with_keys(self, text: str) -> Text:
+        """`text`, with each `{action.name}` in it replaced by that action's key."""
+        line = Text()
+        for index, part in enumerate(_ACTION_NAME.split(text)):
+            if index % 2 == 0:
+                line.append(part)
+            elif keys := self.keymap.get(part, REGISTRY[part].keys if part in REGISTRY else ()):
+                line.append(key_name(keys[0]), f"not dim {look.KEY}")
+            else:
+                line.append(part)
+        return line
+
+    def refresh_keys(self) -> None:
+        """Bring the footer up to date, after something changed what is disabled."""
+        if self.screen_stack and (footer := self._footer()):
+            in_dialog = self.screen is not self.main
+            footer.offer(
+                [o for o in self.offers() if not (in_dialog and o.action.id == "app.quit")]
+            )
+
+    async def perform(self, offer: Offer) -> None:
+        if obstacle := offer.obstacle:
+            self.notify(f"Cannot {offer.action.label}: {obstacle}.", severity="warning")
+        else:
+            await self.attempt(offer.run)
+
+    async def attempt(self, step: Callable[[], object]) -> None:
+        """Run `step`, which may be async. What the user can put right is shown, not raised."""
+        try:
+            outcome = step()
+            if inspect.iscoroutine(outcome) or isinstance(outcome, AwaitMount):
+                await outcome
+        except _EXPECTED as error:
+            self.notify(str(error), severity="error")
+        self.refresh_keys()
+
+    def in_background(
+        self, work: Callable[[], T], then: Callable[[T], object], *, saying: str = ""
+    ) -> None:
+        """Run blocking `work` in a thread, and give its result to `then` back on this one."""
+
+        async def steps() -> None:
+            result = await asyncio.to_thread(work)
+            if saying:
+                self.notify("")
+            await self.attempt(lambda: then(result))
+
+        if saying:
+            self.notify(saying, timeout=0)
+        self.run_worker(self.attempt(steps))
+
+    def notify(
+        self,
+        message: str,
+        *,
+        title: str = "",
+        severity: SeverityLevel = "information",
+        timeout: float | None = None,
+        markup: bool = False,
+    ) -> None:
+        """Say something above the footer, as plain text. An error stays until the next key."""
+        self.call_later(self._say, printable(message), severity, timeout)
+
+    def _say(self, message: str, severity: SeverityLevel, timeout: float | None) -> None:
+        if self._message_timer:
+            self._message_timer.stop()
+        for screen in self.screen_stack:
+            for footer in screen.query_children(Footer):
+                footer.say(message if screen is self.screen else "", severity)
+        if message and severity != "error" and timeout != 0:
+            self._message_timer = self.set_timer(timeout or _MESSAGE_SECONDS, self._hush)
+
+    def _hush(self) -> None:
+        self._say("", "information", None)
+
+    def _footer(self) -> Footer | None:
+        return next((child for child in self.screen.children if isinstance(child, Footer)), None)
+
+    async def on_event(self, event: events.Event) -> None:
+        # Keys are taken here, one at a time and in order. Left to bubble up from the focus, the
+        # letters after a `/` would reach the pane before the prompt that it opens.
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            self.app_focus = True
+            self._hush()
+            printed = event.is_printable and event.key != "space"
+            key = event.character or "" if printed else event.key
+            if not (event.is_printable and self._is_typed("a")):
+                await self._settle()
+            if offer := next((offer for offer in self.offers() if key in offer.keys), None):
+                await self.perform(offer)
+                return
+        await super().on_event(event)
+
+    def _is_typed(self, key: str) -> bool:
+        """Whether the focus is a text field that takes this key for itself."""
+        field = self.focused
+        if field is None or not field.check_consume_key("a", "a"):
+            return False
+        return len(key) == 1 or key == "space" or key in field._bindings.key_to_bindings
+
+    async def _settle(self) -> None:
+        """Let earlier keys take full effect: `x` after `j` must not act on the row left behind."""
+        for node in self.focused.ancestors_with_self[:-1] if self.focused else ():
+            caught_up = asyncio.Event()
+            if node.call_later(caught_up.set):
+                with suppress(TimeoutError):  # as when the widget is removed meanwhile
+                    await asyncio.wait_for(caught_up.wait(), _SETTLE_SECONDS)
+
+    def on_descendant_focus(self) -> None:
+        self.refresh_keys()
+
+    async def on_mount(self) -> None:
+        self.screen_change_signal.subscribe(self, lambda _: self.refresh_keys())
+        await self.main.ready.wait()
+        if make_dialog := self._first_dialog:
+            await self.attempt(lambda: self.push_screen(make_dialog()))
+        if self.keymap:
+            self.in_background(lambda: check_ids(self.keymap), lambda _: None)
+
+    def back_in_pane(self) -> bool:
+        """Undo the focused pane's filter or search, or else the zoom. False if there is none."""
+        back: Any = getattr(self.focused, "back", None)
+        if back and back():
+            return True
+        zoomed = self.screen.maximized is not None
+        self.screen.minimize()
+        return zoomed
+
+    @action("app.next_pane", "tab", "next pane", "Focus the next pane")
+    def next_pane(self) -> None:
+        self._move_focus(self.screen.focus_next)
+
+    @action("app.previous_pane", "shift+tab", "previous pane", "Focus the previous pane")
+    def previous_pane(self) -> None:
+        self._move_focus(self.screen.focus_previous)
+
+    def _move_focus(self, move: Callable[[], Widget | None]) -> None:
+        zoomed = self.screen.maximized is not None
+        self.screen.minimize()
+        if (pane := move()) and zoomed:
+            self.screen.maximize(pane, container=False)
+
+    @action("app.zoom", "z", "zoom", "Give the focused pane the whole screen, or undo that")
+    def zoom(self) -> None:
+        if self.screen.maximized:
+            self.screen.minimize()
+        elif self.focused:
+            self.screen.maximize(self.focused, container=False)
+
+    @action("app.back", "escape", "back", "Drop the filter, the search or the zoom")
+    def go_back(self) -> None:
+        self.back_in_pane()
+
+    @action("app.palette", ": ctrl+p", "actions", "Find an action by name")
+    async def open_palette(self) -> None:
+        from mpconsole.tui.console.dialogs.help import palette
+
+        await self.push_screen(palette(self.offers(), self.perform))
+
+    @action("app.help", "? f1", "help", "List the keys of the focused pane", footer=True)
+    async def open_help(self) -> None:
+        from mpconsole.tui.console.dialogs.help import Help
+
+        if isinstance(self.screen, Help):
+            self.screen.dismiss(None)
+        else:
+            await self.push_screen(Help(self.offers(), self.perform))
+
+    @action("app.quit", "q ctrl+c", "quit", "Quit; runs keep going", footer=True)
+    def leave(self) -> None:
+        self.exit()

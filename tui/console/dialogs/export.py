@@ -1,0 +1,170 @@
+"""The export of any kind of run: choose a format, look at it, write it, copy it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Horizontal, Vertical
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.exports import ExportFile
+from mpconsole.core.files.text import user_path
+from mpconsole.core.runs import results
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.streams.lines import printable
+from mpconsole.core.units import byte_size
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.dialogs.dialog import Dialog
+from mpconsole.tui.console.dialogs.prompt import Prompt
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.scrolling import TextPane
+from mpconsole.tui.console.widgets.table import Rows
+
+_DIFF_STYLES = {"+": look.GOOD, "-": look.BAD, "@": look.ACCENT}
+_PREVIEW_LINES = 5000
+_CLIPBOARD_BYTES = 74_000  # OSC 52 strings past 100 kB, once in base64, are often dropped
+
+
+@dataclass(frozen=True)
+class _Preview:
+    files: list[ExportFile] = field(default_factory=list)
+    destinations: list[Text] = field(default_factory=list)
+    text: list[Text] = field(default_factory=list)
+    difference: list[Text] = field(default_factory=list)
+    refusal: str = ""
+
+
+def _preview(state: RunState, format: str, to: Path | None, force: bool) -> _Preview:
+    try:
+        files = results.plan_export(state, format, to, force=force)
+    except (InputError, OSError) as error:
+        return _Preview(destinations=[Text(f"✗ {error}", look.BAD)], refusal=str(error))
+    preview = _Preview(files)
+    for file in files:
+        try:
+            difference = file.difference()
+        except InputError as error:
+            difference = str(error)
+        fate = "new" if not file.path.exists() else "differs" if difference else "same"
+        style = look.WARNING if fate == "differs" else look.GOOD
+        size = f"  {byte_size(len(file.text.encode()))}"
+        line = Text.assemble((f"{fate:8}", style), str(file.path), (size, look.MUTED))
+        preview.destinations.append(line)
+        if len(files) > 1:
+            preview.text.append(Text(f"── {file.path.name}", look.KEY))
+        preview.text.extend(map(Text, _first_lines(file.text)))
+        changes = _first_lines(difference or f"{file.path} would not change")
+        preview.difference.extend(Text(line, _DIFF_STYLES.get(line[:1], "")) for line in changes)
+    return preview
+
+
+def _first_lines(text: str) -> list[str]:
+    lines = text.splitlines()
+    more = [f"… and {len(lines) - _PREVIEW_LINES:,} more lines"][: len(lines) > _PREVIEW_LINES]
+    return [printable(line[:1000]).expandtabs() for line in lines[:_PREVIEW_LINES]] + more
+
+
+def _refused(dialog: "ExportDialog") -> str:
+    return dialog.preview.refusal
+
+
+class ExportDialog(Dialog[None]):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(classes="-full")
+        self._state = state
+        self._suggested = kind_named(state.kind).export_formats(state)
+        if not self._suggested:
+            raise InputError(f"run {state.id} is {state.status}, with nothing to export")
+        self._chosen: dict[str, Path] = {}
+        self._force = self._shows_difference = False
+        self._requests = 0
+        self.preview = _Preview(refusal="the preview is not ready yet")
+        self._formats = Rows[str](f"Export run {state.id}", [Column("", str)], str, id="formats")
+        self._destination = TextPane("To", id="destination")
+        self._destination.can_focus = False
+        self._text = TextPane("Preview")
+
+    def body(self) -> ComposeResult:
+        with Horizontal():
+            yield self._formats
+            with Vertical():
+                yield self._destination
+                yield self._text
+
+    def on_mount(self) -> None:
+        self._formats.set_rows(list(self._suggested))
+
+    def on_rows_highlighted(self) -> None:
+        self._prepare()
+
+    def on_rows_selected(self) -> None:
+        offer = next(offer for offer in self.app.offers() if offer.action.id == "export.write")
+        self.app.call_later(self.app.perform, offer)
+
+    @property
+    def _format(self) -> str:
+        return self._formats.current or ""
+
+    def _prepare(self) -> None:
+        self._requests += 1
+        request, format, force = self._requests, self._format, self._force
+        self.preview = _Preview(refusal="the preview is not ready yet")
+
+        def ready(preview: _Preview) -> None:
+            if request == self._requests and self.is_attached:
+                self.preview = preview
+                self._show()
+
+        self.app.in_background(
+            lambda: _preview(self._state, format, self._chosen.get(format), force), ready
+        )
+
+    def _show(self) -> None:
+        self._destination.show(self.preview.destinations)
+        self._text.set_title(
+            "Difference from what is there" if self._shows_difference else "Preview"
+        )
+        self._text.show(self.preview.difference if self._shows_difference else self.preview.text)
+        self._text.move_first()
+
+    @action("export.write", "w", "write", "Write the files", footer=True, unless=_refused)
+    def write(self) -> None:
+        self._write("")
+
+    @action("export.copy", "y", "write+copy", "Write, and copy too", footer=True, unless=_refused)
+    def write_and_copy(self) -> None:
+        text = "".join(file.text for file in self.preview.files)
+        too_large = len(text.encode()) > _CLIPBOARD_BYTES
+        self._write("; too large for a terminal's clipboard" if too_large else ", and copied it")
+        if not too_large:
+            self.app.copy_to_clipboard(text)
+
+    def _write(self, remark: str) -> None:
+        # Made afresh, since a table that is extended may have changed since the preview.
+        to = self._chosen.get(self._format)
+        files = results.plan_export(self._state, self._format, to, force=self._force)
+        results.write_export(self._state, files)
+        self.dismiss(None)
+        self.notify(f"Wrote {', '.join(str(file.path) for file in files)}{remark}.")
+
+    @action("export.diff", "d", "diff", "Show the difference, or the text again", footer=True)
+    def toggle_difference(self) -> None:
+        self._shows_difference = not self._shows_difference
+        self._show()
+
+    @action("export.to", "t", "to", "Choose where to write", footer=True)
+    async def ask_destination(self) -> None:
+        def choose(typed: str) -> None:
+            self._chosen[self._format] = user_path(typed or self._suggested[self._format])
+            self._prepare()
+
+        path = self._chosen.get(self._format, self._suggested[self._format])
+        await self.app.push_screen(Prompt("write to", str(path), choose))
+
+    @action("export.force", "F", "force", "Waive the export's safeguard, as --force does")
+    def toggle_force(self) -> None:
+        self._force = not self._force
+        self._prepare()

@@ -1,0 +1,62 @@
+"""The tab of one kind of run: it starts such runs, and steps through the earlier ones."""
+
+from abc import abstractmethod
+from contextlib import suppress
+from typing import ClassVar
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs.folder import RunFolder, all_folders
+from mpconsole.core.runs.journal import JournalReader
+from mpconsole.core.runs.records import Created
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.run_view import RunView, no_run, starting
+
+_LOOK_BACK = 200  # runs; older ones open from the Runs tab
+
+
+class KindView(RunView):
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def draft(self) -> RunSpec:
+        """The spec that the start key would run. May raise InputError."""
+
+    def on_mount(self) -> None:
+        self.status.empty = "Press {run.start} to start, or {run.settings} to see every setting."
+        going = [s.id for s in self.app.main.active_runs.newest_first() if s.kind == self.kind]
+        self.open_run(going[0] if going else self._first_of_kind(all_folders()))
+
+    @action("run.start", "s", "start", "Start a run as set here", footer=True, unless=starting)
+    def start_draft(self) -> None:
+        self.start(self.draft())
+
+    @action("run.settings", "S", "settings", "Edit every setting, then start", unless=starting)
+    async def edit_draft(self) -> None:
+        await self.edit_spec(self.draft())
+
+    @action("run.older", "<", "go back", "Show the run before this one", unless=no_run)
+    def show_older(self) -> None:
+        self._step(older=True)
+
+    @action("run.newer", ">", "go on", "Show the run after this one", unless=no_run)
+    def show_newer(self) -> None:
+        self._step(older=False)
+
+    def _step(self, older: bool) -> None:
+        assert self.state
+        here, folders = int(self.state.id), all_folders()
+        before = [folder for folder in folders if int(folder.id) < here]
+        after = [folder for folder in reversed(folders) if int(folder.id) > here]
+        if found := self._first_of_kind(before if older else after):
+            self.open_run(found)
+        else:
+            self.notify(f"There is no {'older' if older else 'newer'} {self.kind} run.")
+
+    def _first_of_kind(self, folders: list[RunFolder]) -> str | None:
+        for folder in folders[:_LOOK_BACK]:
+            with suppress(InputError, OSError):
+                first = next(JournalReader(folder.journal).read_new(), None)
+                if isinstance(first, Created) and first.spec.get("kind") == self.kind:
+                    return folder.id
+        return None

@@ -1,0 +1,126 @@
+"""The tabs, the header and the footer, and the one clock that keeps them current."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from textual import getters
+from textual.app import ComposeResult
+from textual.containers import Container
+from textual.screen import Screen
+
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.recovery import recover_all
+from mpconsole.core.runs.state import RunState
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.active_runs import ActiveRuns
+from mpconsole.tui.console.run_view import RunView
+from mpconsole.tui.console.tabs import TABS
+from mpconsole.tui.console.widgets.footer import Footer
+from mpconsole.tui.console.widgets.header import Header
+
+if TYPE_CHECKING:
+    from mpconsole.tui.console.app import ConsoleApp
+
+_BUSY_SECONDS, _IDLE_SECONDS = 0.25, 1.0
+
+
+class MainScreen(Screen[None], inherit_bindings=False):
+    if TYPE_CHECKING:
+        app = getters.app(ConsoleApp)
+
+    def __init__(self, tab: str) -> None:
+        super().__init__()
+        self.active_runs = ActiveRuns()
+        self.tab = tab
+        self.ready = asyncio.Event()
+        self._views: dict[str, RunView] = {}
+        self._header = Header({name: tab.title for name, tab in TABS.items()})
+
+    @property
+    def view(self) -> RunView | None:
+        return self._views.get(self.tab)
+
+    def compose(self) -> ComposeResult:
+        yield self._header
+        yield Container(id="views")
+        yield Footer()
+
+    async def on_mount(self) -> None:
+        try:
+            self.active_runs.poll()
+            if not self.tab and (running := self.active_runs.newest_first()):
+                await self.open_run(running[0].id, running[0].kind)
+            else:
+                await self.show_tab(self.tab or "search")
+            self._tick()
+        finally:
+            self.ready.set()
+
+    async def show_tab(self, name: str) -> RunView:
+        self.minimize()
+        if self.view:
+            self.view.last_focus, self.view.display = self.focused, False
+        if name not in self._views:
+            view = TABS[name].view_class()()
+            await self.query_one("#views").mount(view)
+            self._views[name] = view
+        view, self.tab = self._views[name], name
+        view.display = True
+        view.tick()
+        self.set_focus(view.last_focus or view.first_focus())
+        self._show_header()
+        self.app.refresh_keys()
+        return view
+
+    async def open_run(self, id: str, kind: str) -> None:
+        """Show a run in its kind's tab, or else in the list of runs."""
+        (await self.show_tab(kind if kind in TABS else "runs")).open_run(id)
+
+    def _tick(self) -> None:
+        try:
+            for state in self.active_runs.poll():
+                self._announce(state)
+            if self.view:
+                self.view.tick()
+        except OSError as error:  # as when a shared home is away for a moment
+            self.notify(str(error), severity="error")
+        self._show_header()
+        self.set_timer(_BUSY_SECONDS if self.active_runs else _IDLE_SECONDS, self._tick)
+
+    def _show_header(self) -> None:
+        statuses = [state.status for state in self.active_runs.newest_first()]
+        counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)]
+        self._header.show(self.tab, ", ".join(counts))
+
+    def _announce(self, state: RunState) -> None:
+        self.app.bell()
+        result = "".join(kind_named(state.kind).summary(state)[:1])
+        told = state.reason or (result if state.status == "done" else "")
+        self.notify(
+            f"Run {state.id} {state.status}{': ' if told else '.'}{told}",
+            severity="information" if state.status in ("done", "cancelled") else "warning",
+        )
+        if state.status == "interrupted":
+            self.app.in_background(recover_all, lambda _: None)
+
+    @action("tab.search", "1", "search", "Go to the Search tab")
+    async def show_search(self) -> None:
+        await self.show_tab("search")
+
+    @action("tab.tune", "2", "autotune", "Go to the Autotune tab")
+    async def show_autotune(self) -> None:
+        await self.show_tab("tune")
+
+    @action("tab.bench", "3", "bench", "Go to the Bench tab")
+    async def show_bench(self) -> None:
+        await self.show_tab("bench")
+
+    @action("tab.runs", "4", "runs", "Go to the Runs tab")
+    async def show_runs(self) -> None:
+        await self.show_tab("runs")
+
+    @action("stats.open", "L", "stats log", "Open a log of quantisation statistics")
+    async def open_stats_log(self) -> None:
+        from mpconsole.tui.console.stats.screen import StatsScreen
+
+        await self.app.push_screen(StatsScreen())

@@ -1,0 +1,222 @@
+"""A view that shows one run at a time, and the keys that act on that run."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from textual import getters
+from textual.widget import Widget
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs import control, results
+from mpconsole.core.runs.folder import find_folder
+from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.spec_file import read_spec
+from mpconsole.core.runs.state import RunState
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.widgets.log_view import LogView
+from mpconsole.tui.console.widgets.status import StatusPane
+
+if TYPE_CHECKING:
+    from mpconsole.tui.console.app import ConsoleApp
+
+_REST_PER_SECOND_DRAWN = 10  # so a huge run is redrawn less often, and keys stay quick
+
+
+def no_run(view: "RunView") -> str:
+    return "" if view.state else "there is no run yet"
+
+
+def starting(view: "RunView") -> str:
+    return "a run is being started" if view.is_starting else ""
+
+
+def cannot_rerun(view: "RunView") -> str:
+    return no_run(view) or starting(view)
+
+
+def _not_active(view: "RunView") -> str:
+    state = view.state
+    return no_run(view) if not state else "" if state.active else _is(state)
+
+
+def _not_stopped(view: "RunView") -> str:
+    state = view.state
+    if state and state.status not in ("cancelled", "interrupted", "failed"):
+        return _is(state)
+    return cannot_rerun(view)
+
+
+def _is(state: RunState) -> str:
+    return f"run {state.id} is {state.status}"
+
+
+class RunView(Widget):
+    """Subclasses lay out `status` and `log_view` among their own panes, and give `show`."""
+
+    if TYPE_CHECKING:
+        app = getters.app(ConsoleApp)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.state: RunState | None = None
+        self.status = StatusPane()
+        self.log_view = LogView()
+        self.last_focus: Widget | None = None
+        self.is_starting = False
+        self._logged_trial: Trial | None = None
+        self._shown_revision = -1
+        self._rest_until = 0.0
+
+    def show(self, state: RunState | None) -> None:
+        """Fill the panes. Called for another run, and whenever this one's journal grows."""
+
+    def selected_trial(self) -> Trial | None:
+        """The trial under the cursor, whose log the log key opens."""
+        return None
+
+    def first_focus(self) -> Widget | None:
+        return next((pane for pane in self.query(Widget) if pane.can_focus), None)
+
+    def open_run(self, id: str | None) -> None:
+        try:
+            self.state = RunState.load(find_folder(id)) if id else None
+        except (InputError, OSError) as error:
+            self.state = None
+            self.notify(str(error), severity="error")
+        self._logged_trial = None
+        self.show_again()
+
+    def tick(self) -> None:
+        """Follow the journal. The main screen calls this while the view is shown."""
+        if not (state := self.state):
+            return
+        try:
+            state.refresh()
+        except FileNotFoundError:
+            self.open_run(None)
+            return
+        if state.revision != self._shown_revision and time.monotonic() > self._rest_until:
+            self.show_again()
+        elif state.active:
+            self.status.show_time(state)
+
+    def show_again(self) -> None:
+        began, state = time.thread_time(), self.state
+        self._shown_revision = state.revision if state else -1
+        self.status.show_run(state)
+        self.show(state)
+        self.show_log_of(self._logged_trial)
+        self.app.refresh_keys()
+        self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_DRAWN
+
+    def show_log_of(self, trial: Trial | None) -> None:
+        """Keep the log pane on one trial; with None, let it follow the run."""
+        self._logged_trial, state, view = trial, self.state, self.log_view
+        if state and trial:
+            view.set_title(f"Log · {trial.label}")
+            view.open(None if trial.job is None else state.folder.log(trial.job))
+        elif view.following or not state or not view.is_showing_under(state.folder.path):
+            view.set_title("Log")
+            failed = state and state.status == "failed" and state.failure_log
+            view.open(failed or (state.latest_log if state else None))
+
+    def start(self, spec: RunSpec, parent: str | None = None) -> None:
+        """Check a spec in the background, start it, and show the run."""
+        self.launch(lambda: control.start(spec, parent=parent))
+
+    def rerun(self, changes: Mapping[str, Any] | None = None) -> None:
+        """Start the shown run again, with some settings changed."""
+        if state := self.state:
+            self.launch(lambda: control.rerun(state, changes))
+
+    def launch(
+        self, begin: Callable[[], RunState], then: Callable[[], object] | None = None
+    ) -> None:
+        def work() -> RunState:
+            try:
+                return begin()
+            finally:
+                self.is_starting = False
+
+        def started(state: RunState) -> None:
+            self.app.main.active_runs.expect(state)
+            self.open_run(state.id)
+            if then:
+                then()
+
+        self.is_starting = True
+        self.app.in_background(work, started, saying="Checking the settings…")
+
+    @action("run.rerun", "r", "rerun", "Run this again", footer=True, unless=cannot_rerun)
+    def rerun_unchanged(self) -> None:
+        self.rerun()
+
+    @action("run.edit", "R", "edit+rerun", "Edit, then rerun", footer=True, unless=cannot_rerun)
+    async def edit_and_rerun(self) -> None:
+        assert self.state
+        await self.edit_spec(read_spec(self.state.folder.spec), self.state.id)
+
+    async def edit_spec(self, spec: RunSpec, parent: str | None = None) -> None:
+        from mpconsole.tui.console.dialogs.spec import SpecDialog
+
+        def start(edited: RunSpec, close: Callable[[], object]) -> None:
+            if not self.is_starting:
+                self.launch(lambda: control.start(edited, parent=parent), close)
+
+        heading = f"Rerun {parent}" if parent else f"New {spec.kind}"
+        await self.app.push_screen(SpecDialog(heading, spec, start))
+
+    @action("run.cancel", "x", "cancel", "Stop this run", footer=True, unless=_not_active)
+    def cancel(self) -> None:
+        assert self.state
+        id = self.state.id  # the thread gets a state of its own
+        self.notify(f"Stopping run {id}…")
+        self.app.in_background(lambda: control.cancel(control.open_run(id)), lambda _: self.tick())
+
+    @action(
+        "run.resume", "c", "resume", "Go on where this stopped", footer=True, unless=_not_stopped
+    )
+    def resume(self) -> None:
+        assert self.state
+        id = self.state.id
+        self.launch(lambda: control.resume(control.open_run(id)))
+
+    @action("run.export", "e", "export", "Preview and write the result", footer=True, unless=no_run)
+    async def export(self) -> None:
+        from mpconsole.tui.console.dialogs.export import ExportDialog
+
+        assert self.state
+        await self.app.push_screen(ExportDialog(control.open_run(self.state.id)))
+
+    @action("run.log", "l", "log", "Open the selected trial's log", footer=True, unless=no_run)
+    async def open_log(self) -> None:
+        from mpconsole.tui.console.dialogs.log import LogDialog
+
+        assert self.state
+        trial = self.selected_trial()
+        job = trial.job if trial else None
+        if trial and job is None:
+            raise InputError(f"{trial.label} has no log: no process ran for it in this run")
+        path = self.state.latest_log if job is None else self.state.folder.log(job)
+        await self.app.push_screen(LogDialog(path or self.state.folder.runner_log, trial))
+
+    @action("run.name", "m", "name", "Name this run", unless=no_run)
+    async def ask_name(self) -> None:
+        from mpconsole.tui.console.dialogs.prompt import Prompt
+
+        assert self.state
+        folder = self.state.folder
+
+        def rename(name: str) -> None:
+            folder.rename(name)
+            self.show_again()
+
+        await self.app.push_screen(Prompt(f"name of run {folder.id}", folder.name, rename))
+
+    @action("run.copy", "y", "copy", "Copy the command that repeats this run", unless=no_run)
+    def copy_command(self) -> None:
+        assert self.state
+        self.app.copy_to_clipboard(command := results.repeat_command(self.state))
+        self.notify(f"Copied: {command}")

@@ -1,0 +1,1 @@
+"""The Runs tab: every run of every kind, and the devices."""

@@ -1,0 +1,168 @@
+"""The list of runs, with the one under the cursor shown below it."""
+
+import time
+from datetime import datetime
+
+from textual.app import ComposeResult
+
+from mpconsole.core import cache
+from mpconsole.core.errors import InputError
+from mpconsole.core.home import private_folder
+from mpconsole.core.runs import control
+from mpconsole.core.runs.folder import unsettled_folders
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.units import byte_size, clock
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.dialogs.prompt import Confirm
+from mpconsole.tui.console.run_view import RunView, no_run
+from mpconsole.tui.console.runs.comparison import Comparison
+from mpconsole.tui.console.runs.listing import Listing, RunLine
+from mpconsole.tui.console.tabs import TABS
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Table
+
+_SLICE_SECONDS = 0.008
+_SETTLING_SECONDS = 3.0  # a new folder gets its journal a moment after it is made
+_UNKNOWN = ("?", look.BAD)
+
+
+def _started(created: float) -> str:
+    return datetime.fromtimestamp(created).strftime("%b %d %H:%M")
+
+
+_COLUMNS: list[Column[RunLine]] = [
+    Column("run", lambda line: line.id, right=True),
+    Column("kind", lambda line: line.kind),
+    Column(
+        "status",
+        lambda line: line.status,
+        lambda status: f"{look.STATUSES.get(status, _UNKNOWN)[0]} {status}",
+        lambda line: look.STATUSES.get(line.status, _UNKNOWN)[1],
+    ),
+    Column("time", lambda line: line.seconds, clock, right=True, optional=True),
+    Column("started", lambda line: line.created, _started, look.MUTED, optional=True),
+    Column(
+        "what",
+        lambda line: " · ".join(filter(None, (line.name, line.title))),
+        style=lambda line: look.HEADING if line.name else "",
+        flexible=True,
+    ),
+    Column("result", lambda line: line.result, flexible=True),
+]
+
+
+def _too_few(view: "RunsView") -> str:
+    return "" if len(view.table.chosen) > 1 else "mark two or more runs first"
+
+
+def _cache_in_use(view: "RunsView") -> str:
+    return "a run may be using it" if view.app.main.active_runs else ""
+
+
+class RunsView(RunView):
+    DEFAULT_CSS = """
+    RunsView #runs { height: 2fr; }
+    .-short RunsView LogView { display: none; }
+    RunsView StatusPane { height: 9; }
+    """
+    SCOPED_CSS = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        empty = "No runs yet. Press {tab.search} and then {run.start} for a first search."
+        self.table = Table("Runs", _COLUMNS, lambda line: line.id, empty=empty, id="runs")
+        self._listing = Listing()
+        self._scanning = False
+        self._seen: object = None
+
+    def compose(self) -> ComposeResult:
+        yield self.table
+        yield self.status
+        yield self.log_view
+
+    def on_hide(self) -> None:
+        self._seen = None
+
+    def tick(self) -> None:
+        super().tick()
+        going = self.app.main.active_runs.newest_first()
+        changed = private_folder("runs").stat().st_mtime
+        seen = (changed, 0 < time.time() - changed < _SETTLING_SECONDS, [s.id for s in going])
+        if seen != self._seen and not self._scanning:
+            self._seen = seen
+            self._scan()
+        elif any([self._listing.note(state) for state in going]):  # noqa: C419
+            self.table.set_rows(self._listing.lines)
+
+    def _scan(self) -> None:
+        self._scanning = self._listing.scan(_SLICE_SECONDS)
+        if self._scanning:
+            self.set_timer(0.001, self._scan)
+        # Until the scan ends, the table only needs enough rows to fill the pane.
+        if not self._scanning or len(self.table.rows) < self.app.size.height:
+            self.table.set_rows(self._listing.lines)
+
+    def show(self, state: RunState | None) -> None:
+        if state and self._listing.note(state):
+            self.table.set_rows(self._listing.lines)
+
+    def open_run(self, id: str | None) -> None:
+        super().open_run(id)
+        if self.state:
+            self.table.go_to(int(self.state.id))
+
+    def on_rows_highlighted(self) -> None:
+        line = self.table.current
+        if line and not (self.state and self.state.id == str(line.id)):
+            self.open_run(str(line.id))
+
+    async def on_rows_selected(self, event: Table.Selected) -> None:
+        if event.row.kind in TABS:
+            await self.app.main.open_run(str(event.row.id), event.row.kind)
+        elif self.state:
+            self.screen.maximize(self.status, container=False)
+            self.screen.set_focus(self.status)
+
+    @action("runs.compare", "C", "compare", "Compare marked runs", footer=True, unless=_too_few)
+    async def compare(self) -> None:
+        states = [control.open_run(str(line.id)) for line in reversed(self.table.chosen)]
+        await self.app.push_screen(Comparison(states))
+
+    @action("runs.delete", "D", "delete", "Delete this run, or those marked", unless=no_run)
+    async def ask_to_delete(self) -> None:
+        ids = [str(line.id) for line in self.table.chosen]
+
+        def delete() -> None:
+            for id in ids:
+                control.delete(control.open_run(id))
+
+        def deleted(_: None) -> None:
+            self.table.marked.clear()
+            self.tick()
+            self.notify(f"Deleted {named}.")
+
+        named = f"run {ids[0]}" if len(ids) == 1 else f"{len(ids)} runs"
+        question = f"Delete {named}, with the logs and the copies of replaced files? Exports stay."
+        await self.app.push_screen(
+            Confirm("Delete", question, lambda: self.app.in_background(delete, deleted))
+        )
+
+    @action("runs.clean", "K", "clean the cache", "Empty the cache", unless=_cache_in_use)
+    def ask_to_clean(self) -> None:
+        def clean() -> None:
+            for folder in unsettled_folders():
+                raise InputError(f"run {folder.id} may be using the cache")
+            cache.clear()
+
+        def ask(size: int) -> object:
+            def proceed() -> None:
+                self.app.in_background(clean, lambda _: self.notify(f"Freed {byte_size(size)}."))
+
+            question = (
+                f"Delete {byte_size(size)} of cached references, scores, roundings and trials? "
+                "They are made again when needed. Runs and exports stay."
+            )
+            return self.app.push_screen(Confirm("Clean the cache", question, proceed))
+
+        self.app.in_background(cache.size, ask)

@@ -1,0 +1,1 @@
+"""Panes that every view is built from."""

@@ -1,0 +1,76 @@
+"""The bottom line: the keys on offer, and above them the latest message."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual import events
+from textual.notifications import SeverityLevel
+
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import Offer
+from mpconsole.tui.console.widgets.pane import Pane
+
+_KEY_NAMES = {"escape": "esc", "up": "↑", "down": "↓", "left": "←", "right": "→"}
+_TONES = {
+    "information": ("›", look.ACCENT),
+    "warning": ("!", look.WARNING),
+    "error": ("✗", look.BAD),
+}
+_ALWAYS_SHOWN = ("app.help", "app.quit", "dialog.close")
+_MESSAGE_ROWS = 5
+
+
+def key_name(key: str) -> str:
+    return _KEY_NAMES.get(key, key)
+
+
+class Footer(Pane, can_focus=False):
+    def __init__(self) -> None:
+        super().__init__()
+        self._keys: list[tuple[Offer, bool]] = []  # and whether each is enabled
+        self._message = Text()
+        self._places: list[tuple[range, Offer]] = []
+
+    def offer(self, offers: Sequence[Offer]) -> None:
+        shown = [offer for offer in offers if offer.action.footer and offer.keys]
+        keys = [(offer, not offer.obstacle) for offer in shown]
+        if keys != self._keys:
+            self._keys = keys
+            self.redraw()
+
+    def say(self, message: str, severity: SeverityLevel = "information") -> None:
+        sign, style = _TONES[severity]
+        text = Text(f" {sign} {message}", f"bold {style}") if message else Text()
+        if text != self._message:
+            self._message = text
+            self.styles.height = 1 + len(self._message_lines(self.app.size.width))
+            self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        line, self._places = Text(), []
+        for offer, enabled in self._fitting(width):
+            start = len(line)
+            line.append(f" {key_name(offer.keys[0])}", look.KEY if enabled else look.MUTED)
+            line.append(f" {offer.action.label} ", "" if enabled else look.MUTED)
+            self._places.append((range(start, len(line)), offer))
+        above = self._message_lines(width) + [Text()] * height
+        return [*above[: height - 1], line]
+
+    def on_click(self, event: events.Click) -> None:
+        for place, offer in self._places:
+            if event.x in place and event.y == self.size.height - 1:
+                self.app.call_later(self.app.perform, offer)
+
+    def _message_lines(self, width: int) -> list[Text]:
+        if not self._message:
+            return []
+        return list(self._message.wrap(self.app.console, width))[:_MESSAGE_ROWS]
+
+    def _fitting(self, width: int) -> list[tuple[Offer, bool]]:
+        """Disabled keys make way first, then those furthest from the focus."""
+        keys = list(self._keys)
+        spare = [key for key in reversed(keys) if key[0].action.id not in _ALWAYS_SHOWN]
+        for key in sorted(spare, key=lambda key: key[1]):
+            if sum(len(key_name(o.keys[0]) + o.action.label) + 3 for o, _ in keys) > width:
+                keys.remove(key)
+        return keys

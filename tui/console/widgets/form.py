@@ -1,0 +1,65 @@
+"""Named values, one a line. Enter flips a switch, offers the choices, or asks for text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Rows
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    value: str | bool
+    hint: str = ""  # what an empty value means, or an example
+    choices: Sequence[str] = ()
+    edit: Callable[[], object] | None = None  # a dialog of the owner's own
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.value, bool):
+            return "● on" if self.value else "○ off"
+        return self.value or self.hint
+
+
+_COLUMNS: list[Column[Field]] = [
+    Column("", lambda field: field.name, style=look.MUTED),
+    Column(
+        "",
+        lambda field: field.text,
+        style=lambda field: "" if field.value else look.MUTED,
+        flexible=True,
+    ),
+]
+
+
+class Form(Rows[Field]):
+    """Gives `change` a field's name and its new text; `change` may refuse with InputError."""
+
+    def __init__(
+        self, title: str, change: Callable[[str, str], object], *, id: str | None = None
+    ) -> None:
+        super().__init__(title, _COLUMNS, key=lambda field: field.name, id=id)
+        self._change = change
+
+    @action("table.open", "enter", "change", "Change this setting", footer=True)
+    def open_row(self) -> object:
+        return self.current and self.edit(self.current)
+
+    def edit(self, field: Field) -> object:
+        from mpconsole.tui.console.dialogs.picker import Picker
+        from mpconsole.tui.console.dialogs.prompt import Prompt
+
+        def change(text: str) -> object:
+            return self._change(field.name, text)
+
+        if field.edit:
+            return field.edit()
+        if isinstance(field.value, bool):
+            return change("false" if field.value else "true")
+        if field.choices:
+            names: list[Column[str]] = [Column("", str)]
+            return self.app.push_screen(Picker(field.name, names, field.choices, change))
+        return self.app.push_screen(Prompt(field.name, field.value, change, field.hint))

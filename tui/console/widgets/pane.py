@@ -1,0 +1,96 @@
+"""A titled box that draws only the lines in view, and sends only those that changed."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from rich.text import Text
+from textual import getters
+from textual.content import Content
+from textual.geometry import Region
+from textual.strip import Strip
+from textual.widget import Widget
+
+from mpconsole.tui.console import look
+
+if TYPE_CHECKING:
+    from mpconsole.tui.console.app import ConsoleApp
+
+
+class Pane(Widget, can_focus=True):
+    """Subclasses give `draw`, and call `redraw` when what it shows may have changed."""
+
+    ALLOW_SELECT: ClassVar[bool] = False
+
+    if TYPE_CHECKING:
+        app = getters.app(ConsoleApp)
+
+    def __init__(self, title: str = "", *, empty: str = "", id: str | None = None) -> None:
+        """`empty` says what to do next while there is nothing to draw; `{run.start}` is a key."""
+        super().__init__(id=id)
+        self.empty = empty
+        self._drawn: list[tuple[Text, Strip]] = []
+        self._drawn_size = (0, 0)
+        self._captions = ("", "")
+        self.set_title(title)
+
+    def draw(self, width: int, height: int) -> Sequence[Text]:
+        """The visible lines, from the top."""
+        return []
+
+    def note(self) -> str:
+        """A few words for the bottom border, such as the position."""
+        return ""
+
+    def set_title(self, title: str) -> None:
+        if title != self._captions[0]:
+            self._captions = (title, self._captions[1])
+            self.border_title = Content(title)
+
+    def redraw(self) -> None:
+        if not self.is_mounted or not self.size.area:
+            self._drawn_size = (0, 0)
+            return
+        for y in self._draw_changed():
+            self.refresh(Region(0, y, self.size.width, 1))
+        if (note := self.note()) != self._captions[1]:
+            self._captions = (self._captions[0], note)
+            self.border_subtitle = Content(note)
+
+    def render_line(self, y: int) -> Strip:
+        if self._drawn_size != self.size:
+            self._draw_changed()
+        return self._drawn[y][1] if y < len(self._drawn) else Strip.blank(self.size.width)
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        super().watch_has_focus(_has_focus)
+        self.redraw()
+
+    def _draw_changed(self) -> list[int]:
+        width, height = self.size
+        before = self._drawn if self._drawn_size == self.size else []
+        lines = list(self.draw(width, height) or self._hint(width, height))[:height]
+        lines += [Text()] * (height - len(lines))
+        self._drawn, self._drawn_size, changed = [], (width, height), []
+        for y, line in enumerate(lines):
+            if before and before[y][0] == line and before[y][0].style == line.style:
+                self._drawn.append(before[y])
+            else:
+                self._drawn.append((line, self._strip(line, width)))
+                changed.append(y)
+        return changed
+
+    def _strip(self, line: Text, width: int) -> Strip:
+        console = self.app.console
+        style = self.rich_style + console.get_style(line.style)
+        strip = Strip(line.render(console)).apply_style(style)
+        return strip.adjust_cell_length(width, style)
+
+    def _hint(self, width: int, height: int) -> list[Text]:
+        hint = self.app.with_keys(self.empty)
+        lines = hint.wrap(self.app.console, width, justify="center")
+        for line in lines:
+            line.style = look.MUTED
+        return [Text()] * ((height - len(lines)) // 2) + list(lines)

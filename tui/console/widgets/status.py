@@ -1,0 +1,69 @@
+"""How a run stands: progress, result, warnings, why it failed, and the command that repeats it."""
+
+from rich.text import Text
+
+from mpconsole.core.runs import results
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.state import RunState, Stage
+from mpconsole.core.streams.lines import last_lines, printable
+from mpconsole.core.units import clock
+from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.scrolling import TextPane
+
+_BAR_CELLS = 12
+_LAST_LINES = 6
+_RESUMABLE = "{run.resume} resumes it, repeating no finished trial"
+
+
+class StatusPane(TextPane):
+    def __init__(self) -> None:
+        super().__init__("Run")
+        self._details: list[Text] = []
+
+    def show_run(self, state: RunState | None) -> None:
+        if state is None:
+            self.set_title("Run")
+            self.show([])
+            return
+        self.set_title(printable(f"Run {state.id} · {state.folder.name or results.title(state)}"))
+        self._details = _details(state)
+        self.show_time(state)
+
+    def show_time(self, state: RunState) -> None:
+        """Cheap enough to call whenever the clock may have moved."""
+        glyph, style = look.STATUSES[state.status]
+        line = Text.assemble((f"{glyph} {state.status}", f"bold {style}"))
+        line.append(f" · {clock(state.seconds)}")
+        if state.reason:
+            line.append(f" · {printable(state.reason)}", style)
+        elif state.stage and state.stage.done < state.stage.total:
+            line.append_text(_progress(state.stage))
+        elif job := next(iter(state.running.values()), None):
+            line.append(f" · {printable(job.label)}")
+        elif state.status in ("cancelled", "interrupted"):
+            line.append(" · ").append_text(self.app.with_keys(_RESUMABLE))
+        self.show([line, *self._details])
+
+
+def _progress(stage: Stage) -> Text:
+    share = stage.done / stage.total
+    filled = round(share * _BAR_CELLS)
+    left = stage.seconds_left()
+    return Text.assemble(
+        f" · {printable(stage.label)} ",
+        ("━" * filled, look.ACCENT),
+        ("─" * (_BAR_CELLS - filled), look.MUTED),
+        f" {share:.0%}",
+        f" · about {clock(left)} left" if left else "",
+    )
+
+
+def _details(state: RunState) -> list[Text]:
+    lines = []
+    if state.status == "failed" and not state.bad_input and state.failure_log:
+        ending = last_lines(state.failure_log, _LAST_LINES)
+        lines += [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
+    summary = [Text(printable(line)) for line in kind_named(state.kind).summary(state)]
+    warnings = [Text(f"! {printable(warning)}", look.WARNING) for warning in state.warnings]
+    command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
+    return [*lines, *summary[:1], *warnings, *summary[1:], command]

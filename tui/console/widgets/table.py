@@ -1,0 +1,262 @@
+"""A table of any length: only the rows in view are ever formatted for drawing."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from rich.cells import cell_len
+from rich.text import Span, Text
+from textual import events
+from textual.geometry import Size
+from textual.message import Message
+
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.widgets.columns import GAP, Column, Row, share_width, sorted_rows
+from mpconsole.tui.console.widgets.scrolling import ScrollingPane
+
+
+@dataclass
+class _RowMessage(Message):
+    table: "Rows[Any]"
+    row: Any
+
+    @property
+    def control(self) -> "Rows[Any]":
+        return self.table
+
+
+def _no_rows(table: "Rows[Any]") -> str:
+    return "" if table.visible_rows else "there are no rows"
+
+
+class Rows(ScrollingPane, Generic[Row]):
+    """Rows of any type under a cursor, which stays with its row's `key` as they change."""
+
+    class Highlighted(_RowMessage):
+        """The cursor is on another row."""
+
+    class Selected(_RowMessage):
+        """Enter, or a double click."""
+
+    def __init__(
+        self,
+        title: str,
+        columns: Sequence[Column[Row]],
+        key: Callable[[Row], Hashable],
+        *,
+        empty: str = "",
+        follow: bool = False,
+        id: str | None = None,
+    ) -> None:
+        """With `follow`, a cursor on the last row stays on the last as rows arrive."""
+        super().__init__(title, empty=empty, id=id)
+        self.columns, self.key, self.follow = columns, key, follow
+        self.rows: Sequence[Row] = ()
+        self.visible_rows: Sequence[Row] = ()
+        self.cursor = 0
+        self.filter = ""
+        self.order: tuple[int, bool] | None = None  # column, and whether it descends
+        self.marked: set[Hashable] = set()
+        self._top = self._first_column = 0
+        self._wanted: dict[int, int] = {}
+        self._widths: dict[int, int] = {}
+        self._searchable: dict[Hashable, tuple[Row, str]] = {}
+
+    @property
+    def current(self) -> Row | None:
+        return self.visible_rows[self.cursor] if self.visible_rows else None
+
+    def set_rows(self, rows: Sequence[Row], columns: Sequence[Column[Row]] | None = None) -> None:
+        """Show `rows`. One that has changed must be a new object."""
+        if columns is not None:
+            if [c.title for c in columns] != [c.title for c in self.columns]:
+                self.order, self._first_column = None, 0
+                self._wanted, self._searchable = {}, {}
+            self.columns = columns
+        if not rows:
+            self._wanted, self._searchable, self.marked = {}, {}, set()
+        if len(rows) != len(self.rows) and self.styles.is_auto_height:
+            self.refresh(layout=True)
+        self.rows = list(rows)
+        self._arrange(follow=self.follow and self.order is None)
+
+    def set_filter(self, words: str) -> None:
+        """Keep the rows that hold every word, and none of those written as `!word`."""
+        self.filter = words.strip()
+        self._arrange()
+
+    def set_order(self, order: tuple[int, bool] | None) -> None:
+        self.order = order
+        self._arrange()
+        self.move(-self.cursor)
+
+    def go_to(self, key: Hashable) -> None:
+        if (position := self._position(key)) is not None:
+            self.move(position - self.cursor)
+
+    def move(self, lines: int) -> None:
+        cursor = max(0, min(self.cursor + lines, len(self.visible_rows) - 1))
+        if cursor != self.cursor:
+            self.cursor = cursor
+            self.post_message(self.Highlighted(self, self.current))
+            self.redraw()
+
+    @action("table.open", "enter", "open", "Open this row", unless=_no_rows)
+    def open_row(self) -> object:
+        return self.post_message(self.Selected(self, self.current))
+
+    def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) is None:
+            return
+        if offset.y < self._heading_rows:
+            self._sort_at(offset.x)
+        elif (index := self._top + offset.y - self._heading_rows) < len(self.visible_rows):
+            self.move(index - self.cursor)
+            if event.chain == 2:
+                self.app.call_later(self.app.attempt, self.open_row)
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        if not self.visible_rows:
+            return [Text(f" Nothing matches {self.filter!r}.", look.MUTED)] if self.rows else []
+        room = max(1, height - self._heading_rows)
+        last_top = max(0, len(self.visible_rows) - room)
+        self._top = max(self.cursor - room + 1, min(self._top, self.cursor, last_top))
+        rows = self.visible_rows[self._top : self._top + room]
+        titles = [self._heading(index) for index in range(len(self.columns))]
+        cells = [[printable(column.text(row)) for column in self.columns] for row in rows]
+        for index, texts in enumerate(zip(titles, *cells, strict=True)):
+            # Columns only widen, so that they stand still while rows scroll.
+            self._wanted[index] = max(self._wanted.get(index, 1), *map(cell_len, texts))
+        wanted = {i: wide for i, wide in self._wanted.items() if i >= self._first_column}
+        self._widths = share_width(self.columns, wanted, width - 1)
+        lines = [Text(self._line(" ", titles).plain, look.HEADING)] * self._heading_rows
+        for index, (row, row_cells) in enumerate(zip(rows, cells, strict=True), self._top):
+            lines.append(self._row_line(row, row_cells, index == self.cursor))
+        return lines
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return max(1, len(self.rows) + self._heading_rows)
+
+    def note(self) -> str:
+        parts = [f"/{self.filter}"] if self.filter else []
+        if self.marked:
+            parts.append(f"{len(self.marked)} marked")
+        if len(self.visible_rows) > self.size.height - self._heading_rows or self.filter:
+            count = len(self.visible_rows)
+            parts.append(f"{min(self.cursor + 1, count):,}/{count:,}")
+        return " · ".join(parts)
+
+    @property
+    def shows_cursor(self) -> bool:
+        return self.has_focus or not self.can_focus
+
+    @property
+    def _heading_rows(self) -> int:
+        return int(any(column.title for column in self.columns))
+
+    def _heading(self, index: int) -> str:
+        arrow = "▲▼"[self.order[1]] if self.order and self.order[0] == index else ""
+        return printable(self.columns[index].title) + arrow
+
+    def _row_line(self, row: Row, cells: Sequence[str], under_cursor: bool) -> Text:
+        mark = "•" if self.key(row) in self.marked else "▸" if under_cursor else " "
+        if under_cursor and self.shows_cursor:
+            return Text(self._line(mark, cells).plain, f"{look.CURSOR} {look.ACCENT}")
+        return self._line(mark, cells, row)
+
+    def _line(self, mark: str, cells: Sequence[str], row: Row | None = None) -> Text:
+        text, spans = mark, [Span(0, 1, look.KEY)]
+        for index, width in self._widths.items():
+            column = self.columns[index]
+            cell = column.fitted(cells[index], width)
+            if row is not None and (style := column.style_of(row)):
+                spans.append(Span(len(text), len(text) + len(cell), style))
+            text += cell + " " * GAP
+        return Text(text, spans=spans)
+
+    def _sort_at(self, x: int) -> None:
+        for index, width in self._widths.items():
+            if (x := x - width - GAP) < 0:
+                self.set_order((index, self.order == (index, False)))
+                return
+
+    def _position(self, key: Hashable) -> int | None:
+        rows = self.visible_rows
+        if self.cursor < len(rows) and self.key(rows[self.cursor]) == key:
+            return self.cursor
+        return next((index for index, row in enumerate(rows) if self.key(row) == key), None)
+
+    def _arrange(self, follow: bool = False) -> None:
+        before = None if self.current is None else self.key(self.current)
+        at_end = self.cursor >= len(self.visible_rows) - 1
+        rows = self.rows
+        for word in self.filter.lower().split():
+            wanted, text = not word.startswith("!"), word.removeprefix("!")
+            rows = [row for row in rows if not text or (text in self._text_of(row)) == wanted]
+        if self.order:
+            rows = sorted_rows(rows, self.columns[self.order[0]], self.order[1])
+        self.visible_rows = rows
+        last = max(0, len(rows) - 1)
+        position = last if follow and at_end else self._position(before)
+        self.cursor = min(self.cursor, last) if position is None else position
+        if self.current is not None and self.key(self.current) != before:
+            self.post_message(self.Highlighted(self, self.current))
+        self.redraw()
+
+    def _text_of(self, row: Row) -> str:
+        known = self._searchable.get(key := self.key(row))
+        if known is None or known[0] is not row:
+            text = " ".join([column.text(row) for column in self.columns]).lower()
+            known = self._searchable[key] = (row, text)
+        return known[1]
+
+
+class Table(Rows[Row]):
+    """Rows that the user can also sort, filter and mark."""
+
+    @property
+    def chosen(self) -> list[Row]:
+        """The marked rows, or else the one under the cursor."""
+        marked = [row for row in self.rows if self.key(row) in self.marked] if self.marked else []
+        return marked or ([] if self.current is None else [self.current])
+
+    @action("table.filter", "/", "filter", "Filter by words; !word leaves rows out", footer=True)
+    async def ask_filter(self) -> None:
+        from mpconsole.tui.console.dialogs.prompt import LivePrompt
+
+        await self.app.push_screen(LivePrompt("filter", self.filter, self.set_filter))
+
+    @action("table.sort", "o", "sort", "Sort by the next column", footer=True, unless=_no_rows)
+    def sort_by_next(self) -> None:
+        later = (index for index in self._widths if not self.order or index > self.order[0])
+        self.set_order(next(((index, False) for index in later), None))
+
+    @action("table.reverse", "O", "reverse", "Reverse the order", unless=_no_rows)
+    def reverse_order(self) -> None:
+        index, descending = self.order or (0, False)
+        self.set_order((index, not descending))
+
+    @action("table.mark", "space", "mark", "Mark or unmark this row", unless=_no_rows)
+    def toggle_mark(self) -> None:
+        self.marked ^= {self.key(self.visible_rows[self.cursor])}
+        self.move(1)
+        self.redraw()
+
+    @action("table.right", "right", "right", "Show the columns further right")
+    def scroll_columns_right(self) -> None:
+        self._first_column = max(0, min(self._first_column + 1, len(self.columns) - 1))
+        self.redraw()
+
+    @action("table.left", "left", "left", "Show the columns further left")
+    def scroll_columns_left(self) -> None:
+        self._first_column = max(self._first_column - 1, 0)
+        self.redraw()
+
+    def back(self) -> bool:
+        """Escape drops the filter and the marks, if there are any."""
+        had = bool(self.filter or self.marked)
+        self.marked = set()
+        self.set_filter("")
+        return had
