@@ -25,6 +25,7 @@ from mpconsole.core.policies.precision import Precision
 VERSION = 1
 YAML_SUFFIXES = (".yaml", ".yml")
 
+_BARE_STAR = re.compile(r"^[^#\n]*\bmatch: +\*", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"\s*(?:export\s+)?\w+_PRECISION=(.*)", re.DOTALL)
 
 
@@ -98,14 +99,20 @@ def _read(path: Path, default: str | Precision) -> Policy:
     if not text.strip():
         raise InputError(f"{path} is empty")
     if path.suffix.lower() in YAML_SUFFIXES or re.search(r"^version:", text, re.MULTILINE):
-        return _from_yaml(parse_yaml(text, path), path, default)
+        return _from_yaml(text, path, default)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return tt_xla.to_policy(tt_xla.parse_config(parse_json(text, path), path))
     with located(path):
         return _from_text(re.sub(r"(?m)^\s*#.*$", "", text), default)
 
 
-def _from_yaml(document: object, path: Path, default: str | Precision) -> Policy:
+def _from_yaml(text: str, path: Path, default: str | Precision) -> Policy:
+    if bare := _BARE_STAR.search(text):
+        line = text.count("\n", 0, bare.end()) + 1
+        raise InputError(
+            f"{path}, line {line}: YAML reads a bare * as an alias: put the glob in quotes"
+        )
+    document = parse_yaml(text, path)
     if not isinstance(document, dict) or "version" not in document:
         raise InputError(f"{path} is not a policy file: one starts with 'version: {VERSION}'")
     if (version := convert(document["version"], int, f"{path}, version")) != VERSION:

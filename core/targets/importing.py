@@ -42,7 +42,7 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
 
     text = read_text(path, MAX_CONFIG_BYTES)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-    is_yaml = path.suffix.lower() in YAML_SUFFIXES
+    is_yaml = path.suffix.lower() in YAML_SUFFIXES and any(key in text for key in _READERS)
     document = parse_yaml(text, path) if is_yaml else parse_json(text, path) if is_json else None
     for key, (export, read) in _READERS.items():
         if isinstance(document, dict) and key in document:

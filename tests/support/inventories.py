@@ -1,6 +1,8 @@
 """Inventories with the parameter names of well-known families, built without any model."""
 
 from mpconsole.core.models.inventory import Inventory, Unlowerable, Weight
+from mpconsole.core.targets.plan import Plan
+from mpconsole.core.targets.target import load_target
 
 ATTENTION = {f"self_attn.{role}_proj": role for role in "qkvo"}
 DENSE = {f"mlp.{role}_proj": role for role in ("gate", "up", "down")}
@@ -23,3 +25,9 @@ def decoder(layers=4, mlp=DENSE, head=False, root="model", width=64):
     else:
         others.append(Unlowerable("lm_head.weight", 640, 0, "tied to the embedding"))
     return Inventory("made/Tiny-Decoder", "0", "causal", layers, tuple(weights), tuple(others))
+
+
+def every_third_group(inventory, target):
+    """A plan such as a search ends with."""
+    plan = Plan.all_high(inventory, load_target(target))
+    return plan.lowering(name for group in plan.groups[::3] for name in group.names)

@@ -1,0 +1,5 @@
+# @package _global_
+fp8_config: {enabled: true}
+fp4_config: {enabled: true}
+fp8_layers: [2, 3]
+fp4_layers: [1]
