@@ -34,7 +34,7 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
         for name, module in reversed(list(network.named_modules()))
         if isinstance(module, nn.Embedding)
     }
-    weights, kept = [], []
+    weights, kept, tied_head = [], [], None
     for path, module in network.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".removeprefix(".")
@@ -42,13 +42,15 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
             layout = _layout(module, attribute)
             if (owner := owners.setdefault(id(parameter), name)) != name:
                 kept.append(Unlowerable(name, elements, 0, f"tied to {owner}"))
+                if module is head and layout:
+                    tied_head = Weight(name, path, tuple(parameter.shape), layout, role="head")
             elif (reason := naming.reason_to_keep(path)) or layout is None:
                 reason = reason or _kind(module, attribute, parameter)
                 kept.append(Unlowerable(name, elements, parameter.nbytes, reason))
             else:
                 matched = name.removesuffix(".weight")
                 role = "head" if module is head else naming.role_of(matched)
-                layer = _layer(name, stack)
+                layer = layer_of(name, stack)
                 shape = tuple(parameter.shape)
                 weights.append(
                     Weight(name, matched, shape, layout, layer, role, naming.is_expert(path))
@@ -58,7 +60,15 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
     dtype = str(network.dtype).removeprefix("torch.")
     architecture = type(network).__name__
     return Inventory(
-        model, revision, task, len(layers), tuple(weights), tuple(kept), architecture, dtype
+        model,
+        revision,
+        task,
+        len(layers),
+        tuple(weights),
+        tuple(kept),
+        architecture,
+        dtype,
+        tied_head,
     )
 
 
@@ -82,7 +92,7 @@ def _kind(module: nn.Module, attribute: str, parameter: nn.Parameter) -> str:
     return "not a matrix" if parameter.ndim < 2 else "not in a kind of layer that is emulated"
 
 
-def _layer(name: str, stack: str) -> int | None:
+def layer_of(name: str, stack: str) -> int | None:
     if stack and name.startswith(f"{stack}."):
         return int(name.removeprefix(f"{stack}.").partition(".")[0])
     return None

@@ -16,6 +16,8 @@ from mpconsole.backends.emulator.reference import reference_head_inputs
 from mpconsole.backends.emulator.scoring import score_weights
 from mpconsole.backends.emulator.shortcuts import Shortcuts
 from mpconsole.backends.emulator.windows import Splits, Windows, cut_splits
+from mpconsole.backends.rounding.checkpoint import write_checkpoint
+from mpconsole.backends.rounding.compensation import round_weights
 from mpconsole.backends.rounding.store import RoundedWeights
 from mpconsole.core.emulation import protocol
 from mpconsole.core.emulation.coverage import emulation_notes
@@ -43,6 +45,10 @@ class Emulator:
             case protocol.Score():
                 model, calibration = self.model(setup), self.splits(setup).calibration
                 return score_weights(model, calibration, request, _rounded(request.rounded))
+            case protocol.Round():
+                return round_weights(self.model(setup), self.splits(setup).calibration, request)
+            case protocol.WriteCheckpoint():
+                return write_checkpoint(request)
 
     def model(self, setup: Setup) -> LoadedModel:
         """Loaded once. Its matrices are as the last request left them."""

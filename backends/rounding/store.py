@@ -1,7 +1,10 @@
 """Rounded weights in the cache, a file each, so that an interrupted rounding carries on."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,23 +33,37 @@ class RoundedWeights:
         write_atomically(self._path(name), save({name: stored}, {"crc32": _checksum(stored)}))
 
     def intact(self, name: str) -> bool:
-        return self._read(name) is not None
+        try:
+            self.load(name)
+        except RunError:
+            return False
+        return True
 
     def load(self, name: str) -> Tensor:
-        if (tensor := self._read(name)) is None:
-            raise RunError(
-                f"the rounded {name} is missing or damaged in {self.folder}: "
-                "run the search again, which rounds it anew"
-            )
+        with self._opened(name) as file:
+            tensor: Tensor = file.get_tensor(name)
+        if _checksum(tensor) != self.checksum(name):
+            raise self._damaged(name)
         return tensor
 
-    def _read(self, name: str) -> Tensor | None:
+    def checksum(self, name: str) -> str:
+        """As recorded when the tensor was saved, so without reading it."""
+        with self._opened(name) as file:
+            return str((file.metadata() or {}).get("crc32"))
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
         try:
             with safe_open(self._path(name), "pt") as file:
-                tensor: Tensor = file.get_tensor(name)
-                return tensor if file.metadata() == {"crc32": _checksum(tensor)} else None
+                yield file
         except (OSError, SafetensorError):
-            return None
+            raise self._damaged(name) from None
+
+    def _damaged(self, name: str) -> RunError:
+        return RunError(
+            f"the rounded {name} is missing or damaged in {self.folder}: "
+            "run the search again, which rounds it anew"
+        )
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
