@@ -24,7 +24,7 @@ def inspect(question: Question) -> Findings:
     inventory = inventory_of(setup, folder, config)
     if not question.emulate:
         return Findings(inventory)
-    networks.check_emulable(setup, config)
+    networks.check_emulable(setup, config, inventory)
     hub.missing_weights(setup.model, folder)
     cut_splits(setup, networks.load_tokenizer(setup, folder), inventory.task)
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))

@@ -25,8 +25,8 @@ def load_model(setup: Setup) -> LoadedModel:
     """On the first visible GPU, or else on the CPU."""
     folder = hub.fetch_description(setup)
     config = networks.load_config(setup, folder)
-    networks.check_emulable(setup, config)
     inventory = inventory_of(setup, folder, config)
+    networks.check_emulable(setup, config, inventory)
     if torch.cuda.is_available():
         device = torch.device("cuda")
         check_fits(inventory, torch.cuda.mem_get_info()[0], on_gpu=True)

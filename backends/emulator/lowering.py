@@ -20,9 +20,9 @@ def apply_precisions(
     rounded: RoundedWeights | None = None,
 ) -> None:
     """Matrices that are not named go back to their unrounded values."""
-    if strangers := precisions.keys() - model.matrices.keys():
-        raise unknown("weight", min(strangers), model.matrices)
-    for name, matrix in model.matrices.items():
+    if strangers := precisions.keys() - model.matmuls.keys():
+        raise unknown("weight", min(strangers), model.matmuls)
+    for name, matrix in model.matmuls.items():
         matrix.precision = precision = precisions.get(name)
         if precision is None:
             matrix.restore()

@@ -16,7 +16,7 @@ _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cac
 
 def measure(model: LoadedModel, shortcuts: Shortcuts, reference: Tensor) -> Measurement:
     """The model as it is now, against `reference`, the unrounded model's head inputs."""
-    unrounded_head = model.head_matrix.original()[0] if model.head_matrix else None
+    unrounded_head = model.unrounded_head()
     step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
     figures: list[Tensor] = []
     done = 0

@@ -41,11 +41,10 @@ class LoadedModel:
             for weight in inventory.weights
         }
         self._head = network.get_output_embeddings()
-        if not isinstance(self._head, nn.Linear):
-            raise InputError(f"cannot emulate {inventory.model}: its head is not a linear layer")
-        self.head_matrix = next(
-            (m for m in self.matrices.values() if self._module_of(m) is self._head), None
-        )
+        self._embedding: Tensor | None = self._head.weight if inventory.tied_head else None
+        self._head_matrix = self._find_head_matrix()
+        # Those that can be lowered, and a tied head.
+        self.matmuls = self.matrices | {self._head_matrix.weight.name: self._head_matrix}
         self.restore()
         network.to(device, torch.float32)
         self._route_matmuls()
@@ -57,7 +56,7 @@ class LoadedModel:
 
     def restore(self, dtype: torch.dtype = torch.float32) -> None:
         """Undo all rounding."""
-        for matrix in self.matrices.values():
+        for matrix in self.matmuls.values():
             matrix.precision = None
             matrix.restore(dtype)
 
@@ -115,10 +114,10 @@ class LoadedModel:
 
     def logits(self, head_inputs: Tensor, head: Tensor | None = None) -> Tensor:
         """[tokens, vocabulary]. With `head`, that matrix stands in for the model's own."""
-        if head is None and self.head_matrix:
-            products = self.head_matrix.multiply(head_inputs, self._head.bias)
+        if head is None:
+            products = self._head_matrix.multiply(head_inputs, self._head.bias)
         else:
-            products = arithmetic.multiply(head_inputs, self._head.weight if head is None else head)
+            products = arithmetic.multiply(head_inputs, head)
             if self._head.bias is not None:
                 products = products.add_(self._head.bias)
         # Models scale, cap or shift their logits in their own ways, so the network's own code
@@ -127,6 +126,10 @@ class LoadedModel:
         with _replaced(self._head, lambda _: products[None]), self.tapping(None):
             finished: Tensor = self._run(self._probe, len(self.layers), last).logits[0]
         return finished
+
+    def unrounded_head(self) -> Tensor:
+        """[vocabulary, width], for `logits`."""
+        return self._head_matrix.original()[0] if self._embedding is None else self._embedding.data
 
     def _run(self, batch: Batch, start: int, before: LayerOutput) -> Any:
         tokens = batch.tokens.to(self.device)
@@ -147,6 +150,13 @@ class LoadedModel:
         except Exception:  # whatever a layer raises on missing what a skipped one leaves for it
             return False
         return torch.equal(whole, resumed)
+
+    def _find_head_matrix(self) -> Matrix:
+        if weight := self.inventory.tied_head:
+            # Untied, so that rounding the head leaves the embedding as it is.
+            self._head.weight = nn.Parameter(self._head.weight.data, requires_grad=False)
+            return Matrix(weight, self._head.weight, self.device)
+        return next(m for m in self.matrices.values() if self._module_of(m) is self._head)
 
     def _module_of(self, matrix: Matrix) -> Any:
         return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])

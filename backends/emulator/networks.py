@@ -12,7 +12,7 @@ from mpconsole.core.emulation.protocol import Setup
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.models.catalog import LANGUAGE_MODEL
-from mpconsole.core.models.inventory import Task
+from mpconsole.core.models.inventory import Inventory, Task
 from mpconsole.core.models.source import CONFIG
 
 transformers.logging.set_verbosity_error()
@@ -83,7 +83,9 @@ def load_network(setup: Setup, folder: Path, config: Any) -> Any:
     return network.eval().requires_grad_(False)
 
 
-def check_emulable(setup: Setup, config: Any) -> None:
+def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
+    if not inventory.tied_head and all(weight.role != "head" for weight in inventory.weights):
+        raise InputError(f"cannot emulate {setup.model}: its head is not a linear layer")
     if getattr(config, "quantization_config", None):
         raise InputError(
             f"{setup.model} is quantised already: give the model that it was made from"

@@ -26,7 +26,15 @@ def needed_bytes(inventory: Inventory, *, on_gpu: bool = False) -> int:
     transformers builds fused experts in the host's memory as it loads them."""
     fused = sum(weight.elements for weight in inventory.weights if weight.fused)
     built = 0 if on_gpu else fused * (4 if inventory.dtype == "float32" else 2)
-    return inventory.parameters * _WORKING_BYTES + kept_output_bytes(inventory) + built + _OVERHEAD
+    # A measurement holds the head twice, rounded and not.
+    matmuls = [*inventory.weights, *filter(None, [inventory.tied_head])]
+    heads = sum(weight.elements for weight in matmuls if weight.role == "head")
+    return (
+        (inventory.parameters + heads) * _WORKING_BYTES
+        + kept_output_bytes(inventory)
+        + built
+        + _OVERHEAD
+    )
 
 
 def host_bytes() -> int:

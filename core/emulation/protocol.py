@@ -44,7 +44,8 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     """Compare the model at these precisions with the unrounded one. Replies with Measurement."""
 
     setup: Setup
-    precisions: dict[str, str]  # parameter name to Precision label; the others stay unrounded
+    # Parameter name to Precision label. It may name Inventory.tied_head. Others stay unrounded.
+    precisions: dict[str, str]
     split: Split = "search"
     rounded: str | None = None  # Rounding.folder, used for the weights that are at its format
 

@@ -52,6 +52,9 @@ class Inventory(msgspec.Struct, frozen=True):
     unlowerable: tuple[Unlowerable, ...] = ()
     architecture: str = ""  # the class that transformers builds
     dtype: str = "bfloat16"  # the checkpoint's
+    # A head that shares the embedding's values. No config can lower it, but it is a matmul like
+    # any other, so a device runs it at whatever precision it gives to the rest.
+    tied_head: Weight | None = None
 
     @property
     def name(self) -> str:

@@ -1,0 +1,84 @@
+"""The emulator as a run uses it: each request a job, and each answer cached across runs."""
+
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from mpconsole.core import cache
+from mpconsole.core.devices.job import Job, module_command
+from mpconsole.core.emulation import protocol
+from mpconsole.core.emulation.preflight import setup_key
+from mpconsole.core.emulation.protocol import Measurement, Request, Rounding, Setup, Split
+from mpconsole.core.models import source
+from mpconsole.core.runs.context import Run
+from mpconsole.core.targets.plan import Plan
+from mpconsole.core.targets.target import Target
+
+T = TypeVar("T")
+
+_SECTION = "emulated"
+
+
+class Emulator:
+    def __init__(self, run: Run, setup: Setup) -> None:
+        self._run = run
+        self._setup = setup
+        # A CPU and a GPU round their sums differently, so the place is part of the key.
+        place = [socket.gethostname(), run.state.values["devices"], run.state.values["ray"]]
+        self._key = cache.digest(setup_key(setup), place)
+
+    def measure_request(
+        self, plan: Plan, rounding: Rounding | None = None, split: Split = "search"
+    ) -> protocol.Measure:
+        return protocol.Measure(self._setup, plan.labels, split, rounding and rounding.folder)
+
+    def job(self, label: str, request: Request) -> Job:
+        return Job(
+            label=label,
+            argv=module_command(protocol.WORKER),
+            request=msgspec.to_builtins(request),
+            attachments=(self._setup.corpus,) if self._setup.corpus else (),
+        )
+
+    def recall(self, request: Request, reply: type[T]) -> T | None:
+        return cache.load(_SECTION, self._request_key(request), reply)
+
+    def remember(self, request: Request, reply: object) -> None:
+        cache.store(_SECTION, self._request_key(request), reply)
+
+    async def download(self) -> None:
+        """Apart from the trials, so that a slow link does not time one out."""
+        folder = source.local_folder(self._setup.model, self._setup.revision)
+        if folder is None or source.weight_bytes(folder) is None:
+            job = self.job("download", protocol.Download(self._setup))
+            await self._run.call(job, protocol.Downloaded)
+
+    async def measure(self, plan: Plan, rounding: Rounding | None, split: Split) -> Measurement:
+        return await self._ask(split, self.measure_request(plan, rounding, split), Measurement)
+
+    async def scores(self, target: Target) -> dict[str, float]:
+        request = protocol.Score(self._setup, target.high.label, target.low.label)
+        return (await self._ask("scoring", request, protocol.Scores)).scores
+
+    async def round(self, target: Target, weights: Iterable[str]) -> Rounding:
+        """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
+        request = protocol.Round(self._setup, target.high.label, target.low.label, tuple(weights))
+        return await self._run.call(self.job("rounding", request), Rounding)
+
+    async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
+        lowered = tuple(w.name for w in plan.lowered if w.name in rounding.scores)
+        request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
+        await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
+
+    async def _ask(self, label: str, request: Request, reply: type[T]) -> T:
+        answer = self.recall(request, reply)
+        if answer is None:
+            answer = await self._run.call(self.job(label, request), reply)
+            self.remember(request, answer)
+        return answer
+
+    def _request_key(self, request: Request) -> str:
+        return cache.digest(self._key, msgspec.to_builtins(request) | {"setup": None})
