@@ -46,10 +46,14 @@ def _boot() -> str:
 
 
 def _started(pid: int) -> float | None:
+    """None for a process that is gone, or a zombie."""
     try:
+        if psutil.LINUX:  # psutil goes by way of the wall clock, which can be set meanwhile
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if fields[0] in b"ZX" else int(fields[19]) / os.sysconf("SC_CLK_TCK")
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
         return round(process.create_time() - psutil.boot_time(), 2)
-    except psutil.Error:
+    except (psutil.Error, OSError, IndexError):
         return None

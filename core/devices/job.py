@@ -1,12 +1,17 @@
 """A piece of work for a device, as plain data that can travel to another host."""
 
+import json
+import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 # Stands for the job's own folder, on the host where it runs, in `argv`, `env` and `request`.
 SCRATCH = "{mpconsole-scratch}"
+# Likewise for the numbers of the job's cards, such as `0,1`.
+DEVICE = "{mpconsole-device}"
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +32,25 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     timeout: float | None = None  # seconds; a trial without one gets the run's
     retries: int | None = None  # likewise
 
+    def names(self, text: str) -> bool:
+        return _escaped(text) in self._words()
+
+    def rewritten(self, replacements: Mapping[str, str]) -> "Job":
+        """The job with placeholders, or whole paths and what lies under them, replaced."""
+        new = {_escaped(old): _escaped(text) for old, text in replacements.items()}
+        pattern = "|".join(
+            rf"(?<![\w./-]){re.escape(old)}(?![\w.-])" if old.startswith("/") else re.escape(old)
+            for old in sorted(new, key=len, reverse=True)
+        )
+        words, count = re.subn(pattern, lambda found: new[found[0]], self._words())
+        if not count:
+            return self
+        argv, env, request = json.loads(words)
+        return msgspec.structs.replace(self, argv=tuple(argv), env=env, request=request)
+
+    def _words(self) -> str:
+        return json.dumps(msgspec.to_builtins((self.argv, self.env, self.request)))
+
 
 class Exit(msgspec.Struct, frozen=True, kw_only=True):
     """How a job ended."""
@@ -45,3 +69,7 @@ class Exit(msgspec.Struct, frozen=True, kw_only=True):
 def module_command(module: str) -> tuple[str, ...]:
     """Runs one of our modules, without the working folder on its import path."""
     return (sys.executable, "-P", "-m", module)
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text)[1:-1]

@@ -6,16 +6,17 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpconsole.core.devices.cards import hardware
 from mpconsole.core.devices.executor import Client
 from mpconsole.core.devices.job import Exit, Job
 from mpconsole.core.devices.slots import Slot
 from mpconsole.core.devices.station import Station
-from mpconsole.core.errors import InputError
 
 
 @dataclass(frozen=True)
 class LocalLease:
     name: str
+    hardware: str
     station: Station
 
     async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
@@ -38,20 +39,25 @@ class LocalExecutor:
     def width(self) -> int:
         return len(self._slots)
 
+    @property
+    def widest(self) -> int:
+        return self.width
+
     @asynccontextmanager
     async def lease(self, slots: int) -> AsyncIterator[LocalLease]:
-        if slots > self.width:
-            raise InputError(f"a job needs {slots} devices, and the run has {self.width}")
         async with self._turn:
-            await self._lock_devices()
+            if not self._locks:
+                names = {name: what for slot in self._slots for name, what in slot.locks.items()}
+                self._locks = await self._client.lock(names)
             while len(self._free) < slots:
                 self._freed.clear()
                 await self._freed.wait()
             taken = frozenset(sorted(self._free)[:slots])
             self._free -= taken
         try:
-            name = ",".join(self._slots[index].name for index in sorted(taken))
-            yield LocalLease(name, await self._station(taken))
+            chosen = [self._slots[index] for index in sorted(taken)]
+            name, models = ",".join(slot.name for slot in chosen), (s.hardware for s in chosen)
+            yield LocalLease(name, hardware(models), await self._station(taken))
         finally:
             self._free |= taken
             self._freed.set()
@@ -59,19 +65,13 @@ class LocalExecutor:
     async def close(self) -> None:
         await asyncio.gather(*(station.close() for station in self._stations.values()))
 
-    async def _lock_devices(self) -> None:
-        # In one order, so that two runs never each hold what the other waits for.
-        for name in sorted({name for slot in self._slots for name in slot.locks}):
-            if name not in self._locks:
-                self._locks[name] = await self._client.lock(name)
-
     async def _station(self, taken: frozenset[int]) -> Station:
         overlapping = [other for other in self._stations if other & taken and other != taken]
         for station in [self._stations.pop(other) for other in overlapping]:
             await station.close()
         if taken not in self._stations:
             slots = [self._slots[index] for index in sorted(taken)]
-            pins = {name: ",".join(slot.pins[name] for slot in slots) for name in slots[0].pins}
-            locks = {self._locks[name] for slot in slots for name in slot.locks}
-            self._stations[taken] = Station(pins, sorted(locks), self._client.spawned)
+            ids = ",".join(slot.id for slot in slots)
+            locks = sorted({self._locks[name] for slot in slots for name in slot.locks})
+            self._stations[taken] = Station(ids, slots[0].pins, locks, self._client.spawned)
         return self._stations[taken]

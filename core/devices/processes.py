@@ -2,72 +2,88 @@
 
 import asyncio
 import os
+import secrets
 import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-# Every descendant of a run inherits this variable, so even one that left its group is found.
+# Descendants inherit these variables, so even one that left its group and its parent is found.
 RUN_MARKER = "MPCONSOLE_RUN"
+CHILD_MARKER = "MPCONSOLE_CHILD"
 GRACE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Child:
+    process: asyncio.subprocess.Process
+    mark: str
 
 
 async def spawn(
     argv: Sequence[str],
     *,
     cwd: str,
-    env: Mapping[str, str],
+    env: Mapping[str, str | None],
     log: Path,
     locks: Sequence[int],
-    stdin: int = asyncio.subprocess.DEVNULL,
-) -> asyncio.subprocess.Process:
+    stdin: int,
+) -> Child:
+    """`env` changes our own environment, where None removes a variable."""
+    mark = secrets.token_hex(8)
+    changed = {**os.environ, "PYTHONUNBUFFERED": "1", **env, CHILD_MARKER: mark}
     # A file, not a pipe: pipes block on grandchildren, and fill when nobody reads.
     with log.open("ab") as output:
-        return await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
             *argv,
             cwd=cwd or None,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
+            env={name: value for name, value in changed.items() if value is not None},
             stdin=stdin,
             stdout=output,
             stderr=output,
             pass_fds=locks,
             start_new_session=True,
         )
+    return Child(process, mark)
 
 
-async def end(child: asyncio.subprocess.Process) -> None:
-    """End a child, its process group and its descendants, and wait until they are gone."""
-    if child.returncode is None or _signal_group(child.pid, 0):
-        ending = asyncio.ensure_future(asyncio.to_thread(end_groups, [child.pid]))
-        try:
-            await asyncio.shield(ending)
-        finally:
-            await ending  # a cancel must not hand the device on while it is still in use
-    await child.wait()
+async def end(child: Child) -> None:
+    """End a child and all that it started, and wait until they are gone.
+
+    One that ended well and left its group empty is not looked into, which would cost a pass over
+    the host's processes for every trial. A daemon of its making is ended with the run.
+    """
+    process = child.process
+    if process.returncode == 0 and not _signal_group(process.pid, 0):
+        return
+    ending = asyncio.ensure_future(
+        asyncio.to_thread(end_all, [process.pid], CHILD_MARKER, child.mark)
+    )
+    try:
+        await asyncio.shield(ending)
+    finally:
+        await ending  # a cancel must not hand the device on while it is still in use
 
 
-def end_groups(groups: Iterable[int]) -> None:
-    """SIGTERM first, so that a driver can release its card; then SIGKILL."""
-    targets = set(groups) - {os.getpgrp()}
-    targets |= _groups_of_descendants(targets)
+def end_all(leaders: Iterable[int], marker: str, mark: str) -> None:
+    """End some process groups, their descendants, and every process that carries the mark.
+
+    SIGTERM comes first, so that a driver can release its card. A process that is stuck in a
+    driver outlasts even SIGKILL: it is left behind, with the lock on its card.
+    """
+    groups = set(leaders)
     for ending in (signal.SIGTERM, signal.SIGKILL):
-        targets = {group for group in targets if _signal_group(group, ending)}
+        found = groups | _groups_of_descendants(groups) | _marked_groups(marker, mark)
+        groups = {group for group in found - {os.getpgrp()} if _signal_group(group, ending)}
+        if not groups:
+            return
         deadline = time.monotonic() + GRACE_SECONDS
-        while targets and (targets := targets & _living_groups()) and time.monotonic() < deadline:
+        while (groups := _living(groups)) and time.monotonic() < deadline:
             time.sleep(0.02)
-
-
-def marked_groups(marker: str) -> set[int]:
-    """The process groups of all that a run started on this host."""
-    groups = set()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if process.environ().get(RUN_MARKER) == marker:
-                groups.add(os.getpgid(process.pid))
-    return groups
 
 
 def describe_exit(code: int) -> str:
@@ -84,6 +100,15 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
+def _marked_groups(marker: str, mark: str) -> set[int]:
+    groups = set()
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if psutil.Process(pid).environ().get(marker) == mark:
+                groups.add(os.getpgid(pid))
+    return groups
+
+
 def _groups_of_descendants(leaders: Iterable[int]) -> set[int]:
     groups = set()
     for leader in leaders:
@@ -91,14 +116,15 @@ def _groups_of_descendants(leaders: Iterable[int]) -> set[int]:
             for descendant in psutil.Process(leader).children(recursive=True):
                 with suppress(OSError):
                     groups.add(os.getpgid(descendant.pid))
-    return groups - {os.getpgrp()}
-
-
-def _living_groups() -> set[int]:
-    """Zombies do not count: in a container nobody may ever reap them."""
-    groups = set()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                groups.add(os.getpgid(process.pid))
     return groups
+
+
+def _living(groups: set[int]) -> set[int]:
+    """Zombies do not count: in a container nobody may ever reap them."""
+    living = set()
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            group = os.getpgid(pid)
+            if group in groups and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                living.add(group)
+    return living

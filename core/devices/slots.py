@@ -1,21 +1,156 @@
-"""The slots that `--devices` names."""
+"""The slots that `--devices` names on this host."""
 
+import os
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-import msgspec
-
+from mpconsole.core.devices.cards import Card, Cards, find_cards, hardware
+from mpconsole.core.devices.presets import Pins, presets
 from mpconsole.core.errors import InputError
 
+CPU = "cpu"
+STAND_IN = "stand-in"
+MAX_SLOTS = 1024
 
-class Slot(msgspec.Struct, frozen=True):
+_CPUS = re.compile(r"cpus?(?:[*x](\d{1,9})|:?\d{1,9})?|(\d{1,9})[*x]cpus?")
+_CARDS = re.compile(
+    r"(?P<vendor>[a-z]+)?[:/]?(?:(?P<first>\d{1,9})(?:(?:-|\.\.)(?P<last>\d{1,9}))?|all|\*)?"
+)
+_ANY_VENDOR = (None, "all", "auto", "gpu", "gpus")
+_SPELLINGS = "write all, 0,1, 0-3, cuda:0, rocm:0, tt:1, cpu or cpu*4"
+
+
+@dataclass(frozen=True)
+class Slot:
     name: str
-    locks: tuple[str, ...]
-    pins: dict[str, str] = {}  # variables that show a child this card alone
+    id: str  # what `{ids}` stands for in `pins`
+    locks: Mapping[str, str]  # each with the device that it guards
+    pins: Pins
+    hardware: str = ""
 
 
-def slots_for(devices: str | None) -> list[Slot]:
-    if devices is None or devices == "cpu":
-        return [Slot("cpu", ("cpu",))]
-    if found := re.fullmatch(r"cpu\*([1-9]\d{0,2})", devices):
-        return [Slot(f"cpu:{index}", ("cpu",)) for index in range(int(found[1]))]
-    raise InputError(f"no device {devices!r} on this host")
+@dataclass(frozen=True)
+class Slots:
+    slots: list[Slot]
+    warnings: list[str]
+
+
+def slots_for(devices: str | None, env: Mapping[str, str]) -> Slots:
+    """`env` is what the children will get, so a variable that hides cards there is respected."""
+    if devices is None:
+        cards = find_cards(env)
+        return Slots([_whole_host(cards.visible)], cards.problems)
+    words = device_words(devices)
+    cpus = [_CPUS.fullmatch(word) for word in words]
+    if all(cpus):
+        count = sum(int(found[1] or found[2] or 1) for found in cpus if found)
+        return Slots(_cpu_slots(_checked(count), env), [])
+    if any(cpus):
+        raise InputError(f"--devices {devices} mixes the CPU with cards: choose one kind")
+    return _card_slots(words, find_cards(env))
+
+
+def device_words(devices: str) -> list[str]:
+    """The items of a list, however it is spaced, bracketed or quoted."""
+    text = re.sub(r"\s*([-*:])\s*", r"\1", devices.lower().replace("/dev/tenstorrent/", "tt:"))
+    if words := re.findall(r"[^\s,;\[\]()'\"]+", text):
+        return words
+    raise InputError(f"--devices names no device: {_SPELLINGS}")
+
+
+def _whole_host(cards: list[Card]) -> Slot:
+    """Not pinned, since a user's test may open a whole mesh. So it takes every card."""
+    if not cards:
+        return Slot(CPU, "0", {CPU: CPU}, {})
+    return _slot(cards, {})
+
+
+def _slot(cards: list[Card], pins: Pins) -> Slot:
+    name, ids = ",".join(card.name for card in cards), ",".join(card.id for card in cards)
+    locks = {card.lock: card.name for card in cards}
+    return Slot(name, ids, locks, pins, hardware(card.model for card in cards))
+
+
+def _cpu_slots(count: int, env: Mapping[str, str]) -> list[Slot]:
+    pins = dict(presets().cpu_pins)
+    if count == 1:
+        return [Slot(CPU, "0", {CPU: CPU}, pins)]
+    # Left alone, each child would start a thread for every core.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    pins["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", str(max(1, (cores or 1) // count)))
+    return [Slot(f"{CPU}:{index}", str(index), {CPU: CPU}, pins) for index in range(count)]
+
+
+def _card_slots(words: list[str], cards: Cards) -> Slots:
+    wanted = list(_wanted(words))
+    if wanted == [(None, None)] and not (cards.visible or cards.problems):
+        if words[0].startswith("gpu"):
+            raise _absent("GPU", cards)
+        return Slots([_whole_host([])], [])
+    if cards.bare_host and all(vendor is None and index is not None for vendor, index in wanted):
+        pins, names = presets().stand_in_pins, {f"{STAND_IN}:{i}": str(i) for _, i in wanted}
+        _refuse_repeats([str(index) for _, index in wanted])
+        slots = [Slot(name, index, {name: name}, pins) for name, index in names.items()]
+        return Slots(slots, [f"this host has no cards: devices {','.join(words)} are stand-ins"])
+    chosen = [card for vendor, index in wanted for card in _matching(vendor, index, cards)]
+    _refuse_repeats([card.name for card in chosen])
+    vendors = sorted({card.vendor for card in chosen})
+    if len(vendors) > 1:
+        raise InputError(
+            f"--devices spans {' and '.join(vendors)} cards: say which, as {vendors[0]}:0"
+        )
+    pins = presets().vendors[vendors[0]].pins
+    return Slots([_slot([card], pins) for card in chosen], cards.problems)
+
+
+def _wanted(words: list[str]) -> Iterator[tuple[str | None, int | None]]:
+    """Vendors and numbers, where None is any. In `cuda:0,1` the vendor carries over."""
+    vendors = {
+        alias: name for name, each in presets().vendors.items() for alias in (name, *each.aliases)
+    }
+    vendor = None
+    for word in words:
+        found = _CARDS.fullmatch(word)
+        if not found or found["vendor"] not in (*vendors, *_ANY_VENDOR):
+            raise InputError(f"cannot read the device {word!r}: {_SPELLINGS}")
+        vendor = vendors.get(found["vendor"], vendor)
+        if found["first"] is None:
+            yield vendor, None
+            continue
+        first, last = int(found["first"]), int(found["last"] or found["first"])
+        yield from ((vendor, first + step) for step in range(_checked(last - first + 1)))
+
+
+def _matching(vendor: str | None, index: int | None, cards: Cards) -> list[Card]:
+    def matches(card: Card) -> bool:
+        return vendor in (None, card.vendor) and index in (None, card.reading.index)
+
+    if found := list(filter(matches, cards.visible)):
+        return found
+    for card, setting in cards.hidden:
+        if matches(card):
+            raise InputError(f"{card.name} is hidden by {setting}: {_choices(cards)}")
+    name = ":".join(str(part) for part in (vendor, index) if part is not None)
+    raise _absent(f"device {name}".strip(), cards)
+
+
+def _absent(what: str, cards: Cards) -> InputError:
+    return InputError(f"no {what} on this host: {'; '.join([*cards.problems, _choices(cards)])}")
+
+
+def _choices(cards: Cards) -> str:
+    return f"choose from {', '.join([*(card.name for card in cards.visible), CPU])}"
+
+
+def _checked(count: int) -> int:
+    if not 1 <= count <= MAX_SLOTS:
+        raise InputError(f"--devices must name from 1 to {MAX_SLOTS} slots, in rising ranges")
+    return count
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    _checked(len(names))
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"--devices names {name} twice, and timed work never shares a device")

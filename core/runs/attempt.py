@@ -89,7 +89,7 @@ async def attempt(lease: Lease, job: Job, report: Report, watch: Watch) -> None:
             await asyncio.sleep(0)
 
     report.log.parent.mkdir(exist_ok=True)
-    report.log.touch()
+    report.log.write_bytes(b"")  # after a power cut, a log may be ahead of the journal
     running = asyncio.ensure_future(lease.execute(job, report.log, report.scratch))
     with report.log.open("rb") as log:
         try:

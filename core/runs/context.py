@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from mpconsole.core.devices.executor import Executor, Lease
-from mpconsole.core.devices.job import Exit, Job
+from mpconsole.core.devices.job import DEVICE, Exit, Job
 from mpconsole.core.devices.processes import RUN_MARKER
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs import records
@@ -24,6 +24,7 @@ from mpconsole.core.streams.progress import Progress
 T = TypeVar("T")
 
 _MAX_LOST_HOSTS = 5
+_PROBE_BYTES = 1 << 14
 _PLAIN_WATCH = Watch()
 
 
@@ -50,14 +51,22 @@ class Run:
         self.progress = recorder.progress
         self.lock_file = recorder.lock_file
         self._spec = spec
+        self._mark = self.folder.mark
         self._recorder = recorder
         self._executor = executor
         self._last_job = max(self.state.jobs, default=0)
+        # A job that was cut short by a cancel or a kill may have left its card hung too.
+        self._suspect = {launch.device for launch in self.state.abandoned}
 
     @property
     def width(self) -> int:
         """How many one-slot jobs can run at once."""
         return self._executor.width
+
+    @property
+    def widest(self) -> int:
+        """The most slots that one job can have: they are all on one host."""
+        return self._executor.widest
 
     async def trial(
         self, job: Job, point: object, judge: Judge, watch: Watch = _PLAIN_WATCH
@@ -72,6 +81,8 @@ class Run:
 
         if salvaged := self._salvage(point, judge, watch):
             return conclude(salvaged)
+        if detail := self._misfit(job):
+            return conclude(Trial(label=job.label, point=point, outcome="no_result", detail=detail))
         return await self._persist(job, point, judge, watch, conclude)
 
     async def call(self, job: Job, reply: type[T], watch: Watch = _PLAIN_WATCH) -> T:
@@ -86,6 +97,8 @@ class Run:
             self._recorder.write(records.Returned(job=trial.job or 0, failure=trial.detail))
             return trial
 
+        if detail := self._misfit(job):
+            raise InputError(f"{job.label}: {detail}")
         ended = await self._persist(job, None, judge, watch, conclude)
         if not ended.measured:
             raise RunError(f"{job.label} failed: {ended.detail}")
@@ -94,6 +107,10 @@ class Run:
     def record(self, trial: Trial) -> Trial:
         """Add a trial that needed no process: replayed, reused or skipped."""
         return self._recorder.write(trial)
+
+    def _misfit(self, job: Job) -> str:
+        fits = job.slots <= self.widest
+        return "" if fits else f"it needs {job.slots} devices on one host, and has {self.widest}"
 
     async def _persist(
         self,
@@ -108,6 +125,9 @@ class Run:
         attempts = losses = 0
         while True:
             async with self._executor.lease(job.slots) as lease:
+                if lease.name in self._suspect:
+                    self._suspect.remove(lease.name)
+                    await self._reset(lease)
                 number, report = await self._attempt(lease, job, point, watch)
                 if report.exit.lost and losses < _MAX_LOST_HOSTS:
                     losses += 1
@@ -116,6 +136,8 @@ class Run:
                 attempts += 1
                 verdict = _judged(judge, report)
                 trial = _trial(self.state.jobs[number], report, verdict, attempts)
+                if not trial.measured:
+                    self._check_room()
                 final = verdict is not None or report.exit.bad_input or attempts > retries
                 if final:
                     trial = conclude(trial)
@@ -131,7 +153,9 @@ class Run:
     ) -> tuple[int, Report]:
         number = self._last_job = self._last_job + 1
         self._recorder.write(
-            records.Launched(job=number, label=job.label, device=lease.name, point=point)
+            records.Launched(
+                job=number, label=job.label, device=lease.name, hardware=lease.hardware, point=point
+            )
         )
 
         def on_event(event: Event) -> None:
@@ -139,7 +163,7 @@ class Run:
                 self.progress(event.label, event.done, event.total)
             watch.on_event(event)
 
-        env = {**self._spec.env, **job.env, RUN_MARKER: str(self.folder.path)}
+        env = {**self._spec.env, **job.env, RUN_MARKER: self._mark}
         placed = msgspec.structs.replace(job, env=env, cwd=job.cwd or self._spec.workdir)
         report = Report(self.folder.log(number), self.folder.scratch(number))
         await attempt(lease, placed, report, replace(watch, on_event=on_event))
@@ -149,12 +173,21 @@ class Run:
         """A job that crashed or was killed may have left its card hung."""
         if self._spec.reset_command is None:
             return
-        argv = tuple(self._spec.words(self._spec.reset_command))
+        words = self._spec.words(self._spec.reset_command)
+        argv = tuple(word.replace("{device}", DEVICE) for word in words)
         job = Job(label="reset", argv=argv, timeout=self._spec.reset_timeout)
         number, report = await self._attempt(lease, job, None, _PLAIN_WATCH)
         self._recorder.write(records.Returned(job=number))
         if not report.ok:
             self.warn(f"the reset command failed: {report.failure()[1]}")
+
+    def _check_room(self) -> None:
+        """A job that could not write its log has not failed. Raises OSError on a full disk."""
+        probe = self.folder.path / "probe"
+        try:
+            probe.write_bytes(bytes(_PROBE_BYTES))
+        finally:
+            probe.unlink(missing_ok=True)
 
     def _salvage(self, point: object, judge: Judge, watch: Watch) -> Trial | None:
         """The result that an attempt printed before its runner could record it."""
@@ -193,5 +226,6 @@ def _trial(launch: records.Launched, report: Report, verdict: Any, attempts: int
         seconds=round(report.seconds, 4),
         job=launch.job,
         device=launch.device,
+        hardware=launch.hardware,
         attempts=attempts,
     )

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ import msgspec
 from mpconsole.core.devices.choice import check_placement
 from mpconsole.core.devices.identity import ProcessId
 from mpconsole.core.devices.job import module_command
-from mpconsole.core.devices.processes import RUN_MARKER
+from mpconsole.core.devices.processes import CHILD_MARKER, RUN_MARKER
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.text import user_path
 from mpconsole.core.files.writing import replacing, write_atomically
@@ -22,36 +22,28 @@ from mpconsole.core.runs.folder import RunFolder, all_folders, find_folder, new_
 from mpconsole.core.runs.journal import JournalWriter
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.records import JOURNAL_VERSION, Created
-from mpconsole.core.runs.recovery import clean_up, recover
+from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover
 from mpconsole.core.runs.spec import RunSpec, check_common, revised
 from mpconsole.core.runs.spec_file import read_spec, spec_text
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import last_lines
 
 _POLL_SECONDS = 0.05
-_CANCEL_SECONDS = 30.0
+_CANCEL_SECONDS = 60.0
+_TAKE_OVER_SECONDS = 10.0
 
 
 def start(spec: RunSpec, *, name: str = "", parent: str | None = None) -> RunState:
     """Check a spec, which may take seconds, and return once its runner is going."""
     spec = msgspec.structs.replace(spec, workdir=str(user_path(spec.workdir)))
     check_common(spec)
-    check_placement(spec.devices, spec.ray)
+    check_placement(spec.devices, spec.ray, spec.env)
     spec = kind_named(spec.kind).check(spec)
     folder = new_folder()
-    write_atomically(folder.spec, spec_text(spec))
-    if name:
-        folder.rename(name)
-    with replacing(folder.journal) as first_line:
-        journal = JournalWriter(first_line)
-        values, creator = msgspec.to_builtins(spec), ProcessId.own()
-        journal.append(
-            Created(version=JOURNAL_VERSION, spec=values, creator=creator, parent=parent)
-        )
-        journal.close()
     try:
+        _fill(folder, spec, name, parent)
         return _launch(folder, spec)
-    except RunError:
+    except (RunError, OSError):
         shutil.rmtree(folder.path)
         raise
 
@@ -59,6 +51,7 @@ def start(spec: RunSpec, *, name: str = "", parent: str | None = None) -> RunSta
 def open_run(reference: str) -> RunState:
     """A run by its id, its name, or `last`."""
     state = RunState.load(find_folder(reference))
+    _check_kind(state)
     refresh(state)
     return state
 
@@ -66,7 +59,7 @@ def open_run(reference: str) -> RunState:
 def refresh(state: RunState) -> bool:
     """Catch up with a run, and clean up after its runner if that has died. True if it changed."""
     changed = state.refresh()
-    if state.status == "interrupted" and state.folder.unsettled_mark.exists():
+    if state.status == "interrupted":
         with suppress(OSError):  # the mark stays, so the next look tries again
             recover(state.folder)
     return changed
@@ -77,7 +70,9 @@ def list_runs() -> tuple[list[RunState], list[str]]:
     states, problems = [], []
     for folder in all_folders():
         try:
-            states.append(RunState.load(folder))
+            state = RunState.load(folder)
+            _check_kind(state)
+            states.append(state)
         except (InputError, OSError) as error:
             problems.append(str(error))
     return states, problems
@@ -104,6 +99,7 @@ def cancel(state: RunState) -> None:
             raise RunError(f"run {state.id} was asked to stop, but {_runner(state)} has not yet")
         time.sleep(_POLL_SECONDS)
         refresh(state)
+    _await_clean_up(state)
 
 
 def resume(state: RunState, *, force: bool = False) -> RunState:
@@ -111,17 +107,22 @@ def resume(state: RunState, *, force: bool = False) -> RunState:
     refresh(state)
     if state.status in ("done", "unmet"):
         return state
-    elsewhere = state.owner is not None and not state.owner.local
-    if state.active and not (force and elsewhere):
-        hint = "if that host is gone, use --force" if elsewhere else "attach to it, or cancel it"
-        raise InputError(f"run {state.id} is still {state.status} under {_runner(state)}: {hint}")
-    spec = read_spec(state.folder.spec)
+    _check_stopped(state, force)
+    folder = state.folder
+    spec = read_spec(folder.spec)
     check_common(spec)
-    with state.folder.owned(wait=not state.active):
-        refresh(state)
-        if state.status != "done":
-            clean_up(state)
-    return _launch(state.folder, spec)
+    check_placement(spec.devices, spec.ray, spec.env)
+    with folder.owned(patience=_TAKE_OVER_SECONDS) as held:
+        state.refresh()  # another resume may have come first
+        if state.status in ("done", "unmet"):
+            return state
+        _check_stopped(state, force)
+        if not held:
+            raise RunError(f"run {state.id} is still locked by {_runner(state)}: try again soon")
+        clean_up(state)
+        folder.unsettled_mark.unlink(missing_ok=True)
+        folder.cancel_request.unlink(missing_ok=True)
+    return _launch(folder, spec)
 
 
 def rerun(state: RunState, changes: Mapping[str, Any] | None = None) -> RunState:
@@ -140,8 +141,34 @@ def delete(state: RunState) -> None:
     shutil.rmtree(state.folder.path)
 
 
+def _fill(folder: RunFolder, spec: RunSpec, name: str, parent: str | None) -> None:
+    """The journal comes last and whole: a folder is a run once it has one."""
+    write_atomically(folder.spec, spec_text(spec))
+    if name:
+        folder.rename(name)
+    values, creator = msgspec.to_builtins(spec), ProcessId.own()
+    with replacing(folder.journal) as first_line, closing(JournalWriter(first_line)) as journal:
+        journal.append(
+            Created(version=JOURNAL_VERSION, spec=values, creator=creator, parent=parent)
+        )
+
+
+def _check_kind(state: RunState) -> None:
+    try:
+        state.spec(kind_named(state.kind).spec_type)
+    except InputError as error:
+        raise InputError(f"run {state.id} may be from a newer mpconsole: {error}") from None
+
+
+def _check_stopped(state: RunState, force: bool) -> None:
+    elsewhere = state.owner is not None and not state.owner.local
+    if state.active and not (force and elsewhere):
+        hint = "if that host is gone, use --force" if elsewhere else "attach to it, or cancel it"
+        raise InputError(f"run {state.id} is still {state.status} under {_runner(state)}: {hint}")
+
+
 def _await_clean_up(state: RunState) -> None:
-    deadline = time.monotonic() + _CANCEL_SECONDS
+    deadline = time.monotonic() + CLEAN_UP_SECONDS
     local = state.owner is not None and state.owner.local
     with suppress(OSError):
         while local and state.folder.unsettled_mark.exists() and time.monotonic() < deadline:
@@ -153,10 +180,11 @@ def _await_clean_up(state: RunState) -> None:
 
 def _launch(folder: RunFolder, spec: RunSpec) -> RunState:
     before = RunState.load(folder).owner
-    env = {name: value for name, value in os.environ.items() if name != RUN_MARKER}
+    # A run that is started from inside a trial is not that trial's to end.
+    env = {k: value for k, value in os.environ.items() if k not in (RUN_MARKER, CHILD_MARKER)}
     with folder.runner_log.open("ab") as log:
         # This returns when the runner closes its standard output: once it is in the journal.
-        subprocess.run(
+        started = subprocess.run(
             [*module_command("mpconsole.core.runs.runner"), str(folder.path)],
             cwd=spec.workdir,
             env=env | {"MPCONSOLE_HOME": str(home())},
@@ -168,7 +196,8 @@ def _launch(folder: RunFolder, spec: RunSpec) -> RunState:
         )
     state = RunState.load(folder)
     if state.owner == before:
-        cause = "".join(last_lines(folder.runner_log, 1)) or "it said nothing; is the disk full?"
+        said = started.stdout.decode(errors="replace").strip()
+        cause = said or "".join(last_lines(folder.runner_log, 1)) or "it was killed"
         raise RunError(f"the runner did not start: {cause}")
     return state
 

@@ -1,12 +1,13 @@
 """Where runs live, and what a run's folder holds."""
 
-import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpconsole.core.devices.locks import try_flock
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.home import private_folder
@@ -38,6 +39,16 @@ class RunFolder:
         return self.path / "replaced"
 
     @property
+    def reserve(self) -> Path:
+        """Room that is held while a run goes, so that it can end in order on a full disk."""
+        return self.path / "reserve"
+
+    @property
+    def mark(self) -> str:
+        """What this run's processes carry in their environment, however the home is reached."""
+        return str(self.path.resolve())
+
+    @property
     def cancel_request(self) -> Path:
         """A file rather than a signal, so that it reaches a runner on another host."""
         return self.path / "cancel"
@@ -65,14 +76,13 @@ class RunFolder:
         write_atomically(self.path / "name", " ".join(name.split()))
 
     @contextmanager
-    def owned(self, *, wait: bool) -> Iterator[bool]:
+    def owned(self, *, patience: float = 0.0) -> Iterator[bool]:
         """Whether this process may act for the run: as its runner, or to clean up after one."""
         descriptor = os.open(self.path / "owner.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            held = False
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                held = True
+            deadline = time.monotonic() + patience
+            while not (held := try_flock(descriptor)) and time.monotonic() < deadline:
+                time.sleep(0.02)
             yield held
         finally:
             os.close(descriptor)
@@ -89,7 +99,8 @@ def new_folder() -> RunFolder:
         number += 1
         with suppress(FileExistsError):
             (runs / str(number)).mkdir(mode=0o700)
-            write_atomically(counter, str(number))
+            with suppress(OSError):  # on a full disk, the next write says so
+                write_atomically(counter, str(number))
             return RunFolder(runs / str(number))
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.records import JOURNAL_VERSION, Record, Warned
-from mpconsole.core.runs.secrets import secret_pattern
+from mpconsole.core.runs.secrets import masked_json, secret_pattern
 
 _DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
@@ -26,7 +26,7 @@ class JournalWriter:
 
     def append(self, record: Record) -> Record:
         """Write a record, and return it as every reader will see it."""
-        line = self._secrets.sub(b"***", msgspec.json.encode(record)) + b"\n"
+        line = masked_json(msgspec.json.encode(record), self._secrets) + b"\n"
         try:
             written = 0
             while written < len(line):

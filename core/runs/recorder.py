@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -13,17 +14,19 @@ from mpconsole.core.devices.identity import ProcessId
 from mpconsole.core.runs import records
 from mpconsole.core.runs.journal import JournalWriter
 from mpconsole.core.runs.recovery import recover_all
+from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.state import RunState
 
 R = TypeVar("R", bound=records.Record)
 
 _PROGRESS_SECONDS = 0.5
-_QUEUE_POLL_SECONDS = 0.25
 
 
 class Recorder:
     def __init__(self, state: RunState) -> None:
         self.state = state
+        self.holder = locks.Holder.this_process(state.id, since=time.time())
+        self._locked_files: set[str] = set()
         self._journal = JournalWriter(state.folder.journal)
         self._last_progress: dict[str, float] = {}
 
@@ -39,7 +42,7 @@ class Recorder:
         self.write(records.Noted(name=name, value=msgspec.Raw(msgspec.json.encode(value))))
 
     def warn(self, text: str) -> None:
-        if text not in self.state.warnings:
+        if masked(text) not in self.state.warnings:
             self.write(records.Warned(text=text))
 
     def progress(self, label: str, done: float, total: float) -> None:
@@ -53,21 +56,22 @@ class Recorder:
     def spawned(self, child: ProcessId) -> None:
         self.write(records.Spawned(child=child))
 
-    async def lock(self, name: str, what: str = "") -> int:
-        """Queue for a host-wide lock. It is held until this process and its children end."""
-        us = locks.Holder.this_process(self.state.id)
-        while (descriptor := locks.try_lock(name, us)) is None:
-            holder = locks.holder_of(name)
-            reason = f"waiting for {what or name}, held by {holder or 'another run'}"
-            if holder and reason != self.state.reason:
-                self.write(records.Queued(reason=reason))
+    def waiting(self, reason: str) -> None:
+        if reason != self.state.reason:
+            self.write(records.Queued(reason=reason))
+
+    async def lock(self, names: Mapping[str, str]) -> dict[str, int]:
+        async def meanwhile(name: str, holder: locks.Holder | None) -> None:
+            self.waiting(locks.wait_reason(names[name], holder))
             await asyncio.to_thread(recover_all)  # the holder may be a dead run's orphan
-            await asyncio.sleep(_QUEUE_POLL_SECONDS)
-        if self.state.status == "queued":
-            self.write(records.Queued(reason=""))
-        return descriptor
+
+        descriptors = await locks.acquire(names, self.holder, meanwhile)
+        self.waiting("")
+        return descriptors
 
     async def lock_file(self, path: Path) -> None:
         """Queue behind other runs that write this file. Call it before the first job."""
-        await self.lock(f"file-{cache.digest(str(path.resolve()))}", str(path))
-        await asyncio.to_thread(recover_all)  # a killed run's trial may still be in it
+        if (name := f"file-{cache.digest(str(path.resolve()))}") not in self._locked_files:
+            await self.lock({name: str(path)})
+            self._locked_files.add(name)
+            await asyncio.to_thread(recover_all)  # a killed run's trial may still be in it

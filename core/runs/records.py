@@ -44,6 +44,7 @@ class Launched(_Record, frozen=True, kw_only=True, tag="launched"):
     job: int
     label: str
     device: str
+    hardware: str = ""  # the cards' model, where one is known
     point: Any = None
 
 
@@ -65,6 +66,7 @@ class Trial(_Record, frozen=True, kw_only=True, tag="trial"):
     seconds: float = 0.0
     job: int | None = None  # names its log; None if no process ran for it
     device: str = ""
+    hardware: str = ""
     attempts: int = 1
     reused: bool = False  # measured by an earlier run
 

@@ -1,13 +1,25 @@
 """Cleaning up after a runner, whether it ended by itself or was killed."""
 
 import shutil
+import time
 from contextlib import suppress
 
-from mpconsole.core.devices.processes import end_groups, marked_groups
+import msgspec
+
+from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.devices.processes import RUN_MARKER, end_all
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.runs.folder import RunFolder, unsettled_folders
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import settle_files
+
+CLEAN_UP_SECONDS = 30.0
+
+
+def mark_unsettled(folder: RunFolder) -> None:
+    """The mark names this process, so a live run is passed over without reading its journal."""
+    write_atomically(folder.unsettled_mark, msgspec.json.encode(ProcessId.own()))
 
 
 def recover_all() -> None:
@@ -18,17 +30,31 @@ def recover_all() -> None:
 
 
 def recover(folder: RunFolder) -> None:
-    with folder.owned(wait=False) as held:
-        if held and folder.unsettled_mark.exists():
-            state = RunState.load(folder)
-            if not state.active and state.owner and state.owner.local:
-                clean_up(state)
+    """If another process is already at it, wait: the caller may be about to read those files."""
+    deadline = time.monotonic() + CLEAN_UP_SECONDS
+    while _deserted(folder) and time.monotonic() < deadline:
+        with folder.owned() as held:
+            if held and _deserted(folder):
+                clean_up(RunState.load(folder))
                 folder.unsettled_mark.unlink(missing_ok=True)
+                return
+        time.sleep(0.02)
 
 
 def clean_up(state: RunState) -> None:
     """Only for the run's owner."""
-    children = {child.pid for child in state.children if child.local and child.alive()}
-    end_groups(children | marked_groups(str(state.folder.path)))
-    settle_files(state.folder, keep=state.status == "done")
-    shutil.rmtree(state.folder.path / "scratch", ignore_errors=True)
+    folder = state.folder
+    children = [child.pid for child in state.children if child.local and child.alive()]
+    end_all(children, RUN_MARKER, folder.mark)
+    shutil.rmtree(folder.path / "scratch", ignore_errors=True)
+    folder.reserve.unlink(missing_ok=True)
+    settle_files(folder, keep=state.status == "done")
+
+
+def _deserted(folder: RunFolder) -> bool:
+    try:
+        return not msgspec.json.decode(folder.unsettled_mark.read_bytes(), type=ProcessId).alive()
+    except FileNotFoundError:
+        return False
+    except (ValueError, msgspec.MsgspecError):
+        return not RunState.load(folder).active

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mpconsole.core.devices.choice import open_executor
 from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.devices.processes import RUN_MARKER
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs import toolchain
 from mpconsole.core.runs.context import Run
@@ -17,40 +18,53 @@ from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.recorder import Recorder
 from mpconsole.core.runs.records import Ended, Started
-from mpconsole.core.runs.recovery import clean_up
+from mpconsole.core.runs.recovery import clean_up, mark_unsettled
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.runs.state import RunState
 
 _CANCEL_POLL_SECONDS = 0.2
+_RESERVE_BYTES = 1 << 17
 
 
 def main(folder: RunFolder) -> None:
     if os.fork():  # so that whoever started us has no zombie to reap
         os._exit(0)
-    with folder.owned(wait=False) as held:
+    os.environ[RUN_MARKER] = folder.mark
+    with folder.owned(patience=1.0) as held:
         if not held:
             sys.exit(f"run {folder.id} already has a runner")
         spec = read_spec(folder.spec)
         recorder = Recorder(RunState.load(folder))
-        _announce(spec, recorder)
-        ended = asyncio.run(_until_ended(spec, recorder))
+        if recorder.state.status not in ("done", "unmet"):
+            _carry(spec, recorder)
+    os._exit(0)  # a thread that is blocked, in Ray or on a dead disk, must not keep our locks
+
+
+def _carry(spec: RunSpec, recorder: Recorder) -> None:
+    state = recorder.state
+    _announce(spec, recorder)
+    ended = asyncio.new_event_loop().run_until_complete(_until_ended(spec, recorder))
+    state.folder.reserve.unlink(missing_ok=True)
+    if ended.status == "done":
+        recorder.write(ended, durable=True)  # first: from here on, the user's files stay as written
+        clean_up(state)
+    else:
         try:
-            if ended.status != "done":
-                clean_up(recorder.state)  # first: whoever sees the end finds their files back
+            clean_up(state)  # first: whoever sees the end finds their files back
         finally:
             recorder.write(ended, durable=True)
-        clean_up(recorder.state)
-        folder.unsettled_mark.unlink(missing_ok=True)
+    state.folder.unsettled_mark.unlink(missing_ok=True)
 
 
 def _announce(spec: RunSpec, recorder: Recorder) -> None:
     state = recorder.state
-    state.folder.cancel_request.unlink(missing_ok=True)
-    state.folder.unsettled_mark.touch()
-    before, now = state.toolchain, toolchain.fingerprint(spec.python or sys.executable)
+    mark_unsettled(state.folder)
+    state.folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros may take no room
+    before, now = state.toolchain, toolchain.fingerprint(spec)
+    earlier_trials = bool(state.trials)
     recorder.write(Started(runner=ProcessId.own(), toolchain=now), durable=True)
-    if before and (changes := toolchain.differences(before, now)):
+    if earlier_trials and (changes := toolchain.differences(before, now)):
         recorder.warn(f"the toolchain has changed since the earlier trials: {changes}")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # closes the pipe that our starter waits on
 
@@ -71,8 +85,8 @@ async def _until_ended(spec: RunSpec, recorder: Recorder) -> Ended:
     except (InputError, RunError) as error:
         return Ended(status="failed", reason=str(error), bad_input=isinstance(error, InputError))
     except OSError as error:
-        place = f": {error.filename}" if error.filename else ""
-        return Ended(status="failed", reason=f"{error.strerror or error}{place}")
+        place = error.filename or recorder.state.folder.path
+        return Ended(status="failed", reason=f"{error.strerror or error}: {place}")
     except Exception as error:
         with suppress(OSError):
             traceback.print_exc()
@@ -81,7 +95,7 @@ async def _until_ended(spec: RunSpec, recorder: Recorder) -> Ended:
 
 
 async def _drive(spec: RunSpec, recorder: Recorder) -> Ended:
-    executor = await open_executor(spec.devices, spec.ray, recorder)
+    executor = await open_executor(spec.devices, spec.ray, spec.env, recorder)
     try:
         return await kind_named(spec.kind).drive(spec, Run(spec, recorder, executor))
     finally:
@@ -89,4 +103,9 @@ async def _drive(spec: RunSpec, recorder: Recorder) -> Ended:
 
 
 if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])))
+    try:
+        main(RunFolder(Path(sys.argv[1])))
+    except (InputError, OSError) as problem:
+        with suppress(OSError):
+            print(problem, flush=True)  # to our starter: the log's disk may be full
+        raise

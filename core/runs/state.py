@@ -9,6 +9,7 @@ import msgspec
 
 from mpconsole.core.devices.identity import ProcessId
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.documents import convert
 from mpconsole.core.runs import records
 from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.journal import JournalReader
@@ -104,7 +105,7 @@ class RunState:
         return self.folder.log(max(self.failures)) if self.failures else None
 
     def spec(self, kind: type[T]) -> T:
-        return msgspec.convert(self.values, kind)
+        return convert(self.values, kind, "its spec")
 
     def fact(self, name: str, kind: type[T]) -> T | None:
         """What the run last noted under this name."""

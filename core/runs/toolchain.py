@@ -2,21 +2,27 @@
 
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-_WATCHED = re.compile(r"torch|transformers|triton|jax|libtpu|ttnn|tt_|pjrt|vllm", re.I)
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs.spec import RunSpec
+
+_WATCHED = re.compile(r"mpconsole|torch|transformers|triton|jax|libtpu|ttnn|tt_|pjrt|vllm", re.I)
 
 
-def fingerprint(python: str) -> dict[str, str]:
-    """Versions by package, read from folder names: importing any of these takes seconds."""
-    own = [Path(entry) for entry in sys.path]
-    theirs = Path(python).parent.parent.glob("lib/python*/*-packages")
-    versions = {}
-    for site in own if python == sys.executable else theirs:
-        for installed in site.glob("*.dist-info"):
+def fingerprint(spec: RunSpec) -> dict[str, str]:
+    """Versions by package. Where `--python` has one too, its version counts."""
+    sites = [Path(entry) for entry in sys.path]
+    with suppress(InputError):  # it may be another host's
+        if spec.python:
+            sites[:0] = Path(spec.interpreter).parent.parent.glob("lib/python*/*-packages")
+    versions: dict[str, str] = {}
+    for site in sites:  # by folder names: importing any of these packages takes seconds
+        for installed in sorted(site.glob("*.dist-info")):
             name, _, version = installed.stem.partition("-")
             if _WATCHED.match(name):
-                versions[name] = version
+                versions.setdefault(name, version)
     return versions
 
 

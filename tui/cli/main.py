@@ -24,6 +24,7 @@ _COMMANDS = {
     "runs": ("runs", "show", "attach", "cancel", "resume", "rerun", "run", "name", "delete"),
     "export": ("export",),
     "parse": ("parse",),
+    "doctor": ("doctor",),
     "housekeeping": ("cache", "completion"),
 }
 

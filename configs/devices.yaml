@@ -1,0 +1,73 @@
+# How cards are found and pinned. In a variable's value, {ids} is the job's cards, such as 0,1;
+# null removes the variable.
+
+vendors:
+  cuda:
+    model: NVIDIA GPU
+    aliases: [nvidia]
+    # Each list narrows the cards that the one before left. Its first variable that is set counts.
+    visible: [[CUDA_VISIBLE_DEVICES]]
+    # nvidia-smi numbers cards by bus, and CUDA by speed unless told otherwise.
+    pins: {CUDA_VISIBLE_DEVICES: "{ids}", CUDA_DEVICE_ORDER: PCI_BUS_ID}
+    lock_by_serial: true  # under Slurm, each job's first card is number 0
+    tools:
+      - command: >-
+          nvidia-smi --query-gpu=index,uuid,name,utilization.gpu,memory.used,memory.total
+          --format=csv,noheader,nounits
+        columns: [index, serial, model, load, memory_used, memory_total]
+        memory_unit: 1048576
+
+  rocm:
+    model: AMD GPU
+    aliases: [amd, hip]
+    visible: [[ROCR_VISIBLE_DEVICES], [HIP_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES]]
+    # HIP's numbers count within ROCR's, so ROCR's go.
+    pins: {HIP_VISIBLE_DEVICES: "{ids}", CUDA_VISIBLE_DEVICES: "{ids}", ROCR_VISIBLE_DEVICES: null}
+    tools:  # the first that answers is used
+      - command: rocm-smi --showproductname --showuse --showmeminfo vram --json
+        fields:  # paths into each card's JSON object, in any letter case
+          index: key  # the object's own key: card0
+          model: Card Series
+          load: GPU use (%)
+          memory_used: VRAM Total Used Memory (B)
+          memory_total: VRAM Total Memory (B)
+      - command: amd-smi metric --usage --mem-usage --json
+        cards_under: gpu_data  # older releases print the bare list
+        fields:
+          index: gpu
+          load: usage.gfx_activity.value
+          memory_used: mem_usage.used_vram.value
+          memory_total: mem_usage.total_vram.value
+        memory_unit: 1048576
+
+  tt:
+    model: Tenstorrent
+    aliases: [tenstorrent]
+    visible: [[TT_VISIBLE_DEVICES]]
+    pins: {TT_VISIBLE_DEVICES: "{ids}"}
+    nodes: /dev/tenstorrent/[0-9]*  # tt-smi often lives in an environment of its own
+    tools:
+      # With no index, cards are numbered by bus, as the runtime numbers them. An n300's second
+      # chip has no bus address, and comes with the first.
+      - command: tt-smi -s
+        timeout: 20
+        reports_load: false  # so one answer serves a whole console session
+        cards_under: device_info
+        fields: {serial: board_info.bus_id, model: board_info.board_type}
+
+cpu_pins: {CUDA_VISIBLE_DEVICES: "", HIP_VISIBLE_DEVICES: "-1"}
+
+# Plain numbers on a host with no cards and no vendor's tool.
+stand_in_pins:
+  CUDA_VISIBLE_DEVICES: "{ids}"
+  HIP_VISIBLE_DEVICES: "{ids}"
+  TT_VISIBLE_DEVICES: "{ids}"
+
+# What a slot is on a Ray cluster. With no --devices, the first that the cluster has.
+ray:
+  - {resource: GPU, aliases: [cuda, nvidia, rocm, amd]}  # Ray pins these itself
+  - resource: TPU
+    units: 4  # one host's chips
+    pins: {PJRT_DEVICE: TPU, XLA_IR_DEBUG: "1", XLA_HLO_DEBUG: "1"}
+  - {resource: TTNPU, aliases: [tt, tenstorrent], pins: {TT_VISIBLE_DEVICES: "{ids}"}}
+  - {resource: CPU, pins: {CUDA_VISIBLE_DEVICES: "", HIP_VISIBLE_DEVICES: "-1"}}

@@ -1,0 +1,120 @@
+"""The accelerator cards of this host, and which of them an environment may use."""
+
+import glob
+import shutil
+import socket
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from mpconsole.core import cache
+from mpconsole.core.devices.presets import Tool, Vendor, presets
+from mpconsole.core.devices.tools import Reading, ToolError, ToolTimeout, read_cards
+
+# The answers of tools that report nothing that changes, by the tool's path.
+_settled: dict[str, list[Reading]] = {}
+
+
+@dataclass(frozen=True)
+class Card:
+    vendor: str
+    id: str  # as the vendor's variable takes it
+    reading: Reading
+
+    @property
+    def name(self) -> str:
+        return f"{self.vendor}:{self.reading.index}"
+
+    @property
+    def model(self) -> str:
+        return self.reading.model or presets().vendors[self.vendor].model
+
+    @property
+    def lock(self) -> str:
+        by_serial = presets().vendors[self.vendor].lock_by_serial and self.reading.serial
+        return by_serial or self.name
+
+
+@dataclass
+class Cards:
+    visible: list[Card] = field(default_factory=list)
+    hidden: list[tuple[Card, str]] = field(default_factory=list)  # each with the setting to blame
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def bare_host(self) -> bool:
+        """No card, and no sign that there should be one."""
+        return not (self.visible or self.hidden or self.problems)
+
+
+def find_cards(env: Mapping[str, str]) -> Cards:
+    """Blocks while the vendors' tools run, each for its timeout at most."""
+    found = Cards()
+    for name, vendor in presets().vendors.items():
+        cards = [Card(name, str(each.index), each) for each in _readings(vendor, found.problems)]
+        for variables in vendor.visible if cards else ():
+            if variable := next((variable for variable in variables if variable in env), None):
+                shown = _narrowed(name, cards, env[variable])
+                setting = f"{variable}={env[variable]}"
+                found.hidden += [(card, setting) for card in cards if card not in shown]
+                cards = shown
+        found.visible += cards
+    return found
+
+
+def hardware(models: Iterable[str]) -> str:
+    """One name for a job's cards."""
+    return " + ".join(sorted(set(models)))
+
+
+def _readings(vendor: Vendor, problems: list[str]) -> list[Reading]:
+    failures, remembered = [], None
+    for tool in vendor.tools:
+        if path := shutil.which(tool.program):
+            try:
+                if readings := _ask(tool, path):
+                    return readings
+                failures.append(f"{tool.program} lists no card")
+            except ToolError as error:
+                failures.append(str(error))
+                if isinstance(error, ToolTimeout):  # the cards are still there, and need locking
+                    remembered = remembered or _last_answer(path)
+    problems += failures
+    nodes = glob.glob(vendor.nodes)  # noqa: PTH207 (the pattern is absolute)
+    return remembered or [Reading(index) for index in range(len(nodes))]
+
+
+def _ask(tool: Tool, path: str) -> list[Reading]:
+    readings = _settled.get(path) or read_cards(tool)
+    if not tool.reports_load:
+        _settled[path] = readings
+    lasting = [Reading(each.index, each.serial, each.model) for each in readings]
+    if lasting != _last_answer(path):
+        with suppress(OSError):
+            cache.store("cards", _key(path), lasting)
+    return readings
+
+
+def _last_answer(path: str) -> list[Reading] | None:
+    return cache.load("cards", _key(path), list[Reading])
+
+
+def _key(path: str) -> str:
+    return cache.digest(socket.gethostname(), path)
+
+
+def _narrowed(vendor: str, cards: list[Card], listed: str) -> list[Card]:
+    """As the runtimes read their variable: places or serials, up to the first that is neither."""
+    shown: list[Card] = []
+    for word in (word.strip() for word in listed.split(",")):
+        by_serial = [card for card in cards if word and card.reading.serial.startswith(word)]
+        if word.isdecimal():
+            named = cards[int(word) : int(word) + 1]
+        elif word.startswith("MIG-"):  # a slice of a card, which the tool does not list
+            named = [Card(vendor, word, Reading(len(shown), word, "MIG slice"))]
+        else:
+            named = by_serial[:1]
+        if not named or named[0] in shown:
+            break
+        shown += named
+    return shown

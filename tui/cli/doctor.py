@@ -1,0 +1,130 @@
+"""`mpconsole doctor`."""
+
+import importlib.metadata
+import locale
+import os
+import platform
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mpconsole.core.devices.locks import lock_folder
+from mpconsole.core.devices.survey import Device, survey
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.writing import check_writable
+from mpconsole.core.home import home
+from mpconsole.core.units import byte_size
+from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table
+
+_PACKAGES = ("mpconsole", "torch", "transformers", "triton", "textual", "numpy", "ray")
+_LOW_DISK_BYTES = 10**9
+_SMALLEST_TERMINAL = (80, 24)
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Show this host's devices and their holders, versions, disk and terminal."""
+    found, disk, terminal = survey(), _disk(), _terminal()
+    report = {
+        "host": socket.gethostname(),
+        "devices": found.devices,
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "disk": disk,
+        "terminal": terminal,
+        "problems": [*found.problems, *_disk_problems(disk), *_terminal_problems(terminal)],
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _disk() -> dict[str, Any]:
+    usage = shutil.disk_usage(next(path for path in (home(), *home().parents) if path.exists()))
+    return {
+        "home": str(home()),
+        "locks": str(lock_folder()),
+        "free": usage.free,
+        "total": usage.total,
+    }
+
+
+def _terminal() -> dict[str, Any]:
+    columns, lines = shutil.get_terminal_size()
+    name = os.environ.get("TERM", "")
+    if os.environ.get("NO_COLOR") or name in ("", "dumb"):
+        colours = 0
+    elif os.environ.get("COLORTERM", "").lower() in ("truecolor", "24bit"):
+        colours = 1 << 24
+    else:
+        colours = 256 if "256" in name else 16
+    return {
+        "interactive": sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty(),
+        "term": name,
+        "columns": columns,
+        "lines": lines,
+        "colours": colours,
+        "encoding": locale.getencoding(),
+        "tmux": "TMUX" in os.environ,
+        "ssh": "SSH_CONNECTION" in os.environ,
+    }
+
+
+def _disk_problems(disk: dict[str, Any]) -> list[str]:
+    problems = []
+    if disk["free"] < _LOW_DISK_BYTES:
+        problems.append(f"little room is left in {disk['home']}: try `mpconsole cache --clear`")
+    for folder, variable in ((disk["home"], "MPCONSOLE_HOME"), (disk["locks"], "MPCONSOLE_LOCKS")):
+        try:
+            check_writable(Path(folder), folder=True)
+        except InputError as error:
+            problems.append(f"{error}; {variable} names another folder")
+    return problems
+
+
+def _terminal_problems(terminal: dict[str, Any]) -> list[str]:
+    columns, lines = _SMALLEST_TERMINAL
+    small = terminal["columns"] < columns or terminal["lines"] < lines
+    return [f"the console needs {columns}x{lines}"] if terminal["interactive"] and small else []
+
+
+def _print(report: dict[str, Any]) -> None:
+    disk, terminal = report["disk"], report["terminal"]
+    print_table(("device", "model", "load", "memory", "held by"), map(_row, report["devices"]))
+    versions = (f"{name} {version or 'absent'}" for name, version in report["versions"].items())
+    traits = [
+        terminal["term"] or "no TERM",
+        f"{terminal['columns']}x{terminal['lines']}",
+        f"{terminal['colours']:,} colours",
+        terminal["encoding"],
+        *(f"in {layer}" for layer in ("tmux", "ssh") if terminal[layer]),
+    ]
+    print_lines(
+        [
+            "",
+            f"host      {report['host']}",
+            f"versions  {', '.join(versions)}",
+            f"disk      {byte_size(disk['free'])} free for {disk['home']}",
+            f"terminal  {', '.join(traits) if terminal['interactive'] else 'none'}",
+            *(f"warning: {problem}" for problem in report["problems"]),
+        ]
+    )
+
+
+def _row(device: Device) -> tuple[str, ...]:
+    sizes = (device.memory_used, device.memory_total)
+    memory = " of ".join(byte_size(size) for size in sizes if size is not None)
+    load = "-" if device.load is None else f"{device.load:.0f} %"
+    return (device.name, device.model, load, memory or "-", str(device.holder or "nobody"))
