@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.documents import parse_json
+from mpconsole.core.files.documents import convert, parse_json
 from mpconsole.core.files.text import read_bytes, read_text, user_path
 from mpconsole.core.home import CONFIGS
 
@@ -37,6 +37,10 @@ def read_corpus(corpus: str) -> Corpus:
         return Corpus(str(path), _sequences(text, path), sequences=True)
     if suffix in _JSONL_SUFFIXES or _JSONL_START.match(text):
         return Corpus(str(path), _records(text, path))
+    if suffix == ".json":
+        records = convert(parse_json(text, path), list[object], path)
+        items = (_text_of(record, f"{path}, item {n}") for n, record in enumerate(records, 1))
+        return Corpus(str(path), tuple(items))
     return Corpus(str(path), (text,))
 
 

@@ -29,7 +29,7 @@ ENCODER = {key: value for key, value in DECODER.items() if key != "num_key_value
 
 def save_llama(folder, **config):
     """Seven nn.Linear a layer, in bf16, with a tied head."""
-    return _save(folder, "llama", DECODER | {"tie_word_embeddings": True} | config)
+    return save_model(folder, "llama", DECODER | {"tie_word_embeddings": True} | config)
 
 
 def save_gpt2(folder, **config):
@@ -37,25 +37,25 @@ def save_gpt2(folder, **config):
     sizes = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 256}
     shared = ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id")
     settings = sizes | {key: DECODER[key] for key in shared} | config
-    return _save(folder, "gpt2", settings, dtype="float32")
+    return save_model(folder, "gpt2", settings, dtype="float32")
 
 
 def save_mixtral(folder, **config):
     """Fused experts as [experts, out, in], a router, and an untied head."""
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2}
-    return _save(folder, "mixtral", DECODER | experts | config)
+    return save_model(folder, "mixtral", DECODER | experts | config)
 
 
 def save_gpt_oss(folder, **config):
     """Fused experts as [experts, in, out] with biases, and an untied head."""
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2}
     rope = {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
-    return _save(folder, "gpt_oss", DECODER | experts | rope | config)
+    return save_model(folder, "gpt_oss", DECODER | experts | rope | config)
 
 
 def save_bert(folder, **config):
     """A masked model of text."""
-    return _save(folder, "bert", ENCODER | config, masked=True, dtype="float32")
+    return save_model(folder, "bert", ENCODER | config, masked=True, dtype="float32")
 
 
 def save_esm(folder, **config):
@@ -86,7 +86,8 @@ def save_fasta(path, sequences=100, length=140, seed=0):
     return Path(path)
 
 
-def _save(folder, model_type, settings, masked=False, dtype="bfloat16"):
+def save_model(folder, model_type, settings, masked=False, dtype="bfloat16"):
+    """Any architecture that transformers knows, with these config settings."""
     folder = _save_network(folder, model_type, settings, masked, dtype)
     _byte_tokenizer(masked).save_pretrained(folder)
     return folder
