@@ -3,21 +3,9 @@
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
-import time
-from pathlib import Path
 
-CONSOLE = [str(Path(sys.executable).with_name("mpconsole"))]
-PATIENCE = 120
-
-
-def eventually(condition, describe=lambda: ""):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting\n{describe()}"
-        time.sleep(0.1)
-    return found
+from support.commands import wait_for
 
 
 class Tmux:
@@ -57,8 +45,10 @@ class Window:
         return self._command("capture-pane", "-pe" if colours else "-p")
 
     def shows(self, text):
-        eventually(lambda: text in self.text(), lambda: f"for {text!r} in\n{self.text()}")
-        return self.text()
+        try:
+            return wait_for(lambda: text in (screen := self.text()) and screen)
+        except AssertionError:
+            raise AssertionError(f"{text!r} never showed in\n{self.text()}") from None
 
     def press(self, *keys):
         self._command("send-keys", *keys)

@@ -32,7 +32,7 @@ _ACTION_NAME = re.compile(r"\{(\w+\.\w+)\}")
 
 
 class ConsoleApp(App[None], inherit_bindings=False):
-    CSS_PATH = "console.tcss"
+    CSS_PATH = ["console.tcss", "search/view.tcss", "runs/view.tcss"]  # noqa: RUF012
     ENABLE_COMMAND_PALETTE = False
     ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
     ESCAPE_TO_MINIMIZE = False
@@ -46,7 +46,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
         """Opens on `tab`, or else on the newest running run. `over` makes a first dialog."""
         super().__init__(driver_class=TerminalDriver, ansi_color=True)
         self.keymap = keymap or {}
-        self.main = MainScreen(tab)
+        self.main = MainScreen(self, tab)
         self._first_dialog = over
         self.animation_level = "none"
         self._message_timer: Timer | None = None

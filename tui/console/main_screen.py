@@ -13,6 +13,7 @@ from mpconsole.core.runs.recovery import recover_all
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.active_runs import ActiveRuns
+from mpconsole.tui.console.device_watch import DeviceWatch
 from mpconsole.tui.console.run_view import RunView
 from mpconsole.tui.console.tabs import TABS
 from mpconsole.tui.console.widgets.footer import Footer
@@ -28,9 +29,10 @@ class MainScreen(Screen[None], inherit_bindings=False):
     if TYPE_CHECKING:
         app = getters.app(ConsoleApp)
 
-    def __init__(self, tab: str) -> None:
+    def __init__(self, app: "ConsoleApp", tab: str) -> None:
         super().__init__()
         self.active_runs = ActiveRuns()
+        self.devices = DeviceWatch(app)
         self.tab = tab
         self.ready = asyncio.Event()
         self._views: dict[str, RunView] = {}
@@ -53,6 +55,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
             else:
                 await self.show_tab(self.tab or "search")
             self._tick()
+            self.call_after_refresh(self.devices.want_readings)
         finally:
             self.ready.set()
 
@@ -68,7 +71,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         view.display = True
         view.tick()
         self.set_focus(view.last_focus or view.first_focus())
-        self._show_header()
+        self.show_header()
         self.app.refresh_keys()
         return view
 
@@ -80,17 +83,20 @@ class MainScreen(Screen[None], inherit_bindings=False):
         try:
             for state in self.active_runs.poll():
                 self._announce(state)
+            self.devices.poll_holders()
             if self.view:
                 self.view.tick()
         except OSError as error:  # as when a shared home is away for a moment
             self.notify(str(error), severity="error")
-        self._show_header()
+        self.show_header()
         self.set_timer(_BUSY_SECONDS if self.active_runs else _IDLE_SECONDS, self._tick)
 
-    def _show_header(self) -> None:
+    def show_header(self) -> None:
         statuses = [state.status for state in self.active_runs.newest_first()]
         counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)]
-        self._header.show(self.tab, ", ".join(counts))
+        self._header.show(
+            self.tab, " · ".join(filter(None, (self.devices.summary, ", ".join(counts))))
+        )
 
     def _announce(self, state: RunState) -> None:
         self.app.bell()

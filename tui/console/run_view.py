@@ -156,7 +156,12 @@ class RunView(Widget):
     @action("run.edit", "R", "edit+rerun", "Edit, then rerun", footer=True, unless=cannot_rerun)
     async def edit_and_rerun(self) -> None:
         assert self.state
-        await self.edit_spec(read_spec(self.state.folder.spec), self.state.id)
+        await self.edit_spec(self.stored_spec(), self.state.id)
+
+    def stored_spec(self) -> RunSpec:
+        """The shown run's spec to start from. The journal's copy has its secrets masked."""
+        assert self.state
+        return read_spec(self.state.folder.spec)
 
     async def edit_spec(self, spec: RunSpec, parent: str | None = None) -> None:
         from mpconsole.tui.console.dialogs.spec import SpecDialog
@@ -188,7 +193,7 @@ class RunView(Widget):
         from mpconsole.tui.console.dialogs.export import ExportDialog
 
         assert self.state
-        await self.app.push_screen(ExportDialog(control.open_run(self.state.id)))
+        await self.app.push_screen(ExportDialog(RunState.load(self.state.folder)))
 
     @action("run.log", "l", "log", "Open the selected trial's log", footer=True, unless=no_run)
     async def open_log(self) -> None:

@@ -9,7 +9,7 @@ from mpconsole.core import cache
 from mpconsole.core.errors import InputError
 from mpconsole.core.home import private_folder
 from mpconsole.core.runs import control
-from mpconsole.core.runs.folder import unsettled_folders
+from mpconsole.core.runs.folder import find_folder, unsettled_folders
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.units import byte_size, clock
 from mpconsole.tui.console import look
@@ -17,6 +17,7 @@ from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.prompt import Confirm
 from mpconsole.tui.console.run_view import RunView, no_run
 from mpconsole.tui.console.runs.comparison import Comparison
+from mpconsole.tui.console.runs.devices import DevicePane
 from mpconsole.tui.console.runs.listing import Listing, RunLine
 from mpconsole.tui.console.tabs import TABS
 from mpconsole.tui.console.widgets.columns import Column
@@ -61,17 +62,11 @@ def _cache_in_use(view: "RunsView") -> str:
 
 
 class RunsView(RunView):
-    DEFAULT_CSS = """
-    RunsView #runs { height: 2fr; }
-    .-short RunsView LogView { display: none; }
-    RunsView StatusPane { height: 9; }
-    """
-    SCOPED_CSS = False
-
     def __init__(self) -> None:
         super().__init__()
         empty = "No runs yet. Press {tab.search} and then {run.start} for a first search."
         self.table = Table("Runs", _COLUMNS, lambda line: line.id, empty=empty, id="runs")
+        self.devices = DevicePane()
         self._listing = Listing()
         self._scanning = False
         self._seen: object = None
@@ -80,12 +75,14 @@ class RunsView(RunView):
         yield self.table
         yield self.status
         yield self.log_view
+        yield self.devices
 
     def on_hide(self) -> None:
         self._seen = None
 
     def tick(self) -> None:
         super().tick()
+        self.devices.show(self.app.main.devices)
         going = self.app.main.active_runs.newest_first()
         changed = private_folder("runs").stat().st_mtime
         seen = (changed, 0 < time.time() - changed < _SETTLING_SECONDS, [s.id for s in going])
@@ -118,6 +115,8 @@ class RunsView(RunView):
             self.open_run(str(line.id))
 
     async def on_rows_selected(self, event: Table.Selected) -> None:
+        if event.table is not self.table:
+            return
         if event.row.kind in TABS:
             await self.app.main.open_run(str(event.row.id), event.row.kind)
         elif self.state:
@@ -126,7 +125,7 @@ class RunsView(RunView):
 
     @action("runs.compare", "C", "compare", "Compare marked runs", footer=True, unless=_too_few)
     async def compare(self) -> None:
-        states = [control.open_run(str(line.id)) for line in reversed(self.table.chosen)]
+        states = [RunState.load(find_folder(str(line.id))) for line in reversed(self.table.chosen)]
         await self.app.push_screen(Comparison(states))
 
     @action("runs.delete", "D", "delete", "Delete this run, or those marked", unless=no_run)

@@ -1,8 +1,14 @@
 """Named values, one a line. Enter flips a switch, offers the choices, or asks for text."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
+from msgspec import inspect
+
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.widgets.columns import Column
@@ -24,6 +30,23 @@ class Field:
         return self.value or self.hint
 
 
+def spec_field(spec: RunSpec, name: str, hint: str = "not set") -> Field:
+    """A setting as a form shows it, with the choices that its type allows."""
+    declared = next(field for field in msgspec.structs.fields(spec) if field.name == name)
+    info = inspect.type_info(declared.type)
+    types = info.types if isinstance(info, inspect.UnionType) else (info,)
+    choices = [str(v) for t in types if isinstance(t, inspect.LiteralType) for v in t.values]
+    return Field(name, _shown(msgspec.to_builtins(getattr(spec, name))), hint, choices)
+
+
+def _shown(value: Any) -> str | bool:
+    if isinstance(value, bool | str):
+        return value
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value, ensure_ascii=False) if value else ""
+    return "" if value is None else str(value).removesuffix(".0")
+
+
 _COLUMNS: list[Column[Field]] = [
     Column("", lambda field: field.name, style=look.MUTED),
     Column(
@@ -42,7 +65,11 @@ class Form(Rows[Field]):
         self, title: str, change: Callable[[str, str], object], *, id: str | None = None
     ) -> None:
         super().__init__(title, _COLUMNS, key=lambda field: field.name, id=id)
+        self.remark = ""
         self._change = change
+
+    def note(self) -> str:
+        return self.remark or super().note()
 
     @action("table.open", "enter", "change", "Change this setting", footer=True)
     def open_row(self) -> object:

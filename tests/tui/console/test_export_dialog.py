@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+from mpconsole.core.runs import control
+from support.console import console
+from support.search_device import ended, stand_in_search
+
+
+@pytest.fixture
+def finished(workdir):
+    return ended(control.start(stand_in_search(workdir)))
+
+
+async def test_preview_difference_write_and_copy(finished, workdir):
+    target = workdir / "my config.json"
+    target.write_text('{"default": "bf16"}\n')
+    async with console() as driven:
+        await driven.press("e")
+        await driven.shows('"default": "bfp_bf8"')
+        await driven.press("t", *target.name, "enter", "d")
+        assert "differs" in await driven.shows('-{"default": "bf16"}')
+        assert target.read_text() == '{"default": "bf16"}\n'
+        await driven.press("y")
+        await driven.shows("copied")
+        assert json.loads(target.read_text())["default"] == "bfp_bf8"
+        assert driven.app.clipboard == target.read_text()
+
+
+async def test_what_does_not_fit_or_cannot_be_written_is_refused(finished, workdir):
+    async with console() as driven:
+        await driven.press("e", "t", *"device.py/config.json", "enter")
+        await driven.shows("new ")
+        await driven.press("w")
+        await driven.shows("✗ cannot write")
+        driven.app.screen.query_one("#formats").go_to("vllm")
+        await driven.shows("✗ vllm")
+        await driven.press("enter")
+        await driven.shows("Cannot write: vllm")
+    assert not list(workdir.rglob("*vllm*"))

@@ -1,0 +1,121 @@
+"""A search's trials as a table, and as a chart beside its forecast."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from mpconsole.core.search.ladder import Point as Config
+from mpconsole.core.search.record import SearchRecord, TrialRow
+from mpconsole.core.units import byte_size, clock
+from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Rule, Series
+from mpconsole.tui.console.widgets.columns import Column
+
+_VERDICT_STYLES = {"PASS": look.GOOD, "FAIL": look.BAD, "base": look.ACCENT, "": ""}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A row of the table: a trial, or one that is being measured."""
+
+    number: int
+    config: Config
+    share: float | None
+    row: TrialRow | None = None
+    best: bool = False
+
+    def figure(self, name: str) -> float | None:
+        return getattr(self.row.reading, name, None) if self.row else None
+
+    @property
+    def verdict(self) -> str:
+        return "…" if not self.row else "BEST" if self.best else self.row.verdict
+
+
+@dataclass(frozen=True)
+class Pick:
+    """What a point of the chart stands for."""
+
+    config: Config
+    share: float
+    number: int | None = None  # of its trial, if it was measured
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f} %"
+
+
+def lines_of(record: SearchRecord) -> list[Line]:
+    ladder = record.ladder
+    lines = [
+        Line(
+            number, row.point, ladder.share(row.point) if ladder else None, row, row is record.best
+        )
+        for number, row in enumerate(record.rows, 1)
+    ]
+    for job in record.state.running.values():
+        if job.point is not None and ladder:
+            config = msgspec.convert(job.point, Config)
+            lines.append(Line(len(lines) + 1, config, ladder.share(config)))
+    return lines
+
+
+def _verdict_style(line: Line) -> str:
+    return f"bold {look.GOOD}" if line.best else _VERDICT_STYLES.get(line.verdict, look.WARNING)
+
+
+def _took(line: Line) -> str:
+    trial = line.row and line.row.trial
+    return "" if not trial else "reused" if trial.reused else clock(trial.seconds)
+
+
+def columns_for(metric: str, emulated: bool) -> list[Column[Line]]:
+    def figure(title: str, name: str, pattern: str) -> Column[Line]:
+        return Column(
+            title, lambda line: line.figure(name), pattern.format, right=True, optional=True
+        )
+
+    return [
+        Column("#", lambda line: line.number, style=look.MUTED, right=True),
+        Column("lowered", lambda line: line.share, percent, right=True),
+        Column(metric, lambda line: line.figure("accuracy"), "{:.2f}".format, right=True),
+        Column("", lambda line: line.verdict, style=_verdict_style),
+        Column("time", _took, style=look.MUTED, right=True, optional=True),
+        Column("saving", lambda line: line.figure("saving"), percent, right=True, optional=True),
+        *([figure("KL", "kl", "{:.4f}")] if emulated else []),
+        figure("weights", "lowered_weights", "{}"),
+    ]
+
+
+def chart_of(record: SearchRecord, lines: list[Line]) -> Chart:
+    groups: dict[str, list[Point]] = {"pass": [], "fail": [], "best": []}
+    for line in lines:
+        if line.row and (reading := line.row.reading):
+            size = (
+                f"{byte_size(record.start.high_bytes * (1 - reading.saving))}"
+                if record.start
+                else ""
+            )
+            label = f"{percent(reading.lowered_share)}: {reading.accuracy:.2f} · {size}"
+            pick = Pick(line.config, line.share or 0, line.number)
+            group = "best" if line.best else "fail" if line.row.passed is False else "pass"
+            groups[group].append(Point(100 * pick.share, reading.accuracy, label, pick))
+    forecast = [
+        Point(
+            100 * predicted.share,
+            predicted.accuracy,
+            f"{percent(predicted.share)}: {predicted.accuracy:.1f} ± {predicted.spread:.1f}",
+            Pick(Config(step), predicted.share),
+        )
+        for step, predicted in enumerate(record.curve)
+    ]
+    judged = record.threshold is not None
+    series = [
+        Series("predicted", forecast, "blue", marker="", line=True),
+        Series("fail", groups["fail"], look.BAD, "○"),
+        Series("pass" if judged else "measured", groups["pass"], look.GOOD, "●"),
+        Series("best", groups["best"], f"bold {look.GOOD}", "◉"),
+    ]
+    rules = [] if record.threshold is None else [Rule("threshold", record.threshold)]
+    across = Axis("share lowered", format="{:g}%".format, low=0, high=100)
+    return Chart(series, across, Axis(format="{:.3g}".format), rules)

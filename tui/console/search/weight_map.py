@@ -1,0 +1,149 @@
+"""Which weights a config lowers: a row for each projection, a column for each layer."""
+
+from collections.abc import Callable, Iterable
+
+from rich.text import Text
+from textual import events
+
+from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.targets.plan import Plan
+from mpconsole.core.targets.target import Group
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.widgets.pane import Pane
+
+_HIGH, _MIXED, _LOW, _PINNED = ("█", "blue"), ("▒", look.GOOD), ("░", look.GOOD), ("×", "magenta")
+_WIDEST_CELL = 4
+
+
+def _no_map(pane: "WeightMap") -> str:
+    return "" if pane.plan else "the map comes with the first run"
+
+
+class WeightMap(Pane):
+    def __init__(self, toggle_pins: Callable[[set[str]], object]) -> None:
+        super().__init__("Weights", empty="The weights show here, layer by projection.")
+        self.plan: Plan | None = None
+        self._toggle_pins = toggle_pins
+        self._cells: dict[tuple[str, int | None], list[Group]] = {}
+        self._labels: list[str] = []
+        self._layers: list[int | None] = []
+        self._lowered: set[str] = set()
+        self._pinned: set[str] = set()
+        self._row = self._column = self._top = self._left = 0
+        self._margin = self._cell_width = 1
+
+    def show_model(self, plan: Plan | None) -> None:
+        self.plan, self._cells = plan, {}
+        for group in plan.groups if plan else ():
+            self._cells.setdefault((group.label, group.layer), []).append(group)
+        self._labels = list(dict.fromkeys(label for label, _ in self._cells))
+        layers = {layer for _, layer in self._cells}
+        self._layers = sorted(layers, key=lambda layer: (layer is None, layer))
+        self._move(0, 0)
+
+    def show_config(self, what: str, lowered: Iterable[str], pinned: set[str]) -> None:
+        """`lowered` names weights, and `pinned` names groups."""
+        self.set_title(f"Weights · {what}" if what else "Weights")
+        self._lowered, self._pinned = set(lowered), pinned
+        self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        if not self._cells:
+            return []
+        self._margin = max(map(len, self._labels)) + 1
+        room = max(1, width - self._margin)
+        self._cell_width = max(1, min(_WIDEST_CELL, room // len(self._layers)))
+        across = room // self._cell_width
+        self._left = _in_view(self._left, self._column, across, len(self._layers))
+        self._top = _in_view(self._top, self._row, height, len(self._labels))
+        columns = range(self._left, min(len(self._layers), self._left + across))
+        rows = [self._line(row, columns) for row in range(self._top, len(self._labels))]
+        return [*rows, self._ruler(columns)]
+
+    def note(self) -> str:
+        if not self.plan:
+            return ""
+        if self.has_focus and (groups := self._at(self._row, self._column)):
+            more = f" and {len(groups) - 1} more" if groups[1:] else ""
+            return groups[0].name.removeprefix("model.").removesuffix(".weight") + more
+        target = self.plan.target
+        high, low = (number_format(side.weights).short for side in (target.high, target.low))
+        pinned = f"  {_PINNED[0]} pinned" if self._pinned else ""
+        return f"{_HIGH[0]} {high}  {_LOW[0]} {low}{pinned}"
+
+    def _at(self, row: int, column: int) -> list[Group]:
+        return self._cells.get((self._labels[row], self._layers[column]), [])
+
+    def _line(self, row: int, columns: range) -> Text:
+        line = Text.assemble((self._labels[row].ljust(self._margin), look.MUTED))
+        gap = " " * (self._cell_width > 2)
+        for column in columns:
+            glyph, style = self._look(self._at(row, column))
+            if self.has_focus and (row, column) == (self._row, self._column):
+                glyph, style = glyph if glyph == _PINNED[0] else "+", f"{style} bold {look.CURSOR}"
+            line.append(glyph * (self._cell_width - len(gap)), style).append(gap)
+        return line
+
+    def _look(self, groups: list[Group]) -> tuple[str, str]:
+        if not groups:
+            return " ", ""
+        if all(group.name in self._pinned for group in groups):
+            return _PINNED
+        lowered = {group.weights[0].name in self._lowered for group in groups}
+        return _MIXED if len(lowered) > 1 else _LOW if True in lowered else _HIGH
+
+    def _ruler(self, columns: range) -> Text:
+        text, every = "", 1 if self._cell_width > 2 else 5
+        for place, column in enumerate(columns):
+            if (layer := self._layers[column]) is not None and layer % every == 0:
+                text = text.ljust(self._margin + place * self._cell_width) + str(layer)
+        return Text(text, look.MUTED)
+
+    def _move(self, rows: int, columns: int) -> None:
+        self._row = max(0, min(self._row + rows, len(self._labels) - 1))
+        self._column = max(0, min(self._column + columns, len(self._layers) - 1))
+        self.redraw()
+
+    def on_click(self, event: events.Click) -> None:
+        if self.plan and (offset := event.get_content_offset(self)) is not None:
+            column = self._left + (offset.x - self._margin) // self._cell_width
+            self._move(self._top + offset.y - self._row, column - self._column)
+            if event.chain == 2:
+                self.pin_cell()
+
+    @action("map.pin", "space enter", "pin", "Pin or free this weight", footer=True, unless=_no_map)
+    def pin_cell(self) -> None:
+        self._pin([self._row], [self._column])
+
+    @action("map.pin_row", "a", "pin row", "Pin it in every layer", footer=True, unless=_no_map)
+    def pin_row(self) -> None:
+        self._pin([self._row], range(len(self._layers)))
+
+    @action("map.pin_layer", "A", "pin layer", "Pin this whole layer", footer=True, unless=_no_map)
+    def pin_layer(self) -> None:
+        self._pin(range(len(self._labels)), [self._column])
+
+    def _pin(self, rows: Iterable[int], columns: Iterable[int]) -> None:
+        if names := {g.name for row in rows for column in columns for g in self._at(row, column)}:
+            self._toggle_pins(names)
+
+    @action("move.down", "down j", "down")
+    def move_down(self) -> None:
+        self._move(1, 0)
+
+    @action("move.up", "up k", "up")
+    def move_up(self) -> None:
+        self._move(-1, 0)
+
+    @action("map.next", "right", "next layer")
+    def next_layer(self) -> None:
+        self._move(0, 1)
+
+    @action("map.previous", "left", "previous layer")
+    def previous_layer(self) -> None:
+        self._move(0, -1)
+
+
+def _in_view(first: int, cursor: int, room: int, count: int) -> int:
+    return max(0, cursor - room + 1, min(first, cursor, count - room))
