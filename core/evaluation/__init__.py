@@ -1,0 +1,1 @@
+"""Measuring one config on the emulator."""

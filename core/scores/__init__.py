@@ -1,0 +1,1 @@
+"""How much each weight minds being lowered."""

@@ -1,0 +1,1 @@
+"""The search for the smallest mixed-precision config that keeps its accuracy."""

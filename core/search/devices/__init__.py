@@ -1,0 +1,1 @@
+"""Where a config gets its accuracy: the emulator, or the user's own test."""

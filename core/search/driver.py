@@ -1,0 +1,190 @@
+"""A search from its spec to its files: prepare, explore, validate, write."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpconsole.core import cache
+from mpconsole.core.emulation.client import Emulator
+from mpconsole.core.emulation.corpus import corpus_digest, read_corpus
+from mpconsole.core.emulation.coverage import emulation_notes
+from mpconsole.core.emulation.protocol import Rounding
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.models.source import local_revision
+from mpconsole.core.runs.context import Run
+from mpconsole.core.runs.records import Ended, Trial
+from mpconsole.core.runs.strategy import explore
+from mpconsole.core.runs.user_files import borrow_file, replace_file
+from mpconsole.core.scores.file import Sensitivity
+from mpconsole.core.search.cautions import cautions
+from mpconsole.core.search.devices.base import Candidate, Device, reused_trial
+from mpconsole.core.search.devices.command import CommandDevice, TrialCheckpoint
+from mpconsole.core.search.devices.emulated import EmulatedDevice
+from mpconsole.core.search.forecast import forecast
+from mpconsole.core.search.holdout import validation
+from mpconsole.core.search.ladder import Ladder, Point, build_ladder
+from mpconsole.core.search.logs import save_logs
+from mpconsole.core.search.paths import Paths, search_paths
+from mpconsole.core.search.record import Predicted, SearchRecord
+from mpconsole.core.search.report import report_text
+from mpconsole.core.search.reuse import inherited_trials
+from mpconsole.core.search.space import config_files, search_space
+from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.strategies.base import SearchStrategy
+from mpconsole.core.search.strategies.choice import strategy_for
+from mpconsole.core.targets.plan import Plan
+from mpconsole.core.targets.stored import StoredPlan
+from mpconsole.core.targets.target import load_target
+
+
+async def drive_search(spec: SearchSpec, run: Run) -> Ended:
+    search = await _prepare(spec, run)
+    try:
+        winner = await search.explore()
+    finally:
+        if search.trial_checkpoint:
+            shutil.rmtree(search.trial_checkpoint, ignore_errors=True)
+        if search.paths.logs:
+            save_logs(SearchRecord(run.state), Path(search.paths.logs))
+    if winner is None:
+        record = SearchRecord(run.state)
+        return Ended(
+            status="unmet",
+            reason=f"the threshold of {record.threshold:.2f} cannot be met: with nothing lowered, "
+            f"{spec.metric_name} is {record.baseline:.2f}",
+        )
+    await search.conclude(search.candidate(winner).plan)
+    return Ended(status="done")
+
+
+async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
+    """A resume keeps the first run's paths, start and ladder: its trials are steps of that one."""
+    record = SearchRecord(run.state)
+    target = record.start.target if record.start else load_target(spec.target, spec.workdir)
+    paths = run.state.fact("paths", Paths) or search_paths(spec, target)
+    run.note("paths", paths)
+    await run.lock_file(Path(paths.config))
+
+    space = search_space(spec, target)
+    start = record.start if record.start and record.ladder else space.start
+    run.note("start", StoredPlan.of(start))
+    setup = spec.setup(target, start.inventory.revision)
+    inputs = cache.digest(local_revision(setup.model), corpus_digest(setup.corpus))
+    if run.state.trials and inputs != run.state.fact("inputs", str):
+        raise InputError("the model or the corpus has changed since the earlier trials: rerun")
+    run.note("inputs", inputs)
+
+    emulator, rounding = Emulator(run, setup), None
+    if spec.emulated or spec.round or not (space.sensitivity or record.ladder):
+        await emulator.download()
+    if spec.round:
+        lowerable = [*space.start.lowered, *(w for group in space.free for w in group.weights)]
+        rounding = await emulator.round(target, (weight.name for weight in lowerable))
+    ladder = record.ladder
+    if ladder is None:
+        sensitivity = space.sensitivity or Sensitivity(
+            rounding.scores if rounding else await emulator.scores(target), "the emulator", True
+        )
+        ladder = build_ladder(start, space.free, sensitivity.scores, sensitivity.in_nats)
+        notes = emulation_notes([*start.precisions.values(), target.low]) if spec.emulated else []
+        for warning in (*start.warnings, *sensitivity.warnings, *notes):
+            run.warn(warning)
+        run.note("scored_by", sensitivity.source)
+        run.note("ladder", ladder)
+    return _Search(spec, run, paths, start, ladder, emulator, rounding)
+
+
+@dataclass(frozen=True)
+class _Search:
+    spec: SearchSpec
+    run: Run
+    paths: Paths
+    start: Plan
+    ladder: Ladder
+    emulator: Emulator
+    rounding: Rounding | None
+
+    @property
+    def trial_checkpoint(self) -> Path | None:
+        """Apart from the exported one, which a search that fails must leave as it was."""
+        if self.paths.checkpoint is None or self.spec.emulated:
+            return None
+        exported = Path(self.paths.checkpoint)
+        return exported.with_name(f".{exported.name}.trial")
+
+    def candidate(self, point: Point) -> Candidate:
+        return Candidate(point, self.start.lowering(self.ladder.weights(point)))
+
+    async def explore(self) -> Point | None:
+        strategy, device = strategy_for(self.ladder, self.spec), self._device()
+        if device.shared_file and self.run.width > 1:
+            self.run.warn(f"trials run one at a time, since they share {device.shared_file}")
+        self._inherit()
+
+        async def measure(point: Point) -> Trial:
+            self._publish(strategy)
+            trial = await device.measure(self.candidate(point))
+            if not trial.measured:
+                raise RunError(
+                    f"the trial of {trial.label} gave no result ({trial.detail}); "
+                    f"`mpconsole resume {self.run.state.id}` tries it again"
+                )
+            return trial
+
+        await explore(self.run, strategy, Point, measure, 1 if device.shared_file else None)
+        self._publish(strategy)
+        return strategy.winner
+
+    async def conclude(self, plan: Plan) -> None:
+        spec, run = self.spec, self.run
+        if spec.emulated:
+            holdout = await self.emulator.measure(plan, self.rounding, "holdout")
+            narrow = spec.round and spec.corpus and not self._reads_sequences()
+            general = (
+                await self.emulator.measure(plan, self.rounding, "general") if narrow else None
+            )
+            run.note("validation", validation(holdout, spec.metric, general))
+        for caution in cautions(SearchRecord(run.state)):
+            run.warn(caution)
+        if self.paths.checkpoint:
+            await self._write_checkpoint(plan, Path(self.paths.checkpoint))
+        # Borrowed, so that the old files come back unless the run's end is in the journal.
+        for file in config_files(spec, plan, Path(self.paths.config)):
+            borrow_file(run.folder, file.path, file.text)
+        replace_file(run.folder, Path(self.paths.report), report_text(SearchRecord(run.state)))
+
+    def _reads_sequences(self) -> bool:
+        """A protein model cannot read the general text."""
+        return read_corpus(self.spec.setup(self.start.target).corpus).sequences
+
+    def _device(self) -> Device:
+        if self.spec.emulated:
+            return EmulatedDevice(self.run, self.emulator, self.spec.metric, self.rounding)
+        folder = self.trial_checkpoint
+        checkpoint = TrialCheckpoint(folder, self._write_checkpoint) if folder else None
+        return CommandDevice(self.run, self.spec, Path(self.paths.config), checkpoint)
+
+    async def _write_checkpoint(self, plan: Plan, folder: Path) -> None:
+        assert self.rounding is not None
+        await self.emulator.write_checkpoint(plan, self.rounding, folder)
+
+    def _inherit(self) -> None:
+        known = {row.point for row in SearchRecord(self.run.state).rows}
+        for row in inherited_trials(self.run.state):
+            on_ladder = all(index < len(self.ladder) for index in row.point.rungs)
+            if row.reading and on_ladder and row.point not in known:
+                candidate = self.candidate(row.point)
+                if candidate.digest == row.reading.config:
+                    self.run.record(reused_trial(candidate, row.reading))
+
+    def _publish(self, strategy: SearchStrategy) -> None:
+        """Put the standings where the console can see them."""
+        if strategy.winner is not None:
+            self.run.note("best", strategy.winner)
+        if strategy.steps:
+            belief = forecast(self.ladder, strategy.steps, self.spec.scored_tokens)
+            columns = (belief.shares, belief.accuracy().round(2), belief.spread().round(2))
+            curve = zip(*(column.tolist() for column in columns), strict=True)
+            self.run.note("curve", [Predicted(*point) for point in curve])
+        done = len(strategy.measured)
+        self.run.progress("trials", done, done + strategy.trials_left())

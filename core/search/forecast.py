@@ -1,0 +1,191 @@
+"""Accuracy at every step of the ladder, predicted from the scores and corrected by each trial.
+
+Damage adds up across weights, and TOP1 falls with its square root. That gives the curve's shape,
+if the scores are true to scale. They may not be, so the forecast weighs many accounts of the
+curve by how well each explains the trials. An account is a Gaussian process around one shape,
+with one full drop and one level of noise.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpconsole.core.search.ladder import Ladder
+from mpconsole.core.search.reading import PRINTED_STEP, metric_step
+
+Array = NDArray[np.float64]
+
+_POINTS_PER_ROOT_NAT = 63.0  # 100 - TOP1 mean, over the root of KL
+_USUAL_DROP = 30.0  # points lost with everything lowered, before anything is known
+
+# Each setting's values, with their prior weights.
+_FLOORS = {0.01: 0.5, 0.1: 0.3, 100.0: 0.2}  # the baseline's own damage, over the ladder's
+_DROPS = {0.1: 0.06, 0.3: 0.12, 0.6: 0.2, 1.0: 0.37, 1.7: 0.17, 3.0: 0.08}  # times the expected
+_ROUGHNESS = {0.02: 0.7, 0.15: 0.3}  # single groups that defy their score, over the drop
+_NOISE = {0.02: 0.45, 0.4: 0.25, 1.0: 0.2, 2.5: 0.1}  # in points
+_CLIFF = 0.03  # no curve at all: accuracy holds, then falls at one step
+
+_MAX_STEPS = 400
+_DRAWS_PER_ACCOUNT = 48
+_DRAWS_KEPT = 400
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: NDArray[np.int64]
+    shares: Array
+    means: Array  # [draw, step]; a stepped metric shows the step at or below this value
+    spreads: Array
+    resolution: float
+    measured: Mapping[int, float]
+    log_evidence: float
+
+    def accuracy(self) -> Array:
+        accuracy: Array = np.clip(self.means.mean(axis=0) - self.resolution / 2, 0, 100)
+        return accuracy
+
+    def spread(self) -> Array:
+        spread: Array = np.sqrt(self.means.var(axis=0) + (self.spreads**2).mean(axis=0))
+        return spread
+
+    def chance_to_pass(self, threshold: float, bracket: tuple[int, int]) -> Array:
+        """`bracket` is the highest step that passed, and the first failure above it."""
+        needed = self.resolution * math.ceil((threshold - PRINTED_STEP / 2) / self.resolution)
+        margins = (self.means - needed) / self.spreads if needed > 0 else np.inf + self.spreads
+        on_a_curve = (0.5 + 0.5 * np.tanh(0.85 * margins)).mean(axis=0)  # the normal CDF, nearly
+
+        low, high = bracket
+        at_a_cliff = np.clip((high - self.steps) / (high - low), 0, 1)
+        cliff = 0.5 + 0.5 * math.tanh((self._cliff_evidence(bracket) - self.log_evidence) / 2)
+        chance: Array = (1 - cliff) * on_a_curve + cliff * at_a_cliff
+        return chance
+
+    def _cliff_evidence(self, bracket: tuple[int, int]) -> float:
+        """Level up to a step within the bracket, and anything at all beyond it."""
+        low, high = bracket
+        level = np.array([value for step, value in self.measured.items() if step <= low])
+        misfit = float(((level - level[:1]) ** 2).sum()) / (2 * 2.0**2)
+        unexplained = len(self.measured) - max(len(level) - 1, 0)
+        return (
+            math.log(_CLIFF * (high - low) / (self.steps[-1] + 1))
+            - max(len(level) - 1, 0) * math.log(2.0 * math.sqrt(2 * math.pi))
+            - misfit
+            - unexplained * math.log(100)
+        )
+
+
+def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Forecast:
+    """`tokens` is how many a device scores for one user, which tells a stepped metric apart."""
+    steps = _candidates(len(ladder), list(measured))
+    shares = np.array(ladder.shares())[steps]
+    accounts = _accounts(ladder, steps)
+    seen = np.searchsorted(steps, list(measured)).astype(np.int64)
+    everywhere = np.arange(len(steps))
+    resolution = metric_step(measured.values(), tokens)
+
+    # An answer only places the true value within one step, so draw from those intervals.
+    random = np.random.default_rng(0)
+    truths = np.array(list(measured.values()))[:, None] + resolution * random.random(
+        (len(seen), _DRAWS_PER_ACCOUNT)
+    )
+    among_seen = accounts.covariance(seen, seen)
+    residuals = truths - accounts.means[:, seen, None]
+    solved = np.linalg.solve(among_seen, residuals)
+    normaliser = np.linalg.slogdet(2 * np.pi * among_seen)[1]
+    log_weights = accounts.log_priors[:, None] - 0.5 * (
+        (residuals * solved).sum(axis=1) + normaliser[:, None]
+    )
+    weights = np.exp(log_weights - log_weights.max()).ravel()
+    log_evidence = log_weights.max() + math.log(weights.sum() / _DRAWS_PER_ACCOUNT)
+
+    evenly = (np.arange(_DRAWS_KEPT) + 0.5) / _DRAWS_KEPT * weights.sum()
+    account, draw = np.divmod(np.searchsorted(weights.cumsum(), evenly), _DRAWS_PER_ACCOUNT)
+    kept = accounts.only(account)
+    across = kept.covariance(seen, everywhere)
+    means = kept.means + np.einsum("ds,dsk->dk", solved[account, :, draw], across)
+    explained = (across * (np.linalg.inv(among_seen[account]) @ across)).sum(axis=1)
+    spreads = np.sqrt(np.maximum(kept.variance() - explained, 1e-6))
+    return Forecast(steps, shares, means, spreads, resolution, measured, float(log_evidence))
+
+
+@dataclass(frozen=True)
+class _Accounts:
+    """One row an account."""
+
+    shapes: Array  # [account, step], rising from 0 to 1
+    drops: Array
+    roughness: Array
+    noise: Array
+    log_priors: Array
+
+    @property
+    def means(self) -> Array:
+        return 90.0 - self.drops[:, None] * self.shapes
+
+    def only(self, rows: NDArray[np.int64]) -> "_Accounts":
+        return _Accounts(*(column[rows] for column in vars(self).values()))
+
+    def covariance(self, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Array:
+        same = rows[:, None] == columns[None, :]
+        return self._kernel(self.shapes[:, rows, None], self.shapes[:, None, columns], same)
+
+    def variance(self) -> Array:
+        return self._kernel(self.shapes[:, None], self.shapes[:, None], np.True_)[:, 0]
+
+    def _kernel(self, one: Array, other: Array, same: NDArray[np.bool_] | np.bool_) -> Array:
+        drop, roughness, noise = (
+            v[:, None, None] for v in (self.drops, self.roughness, self.noise)
+        )
+        apart = np.abs(one - other)
+        level = 15.0**2
+        steepness = one * other * (0.25**2 + 0.15**2 * np.exp(-((apart / 0.4) ** 2)))
+        walk = roughness**2 * np.minimum(one, other)
+        # Near steps share most of their lowered weights, and so part of their noise.
+        scatter = noise**2 * (0.5 * same + 0.5 * np.exp(-apart / 0.05))
+        kernel: Array = level + drop**2 * (steepness + walk) + scatter
+        return kernel
+
+
+def _accounts(ladder: Ladder, steps: NDArray[np.int64]) -> _Accounts:
+    total = sum(rung.damage for rung in ladder.rungs)
+    expected = _POINTS_PER_ROOT_NAT * math.sqrt(total) if ladder.in_nats else _USUAL_DROP
+    expected = min(max(expected, 1.0), 80.0)
+    shapes = []
+    for (damage, weight), (floor, prior) in product(_damage_curves(ladder), _FLOORS.items()):
+        risen = np.sqrt(floor + damage[steps]) - math.sqrt(floor)
+        shapes.append((risen / risen[-1], weight * prior))
+    rows = [
+        (shape[0], expected * drop[0], rough[0], noise[0], shape[1] * drop[1] * rough[1] * noise[1])
+        for shape, drop, rough, noise in product(
+            shapes, _DROPS.items(), _ROUGHNESS.items(), _NOISE.items()
+        )
+    ]
+    *settings, priors = (np.array(column) for column in zip(*rows, strict=True))
+    return _Accounts(*settings, np.log(priors))  # type: ignore[call-arg]
+
+
+def _damage_curves(ladder: Ladder) -> list[tuple[Array, float]]:
+    """Summed damage from 0 to 1, with a prior weight, for each view of what the scores mean."""
+    sizes = np.array([rung.share for rung in ladder.rungs])
+    scores = np.array([rung.damage for rung in ladder.rungs]) / sizes
+    scores = scores / scores.max() if scores.max() > 0 else np.ones(len(sizes))
+    rank = (sizes.cumsum() - sizes / 2) / sizes.sum()
+    odds = rank / (1 - rank)
+    trust = 0.8 if ladder.in_nats else 0.45
+    views = [
+        (scores, trust),  # true to scale
+        (odds**0.4, 0.4 * (1 - trust)),  # only an order, with the usual log-logistic spread
+        (odds**0.9, 0.3 * (1 - trust)),  # only an order, and a few weights matter most
+        (np.ones(len(sizes)), 0.3 * (1 - trust)),  # no help at all
+    ]
+    curves = [(np.append(0.0, (density * sizes).cumsum()), weight) for density, weight in views]
+    return [(curve / curve[-1], weight) for curve, weight in curves]
+
+
+def _candidates(top: int, measured: list[int]) -> NDArray[np.int64]:
+    evenly = np.linspace(0, top, min(top + 1, _MAX_STEPS)).round()
+    return np.union1d(evenly, measured).astype(np.int64)

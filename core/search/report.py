@@ -1,0 +1,136 @@
+"""A search's result as Markdown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.runs.results import repeat_command
+from mpconsole.core.search.record import SearchRecord, TrialRow
+from mpconsole.core.targets.plan import Plan, some_of
+from mpconsole.core.units import byte_size, clock
+
+
+def report_text(record: SearchRecord) -> str:
+    assert record.best is not None
+    plan = record.plan(record.best.point)
+    emulated = " (emulated)" if record.spec.emulated else ""
+    baselines = [row for row in record.rows if row.point.role != "search"]
+    sections = {
+        f"# Lowering search: {record.spec.model_name}": _setting(record, plan),
+        f"## Result{emulated}": _result(record, record.best, plan),
+        "## Warnings": (f"- {warning}" for warning in record.state.warnings),
+        f"## Hold-out{emulated}": _holdout(record),
+        "## Weights by dtype": _dtypes(plan),
+        f"## Baselines{emulated}": _trials(record, baselines),
+        f"## Trials{emulated}": _trials(record, [r for r in record.rows if r not in baselines]),
+        "## What cannot be lowered": _unlowerable(plan),
+        "## To repeat it": [f"    {repeat_command(record.state)}"],
+    }
+    bodies = {heading: "\n".join(lines) for heading, lines in sections.items()}
+    return "\n".join(f"{heading}\n\n{body}\n" for heading, body in bodies.items() if body)
+
+
+def dtype_name(dtype: str) -> str:
+    """As tt-xla spells it, where it does."""
+    number = number_format(dtype)
+    return number.tt_xla or number.short
+
+
+def _setting(record: SearchRecord, plan: Plan) -> Iterator[str]:
+    spec, target = record.spec, plan.target
+    yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
+    if spec.emulated:
+        yield (
+            f"- Test: the emulator, on {spec.windows} windows of "
+            f"{f'`{spec.corpus}`' if spec.corpus else 'the default text'}. Each has its own text, "
+            "so this p5 is harsher than that of a device test with one prompt: do not compare them"
+        )
+    else:
+        yield f"- Test: `{spec.device_name}`"
+    if record.threshold is None:
+        yield f"- Goal: {spec.goal_text}"
+    else:
+        origin = "" if spec.threshold is not None else f" ({spec.goal_text})"
+        yield f"- Threshold: {spec.metric_name} at least {record.threshold:.2f} %{origin}"
+    formats = " to ".join(dtype_name(side.weights) for side in (target.high, target.low))
+    rounding = "compensated" if spec.round else "plain"
+    yield f"- Target: {target.name}, {formats}, {rounding} rounding"
+    yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
+    yield f"- Strategy: {spec.strategy}, with scores from {record.state.fact('scored_by', str)}"
+
+
+def _result(record: SearchRecord, best: TrialRow, plan: Plan) -> Iterator[str]:
+    assert best.reading is not None
+    yield f"- Best k: {len(plan.lowered)} weights, {100 * plan.lowered_share:.1f} % of the elements"
+    yield f"- {record.spec.metric_name}: {best.reading.accuracy:.2f} %"
+    if best.reading.kl is not None:
+        yield f"- KL: {best.reading.kl:.4f}"
+    high = number_format(plan.target.high.weights)
+    yield (
+        f"- Memory saved against all-{dtype_name(high.name)}: {100 * plan.saving:.1f} %, from "
+        f"{byte_size(plan.high_bytes)} to {byte_size(plan.bytes)} of lowerable weights"
+    )
+
+
+def _holdout(record: SearchRecord) -> Iterator[str]:
+    if held_out := record.validation:
+        yield f"On {held_out.windows} unseen windows, with 95 % confidence intervals:\n"
+        yield f"- TOP1 mean: {held_out.top1_mean}"
+        yield f"- TOP1 p5: {held_out.top1_p5}"
+        yield f"- KL: {held_out.kl:.4f}"
+        if held_out.general_kl is not None:
+            yield f"- KL on the general text: {held_out.general_kl:.4f}"
+
+
+def _dtypes(plan: Plan) -> Iterator[str]:
+    return _table(
+        ("dtype", "weights", "share of elements", "bytes"),
+        (
+            (
+                dtype_name(dtype),
+                len(weights),
+                f"{100 * sum(weight.elements for weight in weights) / plan.elements:.1f} %",
+                byte_size(sum(map(plan.bytes_of, weights))),
+            )
+            for dtype, weights in plan.by_dtype().items()
+        ),
+    )
+
+
+def _trials(record: SearchRecord, rows: list[TrialRow]) -> Iterator[str]:
+    return _table(
+        ("trial", "weights lowered", "share", record.spec.metric_name, "verdict", "time"),
+        (
+            (
+                row.trial.label,
+                row.reading.lowered_weights,
+                f"{100 * row.reading.lowered_share:.1f} %",
+                f"{row.reading.accuracy:.2f}",
+                row.verdict,
+                "reused" if row.trial.reused else clock(row.trial.seconds),
+            )
+            for row in rows
+            if row.reading
+        ),
+    )
+
+
+def _unlowerable(plan: Plan) -> Iterator[str]:
+    by_reason: dict[str, dict[str, float]] = defaultdict(dict)
+    for other in plan.inventory.unlowerable:
+        by_reason[other.reason][other.name] = other.bytes
+    for weight in plan.unreachable:
+        by_reason[f"out of {plan.target.name}'s reach"][weight.name] = plan.bytes_of(weight)
+    return _table(
+        ("parameters", "reason", "bytes"),
+        (
+            (some_of([f"`{name}`" for name in sizes]), reason, byte_size(sum(sizes.values())))
+            for reason, sizes in by_reason.items()
+        ),
+    )
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    if body := list(rows):
+        for row in (header, ["---"] * len(header), *body):
+            yield f"| {' | '.join(map(str, row))} |"

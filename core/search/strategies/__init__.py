@@ -1,0 +1,1 @@
+"""Which config to try next. A strategy is pure: it is asked, and it is told."""

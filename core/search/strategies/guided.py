@@ -1,0 +1,36 @@
+"""Try the step with the greatest expected gain in share, until little is left to gain."""
+
+import numpy as np
+
+from mpconsole.core.search.forecast import forecast
+from mpconsole.core.search.ladder import Point
+from mpconsole.core.search.strategies.base import SearchStrategy
+
+# A further trial must be expected to add this much of the share so far, and of the whole.
+_RELATIVE_GAIN = 0.012
+_ABSOLUTE_GAIN = 0.001
+
+
+class Guided(SearchStrategy):
+    def propose(self) -> Point | None:
+        assert self.threshold is not None
+        low, _ = self.bracket
+        belief = forecast(self.ladder, self.steps, self.spec.scored_tokens)
+        chance = belief.chance_to_pass(self.threshold, self.bracket)
+        steps, shares = belief.steps, belief.shares
+        best = self.ladder.shares()[low]
+
+        # A step gains only where it passes and no pending step above it does.
+        floor, rival = np.full(len(steps), best), np.zeros(len(steps))
+        for step in sorted(point.step for point in self.pending):
+            place = np.searchsorted(steps, step)
+            floor[place:] = np.maximum(floor[place:], shares[place])
+            rival[:place] = np.maximum(rival[:place], chance[place])
+        gain = np.maximum(shares - floor, 0) * np.maximum(chance - rival, 0)
+        gain[np.isin(steps, list(self.steps))] = 0
+
+        worthwhile = gain.max() > max(_RELATIVE_GAIN * best, _ABSOLUTE_GAIN)
+        return Point(int(steps[gain.argmax()])) if worthwhile else None
+
+    def expected_trials(self) -> int:
+        return 5
