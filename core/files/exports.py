@@ -11,6 +11,7 @@ from mpconsole.core.files.text import read_text
 class ExportFile:
     path: Path
     text: str
+    warning: str = ""  # what the person should know before relying on the file
 
     def difference(self) -> str:
         """A unified diff from the file that is there now; empty if nothing would change."""

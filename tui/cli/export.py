@@ -4,7 +4,7 @@ import click
 
 from mpconsole.core.files.text import user_path
 from mpconsole.core.runs import control, results
-from mpconsole.tui.cli.output import json_option, print_json, print_lines
+from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
 from mpconsole.tui.cli.runs import run_argument
 
 
@@ -25,6 +25,9 @@ def export(
     changes = "\n".join(file.difference() for file in files) if diff else None
     if not diff:
         results.write_export(state, files)
+    for file in files:
+        if file.warning:
+            say(f"warning: {file.warning}")
     if as_json:
         print_json({"run": state.id, "files": paths, "diff": changes})
     else:

@@ -1,0 +1,61 @@
+"""Where kernels run and how they are timed: a GPU, or else Triton's interpreter."""
+
+import os
+import time
+from collections.abc import Callable
+
+import torch
+
+from mpconsole.core.autotune.plan import Origin
+from mpconsole.core.autotune.protocol import Architecture
+
+INTERPRET = "TRITON_INTERPRET"
+
+
+class Interpreter:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        os.environ[INTERPRET] = "1"  # Triton reads this as it is imported
+        import triton
+
+        self.origin = Origin("interpreted", "cpu", triton.__version__)
+        self.architecture: Architecture | None = None
+
+    def wait(self) -> None:
+        """Launches here are not asynchronous."""
+
+    def time_ms(self, launch: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        launch()
+        return (time.perf_counter() - started) * 1000
+
+
+class Gpu:
+    name = "cuda"  # PyTorch's name for AMD's cards too
+
+    def __init__(self) -> None:
+        import triton
+
+        driver = triton.runtime.driver.active
+        index, target = driver.get_current_device(), driver.get_current_target()
+        limit = driver.utils.get_device_properties(index)["max_shared_mem"]
+        self.origin = Origin("measured", torch.cuda.get_device_name(index), triton.__version__)
+        self.architecture = Architecture(target.backend, target.arch, target.warp_size, limit)
+
+    def wait(self) -> None:
+        """Raises for as long as the process lives, once a kernel has faulted."""
+        torch.cuda.synchronize()
+
+    def time_ms(self, launch: Callable[[], object]) -> float:
+        """As Triton's autotuner does it: the median, with L2 cleared before each launch."""
+        from triton.testing import do_bench
+
+        median, _, _ = do_bench(launch, quantiles=(0.5, 0.2, 0.8))
+        return float(median)
+
+
+def open_device() -> Gpu | Interpreter:
+    """Call this before anything imports Triton."""
+    forced = os.environ.get(INTERPRET, "").lower() in ("1", "true", "on", "yes", "y")
+    return Gpu() if torch.cuda.is_available() and not forced else Interpreter()

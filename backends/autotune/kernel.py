@@ -1,0 +1,34 @@
+"""How a Triton kernel is described to the tuner."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One shape, ready to launch as `function[grid](*args, **keywords, **config)`."""
+
+    args: Sequence[Any]
+    grid: Callable[[dict[str, Any]], tuple[int, ...]] | tuple[int, ...]
+    output: "torch.Tensor"  # the argument that the kernel writes; poisoned before each check
+    expected: "torch.Tensor"
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    baselines: Mapping[str, Callable[[], object]] = field(default_factory=dict)
+    before: Callable[[], object] | None = None  # runs before each launch: zero an accumulator
+    tolerance: float = 1e-2  # both relative and absolute
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A `triton.jit` function, how to make its case for a shape on a device, and its configs.
+
+    A candidate is a dict or a `triton.Config`. A `triton.autotune` function brings its own.
+    """
+
+    function: Any
+    case: Callable[[dict[str, Any], str], Case]
+    candidates: Sequence[Any] = ()

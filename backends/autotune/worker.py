@@ -1,0 +1,125 @@
+"""Checks and times one candidate a request, keeping the last shape's tensors."""
+
+import faulthandler
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from mpconsole.backends.autotune.compiling import Compiler
+from mpconsole.backends.autotune.device import Gpu, Interpreter
+from mpconsole.backends.autotune.kernel import Case
+from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel, one_line
+from mpconsole.core.autotune.points import Point, label
+from mpconsole.core.autotune.protocol import Describe, Description, Measure, Measurement
+
+
+class Worker:
+    def __init__(self, device: Gpu | Interpreter) -> None:
+        self._device = device
+        self._compiler = Compiler()
+        self._last: tuple[tuple[str, Point], Case] | None = None
+
+    def describe(self, request: Describe) -> Description:
+        kernel = load_kernel(request.kernel)
+        return Description(kernel.name, kernel.candidates(), self._device.origin)
+
+    def measure(self, request: Measure) -> Measurement:
+        kernel = load_kernel(request.kernel)
+        print(f"{kernel.name}, {self._device.origin.label}")
+        print(f"shape:  {label(request.shape)}\nconfig: {label(request.config)}")
+        try:
+            case = self._case(kernel, request)
+        except Exception as error:
+            return self._failed(f"cannot make its inputs: {self._survive(error)}", whole_shape=True)
+        if objection := self._objection(request, case):
+            return self._failed(objection)
+        try:
+            with _watchdog(request.seconds):
+                return self._run(kernel, case, request)
+        except Exception as error:
+            return self._failed(self._survive(error))
+
+    def _case(self, kernel: LoadedKernel, request: Measure) -> Case:
+        wanted = request.kernel, request.shape
+        if self._last is None or self._last[0] != wanted:
+            self._last = None  # frees the old tensors first
+            torch.manual_seed(0)
+            case = kernel.declared.case(dict(request.shape), self._device.name)
+            if case.output.shape != case.expected.shape:
+                raise ValueError("the Case's output and expected differ in shape")
+            self._last = wanted, case
+        return self._last[1]
+
+    def _objection(self, request: Measure, case: Case) -> str:
+        architecture = self._device.architecture or request.architecture
+        if architecture is None:
+            return ""
+        compiled = self._compiler.compile(request, case, architecture)
+        limit = architecture.shared_memory
+        if compiled.shared > limit:
+            return f"dropped: needs {compiled.shared:,} bytes of shared memory, of {limit:,}"
+        # On a GPU the launch itself has the last word on an exception.
+        return compiled.crash or ("" if self._device.architecture else compiled.error)
+
+    def _run(self, kernel: LoadedKernel, case: Case, request: Measure) -> Measurement:
+        launch = partial(_launch, kernel, case, request.config)
+        _poison(case.output)
+        launch()
+        self._device.wait()
+        if wrong := _mismatch(case):
+            self._last = None  # it may have written over its inputs too
+            return self._failed(wrong)
+        ms = self._device.time_ms(launch)
+        print(f"matches PyTorch; {ms:.4g} ms")
+        calls = case.baselines if request.baselines else {}
+        baselines = {name: self._device.time_ms(call) for name, call in calls.items()}
+        return Measurement(self._device.origin, ms, baselines)
+
+    def _survive(self, error: Exception) -> str:
+        """The cause in a line, unless the device is now unusable: then the worker must end."""
+        traceback.print_exception(error)
+        self._device.wait()
+        return one_line(error)
+
+    def _failed(self, cause: str, *, whole_shape: bool = False) -> Measurement:
+        print(cause)
+        return Measurement(self._device.origin, failure=cause, whole_shape=whole_shape)
+
+
+def _launch(kernel: LoadedKernel, case: Case, config: Point) -> None:
+    if case.before:
+        case.before()
+    kernel.launch(case, config)
+
+
+def _poison(output: torch.Tensor) -> None:
+    """Else a candidate that writes nothing would pass on the last candidate's result."""
+    if output.dtype == torch.bool:
+        output.logical_not_()
+    else:
+        output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
+
+
+def _mismatch(case: Case) -> str:
+    got, expected = case.output.double(), case.expected.to(case.output.device).double()
+    tolerance = case.tolerance if case.output.is_floating_point() else 0
+    close = torch.isclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    if close.all():
+        return ""
+    wrong, unwritten = int((~close).sum()), int((got.isnan() & ~close).sum())
+    cause = f"wrong result: {wrong:,} of {got.numel():,} values differ from PyTorch's"
+    return cause + (f", {unwritten:,} of them unwritten or NaN" if unwritten else "")
+
+
+@contextmanager
+def _watchdog(seconds: float) -> Iterator[None]:
+    """Ends the process from a thread of its own, which a hung kernel cannot block."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stderr)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,1 @@
+"""Choosing the fastest config of a kernel for each shape."""

@@ -1,0 +1,45 @@
+"""What the runner and the warm worker, `python -m mpconsole.backends.autotune`, tell each other."""
+
+import msgspec
+
+from mpconsole.core.autotune.plan import Origin
+from mpconsole.core.autotune.points import Point
+
+WORKER = "mpconsole.backends.autotune"
+
+
+class Architecture(msgspec.Struct, frozen=True):
+    """What to compile for, and the most shared memory that a block may take there, in bytes."""
+
+    backend: str
+    arch: int | str
+    warp_size: int
+    shared_memory: int
+
+
+class Describe(msgspec.Struct, frozen=True, tag=True):
+    kernel: str  # FILE.py or a module, then :NAME if it holds several
+
+
+class Description(msgspec.Struct, frozen=True):
+    name: str
+    candidates: list[Point]
+    origin: Origin
+
+
+class Measure(msgspec.Struct, frozen=True, tag=True):
+    kernel: str
+    shape: Point
+    config: Point
+    seconds: float  # that the candidate may take, before the worker ends itself
+    likely_next: tuple[Point, ...] = ()  # compiled alongside, if this config needs compiling
+    baselines: bool = False
+    architecture: Architecture | None = None  # with no GPU, the one to drop configs for
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    origin: Origin
+    ms: float | None = None
+    baselines: dict[str, float] = {}
+    failure: str = ""
+    whole_shape: bool = False  # the failure is not this config's: no other would fare better

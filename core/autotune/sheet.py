@@ -1,0 +1,138 @@
+"""A run's table, worked out from its journal. It follows a live run at the cost of what is new."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import msgspec
+
+from mpconsole.core.autotune.plan import PLAN, Origin, Plan, Result, Row, Step
+from mpconsole.core.autotune.points import Point
+from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.streams.triton import Tuning
+
+
+@dataclass(frozen=True, slots=True)
+class Try:
+    config: Point
+    ms: float | None
+    failure: str = ""
+    job: int | None = None
+
+
+@dataclass
+class Line:
+    """A row, with what led to it."""
+
+    task: int
+    row: Row
+    tries: list[Try] = field(default_factory=list)
+    job: int | None = None  # whose log best explains the row
+    baselines: dict[str, float] = field(default_factory=dict)
+
+
+class Sheet:
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.plan = Plan(Origin(), ())
+        self.by_task: list[list[Line]] = []
+        self._trials: list[Trial] | None = None
+        self._read = 0
+        self._running: set[int] = set()
+        self.update()
+
+    @property
+    def lines(self) -> list[Line]:
+        return [line for lines in self.by_task for line in lines]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [line.row for line in self.lines]
+
+    @property
+    def measurements(self) -> int:
+        """Every config that was tried, failed ones too."""
+        return sum(len(line.tries) for line in self.lines)
+
+    def counts(self) -> Counter[str]:
+        return Counter(row.status for row in self.rows)
+
+    def failed_tasks(self) -> list[int]:
+        return list(dict.fromkeys(line.task for line in self.lines if line.row.status == "failed"))
+
+    def update(self) -> set[int]:
+        """Take in what the state has gained, and return the tasks that changed."""
+        changed: set[int] = set()
+        # A resume that retries failures gives the state a new list of trials.
+        if self._trials is not self.state.trials or not self.plan.tasks:
+            self._start_again()
+            changed.update(range(len(self.by_task)))
+        for trial in self.state.trials[self._read :]:
+            changed.add(self._take(trial))
+        self._read = len(self.state.trials)
+        return changed | self._mark_running()
+
+    def _start_again(self) -> None:
+        self.plan = self.state.fact(PLAN, Plan) or self.plan
+        self._trials, self._read, self._running = self.state.trials, 0, set()
+        self.by_task = [
+            [Line(number, row) for row in task.kept or [Row(kernel=task.kernel, shape=task.shape)]]
+            for number, task in enumerate(self.plan.tasks)
+        ]
+
+    def _mark_running(self) -> set[int]:
+        jobs = {job.point["task"]: job.job for job in self.state.running.values() if job.point}
+        changed, self._running = self._running ^ jobs.keys(), set(jobs)
+        for task in changed | self._running:
+            line = self.by_task[task][0]
+            if line.row.status in ("waiting", "tuning"):
+                line.row.status = "tuning" if task in jobs or line.tries else "waiting"
+                line.job = line.job if line.tries else jobs.get(task, line.job)
+        return changed
+
+    def _take(self, trial: Trial) -> int:
+        step = msgspec.convert(trial.point, Step)
+        result = msgspec.convert(trial.result or {}, Result)
+        line = self.by_task[step.task][0]
+        if step.config is not None:
+            line.row.status = "tuning"
+            line.baselines |= result.baselines
+            _add(line, Try(self.plan.configs[step.config], result.ms, trial.detail, trial.job))
+        elif result.tunings:
+            shape = line.row.shape
+            self.by_task[step.task] = [
+                _line_of(tuning, step.task, shape, trial.job) for tuning in result.tunings
+            ]
+        else:
+            for config, ms in result.timings:
+                _add(line, Try(self.plan.configs[config], ms, "" if ms else "recorded as failed"))
+            line.row.status = "done" if trial.measured else "failed"
+            line.row.detail, line.job = trial.detail, trial.job or line.job
+        return step.task
+
+
+def _add(line: Line, tried: Try) -> None:
+    line.tries.append(tried)
+    row = line.row
+    if tried.ms and (row.ms is None or tried.ms < row.ms):
+        row.config, row.ms, line.job = tried.config, tried.ms, tried.job
+    if row.ms is None:
+        line.job = tried.job
+    elif line.baselines:
+        row.speedups = {name: ms / row.ms for name, ms in line.baselines.items()}
+
+
+def _line_of(tuning: Tuning, task: int, shape: Point, job: int | None) -> Line:
+    tries = [Try(tried.config, tried.ms, tried.failure, job) for tried in tuning.candidates]
+    row = Row(kernel=tuning.kernel, shape=shape, key=tuning.key, config=tuning.config, ms=tuning.ms)
+    if tuning.config is None:
+        row.status, row.detail = "failed", every_candidate_failed(tries)
+    else:
+        row.status = "done"
+        tries = tries or [Try(tuning.config, tuning.ms, job=job)]
+    return Line(task, row, tries, job)
+
+
+def every_candidate_failed(tries: list[Try]) -> str:
+    causes = Counter(tried.failure for tried in tries if tried.failure).most_common(1)
+    return f"all {len(tries)} candidates failed" + "".join(f": {cause}" for cause, _ in causes)

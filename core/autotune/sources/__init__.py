@@ -1,0 +1,1 @@
+"""Where timings come from: a command, a warm worker, or a recording."""

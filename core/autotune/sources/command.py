@@ -1,0 +1,143 @@
+"""Any script, unmodified: one process a shape, and Triton's own autotuner inside it."""
+
+import asyncio
+import os
+import re
+import shlex
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from mpconsole.core.autotune.plan import Origin, Plan, Result, Step
+from mpconsole.core.autotune.planning import grid_tasks
+from mpconsole.core.autotune.points import Point, names_of
+from mpconsole.core.autotune.sources.source import Source
+from mpconsole.core.autotune.sources.triton_cache import cache_files, with_cached_timings
+from mpconsole.core.autotune.tally import Tally
+from mpconsole.core.devices.job import SCRATCH, Job
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.context import Failure, Run
+from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.strategy import explore
+from mpconsole.core.streams.triton import NoWinner, Tuning
+
+_CACHE = "TRITON_CACHE_DIR"
+_INTERPRET = "TRITON_INTERPRET"
+_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
+_ENVIRONMENT = {
+    "TRITON_PRINT_AUTOTUNING": "1",
+    "TRITON_CACHE_AUTOTUNING": "1",
+    "TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED": "1000",
+}
+_SILENCE = (
+    "it printed no autotuning result: Triton is silent on a cache hit, for a kernel with one "
+    "config or none tuned, and before version 3.0; Inductor, unless max-autotune misses its cache"
+)
+
+
+class _EachOnce:
+    def __init__(self, tasks: list[int]) -> None:
+        self._steps: Iterator[Step] = map(Step, tasks)
+
+    def ask(self) -> Step | None:
+        return next(self._steps, None)
+
+    def tell(self, point: Step, trial: Trial) -> None:
+        """Triton chooses the configs, so there is nothing to learn."""
+
+
+class Command(Source):
+    def draft(self) -> Plan:
+        spec, tasks = self.spec, grid_tasks(self.spec)
+        texts = [*spec.words(self._command), *spec.env.values()]
+        used = {name for text in texts for _, name in _PLACEHOLDER.findall(text)} - {""}
+        for name in sorted(used - {"python"}):
+            if not all(name in task.shape for task in tasks):
+                raise InputError(
+                    f"the command has {{{name}}}, which the grid lacks: add --grid {name}=1,2,4, "
+                    f"or write {{{{{name}}}}} to keep the braces"
+                )
+        for name in names_of(task.shape for task in tasks):
+            if name not in used and len({task.shape.get(name) for task in tasks}) > 1:
+                raise InputError(f"the grid has {name}, but the command has no {{{name}}} for it")
+        interpreted = (os.environ | spec.env).get(_INTERPRET) == "1" or any(
+            f"{_INTERPRET}=1" in text for text in texts
+        )
+        origin = Origin("interpreted", "cpu") if interpreted else Origin()
+        return Plan(origin, tuple(tasks), table=spec.table)
+
+    async def tune(self, run: Run, tally: Tally) -> None:
+        plan, unfinished = tally.sheet.plan, tally.unfinished()
+        # Shapes that follow each other share compiled kernels. Those that run together must not
+        # share a cache: one's result would silence the other.
+        caches = [run.folder.path / "triton" / str(lane) for lane in range(run.width)]
+        total, done = len(plan.to_tune), len(plan.to_tune) - len(unfinished)
+
+        async def measure(step: Step) -> Trial:
+            nonlocal done
+            task, cache = plan.tasks[step.task], caches.pop()
+            _forget_tunings(cache)
+            job = self._job(task.label, task.shape, cache)
+            trial = await run.trial(job, step, lambda report: self._judge(report, cache))
+            caches.append(cache)
+            done += 1
+            run.progress("shapes", done, total)
+            tally.shape_finished()
+            return trial
+
+        run.progress("shapes", done, total)
+        await explore(run, _EachOnce(unfinished), Step, measure)
+        await asyncio.to_thread(shutil.rmtree, run.folder.path / "triton", ignore_errors=True)
+
+    @property
+    def _command(self) -> str:
+        return re.sub(
+            r"^\s*\{python\}", lambda _: shlex.quote(self.spec.interpreter), self.spec.command or ""
+        )
+
+    def _job(self, label: str, shape: Point, cache: Path) -> Job:
+        values = {"python": self.spec.interpreter, **shape}
+
+        def filled(text: str) -> str:
+            """After the split into words, so a value is never read as anything but text."""
+            return _PLACEHOLDER.sub(lambda found: found[1] or str(values[found[2]]), text)
+
+        env = {**_ENVIRONMENT, _CACHE: SCRATCH if self.spec.ray else str(cache)}
+        env |= {name: filled(value) for name, value in self.spec.env.items()}
+        return Job(label=label, argv=tuple(map(filled, self.spec.words(self._command))), env=env)
+
+    def _judge(self, report: Report, cache: Path) -> Result | Failure | None:
+        folder = report.scratch if self.spec.ray else cache
+        if _CACHE in self.spec.env:
+            folder = self.spec.path(self.spec.env[_CACHE])
+        tunings = with_cached_timings(_one_per_key(report.all(Tuning)), folder)
+        _forget_tunings(cache)  # or a retry would find them, and print nothing
+        failed = [tuning for tuning in tunings if isinstance(tuning, NoWinner)]
+        if failed:  # Triton goes on to launch the failed config, so the script crashes too
+            shown = tunings if report.ok else failed
+            detail = f"every candidate of {failed[0].kernel} failed"
+            return Failure(detail, result=Result(tunings=tuple(shown)))
+        if not report.ok:
+            return None
+        return Result(tunings=tuple(tunings)) if tunings else Failure(_SILENCE)
+
+
+def _one_per_key(tunings: list[Tuning]) -> list[Tuning]:
+    """Each rank tunes for itself: keep one. Before 3.4 no key is printed, so they are numbered."""
+    seen: dict[tuple[str, str], Tuning] = {}
+    counts: Counter[tuple[str, str, str | None]] = Counter()
+    for tuning in tunings:
+        counts[own := (tuning.kernel, tuning.key, tuning.rank)] += 1
+        repeat = counts[own] > 1 and (not tuning.key or tuning.ms is not None)
+        key = f"{tuning.key} #{counts[own]}".strip() if repeat else tuning.key
+        seen.setdefault((tuning.kernel, key), replace(tuning, key=key))
+    return list(seen.values())
+
+
+def _forget_tunings(cache: Path) -> None:
+    for file in cache_files(cache):
+        file.unlink(missing_ok=True)

@@ -1,0 +1,145 @@
+"""The built-in kernels, or the user's own, in a worker that stays up from shape to shape."""
+
+import re
+
+import msgspec
+
+from mpconsole.core.autotune import gather
+from mpconsole.core.autotune.gather import Gather
+from mpconsole.core.autotune.grid import distinct, points_of, read_grids
+from mpconsole.core.autotune.plan import Origin, Plan, Result, Step
+from mpconsole.core.autotune.planning import grid_tasks
+from mpconsole.core.autotune.points import label, varying_names
+from mpconsole.core.autotune.protocol import (
+    WORKER,
+    Architecture,
+    Describe,
+    Description,
+    Measure,
+    Measurement,
+)
+from mpconsole.core.autotune.sources.source import Source
+from mpconsole.core.autotune.sources.steering import Steering
+from mpconsole.core.autotune.tally import Tally
+from mpconsole.core.devices.job import Job, module_command
+from mpconsole.core.errors import InputError, RunError, unknown
+from mpconsole.core.files.documents import convert, read_yaml
+from mpconsole.core.files.text import read_text
+from mpconsole.core.home import CONFIGS
+from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.context import Failure, Run
+from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.strategy import explore
+from mpconsole.core.streams.lines import last_lines
+
+_ARCHITECTURES = CONFIGS / "kernels" / "architectures.yaml"
+# The worker times a candidate out itself. This much more covers a restart and a compile, and
+# ends a worker that cannot.
+_OVERHEAD_SECONDS = 900.0
+_WATCHDOG = re.compile(r"Timeout \(\d+:\d\d:\d\d")
+
+
+class Warm(Source):
+    def draft(self) -> Plan:
+        self._architecture()
+        if self.spec.kernel is None:
+            return self._built_in(Origin())
+        read_text(self.spec.path(self._file_and_name()[0]))
+        return self._own(Description("", [{}], Origin()))
+
+    async def plan(self, run: Run) -> Plan:
+        request = Describe(self._reference(Gather(self.spec).kernels[0]))
+        description = await run.call(self._job("loading the kernel", request), Description)
+        if self.spec.kernel is not None:
+            return self._own(description)
+        plan = self._built_in(description.origin)
+        if (used := plan.tasks[0].shape["in_features"]) != self.spec.in_features:
+            run.warn(
+                f"no GPU: the interpreter tunes in_features={used}, not {self.spec.in_features}"
+            )
+        return plan
+
+    async def tune(self, run: Run, tally: Tally) -> None:
+        plan, architecture = tally.sheet.plan, self._architecture()
+        if not tally.unfinished():
+            return
+        steering = Steering(self.spec, run, tally)
+        fields = varying_names(list(plan.configs))
+        seconds = min(self.spec.timeout, self.spec.candidate_timeout)
+
+        async def measure(step: Step) -> Trial:
+            task, config = plan.tasks[step.task], plan.configs[step.config or 0]
+            request = Measure(
+                self._reference(task.kernel),
+                task.shape,
+                config,
+                seconds,
+                tuple(plan.configs[number] for number in steering.likely_next(step)),
+                not tally.sheet.by_task[step.task][0].baselines,
+                architecture,
+            )
+            name = f"{task.label} with {label({field: config.get(field) for field in fields})}"
+            job = self._job(name, request)
+            job = msgspec.structs.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
+            return await run.trial(job, step, lambda report: _judge(report, plan.origin, seconds))
+
+        await explore(run, steering, Step, measure)
+
+    def _built_in(self, origin: Origin) -> Plan:
+        interpreted = origin.timing == "interpreted"
+        built_in = Gather(self.spec, interpreted=interpreted)
+        table = self.spec.table or (None if interpreted else built_in.default_table)
+        return Plan(origin, tuple(built_in.tasks()), tuple(built_in.candidates()), table)
+
+    def _own(self, description: Description) -> Plan:
+        """Axes given with --candidates replace the kernel's own values of those fields."""
+        asked = points_of(read_grids(self.spec.candidates, "--candidates", self.spec.path))
+        own = description.candidates or ([{}] if self.spec.candidates else [])
+        if not own:
+            raise InputError(f"{description.name} lists no candidates: give them with --candidates")
+        configs = distinct([config | fields for fields in asked for config in own])
+        tasks = grid_tasks(self.spec, description.name)
+        return Plan(description.origin, tuple(tasks), tuple(configs), self.spec.table)
+
+    def _file_and_name(self) -> tuple[str, str]:
+        found = re.fullmatch(r"(.+\.py)(:\w+)?", self.spec.kernel or "")
+        if found is None:
+            raise InputError(f"--kernel takes FILE.py or FILE.py:NAME, not {self.spec.kernel!r}")
+        return str(self.spec.path(found[1])), found[2] or ""
+
+    def _reference(self, kernel: str) -> str:
+        return "".join(self._file_and_name()) if self.spec.kernel else f"{gather.MODULE}:{kernel}"
+
+    def _job(self, name: str, request: Describe | Measure) -> Job:
+        _, *arguments = module_command(WORKER)
+        return Job(
+            label=name,
+            argv=(self.spec.interpreter, *arguments),
+            request=request,
+            attachments=self._file_and_name()[:1] if self.spec.kernel else (),
+        )
+
+    def _architecture(self) -> Architecture | None:
+        if self.spec.arch is None:
+            return None
+        known = convert(read_yaml(_ARCHITECTURES), dict[str, Architecture], _ARCHITECTURES)
+        if (name := self.spec.arch.lower().replace("_", "")) not in known:
+            raise unknown("architecture", self.spec.arch, known)
+        return known[name]
+
+
+def _judge(report: Report, origin: Origin, seconds: float) -> Result | Failure | None:
+    if report.exit.bad_input:
+        raise InputError(report.exit.error)
+    if not report.ok:
+        hung = any(map(_WATCHDOG.search, last_lines(report.log, 500)))
+        return Failure(f"hung: stopped after {seconds:g} s", "timed_out") if hung else None
+    measurement = msgspec.convert(report.exit.reply, Measurement)
+    if measurement.origin.clashes_with(origin):
+        raise RunError(
+            f"this run's timings are {origin.label}, and the last was {measurement.origin.label}: "
+            "give --devices cards of one kind"
+        )
+    if measurement.failure:
+        return Failure(measurement.failure, result=Result(whole_shape=measurement.whole_shape))
+    return Result(ms=measurement.ms, baselines=measurement.baselines)

@@ -1,0 +1,1 @@
+"""Which config to time next. A strategy sees only the timings that it asked for."""

@@ -1,0 +1,1 @@
+"""Tuned tables in the formats that their consumers load, extended and never clobbered."""
