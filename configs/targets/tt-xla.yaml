@@ -2,6 +2,7 @@ about: Tenstorrent's PyTorch compiler; a config of weight dtypes
 export: tt-xla
 high: HiFi4+fp32:w=bfp8
 low: HiFi4+fp32:w=bfp4
+rest: HiFi4+fp32:w=bfp8 # a tied head, whose matmul the compiler casts although no key can reach it
 fixed_math: true
 # The device casts a matmul's [in, out] operand. With permute-matmul fusion on, use `input`.
 block_axis: output

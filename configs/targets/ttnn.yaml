@@ -3,6 +3,7 @@ extends: tt-xla
 export: ttnn
 high: HiFi2+fp32:w=bfp8
 low: LoFi:w=bfp4
+rest: HiFi2+fp32:w=bfp8
 fixed_math: false
 weights: [fp32, bf16, bfp8, bfp4]
 activations: [fp32, bf16, bfp8, bfp4]

@@ -80,6 +80,7 @@ class StatsLog:
 
     def _restart(self, inode: int) -> None:
         self.iteration: int | None = None
+        self.behind = False  # whether the last read stopped short of the end
         self._rows: dict[tuple[str, str], Row] = {}
         self._series: dict[str, Series | None] = {}
         self._inode, self._offset, self._tail = inode, 0, ""
@@ -99,6 +100,7 @@ class StatsLog:
                 data = file.read(limit)
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
+        self.behind = len(data) == limit
         if data:
             self._take(data)
         return replaced or bool(data)

@@ -21,6 +21,7 @@ class Plan:
     target: Target
     precisions: Mapping[str, Precision]  # by parameter name, for each of the inventory's weights
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    raised_head: Precision | None = None  # a tied head's, where it is above the target's rest
 
     @staticmethod
     def all_high(inventory: Inventory, target: Target) -> "Plan":
@@ -33,7 +34,9 @@ class Plan:
     def from_policy(inventory: Inventory, target: Target, policy: Policy) -> "Plan":
         """As the policy is written; `as_run` gives what a device makes of it."""
         precisions = {weight.name: policy.resolve(weight.module) for weight in inventory.weights}
-        return Plan(inventory, target, precisions, policy.warnings)
+        plan = Plan(inventory, target, precisions, policy.warnings)
+        head = inventory.tied_head
+        return plan.raising_head(policy.resolve(head.module)) if head else plan
 
     def setting(self, precisions: Mapping[str, Precision]) -> "Plan":
         return replace(self, precisions={**self.precisions, **precisions})
@@ -42,12 +45,19 @@ class Plan:
         """This plan with the named parameters at the target's low precision."""
         return self.setting(dict.fromkeys(names, self.target.low))
 
+    def raising_head(self, asked: Precision) -> "Plan":
+        """A tied head is never lowered, but where a target sets heads it can be kept higher."""
+        can_set = self.inventory.tied_head is not None and "head" in self.target.alone
+        higher = can_set and _rank(asked) > _rank(self.target.rest)
+        return replace(self, raised_head=asked if higher else None)
+
     def warning(self, *warnings: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, *warnings))
 
     def as_run(self) -> "Plan":
         """What the device runs: a group at its highest member, and unreachable weights at rest."""
-        changes, warnings = {}, []
+        changes: dict[str, Precision] = {}
+        warnings = []
         if split := self.split_groups():
             for group in split:
                 highest = max((self.precisions[name] for name in group.names), key=_rank)
@@ -91,8 +101,11 @@ class Plan:
 
     @property
     def labels(self) -> dict[str, str]:
-        """For the emulator."""
-        return {name: precision.label for name, precision in self.precisions.items()}
+        """Of every matmul that the emulator is to round."""
+        labels = {name: precision.label for name, precision in self.precisions.items()}
+        if head := self.inventory.tied_head:
+            labels[head.name] = (self.raised_head or self.target.rest).label
+        return labels
 
     @property
     def lowered(self) -> list[Weight]:

@@ -29,13 +29,12 @@ def search_start(target: Target, inventory: Inventory, policy: Policy | None = N
     """
     plan = Plan.all_high(inventory, target)
     start = _pinning(plan, policy) if policy else Start(plan, frozenset())
-    free = [name for group in start.free_groups for name in group.names]
-    # An all-bf16 start is no recipe for vllm, but what a search makes of it is.
-    reason = misfit(start.plan.lowering(free))
-    if reason := reason or (free[1:] and misfit(start.plan.lowering(start.free_groups[0].names))):
-        raise InputError(reason)
-    if not free:
+    if not (free := start.free_groups):
         raise InputError("the policy's rules pin every weight, so a search has nothing to lower")
+    # The least and the most that a search can lower show every format that its result may have.
+    for groups in (free[:1], free):
+        if reason := misfit(start.plan.lowering(name for group in groups for name in group.names)):
+            raise InputError(reason)
     return start
 
 
@@ -57,5 +56,7 @@ def _pinning(plan: Plan, policy: Policy) -> Start:
                 weights, activations = precision.dtypes
                 precision = target.high.replace(weights=weights, activations=activations)
             precisions[weight.name] = precision
+    if (head := plan.inventory.tied_head) and not target.fixed_math:
+        plan = plan.raising_head(policy.resolve(head.module))
     warnings = (*policy.warnings, *rule_warnings(policy, plan.inventory).values())
     return Start(plan.setting(precisions).warning(*warnings).as_run(), frozenset(pinned))

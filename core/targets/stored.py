@@ -18,6 +18,7 @@ class StoredPlan(msgspec.Struct, frozen=True):
         return StoredPlan(plan.inventory, plan.target, plan.labels)
 
     def plan(self) -> Plan:
-        parsed = {label: Precision.parse(label) for label in set(self.labels.values())}
-        precisions = {name: parsed[label] for name, label in self.labels.items()}
-        return Plan(self.inventory, self.target, precisions)
+        precisions = {name: Precision.parse(label) for name, label in self.labels.items()}
+        tied = self.inventory.tied_head
+        head = precisions.pop(tied.name, self.target.rest) if tied else self.target.rest
+        return Plan(self.inventory, self.target, precisions).raising_head(head)

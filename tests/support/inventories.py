@@ -20,11 +20,13 @@ def decoder(layers=4, mlp=DENSE, head=False, root="model", width=64):
             name = module if fused else f"{module}.weight"
             weights.append(Weight(name, module, shape, "out_in", layer, role, "experts" in part))
         others.append(Unlowerable(f"{root}.layers.{layer}.input_layernorm.weight", 64, 128, "norm"))
+    output = Weight("lm_head.weight", "lm_head", (10, width), role="head")
     if head:
-        weights.append(Weight("lm_head.weight", "lm_head", (10, width), role="head"))
+        weights.append(output)
     else:
         others.append(Unlowerable("lm_head.weight", 640, 0, "tied to the embedding"))
-    return Inventory("made/Tiny-Decoder", "0", "causal", layers, tuple(weights), tuple(others))
+    parts = layers, tuple(weights), tuple(others)
+    return Inventory("made/Tiny-Decoder", "0", "causal", *parts, tied_head=None if head else output)
 
 
 def every_third_group(inventory, target):

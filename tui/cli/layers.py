@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -24,7 +25,7 @@ from mpconsole.core.layers.plan import (
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 
 _REST = "rest"
-_LIST = {"is_flag": False, "flag_value": _REST, "metavar": "[LIST]"}
+_LIST: dict[str, Any] = {"is_flag": False, "flag_value": _REST, "metavar": "[LIST]"}
 
 
 @click.command()

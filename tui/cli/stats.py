@@ -5,7 +5,7 @@ import sys
 import click
 
 from mpconsole.core.files.text import user_path
-from mpconsole.core.layers.stats_log import Series, read_stats
+from mpconsole.core.layers.stats_log import Series, StatsLog, read_stats
 from mpconsole.tui.cli.output import json_option, print_json, print_table, say
 
 
@@ -16,9 +16,11 @@ from mpconsole.tui.cli.output import json_option, print_json, print_table, say
 def stats(log: str, plain: bool, as_json: bool) -> None:
     """Show an nvdlfw_inspect stats log, the worst underflow first. A terminal follows it live."""
     if not (plain or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
-        from mpconsole.tui.console.stats.screen import open_stats
+        from mpconsole.tui.console.launch import open_console
+        from mpconsole.tui.console.stats.screen import StatsScreen
 
-        open_stats(user_path(log))
+        StatsLog(user_path(log)).read_more()  # a bad path is refused here, with its exit code
+        open_console(over=lambda: StatsScreen(user_path(log)))
         return
     found = read_stats(user_path(log))
     if as_json:

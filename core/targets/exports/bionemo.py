@@ -13,6 +13,7 @@ from mpconsole.core.layers.inspecting import stats_config
 from mpconsole.core.layers.plan import LayerFormat, LayerPlan
 from mpconsole.core.models.inventory import Inventory
 from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.policies.precision import Precision
 from mpconsole.core.targets.exports.options import ExportOptions
 from mpconsole.core.targets.plan import Plan
 from mpconsole.core.targets.target import Target
@@ -46,7 +47,7 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     layers, recipe = hydra.parse_config(document, path, inventory.layers)
     by_recipe = {name: dtype for dtype, name in _recipes(target).items()}
     dtypes = {"fp8": by_recipe.get(recipe, "fp8_tensor"), "fp4": "nvfp4", None: "bf16"}
-    precisions = {}
+    precisions: dict[str, Precision] = {}
     for group in target.groups(inventory):
         dtype = dtypes[layers.layer_precision[group.layer or 0]]
         precision = target.high.replace(weights=dtype, activations=dtype)

@@ -25,6 +25,8 @@ def as_policy(plan: Plan, globs: bool = True) -> Policy:
     for weight in inventory.weights:
         if (precision := plan.precisions[weight.name]) != default:
             modules.setdefault(precision, []).append(weight.module)
+    if inventory.tied_head and plan.raised_head and plan.raised_head != default:
+        modules.setdefault(plan.raised_head, []).append(inventory.tied_head.module)
     universe = [weight.module for weight in inventory.weights]
     universe += [other.name.removesuffix(".weight") for other in inventory.unlowerable]
     rules = [

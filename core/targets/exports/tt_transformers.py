@@ -51,7 +51,8 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     for layer in decoders.keys() - range(inventory.layers):
         last = inventory.layers - 1
         raise InputError(f"{path}: {inventory.name} has decoders 0 to {last}, not {layer}")
-    precisions, missing = {}, []
+    precisions: dict[str, Precision] = {}
+    missing = []
     for group in target.groups(inventory):
         decoder = decoders.get(group.layer or 0, _Decoder())
         dtype = decoder.precision_cfg.get(group.label)

@@ -41,7 +41,8 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
         for glob in config.overrides
         if not any(map(matcher(glob), parameters))
     ]
-    return Plan(inventory, target, precisions, (*config.warnings, *warnings))
+    plan = Plan(inventory, target, precisions, (*config.warnings, *warnings))
+    return plan.raising_head(tt_xla.precision_of(config.default))
 
 
 def _parameters(inventory: Inventory) -> list[str]:

@@ -11,6 +11,7 @@ from mpconsole.core.files.documents import convert, to_yaml
 from mpconsole.core.files.exports import ExportFile
 from mpconsole.core.models.inventory import Inventory, Weight
 from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.policies.precision import Precision
 from mpconsole.core.targets.exports.options import ExportOptions
 from mpconsole.core.targets.plan import Plan
 from mpconsole.core.targets.target import Target
@@ -71,7 +72,7 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     settings = convert(target.settings, _Settings, target.name)
     modifier = convert(document, _Recipe, path).quant_stage.quant_modifiers.modifier
     known = {_target(weight) for weight in inventory.weights}
-    chosen = {}
+    chosen: dict[str, Precision] = {}
     for name, scheme in modifier.config_groups.items():
         place = f"{path}, {name}"
         if stray := [module for module in scheme.targets if module not in known]:

@@ -2,10 +2,12 @@ import pytest
 
 from mpconsole.core.policies import InputError, Policy, load_policy
 from mpconsole.core.policies.library import user_folder
+from mpconsole.core.targets.exports.policy import as_policy
 from mpconsole.core.targets.importing import plan_from_policy, target_for
 from mpconsole.core.targets.plan import Plan
 from mpconsole.core.targets.review import rule_warnings
 from mpconsole.core.targets.starting import search_start
+from mpconsole.core.targets.stored import StoredPlan
 from mpconsole.core.targets.target import load_target, target_names
 from support.inventories import DENSE, FUSED, NUMBERED, decoder
 
@@ -101,6 +103,23 @@ def test_idle_rules_are_explained(glob, message):
     warnings = rule_warnings(Policy(f"*.mlp.*=fast;{glob}=accurate"), decoder())
     assert list(warnings) == [1]
     assert message in warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "rules", "dtype"),
+    [
+        ("tt-xla", "*=LoFi:w=bfp4", "bfloat8_b"),
+        ("tt-xla", "*=accurate", "bfloat16"),
+        ("ttnn", "lm_head=accurate;*=fast", "bfloat16"),
+        ("tt-transformers", "*=accurate", "bfloat8_b"),
+        ("vllm", "*=accurate:w=nvfp4", "bfloat16"),
+    ],
+)
+def test_a_tied_head_is_measured_but_never_lowered(target, rules, dtype):
+    plan = plan_from_policy(load_policy(rules), decoder(1), load_target(target))
+    assert f":w={dtype}:" in plan.labels["lm_head.weight"]
+    assert StoredPlan.of(plan).plan() == plan
+    assert plan_from_policy(as_policy(plan), plan.inventory, plan.target) == plan
 
 
 def test_a_users_target_extends_a_shipped_one():

@@ -1,0 +1,80 @@
+"""The policy being edited: where it came from, and the way back from each change."""
+
+from pathlib import Path
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.text import user_path
+from mpconsole.core.policies.files import load_policy
+from mpconsole.core.policies.library import user_folder
+from mpconsole.core.policies.policy import Policy, Rule
+from mpconsole.core.policies.precision import Precision
+
+
+class Draft:
+    """The methods that take a position give a new policy; `change` makes it the current one."""
+
+    def __init__(self, source: str, default: Precision) -> None:
+        self.source = source
+        self.policy = self._stored = load_policy(source, default)
+        self.history: list[Policy] = []
+
+    @property
+    def edited(self) -> bool:
+        return self.policy != self._stored
+
+    @property
+    def name(self) -> str:
+        return source_name(self.source) + " (edited)" * self.edited
+
+    @property
+    def text(self) -> str:
+        """What a search form holds: the source while that is still true, or else the rules."""
+        return self.policy.text if self.edited else self.source
+
+    def change(self, policy: Policy) -> None:
+        if policy != self.policy:
+            self.history.append(self.policy)
+            self.policy = policy
+
+    def undo(self) -> None:
+        self.policy = self.history.pop()
+
+    def stored_as(self, source: str) -> None:
+        self.source, self._stored = source, self.policy
+
+    def text_at(self, position: int) -> str:
+        rules = self.policy.rules
+        return rules[position].text if position < len(rules) else self.policy.default.short
+
+    def inserting(self, position: int, text: str) -> Policy:
+        return self._splicing(position, position, Rule.parse(text))
+
+    def rewriting(self, position: int, text: str) -> Policy:
+        if position < len(self.policy.rules):
+            return self._splicing(position, position + 1, Rule.parse(text))
+        return Policy(self.policy.rules, Precision.parse(text), about=self.policy.about)
+
+    def deleting(self, position: int) -> Policy:
+        return self._splicing(position, position + 1)
+
+    def swapping(self, position: int) -> Policy:
+        """With the rule at `position` and the next one exchanged."""
+        rules = self.policy.rules
+        return self._splicing(position, position + 2, rules[position + 1], rules[position])
+
+    def _splicing(self, start: int, end: int, *new: Rule) -> Policy:
+        rules = self.policy.rules
+        spliced = (*rules[:start], *new, *rules[end:])
+        return Policy(spliced, self.policy.default, about=self.policy.about)
+
+
+def source_name(source: str) -> str:
+    is_text = not source or bool(set(source) & set("=*;"))
+    return "unsaved" if is_text else Path(source).name
+
+
+def destination(typed: str) -> Path:
+    """A bare name goes to the user's own policies."""
+    if not typed:
+        raise InputError("give a name, or a path that ends in .yaml, .json, .txt or .env")
+    return user_path(typed) if set(typed) & set("./") else user_folder("policies") / f"{typed}.yaml"

@@ -1,0 +1,1 @@
+"""The view of an nvdlfw_inspect statistics log."""

@@ -1,0 +1,57 @@
+"""The columns of the stats table: each statistic's latest value, after its trend."""
+
+import math
+
+from mpconsole.core.layers.stats_log import Row, Series, StatsLog
+from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.columns import Column
+
+_BARS = "▁▂▃▄▅▆▇█"
+_NOT_FINITE = "!"
+
+
+class _Reading(float):
+    """Sorts as the latest value, and carries the series to draw."""
+
+    series: Series
+
+
+def sparkline(series: Series, width: int) -> str:
+    """The series from its start, each bar the highest of its stretch, on a scale of its own."""
+    values = [value for _, value in series.points]
+    bars, span = min(width, len(values)), series.high - series.low
+    line = ""
+    for bar in range(bars):
+        stretch = values[bar * len(values) // bars : (bar + 1) * len(values) // bars]
+        if not all(map(math.isfinite, stretch)):
+            line += _NOT_FINITE
+        else:
+            height = (max(stretch) - series.low) / span if 0 < span < math.inf else 0
+            line += _BARS[round(height * (len(_BARS) - 1))]
+    return line.rjust(width)
+
+
+def stats_columns(log: StatsLog, trend_width: int) -> list[Column[Row]]:
+    prefix = log.shared_prefix()
+    return [
+        Column("layer", lambda row: row.layer.removeprefix(prefix), flexible=True),
+        Column("tensor", lambda row: row.tensor),
+        *(_statistic(name, trend_width) for name in log.statistics()),
+    ]
+
+
+def _statistic(name: str, trend_width: int) -> Column[Row]:
+    def reading(row: Row) -> _Reading | None:
+        if name not in row.series:
+            return None
+        value = _Reading(row.series[name].latest)
+        value.series = row.series[name]
+        return value
+
+    def style(row: Row) -> str:
+        return look.BAD if name in row.series and row.series[name].not_finite else ""
+
+    def text(value: _Reading) -> str:
+        return f"{value:.4g} {sparkline(value.series, trend_width)}"
+
+    return Column(name, reading, text, style, right=True)
