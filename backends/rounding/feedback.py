@@ -1,10 +1,10 @@
 """Rounding with error feedback along both axes of a matrix.
 
-For the error E = W - Q, the loss is trace(E' A E B). Factor A = La Da La' and B = Lb Db Lb', with
-La and Lb unit lower triangular, and it becomes a weighted sum of the squares of Z = La' E Lb. An
-entry of Z is that entry of E plus feedback from the entries below it and to its right. So we start
-at the last corner, and round W + feedback: then Z is no larger than the error of plain rounding,
-while Da and Db are far smaller than A and B. With B diagonal, this is GPTQ.
+For the error E = W - Q, the loss is trace(E' A E B). Factor A = U Da U' and B = L Db L', with U
+unit upper and L unit lower triangular, and it becomes a weighted sum of the squares of Z = U' E L.
+An entry of Z is that entry of E plus feedback from the entries above it and to its right. So we
+start at the top right, and round W + feedback: then Z is the size of a plain rounding's error,
+while Da and Db are smaller than the diagonals of A and B. With B diagonal, this is GPTQ.
 """
 
 import torch
@@ -17,6 +17,7 @@ from mpconsole.backends.formats.blocks import SharedExponent
 _SCALE_FACTORS = (1.0, 0.5)
 
 
+@torch.inference_mode()
 def round_with_feedback(
     matrix: Tensor, across: Tensor, along: Tensor, grid: SharedExponent
 ) -> Tensor:
@@ -28,8 +29,8 @@ def round_with_feedback(
     if spare := -width % grid.size:  # as a device does, with zeros; no feedback reaches them
         matrix = pad(matrix, (0, spare))
         along = torch.block_diag(along, torch.eye(spare).to(along) * along.diagonal().min())
-    # What matters most goes last, so it is rounded first, with all the rest still free to make up.
-    rows = across.diagonal().argsort(stable=True)
+    # What matters most is rounded first, while all the rest is still free to make up for it.
+    rows = across.diagonal().argsort(stable=True, descending=True)
     blocks = along.diagonal().view(-1, grid.size).sum(1).argsort(stable=True)
     columns = (blocks[:, None] * grid.size + torch.arange(grid.size).to(blocks)).flatten()
     rounded = _sweep(
@@ -40,37 +41,39 @@ def round_with_feedback(
 
 
 def _sweep(matrix: Tensor, across: Tensor, along: Tensor, grid: SharedExponent) -> Tensor:
-    """Blocks on one antidiagonal do not feed each other, so each step rounds a whole one."""
+    """Blocks on one diagonal do not feed each other, so each step rounds a whole diagonal."""
     size, rows, blocks = grid.size, len(matrix), matrix.shape[1] // grid.size
-    across_factor, _ = _unit_factor(across, 1)
-    along_factor, block_roots = _unit_factor(along, size)
-    weights = matrix.view(rows, blocks, 1, size)
+    across_factor = _unit_factor(across.flip(0, 1), 1)[0].flip(0, 1).mT  # U', as [rows, 1, rows]
+    along_factor, roots = _unit_factor(along, size)  # L, as [blocks, columns, size]
+    weights = matrix.view(rows, blocks, size)
+    errors = matrix.new_zeros(blocks, rows, size)  # E
+    filtered = matrix.new_zeros(rows, 1, blocks * size)  # U' E
     rounded = torch.empty_like(weights)
-    errors = matrix.new_zeros(blocks, rows, size)  # E, with each column of blocks together
-    filtered = torch.zeros_like(weights)  # La' E
-    indices = torch.arange(blocks, device=matrix.device)
     factors = matrix.new_tensor(_SCALE_FACTORS)[:, None]
-    for diagonal in reversed(range(rows + blocks - 1)):
-        first, stop = max(0, diagonal - rows + 1), min(blocks, diagonal + 1)
-        block, top, left = indices[first:stop], diagonal - stop + 1, first * size
-        row = diagonal - block
-        from_below = across_factor.mT[row, :, top:] @ errors[first:stop, top:]
-        from_right = filtered.view(rows, 1, -1)[row, :, left:] @ along_factor[first:stop, left:]
-        original = weights[row, block]
-        chosen = _nearest(
-            original + from_below + from_right, block_roots[first:stop], grid, factors
-        )
+    for offset in range(blocks - 1, -rows, -1):
+        original = _diagonal(weights, offset)
+        top, left = max(0, -offset), max(0, offset)
+        row, block = slice(top, top + len(original)), slice(left, left + len(original))
+        above, right = slice(row.stop), slice(left * size, None)
+        from_above = across_factor[row, :, above].bmm(errors[block, above])
+        from_right = filtered[row, :, right].bmm(along_factor[block, right])
+        chosen = _nearest(original + from_above + from_right, roots[block], grid, factors)
         error = original - chosen
-        rounded[row, block] = chosen
-        errors[block, row] = error[:, 0]
-        filtered[row, block] = error + from_below
+        _diagonal(rounded, offset).copy_(chosen)
+        _diagonal(errors, -offset).copy_(error)
+        _diagonal(filtered.view_as(weights), offset).copy_(error + from_above)
     return rounded.view_as(matrix)
+
+
+def _diagonal(blocks: Tensor, offset: int) -> Tensor:
+    """A view as [length, 1, size] of one diagonal of a matrix of blocks."""
+    return blocks.diagonal(offset).T[:, None]
 
 
 def _nearest(wanted: Tensor, roots: Tensor, grid: SharedExponent, factors: Tensor) -> Tensor:
     """Each of the [blocks, 1, size] on the grid, at the scale that adds least to the loss."""
     candidates = grid.nearest(wanted, grid.scale(wanted) * factors)
-    losses = ((wanted - candidates) @ roots).square_().sum(-1, keepdim=True)
+    losses = (wanted - candidates).bmm(roots).square_().sum(-1, keepdim=True)
     return candidates.take_along_dim(losses.argmin(1, keepdim=True), 1)
 
 

@@ -1,0 +1,84 @@
+"""What the two comparisons with the old method share: a work folder, and timed commands."""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+MPCONSOLE = str(Path(sys.executable).with_name("mpconsole"))
+PR_SET_CHILD_SUBREAPER = 36
+SAMPLE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Finished:
+    document: dict
+    seconds: float
+    peak_bytes: int
+
+
+def parser(description):
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    made.add_argument(
+        "--work", type=Path, required=True, help="keeps the old method's scores and our cache"
+    )
+    return made
+
+
+def work_folder(options):
+    folder = options.work.absolute() / Path(options.model).name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def timed(command, **options):
+    """Run to the end. Memory is the sum of resident sets over all that the command starts."""
+    # A run's process detaches itself; this keeps it among our descendants.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(command, stdout=output, stderr=errors, **options)
+        while process.returncode is None:
+            peak = max(peak, _resident_bytes())
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SAMPLE_SECONDS)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{errors.read().decode()[-2000:]}")
+        return Finished(json.loads(output.read() or "{}"), seconds, peak)
+
+
+def mpconsole(home, *arguments):
+    """A timed command with its own home, which is also its working folder."""
+    home.mkdir(parents=True, exist_ok=True)
+    command = [MPCONSOLE, *map(str, arguments), "--json"]
+    return timed(command, cwd=home, env=os.environ | {"MPCONSOLE_HOME": str(home)})
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_heading(*cells):
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def _resident_bytes():
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total

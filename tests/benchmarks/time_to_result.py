@@ -1,0 +1,55 @@
+"""Time to a first result and to a second threshold: the old method against `mpconsole search`.
+
+Both start from a downloaded model and nothing else, read the default text, and keep 0.9 of the
+baseline's TOP1 p5. Trials are emulated. Run it on a quiet machine, and before rounding_quality.py,
+which then reuses the old method's scores.
+"""
+
+import shutil
+
+import old_method
+import plain_model
+import side_by_side
+from side_by_side import Finished, mpconsole, print_heading, print_row, timed
+
+
+def main():
+    parser = side_by_side.parser(__doc__)
+    parser.add_argument("--second", type=float, default=0.85, help="the rerun's --relative")
+    options = parser.parse_args()
+    model, work = options.model, side_by_side.work_folder(options)
+    home = work / "cold-home"
+    shutil.rmtree(home, ignore_errors=True)
+    holdout = plain_model.splits(model).holdout.tokens
+    reference = list(plain_model.log_probabilities(plain_model.load(model), holdout))
+
+    def report(label, run):
+        network, share, _ = plain_model.load_on_device(model, run.document["config"])
+        kl = plain_model.window_kl(reference, network, holdout).mean()
+        cost = (f"{run.seconds:.1f}", run.document["trials"], f"{run.peak_bytes / 2**30:.2f}")
+        print_row(label, *cost, f"{share:.1%}", f"{kl:.4f}")
+        return share
+
+    print(f"{model}\n")
+    print_heading("method", "seconds", "trials", "peak GiB", "lowered", "hold-out KL")
+    first = mpconsole(home, "search", "--model", model)
+    report("mpconsole, first result", first)
+    second = mpconsole(home, "search", "--model", model, "--relative", options.second)
+    report(f"mpconsole, again at {options.second}", second)
+
+    scoring = timed(old_method.command("score", model, work / "old"))
+    search = timed(old_method.command("search", model, work / "old"))
+    peak = max(scoring.peak_bytes, search.peak_bytes)
+    old = Finished(search.document, scoring.seconds + search.seconds, peak)
+    share = report(f"old, first result ({scoring.seconds:.0f} s of it scoring)", old)
+    if share:  # the two stop at different shares, and KL grows with the share
+        same = mpconsole(home, "search", "--model", model, "--share", share)
+        report("mpconsole, at the old method's share", same)
+    print(
+        f"\nThe first result comes {old.seconds / first.seconds:.1f} times sooner, "
+        f"and the second takes {second.seconds / first.seconds:.2f} of the first's time."
+    )
+
+
+if __name__ == "__main__":
+    main()
