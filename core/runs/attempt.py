@@ -33,6 +33,7 @@ class Watch:
     # and a resume takes the result from the log if the runner died before it could.
     settled_by: tuple[type[Event], ...] = ()
     linger: float = 30.0
+    moves_bar: bool = True  # whether the job's own progress lines move the run's bar
 
 
 @dataclass

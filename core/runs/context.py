@@ -159,7 +159,7 @@ class Run:
         )
 
         def on_event(event: Event) -> None:
-            if isinstance(event, Progress):
+            if watch.moves_bar and isinstance(event, Progress):
                 self.progress(event.label, event.done, event.total)
             watch.on_event(event)
 

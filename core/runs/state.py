@@ -56,11 +56,11 @@ class RunState:
     abandoned: list[Launched] = field(default_factory=list)  # in flight when a runner stopped
     failures: dict[int, str] = field(default_factory=dict)  # of jobs, retried ones too
     children: list[ProcessId] = field(default_factory=list)
-    stage: Stage | None = None
+    stage: Stage | None = None  # the one that moved last
+    stages: dict[str, Stage] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     revision: int = 0  # grows with each change
     _facts: dict[str, msgspec.Raw] = field(default_factory=dict)
-    _stages: dict[str, Stage] = field(default_factory=dict)
     _earlier_seconds: float = 0.0
     _started: float = 0.0
 
@@ -169,7 +169,7 @@ class RunState:
             self._earlier_seconds += self.updated - self._started
         self._started, self.owner, self.toolchain = record.at, record.runner, record.toolchain
         self.status, self.reason, self.bad_input = "running", "", False
-        self.children, self.failures, self._stages = [], {}, {}
+        self.children, self.failures, self.stages = [], {}, {}
         self._abandon_jobs()
 
     def _abandon_jobs(self) -> None:
@@ -183,7 +183,7 @@ class RunState:
             self.failures[job] = failure
 
     def _advance(self, record: records.Advanced) -> None:
-        stage = self._stages.get(record.label)
+        stage = self.stages.get(record.label)
         if stage is None or record.done < stage.done:
             stage = Stage(
                 record.label, record.done, record.total, record.at, record.done, record.at
@@ -191,4 +191,4 @@ class RunState:
         elif record.done > stage.done:
             stage.done, stage.updated = record.done, record.at
         stage.total = record.total
-        self.stage = self._stages[record.label] = stage
+        self.stage = self.stages[record.label] = stage

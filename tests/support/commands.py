@@ -9,10 +9,14 @@ from pathlib import Path
 MPCONSOLE = str(Path(sys.executable).with_name("mpconsole"))
 
 
-def mpconsole(*arguments, code=0, **options):
-    """The finished process, whose exit code must be `code`."""
+def mpconsole(*arguments, code=0, inside=(), **options):
+    """The finished process, whose exit code must be `code`. `inside` is put before the command."""
     done = subprocess.run(
-        [MPCONSOLE, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
+        [*inside, MPCONSOLE, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=900,
+        **options,
     )
     assert done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done

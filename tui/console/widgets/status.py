@@ -10,7 +10,7 @@ from mpconsole.core.units import clock
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.scrolling import TextPane
 
-_BAR_CELLS = 12
+_BAR_CELLS = 24
 _LAST_LINES = 6
 _RESUMABLE = "{run.resume} resumes it, repeating no finished trial"
 
@@ -37,7 +37,7 @@ class StatusPane(TextPane):
         if state.reason:
             line.append(f" · {printable(state.reason)}", style)
         elif state.stage and state.stage.done < state.stage.total:
-            line.append_text(_progress(state.stage))
+            line.append_text(_progress(state, state.stage, self.size.width - len(line)))
         elif job := next(iter(state.running.values()), None):
             line.append(f" · {printable(job.label)}")
         elif state.status in ("cancelled", "interrupted"):
@@ -45,17 +45,17 @@ class StatusPane(TextPane):
         self.show([line, *self._details])
 
 
-def _progress(stage: Stage) -> Text:
-    share = stage.done / stage.total
-    filled = round(share * _BAR_CELLS)
-    left = stage.seconds_left()
-    return Text.assemble(
-        f" · {printable(stage.label)} ",
-        ("━" * filled, look.ACCENT),
-        ("─" * (_BAR_CELLS - filled), look.MUTED),
-        f" {share:.0%}",
-        f" · about {clock(left)} left" if left else "",
-    )
+def _progress(state: RunState, stage: Stage, room: int) -> Text:
+    """The bar is the latest stage's. The time is the longest, such as that of all trials."""
+    going = (stage for stage in state.stages.values() if stage.done < stage.total)
+    share, left = stage.done / stage.total, max(stage.seconds_left() or 0 for stage in going)
+    label = f" · {printable(stage.label)} "
+    figures = f"{share:.0%}" + (f" · ~{clock(left)} left" if left else "")
+    spare = room - len(label) - len(f" 100% · ~{clock(left)} left")
+    cells = min(spare, _BAR_CELLS) if spare > 3 else 0
+    filled = round(share * cells)
+    bar = [("━" * filled, look.ACCENT), ("─" * (cells - filled), look.MUTED)]
+    return Text.assemble(label, *bar, " " * bool(cells), figures)
 
 
 def _details(state: RunState) -> list[Text]:
