@@ -1,0 +1,112 @@
+"""torch.distributed operations. Rank r's input is drawn from seed r, so any rank can check any."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mpconsole.backends.bench.tensors import (
+    NARROW_LIMITS,
+    as_bytes,
+    decode,
+    encode,
+    random_tensor,
+    sample,
+    saturate,
+    spread,
+)
+from mpconsole.backends.bench.workload import Pairs, Place, Workload
+from mpconsole.backends.bench.world import subgroup
+from mpconsole.core.bench.families.collectives import Collective, SendRecv
+
+# Newer PyTorch renames these two, and warns about the old names.
+gather_into: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_scatter_into: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def transport(place: Place) -> str:
+    return "NCCL" if place.device.type == "cuda" else "Gloo"
+
+
+def build_collective(problem: Collective, place: Place) -> Workload:
+    operation, dtype = problem.operation, problem.dtype
+    members = next(ranks for ranks in problem.groups() if place.rank in ranks)
+    group = subgroup(problem.groups())
+    size, me = len(members), members.index(place.rank)
+    sums = operation in ("all_reduce", "reduce_scatter")
+    widened = sums and dtype in NARROW_LIMITS
+
+    def drawn(rank: int) -> torch.Tensor:
+        return random_tensor(problem.shape, dtype, place.device, seed=rank).flatten()
+
+    source = drawn(place.rank)
+    sent = decode(source, torch.bfloat16) if widened else as_bytes(source)
+    lengths = {"all_gather": len(sent) * size, "reduce_scatter": len(sent) // size}
+    received = sent.new_empty(lengths.get(operation, len(sent)))
+
+    def run() -> torch.Tensor:
+        if operation == "all_gather":
+            gather_into(received, sent, group=group)
+        elif operation == "all_reduce":
+            dist.all_reduce(received, group=group)
+        elif operation == "reduce_scatter":
+            _scatter_into(received, sent, group=group)
+        elif operation == "all_to_all":
+            dist.all_to_all_single(received, sent, group=group)
+        else:
+            _exchange(sent, members[(me + 1) % size], received, members[me - 1])
+        return received
+
+    def compare(result: torch.Tensor) -> Pairs:
+        splits = operation in ("reduce_scatter", "all_to_all")
+        length = len(source) // size if splits else len(source)
+        positions = spread(length)
+        senders = [members[me - 1]] if operation == "permute" else members
+        parts = [sample(drawn(r).view(-1, length)[me if splits else 0], positions) for r in senders]
+        expected = torch.stack(parts)
+        if sums:
+            expected = saturate(expected.sum(0, keepdim=True), dtype)
+        codes = encode(result, dtype) if widened else result.view(source.dtype)
+        return [(sample(codes.view(-1, length), positions, axis=1), expected)]
+
+    name = f"{transport(place)} {'isend + irecv' if operation == 'permute' else operation}"
+    return Workload(
+        f"{name} in bfloat16" if widened else name,
+        run,
+        compare,
+        precision=dtype if sums else "int32",  # moving bytes changes none
+        emulated=widened,
+        prepare=lambda: received.copy_(sent) if operation == "all_reduce" else None,
+    )
+
+
+def _exchange(sent: torch.Tensor, target: int, received: torch.Tensor, source: int) -> None:
+    messages = [dist.P2POp(dist.isend, sent, target), dist.P2POp(dist.irecv, received, source)]
+    for request in dist.batch_isend_irecv(messages):
+        request.wait()
+
+
+def build_send_recv(problem: SendRecv, place: Place) -> Workload:
+    def drawn(rank: int) -> torch.Tensor:
+        return random_tensor((problem.num_elements,), problem.dtype, place.device, seed=rank)
+
+    positions: list[int] = []
+    expected = message = torch.empty(0)
+    if place.rank in (problem.source_id, problem.target_id):
+        message = drawn(problem.source_id)
+        positions = spread(len(message))
+        expected = sample(message, positions)
+    wire = as_bytes(message)
+    if place.rank == problem.target_id:
+        wire.zero_()
+
+    def run() -> None:
+        if place.rank == problem.source_id:
+            dist.send(wire, problem.target_id)
+        elif place.rank == problem.target_id:
+            dist.recv(wire, problem.source_id)
+
+    def compare(_: None) -> Pairs:
+        return [(sample(message, positions), expected)] if positions else []
+
+    return Workload(f"{transport(place)} send + recv", run, compare, precision="int32")

@@ -1,0 +1,111 @@
+"""Two runs, case by case. Cases are matched by benchmark and parameters, not by position."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mpconsole.core.bench.parameters import REPEATS
+from mpconsole.core.bench.results import CaseResult, case_results, figure, has_failed
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs.state import RunState
+
+DEFAULT_TOLERANCE = 5.0  # percent
+
+Verdict = Literal["slower", "faster", "same", "broke", "fixed", "unmatched"]
+
+
+@dataclass(frozen=True)
+class Change:
+    HEADER = ("verdict", "change", "before ms", "after ms", "case")
+
+    before: CaseResult | None
+    after: CaseResult | None
+    label: str
+    verdict: Verdict
+    percent: float | None = None  # how much longer it takes now
+
+    @property
+    def regressed(self) -> bool:
+        return self.verdict in ("slower", "broke")
+
+    def cells(self) -> tuple[str, ...]:
+        percent = "" if self.percent is None else f"{self.percent:+.1f} %"
+        verdict = self.verdict.upper() if self.regressed else self.verdict
+        emulated = any(side and side.headline.emulated for side in (self.before, self.after))
+        label = self.label + " (emulated)" * emulated
+        return verdict, percent, _time(self.before), _time(self.after), label
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "case": self.label,
+            "verdict": self.verdict,
+            "regressed": self.regressed,
+            "change_percent": self.percent,
+            "before": self.before and self.before.row(),
+            "after": self.after and self.after.row(),
+        }
+
+
+def compare(
+    before: RunState, after: RunState, tolerance: float = DEFAULT_TOLERANCE
+) -> list[Change]:
+    """Regressions first, the worst at the top."""
+    old, new = _keyed(before), _keyed(after)
+    if not old.keys() & new.keys():
+        raise InputError(f"runs {before.id} and {after.id} have no case in common")
+    changes = [
+        _change(old.get(key), new.get(key), either.trial.label, tolerance)
+        for key, either in (old | new).items()
+    ]
+    order = ("broke", "slower", "fixed", "faster", "same", "unmatched")
+    return sorted(changes, key=lambda c: (order.index(c.verdict), -abs(c.percent or 0)))
+
+
+def verdict_counts(changes: list[Change]) -> str:
+    counts = Counter(change.verdict for change in changes)
+    return ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+
+
+def _keyed(state: RunState) -> dict[tuple[str, int], CaseResult]:
+    """A case that a sweep repeats is matched with the same repeat."""
+    if state.kind != "bench":
+        raise InputError(f"run {state.id} is a {state.kind} run, not a benchmark sweep")
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for result in case_results(state):
+        settings = sorted(
+            (k, str(v)) for k, v in result.case.parameters.items() if k not in REPEATS
+        )
+        key = f"{result.case.entry.name} {settings}"
+        seen[key] += 1
+        keyed[key, seen[key]] = result
+    return keyed
+
+
+def _change(
+    before: CaseResult | None, after: CaseResult | None, label: str, tolerance: float
+) -> Change:
+    if before is None or after is None:
+        return Change(before, after, label, "unmatched")
+    if before.trial.measured and has_failed(after.trial):
+        return Change(before, after, label, "broke")
+    if has_failed(before.trial) and after.trial.measured:
+        return Change(before, after, label, "fixed")
+    old, new = _cost(before), _cost(after)
+    if not (old and new):
+        return Change(before, after, label, "unmatched")
+    percent = (new / old - 1) * 100
+    moved: Verdict = "slower" if percent > 0 else "faster"
+    return Change(before, after, label, moved if abs(percent) > tolerance else "same", percent)
+
+
+def _cost(result: CaseResult) -> float | None:
+    """The median time or, for a user's benchmark that gives only a rate, its inverse."""
+    headline = result.headline
+    return headline.ms or (1 / headline.rate if headline.rate else None)
+
+
+def _time(result: CaseResult | None) -> str:
+    if result is None:
+        return "-"
+    return figure(result.headline.ms) if result.trial.measured else result.status

@@ -1,0 +1,143 @@
+"""A case as a job, and the job's reply as a result."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.bench.catalog import Builtin
+from mpconsole.core.bench.definitions import definitions, dtype_names
+from mpconsole.core.bench.destinations import Destinations
+from mpconsole.core.bench.metrics import Measurement, builtin_measurement, reported_measurement
+from mpconsole.core.bench.protocol import (
+    BUILTIN_WORKER,
+    BuiltinRequest,
+    Raised,
+    Reply,
+    Reported,
+    Skipped,
+    Timed,
+)
+from mpconsole.core.bench.results import SKIPPED, parameters_text
+from mpconsole.core.bench.sources import sweep_path
+from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.bench.sweep import Case
+from mpconsole.core.devices.job import SCRATCH, Job, module_command
+from mpconsole.core.home import CONFIGS
+from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.context import Failure
+
+_FUNCTION_WORKER = CONFIGS.parent / "backends" / "bench" / "user_function.py"
+
+
+@dataclass(frozen=True)
+class CaseJob:
+    spec: BenchSpec
+    case: Case
+    to: Destinations
+    slots: int  # the most that one host can give
+
+    @property
+    def label(self) -> str:
+        return f"{self.case.entry.name} {parameters_text(self.case.parameters)}".strip()
+
+    def job(self) -> Job:
+        """Raises Unfit for a case that no host could take."""
+        builtin = self.case.entry.builtin
+        return self._builtin_job(builtin) if builtin else self._function_job()
+
+    def judge(self, report: Report) -> Measurement | Failure | None:
+        if not report.ok:
+            return None
+        self._collect(report.scratch)
+        reply: Reply = msgspec.convert(report.exit.reply, Reply)
+        builtin, parameters = self.case.entry.builtin, self.case.parameters
+        match reply:
+            case Skipped():
+                return Failure(f"skipped: {reply.reason}", result=SKIPPED)
+            case Raised():
+                return Failure(reply.reason, "crashed")
+            case Reported():
+                return reported_measurement(parameters, self._with_final_paths(reply))
+            case Timed() if builtin:
+                work = builtin.problem(parameters, reply.ranks).work()
+                shown = builtin.with_defaults(parameters)
+                return builtin_measurement(shown, builtin.columns, work, reply)
+        return None
+
+    def _builtin_job(self, builtin: Builtin) -> Job:
+        if builtin.definition.all_devices:
+            ranks = self.spec.ranks or self.slots
+        else:
+            ranks = builtin.problem(self.case.parameters, devices=1).work().ranks
+        slots = min(ranks, self.slots)  # a slot can be a whole host, or a CPU with many ranks
+        request = BuiltinRequest(
+            name=self.case.entry.name.lower(),
+            parameters=self.case.parameters,
+            ranks=self.spec.ranks,
+            trace=f"{SCRATCH}/trace/{self._folder}/{self.to.stem}" if self.to.traces else None,
+            slots=slots,
+            sharers=self.slots // slots,
+        )
+        argv = module_command(BUILTIN_WORKER)
+        return Job(label=self.label, argv=argv, request=request, slots=slots)
+
+    def _function_job(self) -> Job:
+        spec, parameters = self.spec, self.case.parameters
+        module, _, function = self.case.entry.function.rpartition(".")
+        python = spec.python if spec.python and spec.ray else spec.interpreter
+        # XLA reads its flags once. An argument that differs gets each case a process of its own.
+        dump = [f"{SCRATCH}/dump/{self._folder}"] if self.to.dumps else []
+        dtype = dtype_names().get(str(parameters.get("dtype")).lower())
+        request = {
+            "function": function,
+            "parameters": parameters,
+            "jax_dtype": definitions().dtypes[dtype].full_name
+            if dtype
+            else parameters.get("dtype"),
+            "trace_dir": self.to.traces and f"{SCRATCH}/trace/{self._folder}",
+        }
+        files = _module_files(module, Path(spec.workdir), sweep_path(spec).parent)
+        argv = (python, str(_FUNCTION_WORKER), module, files[0] if files else "", *dump)
+        return Job(label=self.label, argv=argv, request=request, attachments=files)
+
+    @property
+    def _folder(self) -> str:
+        return f"benchmark_{self.case.index}"
+
+    def _moves(self) -> dict[str, Path]:
+        wanted = {"trace": self.to.traces, "dump": self.to.dumps}
+        return {f"{name}/{self._folder}": to / self._folder for name, to in wanted.items() if to}
+
+    def _collect(self, scratch: Path) -> None:
+        """Before the trial is recorded, so that a resume finds no case without its trace."""
+        for name, target in self._moves().items():
+            if (scratch / name).is_dir():
+                shutil.copytree(scratch / name, target, dirs_exist_ok=True)
+
+    def _with_final_paths(self, reported: Reported) -> Reported:
+        """The function saw its scratch folders; the table says where their files went."""
+        text = json.dumps([reported.metadata, reported.metrics])
+        for name, target in self._moves().items():
+            if folder := reported.folders.get(name.partition("/")[0]):
+                text = text.replace(_in_json(folder), _in_json(str(target)))
+        metadata, metrics = json.loads(text)
+        return Reported(metadata, metrics)
+
+
+@cache
+def _module_files(module: str, *folders: Path) -> tuple[str, ...]:
+    """The module's file or package, then the modules beside it. None if it is an installed one."""
+    top = module.partition(".")[0]
+    for folder in folders:
+        for path in (folder / f"{top}.py", folder / top):
+            if path.is_file() or (path.is_dir() and any(path.rglob("*.py"))):
+                return tuple(dict.fromkeys(map(str, (path, *sorted(folder.glob("*.py"))))))
+    return ()
+
+
+def _in_json(text: str) -> str:
+    return json.dumps(text)[1:-1]

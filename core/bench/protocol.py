@@ -1,0 +1,54 @@
+"""Requests to the benchmark workers, and their replies."""
+
+from typing import Any
+
+import msgspec
+
+BUILTIN_WORKER = "mpconsole.backends.bench"
+
+
+class BuiltinRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """Only the worker knows how many GPUs it sees, so it is the one to make the problem."""
+
+    name: str
+    parameters: dict[str, Any]
+    ranks: int | None = None  # for a benchmark over all devices
+    trace: str | None = None  # where to write it, less the rank and the suffix
+    slots: int = 1
+    sharers: int = 1  # cases that may use this host's memory at the same time
+
+
+class Peaks(msgspec.Struct, frozen=True):
+    bytes_per_second: float
+    flops_per_second: float  # in the case's dtype; 0 if the case counts none
+
+
+class Timed(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    times_ms: list[list[float]]  # each step's runs
+    implementation: str
+    emulated: bool
+    device: str
+    ranks: int
+    error: float  # against the reference
+    peaks: Peaks | None = None
+
+
+class Reported(msgspec.Struct, frozen=True, tag=True):
+    """What a user's own `_calculate_metrics` gave."""
+
+    metadata: dict[str, Any]
+    metrics: dict[str, Any]
+    folders: dict[str, str | None] = {}  # `trace` and `dump`, as the function saw them
+
+
+class Skipped(msgspec.Struct, frozen=True, tag=True):
+    reason: str
+
+
+class Raised(msgspec.Struct, frozen=True, tag=True):
+    """An exception, which another try would only repeat."""
+
+    reason: str
+
+
+Reply = Timed | Reported | Skipped | Raised

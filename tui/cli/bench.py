@@ -1,0 +1,126 @@
+"""`mpconsole bench`."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from mpconsole.core.bench.comparison import DEFAULT_TOLERANCE, Change, compare, verdict_counts
+from mpconsole.core.bench.plan import Plan, plan_sweep
+from mpconsole.core.bench.reruns import failed_cases, rerun_cases
+from mpconsole.core.bench.sources import shipped_sweeps
+from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.numbers import percentage
+from mpconsole.core.runs import control
+from mpconsole.core.runs.spec import build_spec
+from mpconsole.tui.cli.launching import assignments, conclude, launch, run_options
+from mpconsole.tui.cli.output import print_json, print_lines, print_table, say
+
+
+@click.command()
+@click.option("--config", metavar="FILE", help="A sweep file, or a shipped sweep such as quick.")
+@click.option("--output-path", metavar="FOLDER", help="Put all output in FOLDER/NAME/.")
+@click.option("--plan", is_flag=True, help="Show case counts and memory needs; run nothing.")
+@click.option("--cases", metavar="LIST", help="Only these cases, counted from 0: 3,7-9.")
+@click.option("--ranks", metavar="N", help='Ranks for "all devices".  [default: GPUs, or 2]')
+@click.option(
+    "--multithreaded",
+    type=click.BOOL,
+    is_flag=False,
+    flag_value=True,
+    metavar="[true|false]",
+    help="Run on the Ray cluster at $RAY_ADDRESS.",
+)
+@click.option("--failed", metavar="RUN", help="Run that run's failed cases again.")
+@click.option("--compare", "pair", nargs=2, metavar="BEFORE AFTER", help="Compare two runs.")
+@click.option(
+    "--tolerance",
+    metavar="PERCENT",
+    default=f"{DEFAULT_TOLERANCE:g}",
+    show_default=True,
+    help="A smaller change in time counts as the same.",
+)
+@run_options
+def bench(
+    plan: bool,
+    multithreaded: bool | None,
+    failed: str | None,
+    pair: tuple[str, str] | None,
+    tolerance: str,
+    **values: Any,
+) -> None:
+    """Run a sweep of benchmarks, or compare two runs."""
+    if sum(map(bool, (values["config"], failed, pair))) != 1 or (plan and not values["config"]):
+        raise InputError(
+            f"give one of --config (a file, or {' or '.join(shipped_sweeps())}; --plan needs it), "
+            "--failed and --compare"
+        )
+    if multithreaded and not values["ray"]:
+        values["ray"] = _ray_address()
+    if pair:
+        _compare(*pair, percentage(tolerance, "--tolerance"), values["as_json"])
+    elif failed:
+        _rerun_failed(failed, values)
+    elif plan:
+        names = ("config", "cases", "ranks", "devices", "ray")
+        spec = build_spec(BenchSpec, {name: values[name] for name in names})
+        _show_plan(plan_sweep(spec), values["as_json"])
+    else:
+        launch(BenchSpec, values)
+
+
+def _ray_address() -> str:
+    if not (address := os.environ.get("RAY_ADDRESS")):
+        raise InputError("--multithreaded runs on a Ray cluster: set RAY_ADDRESS, or give --ray")
+    return address
+
+
+def _show_plan(plan: Plan, as_json: bool) -> None:
+    for warning in (*plan.warnings, *filter(None, (p.entry.error for p in plan.entries))):
+        say(f"warning: {warning}")
+    if not as_json:
+        print_table(Plan.HEADER, (entry.cells() for entry in plan.entries))
+        print_lines([plan.total()])
+        return
+    rows = [
+        {
+            "name": p.entry.name,
+            "cases": [p.entry.parameters(number - p.entry.first) for number in p.cases],
+            "results": [],
+            "error": p.entry.error or None,
+            "ranks": p.ranks or None,
+            "memory_bytes": round(p.memory) or None,
+            "skipped": p.skipped,
+            "reason": p.reason or None,
+        }
+        for p in plan.entries
+    ]
+    print_json({"benchmarks": rows})
+
+
+def _rerun_failed(run: str, values: dict[str, Any]) -> None:
+    as_json, detach, name = values.pop("as_json"), values.pop("detach"), values.pop("name")
+    state = control.open_run(run)
+    if state.kind != "bench" or not (numbers := failed_cases(state)):
+        raise InputError(f"run {state.id} has no failed benchmark cases")
+    if values["cases"]:
+        raise InputError("--failed chooses the cases, so leave out --cases")
+    values["env"] = assignments(values["env"], "--env")
+    state = rerun_cases(state, numbers, {key: value for key, value in values.items() if value})
+    if name:
+        state.folder.rename(name)
+    conclude(state, as_json=as_json, detach=detach)
+
+
+def _compare(before: str, after: str, tolerance: float, as_json: bool) -> None:
+    """Exits with 1 if a case has regressed, so that it can guard a build."""
+    changes = compare(control.open_run(before), control.open_run(after), tolerance)
+    regressions = sum(change.regressed for change in changes)
+    if as_json:
+        print_json({"regressions": regressions, "cases": [c.document() for c in changes]})
+    else:
+        print_table(Change.HEADER, (change.cells() for change in changes))
+        print_lines([verdict_counts(changes)])
+    sys.exit(1 if regressions else 0)

@@ -1,0 +1,112 @@
+"""A benchmark run's cases as table columns, and as a chart with the roofline."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, cycle
+
+from mpconsole.core.bench.plan import EntryPlan, Plan
+from mpconsole.core.bench.results import CaseResult, figure, parameters_text, rate_text
+from mpconsole.core.units import byte_size
+from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Series
+from mpconsole.tui.console.widgets.columns import Column
+
+_MARKERS = "●○▲▼■×"
+_MARKS = {"measured": "", "skipped": "-", "failed": "✗", "timed_out": "✗"}
+_STYLES = {"measured": "", "skipped": look.MUTED, "failed": look.BAD, "timed_out": look.BAD}
+_PER_SECOND = {"TFLOP/s": (1e12, "FLOP/s"), "GB/s": (1e9, "B/s")}
+
+
+def _style(result: CaseResult) -> str:
+    return _STYLES[result.status]
+
+
+def _rate_cell(result: CaseResult) -> str:
+    if not result.trial.measured:
+        return f"{_MARKS[result.status]} {result.status.replace('_', ' ')}"
+    return rate_text(result.headline) + " emul." * result.headline.emulated
+
+
+class _Sorted(float):
+    """Sorts as a number, and reads as its text."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _rate(result: CaseResult) -> float:
+    rate = _Sorted(result.headline.rate or 0)
+    rate.text = _rate_cell(result)
+    return rate
+
+
+def _share_of_roof(result: CaseResult) -> float | None:
+    headline = result.headline
+    return headline.rate / headline.roof if headline.rate and headline.roof else None
+
+
+def _note(result: CaseResult) -> str:
+    if result.trial.measured:
+        return str(result.trial.result["metadata"].get("implementation", ""))
+    return result.trial.detail
+
+
+CASE_COLUMNS: list[Column[CaseResult]] = [
+    Column("#", lambda result: result.case.number, right=True, style=look.MUTED),
+    Column("benchmark", lambda result: result.case.entry.name, style=_style, flexible=True),
+    Column("case", lambda r: parameters_text(r.case.parameters), style=_style, flexible=True),
+    Column("ms", lambda result: result.headline.ms, figure, right=True),
+    Column("throughput", _rate, style=_style, right=True),
+    Column("of roof", _share_of_roof, "{:.0%}".format, right=True, optional=True),
+    Column("ran as", _note, style=_style, flexible=True, optional=True),
+]
+
+
+def _plan_column(index: int, title: str) -> Column[EntryPlan]:
+    def style(plan: EntryPlan) -> str:
+        return look.BAD if plan.entry.error else look.WARNING if plan.unfit and index > 3 else ""
+
+    words = title in ("benchmark", "note")
+    return Column(
+        title, lambda plan: plan.cells()[index], style=style, right=not words, flexible=words
+    )
+
+
+PLAN_COLUMNS = [_plan_column(index, title) for index, title in enumerate(Plan.HEADER)]
+
+
+def chart_of(results: Sequence[CaseResult]) -> Chart:
+    """One benchmark's measured cases, with a series and a roofline for each dtype."""
+    rated = [result for result in results if result.headline.rate]
+    shown = rated or [result for result in results if result.headline.ms]
+    factor, unit = _PER_SECOND[rated[0].headline.unit] if rated else (1, "ms")
+    sized = all(result.headline.size for result in shown)  # a user's benchmark may give none
+    by_dtype = defaultdict(list)
+    for result in shown:
+        by_dtype[result.headline.dtype + " emul." * result.headline.emulated].append(result)
+    points, roofs = [], []
+    for (name, group), style, marker in zip(by_dtype.items(), cycle(look.SERIES), cycle(_MARKERS)):
+        dots = [_point(result, factor, sized) for result in group]
+        points.append(Series(name, dots, style, marker))
+        if roof := _roofline(group, factor):
+            label = "" if roofs else "roofline"
+            roofs.append(Series(label, roof, style, marker="", line=True, selectable=False))
+    x = Axis("size", log=True, format=byte_size) if sized else Axis("case")
+    return Chart([*points, *roofs], x, Axis(unit, log=True))
+
+
+def _point(result: CaseResult, factor: float, sized: bool) -> Point:
+    headline, number = result.headline, result.case.number
+    x = headline.size if sized and headline.size else number
+    y = headline.rate * factor if headline.rate else headline.ms or 0
+    return Point(x, y, f"#{number} {parameters_text(result.case.parameters)}", number)
+
+
+def _roofline(results: Sequence[CaseResult], factor: float) -> list[Point]:
+    """Shapes of one size have roofs of their own; the line follows the highest so far."""
+    headlines = (result.headline for result in results)
+    roofs = sorted((h.size, h.roof * factor) for h in headlines if h.size and h.roof)
+    heights = dict(zip((s for s, _ in roofs), accumulate((r for _, r in roofs), max), strict=True))
+    return [Point(size, height) for size, height in heights.items()]

@@ -1,0 +1,235 @@
+"""The Bench tab: pick a sweep, see its plan, then watch its cases come in."""
+
+from pathlib import Path
+
+from textual.app import ComposeResult
+from textual.containers import Container, Horizontal
+
+from mpconsole.core.bench.comparison import compare
+from mpconsole.core.bench.plan import EntryPlan, Plan, plan_sweep
+from mpconsole.core.bench.reruns import failed_cases, rerun_cases
+from mpconsole.core.bench.results import CaseResult, sweep_in, tally
+from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.bench.sweep import Sweep
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs import control, results
+from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.spec import revised
+from mpconsole.core.runs.state import RunState
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.bench import figures
+from mpconsole.tui.console.bench.comparison import BenchComparison
+from mpconsole.tui.console.bench.sweep_picker import find_sweeps, sweep_picker
+from mpconsole.tui.console.dialogs.picker import Picker
+from mpconsole.tui.console.kind_view import KindView
+from mpconsole.tui.console.run_view import cannot_rerun, no_run
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.form import Field, Form, spec_field
+from mpconsole.tui.console.widgets.plot import Plot
+from mpconsole.tui.console.widgets.table import Rows, Table
+
+_HINTS = {"output_path": "as the sweep says", "devices": "this host", "python": "ours"}
+_RUN_COLUMNS: list[Column[RunState]] = [
+    Column("run", lambda state: state.id, right=True),
+    Column("sweep", lambda state: state.folder.name or results.title(state), flexible=True),
+    Column("result", tally, flexible=True),
+]
+
+
+def _none_failed(view: "BenchView") -> str:
+    return cannot_rerun(view) or ("" if view.has_failures else "no case has failed")
+
+
+def _none_selected(view: "BenchView") -> str:
+    return cannot_rerun(view) or ("" if view.cases.current else "there are no cases yet")
+
+
+class BenchView(KindView):
+    kind = "bench"
+
+    SCOPED_CSS = False
+    DEFAULT_CSS = """
+    BenchView #top { height: auto; }
+    BenchView #top Form { width: 36; }
+    BenchView #results { height: 2fr; layout: horizontal; }
+    BenchView #cases { width: 3fr; }
+    BenchView Plot { width: 2fr; }
+    BenchView #below { height: 1fr; }
+    .-narrow BenchView #results { layout: vertical; }
+    .-narrow BenchView LogView, .-short BenchView #below { display: none; }
+    .-short BenchView.-planning #below { display: block; }
+    .-short BenchView.-planning #results { display: none; }
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.settings = Form("Sweep", self._change)
+        self.plan: Rows[EntryPlan] = Rows("Plan", figures.PLAN_COLUMNS, lambda p: p.entry.position)
+        self.cases: Table[CaseResult] = Table(
+            "Cases",
+            figures.CASE_COLUMNS,
+            lambda result: result.case.number,
+            empty="Cases show here as they finish. Press {run.start} to start.",
+            follow=True,
+            id="cases",
+        )
+        self.plot = Plot("Throughput", empty="The selected benchmark's throughput shows here.")
+        self.has_failures = False
+        self._draft = BenchSpec(config="quick")
+        self._shown: RunState | None = None
+        self._sweep: Sweep | None = None
+        self._results: list[CaseResult] = []
+        self._plotted: tuple[str, int] | None = None
+
+    def compose(self) -> ComposeResult:
+        yield Horizontal(self.settings, self.status, id="top")
+        yield Container(self.cases, self.plot, id="results")
+        yield Horizontal(self.plan, self.log_view, id="below")
+
+    def draft(self) -> BenchSpec:
+        return self._draft
+
+    def selected_trial(self) -> Trial | None:
+        return self.cases.current.trial if self.cases.current else None
+
+    def show(self, state: RunState | None) -> None:
+        if state is not self._shown or not self.settings.rows:
+            self._open(state)
+        if state and (sweep := self._sweep or sweep_in(state)):
+            self._sweep, known = sweep, len(self._results)
+            if known and state.trials[known - 1 : known] != [self._results[-1].trial]:
+                self._results, known = [], 0  # a resume has dropped the failures, to try them again
+            self._results += [CaseResult(sweep.case(t.point), t) for t in state.trials[known:]]
+        self.has_failures = bool(state and failed_cases(state))
+        self.cases.set_rows(self._results)
+        self._show_plot()
+
+    def _open(self, state: RunState | None) -> None:
+        self._shown, self._sweep, self._results, self._plotted = state, None, [], None
+        self.cases.set_rows([])
+        self._show_plan_alone(state is None)
+        # An old run from another folder must not make the start key write into that one.
+        if state and state.values["workdir"] == str(Path.cwd()):
+            self._set_draft(revised(state.spec(BenchSpec), {"cases": None}))
+        else:
+            self._set_draft(self._draft)
+
+    def _change(self, name: str, text: str) -> None:
+        self._set_draft(revised(self._draft, {name: text}))
+        self._show_plan_alone(True)
+
+    def _set_draft(self, spec: BenchSpec) -> None:
+        self._draft = spec
+        sweep = Field("sweep", spec.config, edit=self.pick_sweep)
+        self.settings.set_rows([sweep, *(spec_field(spec, *hint) for hint in _HINTS.items())])
+
+        def work() -> Plan | str:
+            try:
+                return plan_sweep(spec)
+            except InputError as error:
+                return str(error)
+
+        self.app.in_background(work, lambda plan: spec is self._draft and self._show_plan(plan))
+
+    def _show_plan(self, plan: Plan | str) -> None:
+        self.plan.set_rows([])
+        if isinstance(plan, str):
+            self.plan.set_title("Plan")
+            self.plan.empty = plan
+        else:
+            self.plan.set_title(f"Plan · {plan.total()}")
+            self.plan.set_rows(plan.entries)
+
+    def _show_plan_alone(self, alone: bool) -> None:
+        """This matters only in a short terminal, which has room for the plan or the results."""
+        if alone != self.has_class("-planning") and self.screen.has_class("-short"):
+            hidden = (self.cases, self.plot) if alone else (self.plan,)
+            if self.screen.focused in hidden:
+                self.call_after_refresh((self.plan if alone else self.cases).focus)
+        self.set_class(alone, "-planning")
+
+    def _show_plot(self) -> None:
+        current = self.cases.current
+        name = current.case.entry.name if current else ""
+        if (name, len(self._results)) != self._plotted:
+            self._plotted = (name, len(self._results))
+            self.plot.set_title(name or "Throughput")
+            self.plot.show(
+                figures.chart_of([r for r in self._results if r.case.entry.name == name])
+            )
+        self.plot.go_to(current and current.case.number)
+
+    def on_rows_highlighted(self, event: Rows.Highlighted) -> None:
+        if event.table is self.cases:
+            self._show_plot()
+            following = self.cases.cursor == len(self.cases.visible_rows) - 1
+            self.show_log_of(None if following else self.selected_trial())
+
+    def on_rows_selected(self, event: Rows.Selected) -> None:
+        if event.table is self.cases:
+            self.app.call_later(self.app.attempt, self.open_log)
+
+    def on_plot_highlighted(self, event: Plot.Highlighted) -> None:
+        self.cases.go_to(event.point.payload)
+
+    def on_plot_selected(self) -> None:
+        self.app.call_later(self.app.attempt, self.open_log)
+
+    @action("bench.sweep", "w", "sweep", "Pick a sweep", footer=True)
+    def pick_sweep(self) -> None:
+        def choose(config: str) -> None:
+            self._change("config", config)
+
+        self.app.in_background(
+            find_sweeps, lambda found: self.app.push_screen(sweep_picker(found, choose))
+        )
+
+    @action("bench.plan", "p", "plan", "Show the plan, or go back to the results", footer=True)
+    def toggle_plan(self) -> None:
+        if alone := not self.has_class("-planning"):
+            self._set_draft(self._draft)  # the file may have changed
+        self._show_plan_alone(alone)
+        self.call_after_refresh((self.plan if alone else self.cases).focus)
+
+    @action("bench.rerun_failed", "f", "rerun failed", footer=True, unless=_none_failed)
+    def rerun_failed(self) -> None:
+        assert self.state
+        self._rerun_cases(self.state.id, failed_cases(self.state))
+
+    @action(
+        "bench.rerun_selected",
+        "a",
+        "rerun selected",
+        "Run the marked cases again, or the one under the cursor",
+        footer=True,
+        unless=_none_selected,
+    )
+    def rerun_selected(self) -> None:
+        assert self.state
+        self._rerun_cases(self.state.id, [result.case.number for result in self.cases.chosen])
+
+    def _rerun_cases(self, id: str, numbers: list[int]) -> None:
+        self.launch(lambda: rerun_cases(control.open_run(id), numbers))
+
+    @action("bench.compare", "C", "compare", "Compare with another run", footer=True, unless=no_run)
+    def pick_run_to_compare(self) -> None:
+        assert self.state
+        shown = self.state.id
+
+        def others() -> list[RunState]:
+            runs = control.list_runs()[0]
+            if found := [run for run in runs if run.kind == self.kind and run.id != shown]:
+                return found
+            raise InputError("there is no other benchmark run to compare with")
+
+        def choose(other: RunState) -> None:
+            before, after = sorted((other.id, shown), key=int)
+            self.app.in_background(
+                lambda: compare(control.open_run(before), control.open_run(after)),
+                lambda changes: self.app.push_screen(BenchComparison(before, after, changes)),
+            )
+
+        heading = f"compare run {shown} with"
+        self.app.in_background(
+            others, lambda runs: self.app.push_screen(Picker(heading, _RUN_COLUMNS, runs, choose))
+        )
