@@ -1,6 +1,7 @@
-"""The `Round` request: as many layers at a time as memory allows, each kept once it is done."""
+"""The `Round` request: as many weights at a time as memory allows, each kept once it is done."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 
 import psutil
 import torch
@@ -12,19 +13,21 @@ from mpconsole.backends.emulator.model import LoadedModel
 from mpconsole.backends.emulator.scoring import score_weights
 from mpconsole.backends.emulator.windows import Windows
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT, SharedExponent
-from mpconsole.backends.rounding.curvature import SLAB, Curvature
+from mpconsole.backends.rounding.curvature import Curvature
 from mpconsole.backends.rounding.feedback import round_with_feedback
 from mpconsole.backends.rounding.store import STORED_DTYPE, RoundedWeights
 from mpconsole.backends.serving import progress
 from mpconsole.core import cache
 from mpconsole.core.emulation.memory import host_bytes
 from mpconsole.core.emulation.preflight import setup_key
-from mpconsole.core.emulation.protocol import BlockAxis, Round, Rounding, Score
+from mpconsole.core.emulation.protocol import BlockAxis, Round, Rounding, Score, Setup
 from mpconsole.core.emulation.rounding_support import check_roundable, check_space
 from mpconsole.core.errors import RunError, unknown
 from mpconsole.core.policies.precision import Precision
 
 _LEAST_BUDGET = 2 << 30  # lets a small model finish in one pass over the text
+
+Grids = dict[Matrix, SharedExponent]
 
 
 def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> Rounding:
@@ -32,7 +35,8 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
     check_roundable(dtype)
     if strangers := set(request.weights) - model.matrices.keys():
         raise unknown("weight", min(strangers), model.matrices)
-    store = RoundedWeights(cache.entry("rounding", f"{dtype}-{setup_key(setup)}", ""))
+    variant = "_heads" if request.reorders_heads else ""
+    store = RoundedWeights(cache.entry("rounding", f"{dtype}-{setup_key(setup)}{variant}", ""))
     wanted = [matrix for name, matrix in model.matrices.items() if name in request.weights]
     missing = [matrix for matrix in wanted if not store.intact(matrix.weight.name)]
     needed = sum(matrix.weight.elements for matrix in missing) * STORED_DTYPE.itemsize
@@ -41,7 +45,8 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
         # Scores from windows that the rounding was fitted to would be too hopeful.
         can_spare = len(calibration) >= 4 * setup.score_windows
         fitted = calibration[setup.score_windows :] if can_spare else calibration
-        _round_into(store, model, fitted, missing, request)
+        grids = {matrix: _grid(model, matrix, dtype, request) for matrix in missing}
+        _round_into(store, model, fitted, grids, setup)
     scoring = Score(setup, request.high, request.low, str(store.folder))
     key = cache.digest(scoring, sorted(name for name in model.matrices if name in store))
     if (scores := cache.load("rounding-scores", key, dict[str, float])) is None:
@@ -50,25 +55,35 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
     return Rounding(str(store.folder), scores)
 
 
+def _grid(model: LoadedModel, matrix: Matrix, dtype: str, request: Round) -> SharedExponent:
+    """Where a head's outputs get reordered, they share one scale, which suits any order."""
+    grid = SHARED_EXPONENT[dtype]
+    moves_blocks = request.reorders_heads and request.setup.block_axis == "output"
+    if not moves_blocks or matrix.weight.role not in ("q", "k", "qkv"):
+        return grid
+    config = model.network.config.get_text_config()
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return SharedExponent(math.lcm(grid.size, head), grid.elements)
+
+
 def _round_into(
     store: RoundedWeights,
     model: LoadedModel,
     windows: Windows,
-    matrices: Sequence[Matrix],
-    request: Round,
+    grids: Grids,
+    setup: Setup,
 ) -> None:
     """Every matrix is fitted within the unrounded model, so any mix of them can be used."""
-    grid, axis = SHARED_EXPONENT[store.format], request.setup.block_axis
     with unrounded_for_gradients(model):
-        stages = list(_stages(matrices, _budget(model)))
+        stages = list(_stages(grids, _budget(model)))
         for number, stage in enumerate(stages, 1):
             part = f", part {number} of {len(stages)}" if len(stages) > 1 else ""
-            curvatures = _calibrate(model, windows, stage, request.setup.seed, f"calibrating{part}")
-            for done, matrix in enumerate(stage):
+            curvatures = _calibrate(model, windows, stage, setup.seed, f"calibrating{part}")
+            for done, (matrix, grid) in enumerate(stage.items()):
                 progress(f"rounding{part}", done, len(stage))
                 experts = zip(matrix.original(), curvatures.pop(matrix), strict=True)
-                rounded = torch.stack([round_matrix(*expert, grid, axis) for expert in experts])
-                store.save(matrix.weight.name, matrix.as_stored(rounded))
+                rounded = [round_matrix(*expert, grid, setup.block_axis) for expert in experts]
+                store.save(matrix.weight.name, matrix.as_stored(torch.stack(rounded)))
             progress(f"rounding{part}", len(stage), len(stage))
 
 
@@ -77,7 +92,7 @@ def round_matrix(
 ) -> Tensor:
     """One [outputs, inputs] matrix on the grid, with its blocks along `axis`."""
     inputs, slabs = curvature.inputs.estimate(), []
-    for slab, moments in zip(matrix.split(SLAB), curvature.outputs, strict=True):
+    for slab, moments in zip(matrix.split(curvature.slab), curvature.outputs, strict=True):
         outputs = moments.estimate()
         if axis == "input":
             slabs.append(round_with_feedback(slab, outputs, inputs, grid))
@@ -96,25 +111,25 @@ def _budget(model: LoadedModel) -> int:
     return min(free // 2, max(_LEAST_BUDGET, model.inventory.parameters * torch.float32.itemsize))
 
 
-def _stages(matrices: Sequence[Matrix], budget: int) -> Iterator[list[Matrix]]:
+def _stages(grids: Grids, budget: int) -> Iterator[Grids]:
     """Runs of matrices whose curvatures fit the budget together, or else single matrices."""
-    stage: list[Matrix] = []
+    stage: Grids = {}
     taken = 0
-    for matrix in matrices:
-        needed = sum(tensor.nbytes for each in _empty(matrix, "meta") for tensor in each.tensors)
+    for matrix, grid in grids.items():
+        needed = sum(part.nbytes for one in _empty(matrix, grid, "meta") for part in one.tensors)
         if stage and taken + needed > budget:
             yield stage
-            stage, taken = [], 0
-        stage.append(matrix)
+            stage, taken = {}, 0
+        stage[matrix] = grid
         taken += needed
     yield stage
 
 
 def _calibrate(
-    model: LoadedModel, windows: Windows, matrices: Sequence[Matrix], seed: int, label: str
+    model: LoadedModel, windows: Windows, grids: Grids, seed: int, label: str
 ) -> dict[Matrix, list[Curvature]]:
     """A curvature for each expert of each matrix."""
-    curvatures = {matrix: _empty(matrix, model.device) for matrix in matrices}
+    curvatures = {matrix: _empty(matrix, grid, model.device) for matrix, grid in grids.items()}
 
     def observe(matrix: Matrix, expert: int, inputs: Tensor, gradient: Tensor) -> None:
         curvatures[matrix][expert].observe(inputs, gradient)
@@ -125,7 +140,7 @@ def _calibrate(
     chance = torch.Generator().manual_seed(seed)
     for done, batch in enumerate(batches):
         progress(label, done, len(batches))
-        backpropagate(model, batch, chance, observe, matrices)
+        backpropagate(model, batch, chance, observe, grids)
     progress(label, len(batches), len(batches))
     sums = (tensor for each in curvatures.values() for one in each for tensor in one.tensors)
     if not all(tensor.isfinite().all() for tensor in sums):
@@ -133,6 +148,6 @@ def _calibrate(
     return curvatures
 
 
-def _empty(matrix: Matrix, device: torch.device | str) -> list[Curvature]:
+def _empty(matrix: Matrix, grid: SharedExponent, device: torch.device | str) -> list[Curvature]:
     experts, outputs, inputs = matrix.values.shape
-    return [Curvature(outputs, inputs, device) for _ in range(experts)]
+    return [Curvature(outputs, inputs, grid.size, device) for _ in range(experts)]

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Outputs are rounded in slabs of this many, or a head's G would not fit in memory.
-SLAB = 2048
-
+_SLAB = 2048  # outputs that are rounded together; the G of a whole vocabulary would not fit
 _STRIP = 192
 # What is added to the diagonal, as a share of it, after as many tokens as the sum has rows.
 # Gradients have heavier tails than inputs, so they need more.
@@ -53,10 +51,11 @@ class Moments:
 
 
 class Curvature:
-    """H, and G for each slab of outputs, of one [outputs, inputs] matrix."""
+    """H, and G for each slab of outputs, of one matrix. A slab ends where a block does."""
 
-    def __init__(self, outputs: int, inputs: int, device: torch.device | str) -> None:
-        sizes = [min(SLAB, outputs - start) for start in range(0, outputs, SLAB)]
+    def __init__(self, outputs: int, inputs: int, block: int, device: torch.device | str) -> None:
+        self.slab = max(1, _SLAB // block) * block
+        sizes = [min(self.slab, outputs - start) for start in range(0, outputs, self.slab)]
         self.inputs = Moments(inputs, _INPUT_SHRINKAGE, device)
         self.outputs = [Moments(size, _OUTPUT_SHRINKAGE, device) for size in sizes]
 
@@ -72,7 +71,7 @@ class Curvature:
         """
         ratio = (_norms(gradient) / _norms(inputs)).sqrt_()
         self.inputs.add(_scaled(inputs, ratio))
-        slabs = _scaled(gradient, 1 / ratio).split(SLAB, 1)
+        slabs = _scaled(gradient, 1 / ratio).split(self.slab, 1)
         for moments, slab in zip(self.outputs, slabs, strict=True):
             moments.add(slab)
 

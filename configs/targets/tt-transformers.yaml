@@ -4,6 +4,7 @@ high: HiFi2+fp32:w=bfp8
 low: LoFi:w=bfp4
 rest: HiFi2:w=bfp8 # the head, which a decoder config does not reach
 block_axis: output
+reorders_heads: true # it interleaves the two halves of each query and key head, for its RoPE
 weights: [bf16, bfp8, bfp4]
 activations: [bf16]
 groups:

@@ -65,7 +65,8 @@ class Emulator:
 
     async def round(self, target: Target, weights: Iterable[str]) -> Rounding:
         """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
-        request = protocol.Round(self._setup, target.high.label, target.low.label, tuple(weights))
+        high, low = target.high.label, target.low.label
+        request = protocol.Round(self._setup, high, low, tuple(weights), target.reorders_heads)
         return await self._run.call(self.job("rounding", request), Rounding)
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:

@@ -99,6 +99,7 @@ class Round(msgspec.Struct, frozen=True, tag=True):
     high: str
     low: str
     weights: tuple[str, ...]
+    reorders_heads: bool = False  # as in Target
 
 
 class Rounding(msgspec.Struct, frozen=True):

@@ -71,6 +71,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     alone: tuple[Role, ...] = ()
     fixed_math: bool = False
     whole_blocks: bool = False
+    reorders_heads: bool = False
     about: str = ""
     settings: dict[str, Any] = {}
 
@@ -86,6 +87,12 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if place := self._place(weight):
                 members.setdefault(place, []).append(weight)
         return [Group(name, label, tuple(weights)) for (name, label), weights in members.items()]
+
+    def with_own_math(self, precision: Precision) -> Precision:
+        """`precision`, less any fidelity and flags that this toolchain's config cannot set."""
+        if not self.fixed_math:
+            return precision
+        return self.high.replace(weights=precision.weights, activations=precision.activations)
 
     def format_misfit(self, precision: Precision) -> str | None:
         """Why the toolchain cannot run these dtypes, if it cannot."""

@@ -24,8 +24,9 @@ class TinyRounding:
         self.model = self.emulator.model(self.setup)
         self.names = tuple(self.model.matrices)
 
-    def round(self, names=None):
-        self.rounding = self.emulator.handle(Round(self.setup, HIGH, self.low, names or self.names))
+    def round(self, names=None, **options):
+        request = Round(self.setup, HIGH, self.low, names or self.names, **options)
+        self.rounding = self.emulator.handle(request)
         self.store = RoundedWeights(Path(self.rounding.folder))
         return self.rounding
 

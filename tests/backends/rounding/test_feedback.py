@@ -4,7 +4,7 @@ import torch
 from mpconsole.backends.emulator.arithmetic import cast_weights
 from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
-from mpconsole.backends.rounding import compensation, curvature
+from mpconsole.backends.rounding import curvature
 from mpconsole.backends.rounding.compensation import round_matrix
 from mpconsole.backends.rounding.curvature import Curvature, Moments
 from mpconsole.backends.rounding.feedback import round_with_feedback
@@ -34,11 +34,10 @@ def test_roundable_formats_are_those_with_a_shared_exponent():
 @pytest.mark.parametrize("axis", ["output", "input"])
 @pytest.mark.parametrize("name", ROUNDABLE)
 def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, monkeypatch):
-    for module in (curvature, compensation):
-        monkeypatch.setattr(module, "SLAB", 64)
+    monkeypatch.setattr(curvature, "_SLAB", 70)
     matrix = torch.randn(100, 70) * torch.rand(100, 1)  # two slabs, and ragged on both axes
     inputs, gradient = correlated(4000, 70), correlated(4000, 100)
-    seen = Curvature(100, 70, "cpu")
+    seen = Curvature(100, 70, SHARED_EXPONENT[name].size, "cpu")
     seen.observe(inputs[:2000], gradient[:2000])
     rounded = round_matrix(matrix, seen, SHARED_EXPONENT[name], axis)
 
@@ -48,6 +47,17 @@ def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, m
     assert torch.equal(rounded.bfloat16().float(), rounded)
     assert torch.equal(cast_weights(rounded[None], name, axis)[0], rounded)
     assert harm(rounded) < 0.25 * harm(cast_weights(matrix[None], name, axis)[0])
+
+
+def test_mxfp4_passes_through_the_cast_of_compressed_tensors_too():
+    library = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    grid, scheme = SHARED_EXPONENT["mxfp4"], library.preset_name_to_scheme("MXFP4", ["Linear"])
+    rounded = round_with_feedback(torch.randn(64, 128), covariance(64), covariance(128), grid)
+    blocks = rounded.unflatten(1, (-1, grid.size))
+    scale, zero = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
+    assert torch.equal(library.fake_quantize(rounded, scale, zero, scheme.weights), rounded)
 
 
 def test_feedback_along_each_axis_adds_to_the_other():
@@ -75,7 +85,7 @@ def test_a_block_clips_its_largest_value_when_the_rest_gain_more():
 
 def test_an_expert_that_saw_no_token_is_no_worse_than_plainly_rounded():
     matrix = torch.randn(32, 32)
-    rounded = round_matrix(matrix, Curvature(32, 32, "cpu"), BFP4, "input")
+    rounded = round_matrix(matrix, Curvature(32, 32, 16, "cpu"), BFP4, "input")
     assert (rounded - matrix).norm() <= (BFP4.cast(matrix) - matrix).norm()
 
 
@@ -85,7 +95,7 @@ def test_idle_huge_and_identical_features_in_bfloat16_are_survived(tokens):
     inputs[:, 0], inputs[:, 1] = 0, 1e4
     gradient = correlated(tokens, 32)
     gradient[1::2] = 0
-    seen = Curvature(32, 300, "cpu")
+    seen = Curvature(32, 300, 16, "cpu")
     seen.observe(inputs.bfloat16(), gradient.bfloat16())
     matrix = torch.randn(32, 300)
     rounded, plain = round_matrix(matrix, seen, BFP4, "output"), BFP4.cast(matrix.T).T

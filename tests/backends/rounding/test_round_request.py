@@ -39,6 +39,17 @@ def test_rounding_survives_the_cast_and_lowers_hold_out_kl(tmp_path, architectur
     assert tiny.kl() == plain
 
 
+@pytest.mark.parametrize("reorders_heads", [False, True])
+def test_queries_can_be_made_to_survive_the_interleaving_of_each_head(tmp_path, reorders_heads):
+    tiny = TinyRounding(tmp_path, num_hidden_layers=1, head_dim=32)
+    name = "model.layers.0.self_attn.q_proj.weight"
+    tiny.round((name,), reorders_heads=reorders_heads)
+    queries = tiny.store.load(name)[None]
+    interleaved = queries.unflatten(1, (4, 2, 16)).transpose(2, 3).flatten(1, 3)
+    assert torch.equal(cast_weights(queries, "bfp4", "output"), queries)
+    assert torch.equal(cast_weights(interleaved, "bfp4", "output"), interleaved) == reorders_heads
+
+
 @pytest.fixture
 def tiny(tmp_path):
     return TinyRounding(tmp_path, num_hidden_layers=1)
