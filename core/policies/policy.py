@@ -63,6 +63,11 @@ class Policy:
         """The position of the rule that reaches `module`, or None if the default does."""
         return next((i for i, rule in enumerate(self.rules) if rule.matches(module)), None)
 
+    def pins(self, module: str) -> bool:
+        """Whether a rule names `module`. A `*` rule is only a default."""
+        position = self.first_match(module)
+        return position is not None and self.rules[position].glob != EVERYTHING
+
     def resolve(self, module: str) -> Precision:
         position = self.first_match(module)
         precision = self.default if position is None else self.rules[position].precision

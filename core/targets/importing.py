@@ -55,7 +55,13 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
 def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None = None) -> Plan:
     """What the device runs, given a policy. With no target, the first that has its formats."""
     plan = Plan.from_policy(inventory, target or target_for(policy), policy)
-    return plan.warning(*rule_warnings(policy, inventory).values()).as_run()
+    plan = plan.warning(*rule_warnings(policy, inventory).values()).as_run()
+    if target and any(target.with_own_math(p) != p for p in set(plan.precisions.values())):
+        return plan.warning(
+            f"{target.name} cannot set fidelity or flags: they count in a measurement of this"
+            " policy, but a search and an export leave them out"
+        )
+    return plan
 
 
 def target_for(policy: Policy) -> Target:

@@ -33,8 +33,9 @@ class Plan:
     @staticmethod
     def from_policy(inventory: Inventory, target: Target, policy: Policy) -> "Plan":
         """As the policy is written; `as_run` gives what a device makes of it."""
-        precisions = {weight.name: policy.resolve(weight.module) for weight in inventory.weights}
-        plan = Plan(inventory, target, precisions, policy.warnings)
+        plan = Plan.all_high(inventory, target).warning(*policy.warnings)
+        reached = plan.weights + [w for w in plan.unreachable if policy.pins(w.module)]
+        plan = plan.setting({weight.name: policy.resolve(weight.module) for weight in reached})
         head = inventory.tied_head
         return plan.raising_head(policy.resolve(head.module)) if head else plan
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.models.inventory import Inventory
-from mpconsole.core.policies.policy import EVERYTHING, Policy
+from mpconsole.core.policies.policy import Policy
 from mpconsole.core.targets.exporting import misfit
 from mpconsole.core.targets.plan import Plan
 from mpconsole.core.targets.review import rule_warnings
@@ -42,20 +42,13 @@ def _pinning(plan: Plan, policy: Policy) -> Start:
     target = plan.target
     precisions, pinned = {}, set()
     for group in plan.groups:
-        positions = [policy.first_match(weight.module) for weight in group.weights]
-        rules = [policy.rules[position] for position in positions if position is not None]
-        pins = [rule.precision for rule in rules if rule.glob != EVERYTHING]
+        pins = [weight.module for weight in group.weights if policy.pins(weight.module)]
         if pins:
             pinned.update(group.names)
         # Members that no rule names follow the pin; `as_run` settles pins that disagree.
-        for weight, position in zip(group.weights, positions, strict=True):
-            precision = policy.resolve(weight.module)
-            if pins and (position is None or policy.rules[position].glob == EVERYTHING):
-                precision = pins[0]
-            if target.fixed_math:
-                weights, activations = precision.dtypes
-                precision = target.high.replace(weights=weights, activations=activations)
-            precisions[weight.name] = precision
+        for weight in group.weights:
+            asked = policy.resolve(pins[0] if pins and weight.module not in pins else weight.module)
+            precisions[weight.name] = target.with_own_math(asked)
     if (head := plan.inventory.tied_head) and not target.fixed_math:
         plan = plan.raising_head(policy.resolve(head.module))
     warnings = (*policy.warnings, *rule_warnings(policy, plan.inventory).values())

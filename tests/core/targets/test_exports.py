@@ -52,7 +52,7 @@ def test_exports_read_back_as_the_same_plan(tmp_path, target, mlp):
         ("lm_head=accurate", "ttnn", "tt-transformers", "cannot set the format of lm_head"),
         ("*.o_proj=accurate;*=LoFi:w=fp8:a=fp8", "vllm", "bionemo", "layers.0.layer is one group"),
         ("*=LoFi:w=nvfp4", "vllm", "bionemo", "with nvfp4 activations, not bf16"),
-        ("*.0.*=LoFi:w=mxfp8:a=mxfp8;lm*=accurate", "bionemo", "bionemo", "share one recipe"),
+        ("*.0.*=LoFi:w=mxfp8:a=mxfp8", "bionemo", "bionemo", "share one recipe"),
         ("accurate", "vllm", "vllm", "nothing is quantised"),
     ],
 )

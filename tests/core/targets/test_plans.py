@@ -84,6 +84,9 @@ def test_ragged_blocks_are_refused_before_the_search():
 def test_a_policy_keeps_its_fidelity_and_finds_its_target():
     plan = plan_from_policy(Policy("*.mlp.*=LoFi:w=bfp4"), decoder())
     assert {plan.precisions[weight.name].fidelity for weight in plan.lowered} == {"LoFi"}
+    assert plan.warnings == ()
+    (warning,) = plan_from_policy(Policy("*.mlp.*=fast"), decoder(), plan.target).warnings
+    assert "tt-xla cannot set fidelity" in warning
     texts = ("*=fast", "*=LoFi:a=bfp8", "*=LoFi:w=mxfp4", "fp8")
     assert [target_for(load_policy(t)).name for t in texts] == ["tt-xla", "ttnn", "vllm", "vllm"]
 

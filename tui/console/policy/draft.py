@@ -9,6 +9,8 @@ from mpconsole.core.policies.library import user_folder
 from mpconsole.core.policies.policy import Policy, Rule
 from mpconsole.core.policies.precision import Precision
 
+UNSAVED = "unsaved"
+
 
 class Draft:
     """The methods that take a position give a new policy; `change` makes it the current one."""
@@ -24,7 +26,8 @@ class Draft:
 
     @property
     def name(self) -> str:
-        return source_name(self.source) + " (edited)" * self.edited
+        name = source_name(self.source)
+        return f"{name} (edited)" if self.edited and name != UNSAVED else name
 
     @property
     def text(self) -> str:
@@ -70,7 +73,7 @@ class Draft:
 
 def source_name(source: str) -> str:
     is_text = not source or bool(set(source) & set("=*;"))
-    return "unsaved" if is_text else Path(source).name
+    return UNSAVED if is_text else Path(source).name
 
 
 def destination(typed: str) -> Path:

@@ -24,9 +24,15 @@ from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
 from mpconsole.tui.console.dialogs.picker import Picker
 from mpconsole.tui.console.dialogs.prompt import Confirm, Prompt
-from mpconsole.tui.console.policy.draft import Draft, destination, source_name
-from mpconsole.tui.console.policy.outcomes import OUTCOME_COLUMNS, Evaluations
-from mpconsole.tui.console.policy.rows import ModuleRow, module_columns, module_rows, rule_rows
+from mpconsole.tui.console.policy.draft import UNSAVED, Draft, destination, source_name
+from mpconsole.tui.console.policy.outcomes import Evaluations, OutcomeTable
+from mpconsole.tui.console.policy.rows import (
+    ModuleRow,
+    difference,
+    module_columns,
+    module_rows,
+    rule_rows,
+)
 from mpconsole.tui.console.policy.rule_list import RuleList
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.scrolling import TextPane
@@ -59,8 +65,7 @@ class PolicyEditor(Dialog[str]):
         self.modules: Table[ModuleRow] = Table(
             "Modules", [], key=lambda row: row.weight.name, empty="Reading the model…", id="modules"
         )
-        self.outcomes = Rows("Size, emulated accuracy", OUTCOME_COLUMNS, key=id, id="outcomes")
-        self.outcomes.can_focus = False
+        self.outcomes = OutcomeTable()
         self.notes = TextPane("Notes", id="notes")
 
     @property
@@ -111,7 +116,7 @@ class PolicyEditor(Dialog[str]):
         if self._compared and other:
             outcomes.append(self._evaluations.outcome(*self._compared, other))
         rows = module_rows(policy, plan, other)
-        differing = f" · {sum(bool(row.other) for row in rows)} differ" if other else ""
+        differing = f" · {difference(rows)}" if other else ""
         self.modules.set_title(f"{plan.inventory.name} on {self.target.name}{differing}")
         self.modules.set_rows(rows, self._module_columns())
         self.outcomes.set_rows(outcomes)
@@ -192,7 +197,7 @@ class PolicyEditor(Dialog[str]):
                 write(typed)
 
         hint = "a name, or a path: .yaml, .json (tt-xla), .txt or .env"
-        source = "" if source_name(self.draft.source) == source_name("") else self.draft.source
+        source = "" if source_name(self.draft.source) == UNSAVED else self.draft.source
         await self.app.push_screen(Prompt("save as", source, accept, hint))
 
     @action("dialog.close", "escape q", "close", "Close this dialog", footer=True)

@@ -15,6 +15,7 @@ from mpconsole.core.search.spec import SearchSpec
 from mpconsole.core.targets.plan import Plan
 from mpconsole.core.units import byte_size
 from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Rows
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Evaluations:
         return f"run {run.id} failed: {run.reason}" if run and run.status == "failed" else ""
 
 
-OUTCOME_COLUMNS: list[Column[Outcome]] = [
+_COLUMNS: list[Column[Outcome]] = [
     Column("policy", lambda row: row.name, flexible=True),
     Column("bytes", lambda row: row.plan.bytes, byte_size, right=True),
     Column("saving", lambda row: row.plan.saving, "{:.1%}".format, right=True),
@@ -81,3 +82,12 @@ OUTCOME_COLUMNS: list[Column[Outcome]] = [
     Column("KL", lambda row: row.figures.get("kl"), "{:.4f}".format, right=True),
     Column("", lambda row: row.progress),
 ]
+
+
+class OutcomeTable(Rows[Outcome], can_focus=False):
+    def __init__(self) -> None:
+        super().__init__("Size, emulated accuracy", _COLUMNS, key=id, id="outcomes")
+
+    @property
+    def shows_cursor(self) -> bool:
+        return False

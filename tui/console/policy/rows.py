@@ -56,6 +56,11 @@ def module_rows(policy: Policy, plan: Plan, compared: Plan | None) -> list[Modul
     return rows
 
 
+def difference(rows: list[ModuleRow]) -> str:
+    dtypes = [row.other.dtypes != row.precision.dtypes for row in rows if row.other]
+    return f"{len(dtypes)} differ, {sum(dtypes)} in dtype"
+
+
 def _rule_style(row: RuleRow) -> str:
     return look.WARNING if row.idle else ""
 

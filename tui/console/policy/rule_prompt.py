@@ -19,10 +19,6 @@ _GRAMMAR = f"{'|'.join(FIDELITIES)} +{' +'.join(FLAGS)} :w=DTYPE :a=DTYPE, or {'
 class RulePrompt(Prompt):
     """`edited` gives the policy that a text would make. `preview` sees each, then None."""
 
-    DEFAULT_CSS = """
-    RulePrompt #box > #verdict { height: 2; border: none; }
-    """
-
     def __init__(
         self,
         heading: str,

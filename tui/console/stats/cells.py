@@ -1,6 +1,7 @@
 """The columns of the stats table: each statistic's latest value, after its trend."""
 
 import math
+import re
 
 from mpconsole.core.layers.stats_log import Row, Series, StatsLog
 from mpconsole.tui.console import look
@@ -31,12 +32,17 @@ def sparkline(series: Series, width: int) -> str:
     return line.rjust(width)
 
 
-def stats_columns(log: StatsLog, trend_width: int) -> list[Column[Row]]:
+def stats_columns(log: StatsLog, *, wide: bool) -> list[Column[Row]]:
     prefix = log.shared_prefix()
+
+    def layer(row: Row) -> str:
+        name = row.layer.removeprefix(prefix)
+        return name if wide else re.sub(r"\..*\.", "…", name)
+
     return [
-        Column("layer", lambda row: row.layer.removeprefix(prefix), flexible=True),
+        Column("layer", layer, flexible=True),
         Column("tensor", lambda row: row.tensor),
-        *(_statistic(name, trend_width) for name in log.statistics()),
+        *(_statistic(name, trend_width=12 if wide else 4) for name in log.statistics()),
     ]
 
 

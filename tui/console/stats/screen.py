@@ -22,9 +22,7 @@ _WIDE = 120
 
 
 class StatsScreen(Dialog[None]):
-    DEFAULT_CSS = """
-    StatsScreen #box > Plot { height: 35%; }
-    """
+    CSS_PATH = "screen.tcss"
 
     def __init__(self, path: Path | None = None) -> None:
         super().__init__(classes="-full")
@@ -66,7 +64,7 @@ class StatsScreen(Dialog[None]):
     def on_rows_highlighted(self) -> None:
         self._show_plot()
 
-    def on_screen_resume(self) -> None:
+    def on_resize(self) -> None:
         self._show()
 
     def _open(self, path: Path) -> None:
@@ -95,8 +93,7 @@ class StatsScreen(Dialog[None]):
             return
         self._stale, self._shown_at = False, time.monotonic()
         at_top = self.table.cursor == 0
-        trend_width = 12 if self.app.size.width >= _WIDE else 4
-        self.table.set_rows(log.rows(), stats_columns(log, trend_width))
+        self.table.set_rows(log.rows(), stats_columns(log, wide=self.app.size.width >= _WIDE))
         if at_top:
             self.table.move_first()
         reached = "" if log.iteration is None else f" · iteration {log.iteration:,}"

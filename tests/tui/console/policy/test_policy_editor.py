@@ -56,7 +56,6 @@ async def test_rules_move_go_and_come_back(no_real_model):
         await c.press("J", "d")
         assert globs(c) == ["*.mlp.*", "vision.*"]
         await c.press("u", "G", "d")
-        await c.shows("the default always stays")
         assert len(globs(c)) == 3
 
 
@@ -104,5 +103,4 @@ async def test_measuring_runs_the_emulator(tmp_path):
         figures = c.editor.outcomes.rows[0].figures
         assert figures["kl"] > 0
         await c.shows(f"{figures['top1_mean']:.2f}")
-        await c.press("m")
-        await c.shows("measured already")
+        assert c.editor.unmeasured() == []

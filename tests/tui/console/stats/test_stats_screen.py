@@ -30,7 +30,7 @@ async def test_a_growing_log_keeps_the_worst_on_top(tmp_path):
             await c.shows("· weight · mse")
             file.write(stats_line(2, "weight_underflows%", 10, 40))
             text = await c.shows("iteration 10")
-        assert text.index("2.self_attention") < text.index("1.self_attention")
+        assert text.index("2…layernorm_qkv") < text.index("1…layernorm_qkv")
 
 
 async def test_the_console_asks_for_a_path_until_one_opens(tmp_path, monkeypatch):
