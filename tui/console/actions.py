@@ -70,10 +70,12 @@ def action(
 @cache
 def _declared(owner: type) -> tuple[Action, ...]:
     by_id: dict[str, Action] = {}
-    for base in reversed(owner.__mro__):
+    for base in owner.__mro__:
         if not base.__module__.startswith("textual."):
             found = (getattr(member, "action", None) for member in vars(base).values())
-            by_id |= {entry.id: entry for entry in found if isinstance(entry, Action)}
+            for entry in found:
+                if isinstance(entry, Action):
+                    by_id.setdefault(entry.id, entry)
     return tuple(by_id.values())
 
 

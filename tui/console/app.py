@@ -32,7 +32,7 @@ _ACTION_NAME = re.compile(r"\{(\w+\.\w+)\}")
 
 
 class ConsoleApp(App[None], inherit_bindings=False):
-    CSS_PATH = ["console.tcss", "search/view.tcss", "runs/view.tcss"]  # noqa: RUF012
+    CSS_PATH = ["console.tcss", "search/view.tcss", "autotune/view.tcss", "runs/view.tcss"]  # noqa: RUF012
     ENABLE_COMMAND_PALETTE = False
     ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
     ESCAPE_TO_MINIMIZE = False
@@ -53,6 +53,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
         self._filters.append(NoControls())
         self.register_theme(look.THEME)
         self.set_reactive(App.theme, look.THEME.name)
+        self.stylesheet.set_variables(self.get_css_variables())  # without a second pass over it
 
     def get_default_screen(self) -> MainScreen:
         return self.main

@@ -22,12 +22,12 @@ _LOOKALIKES = {
     "-": "─╌–—·",
     "=": "━═▅▆",
     "|": "│┃║▏▎▕",
-    "+": "╭╮╰╯┌┐└┘├┤┬┴┼┏┓┗┛▓",
+    "+": "╭╮╰╯┌┐└┘├┤┬┴┼┏┓┗┛▓▣",
     "#": "█▇■",
     ":": "▒▃▄",
-    ".": "░▁▂",
+    ".": "░▁▂□",
     "*": "●◆•★",
-    "o": "○◇□",
+    "o": "○◇",
     "@": "◉",
     ">": "▸▶→›≥»",
     "<": "◂◀←‹≤«",
@@ -83,6 +83,11 @@ class TerminalDriver(LinuxDriver):
         if self._utf8:
             self._file.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
         super().start_application_mode()  # type: ignore[no-untyped-call]
+
+    def _get_terminal_size(self) -> tuple[int, int]:
+        """The terminal's own word: an exported COLUMNS would not follow a resize."""
+        columns, lines = os.get_terminal_size(self.fileno)
+        return (columns, lines) if columns and lines else super()._get_terminal_size()
 
     def write(self, data: str) -> None:
         super().write(data if self._utf8 else to_ascii(data))

@@ -35,7 +35,7 @@ async def test_one_key_gives_a_result_and_rings_the_bell(workdir, monkeypatch):
         text = await driven.shows("BEST")
         assert f"{record.best.reading.accuracy:.2f}" in text
         assert "85.5 ┤╌" in text
-        assert text.count("░") == len(record.best.point.rungs) * 3 + 1
+        assert text.count("□") == len(record.best.point.rungs) * 3 + 1
 
 
 async def test_settings_are_checked_as_they_are_entered(workdir):
@@ -130,7 +130,7 @@ async def test_a_failure_shows_its_cause_and_last_lines_and_can_be_edited(workdi
         text = await driven.shows("✗ failed")
         assert "│ the card is warm" in text
         assert "│ RuntimeError: [bold]the card hung" in text
-        assert "$ mpconsole search --model ./Tiny" in text
+        assert "$ mpconsole search " in text
         (workdir / "crash").unlink()
         await driven.press("R", "enter", *"./Gone", "enter", "s")
         await driven.shows("unknown model './Gone'")

@@ -2,13 +2,13 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
 
 import pytest
 from rich.cells import cell_len
-from rich.text import Text
 
 from mpconsole.core.runs import control
 from mpconsole.tui.console.terminal import to_ascii
@@ -52,9 +52,10 @@ class Pty:
 
 
 def colours(received):
-    text = Text.from_ansi(received.decode())
-    found = {colour for span in text.spans for colour in (span.style.color, span.style.bgcolor)}
-    return {colour for colour in found if colour and not colour.is_default}
+    """The codes that set a colour: 30 to 37 and 90 to 97 are the 16, and 38 starts any other."""
+    settings = re.findall(rb"\x1b\[([\d;]+)m", received)
+    codes = {int(code) for setting in settings for code in setting.split(b";")}
+    return {code for code in codes if code >= 30} - {39, 49}
 
 
 def test_without_a_terminal_it_points_to_the_commands():
@@ -65,7 +66,7 @@ def test_it_exits_when_the_terminal_goes_without_a_signal(finished):
     with Pty() as terminal:
         received = terminal.shows(b"[/dev/tenstorrent/0]")
         assert b"hijacked" not in received
-        assert {colour.number for colour in colours(received)} <= set(range(16))
+        assert not colours(received) & {38, 48}
         assert len(colours(received)) > 2
         os.close(terminal.ours)
         assert terminal.process.wait(120) == 128 + signal.SIGHUP
@@ -97,7 +98,7 @@ def test_ascii_keeps_every_width():
 
 
 def test_it_fills_the_window_through_resizes(finished, workdir, tmux):
-    window = tmux.open([MPCONSOLE], cwd=workdir)
+    window = tmux.open([MPCONSOLE], cwd=workdir, COLUMNS=80, LINES=24)
     window.shows("BEST")
     for width, height in ((200, 60), (20, 5), (80, 24)):
         window.resize(width, height)

@@ -53,6 +53,8 @@ def _preview(state: RunState, format: str, to: Path | None, force: bool) -> _Pre
         size = f"  {byte_size(len(file.text.encode()))}"
         line = Text.assemble((f"{fate:8}", style), str(file.path), (size, look.MUTED))
         preview.destinations.append(line)
+        if file.warning:
+            preview.destinations.append(Text(f"! {printable(file.warning)}", look.WARNING))
         if len(files) > 1:
             preview.text.append(Text(f"── {file.path.name}", look.KEY))
         preview.text.extend(map(Text, _first_lines(file.text)))

@@ -27,6 +27,8 @@ _COLUMNS: list[Column[Device]] = [
 
 
 class DevicePane(Rows[Device]):
+    CURSOR_OUTLASTS_FOCUS = False
+
     def __init__(self) -> None:
         super().__init__(
             "Devices", _COLUMNS, lambda device: device.name, empty="Looking…", id="devices"

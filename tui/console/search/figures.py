@@ -1,11 +1,13 @@
 """A search's trials as a table, and as a chart beside its forecast."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import msgspec
 
 from mpconsole.core.search.ladder import Point as Config
 from mpconsole.core.search.record import SearchRecord, TrialRow
+from mpconsole.core.search.strategies.share import SHARE_SLACK
 from mpconsole.core.units import byte_size, clock
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Rule, Series
@@ -100,14 +102,15 @@ def chart_of(record: SearchRecord, lines: list[Line]) -> Chart:
             pick = Pick(line.config, line.share or 0, line.number)
             group = "best" if line.best else "fail" if line.row.passed is False else "pass"
             groups[group].append(Point(100 * pick.share, reading.accuracy, label, pick))
+    shares = record.ladder.shares() if record.ladder else []
     forecast = [
         Point(
             100 * predicted.share,
             predicted.accuracy,
             f"{percent(predicted.share)}: {predicted.accuracy:.1f} ± {predicted.spread:.1f}",
-            Pick(Config(step), predicted.share),
+            Pick(Config(bisect_left(shares, predicted.share - SHARE_SLACK)), predicted.share),
         )
-        for step, predicted in enumerate(record.curve)
+        for predicted in record.curve
     ]
     judged = record.threshold is not None
     series = [

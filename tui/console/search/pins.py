@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.search.space import _pinned as pinned_groups
+from mpconsole.core.search.space import pinned_groups
 from mpconsole.core.targets.target import Group
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")

@@ -108,6 +108,7 @@ class Settings(Widget):
                 spec_field(spec, "strategy"),
                 spec_field(spec, "metric"),
                 spec_field(spec, "scores", "on demand"),
+                spec_field(spec, "output", "default path"),
             ]
         )
         elsewhere = spec.workdir not in ("", str(Path.cwd()))
@@ -117,8 +118,10 @@ class Settings(Widget):
                 Field("trial", spec.device_name, edit=self.pick_device),
                 *([spec_field(spec, "workdir")] if elsewhere else []),
                 spec_field(spec, "devices", "first free"),
+                spec_field(spec, "ray", "this host only"),
                 spec_field(spec, "timeout"),
-                *([] if spec.emulated else own_code),
+                spec_field(spec, "retries"),
+                *([spec_field(spec, "windows")] if spec.emulated else own_code),
             ]
         )
 

@@ -233,6 +233,4 @@ class SearchView(KindView):
             if policy is not None:
                 self.settings.change({"policy": policy})
 
-        spec = self.draft()
-        editor = PolicyEditor(spec.model, spec.target, spec.policy or "", spec.corpus or "")
-        await self.app.push_screen(editor, use)
+        await self.app.push_screen(PolicyEditor(self.draft()), use)

@@ -11,9 +11,10 @@ from mpconsole.core.targets.target import Group
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.widgets.pane import Pane
+from mpconsole.tui.console.widgets.scrolling import first_in_view
 
-_HIGH, _MIXED, _LOW, _PINNED = ("█", "blue"), ("▒", look.GOOD), ("░", look.GOOD), ("×", "magenta")
-_WIDEST_CELL = 4
+_HIGH, _MIXED, _LOW, _PINNED = ("■", "blue"), ("▣", look.GOOD), ("□", look.GOOD), ("×", "magenta")
+_WIDEST_CELL = 3
 
 
 def _no_map(pane: "WeightMap") -> str:
@@ -55,8 +56,8 @@ class WeightMap(Pane):
         room = max(1, width - self._margin)
         self._cell_width = max(1, min(_WIDEST_CELL, room // len(self._layers)))
         across = room // self._cell_width
-        self._left = _in_view(self._left, self._column, across, len(self._layers))
-        self._top = _in_view(self._top, self._row, height, len(self._labels))
+        self._left = first_in_view(self._left, self._column, across, len(self._layers))
+        self._top = first_in_view(self._top, self._row, height, len(self._labels))
         columns = range(self._left, min(len(self._layers), self._left + across))
         rows = [self._line(row, columns) for row in range(self._top, len(self._labels))]
         return [*rows, self._ruler(columns)]
@@ -77,12 +78,11 @@ class WeightMap(Pane):
 
     def _line(self, row: int, columns: range) -> Text:
         line = Text.assemble((self._labels[row].ljust(self._margin), look.MUTED))
-        gap = " " * (self._cell_width > 2)
         for column in columns:
             glyph, style = self._look(self._at(row, column))
             if self.has_focus and (row, column) == (self._row, self._column):
-                glyph, style = glyph if glyph == _PINNED[0] else "+", f"{style} bold {look.CURSOR}"
-            line.append(glyph * (self._cell_width - len(gap)), style).append(gap)
+                style = f"{style} {look.CURSOR}"
+            line.append(glyph, style).append(" " * (self._cell_width - 1))
         return line
 
     def _look(self, groups: list[Group]) -> tuple[str, str]:
@@ -143,7 +143,3 @@ class WeightMap(Pane):
     @action("map.previous", "left", "previous layer")
     def previous_layer(self) -> None:
         self._move(0, -1)
-
-
-def _in_view(first: int, cursor: int, room: int, count: int) -> int:
-    return max(0, cursor - room + 1, min(first, cursor, count - room))

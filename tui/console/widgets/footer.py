@@ -17,6 +17,7 @@ _TONES = {
     "error": ("✗", look.BAD),
 }
 _ALWAYS_SHOWN = ("app.help", "app.quit", "dialog.close")
+_SHOWN_LONGEST = ("run.start", "run.cancel", "run.resume", "run.export", "run.rerun")
 _MESSAGE_ROWS = 5
 
 
@@ -33,6 +34,7 @@ class Footer(Pane, can_focus=False):
 
     def offer(self, offers: Sequence[Offer]) -> None:
         shown = [offer for offer in offers if offer.action.footer and offer.keys]
+        shown.sort(key=lambda offer: offer.action.id != "run.start")
         keys = [(offer, not offer.obstacle) for offer in shown]
         if keys != self._keys:
             self._keys = keys
@@ -67,10 +69,10 @@ class Footer(Pane, can_focus=False):
         return list(self._message.wrap(self.app.console, width))[:_MESSAGE_ROWS]
 
     def _fitting(self, width: int) -> list[tuple[Offer, bool]]:
-        """Disabled keys make way first, then those furthest from the focus."""
+        """Disabled keys make way first, then those furthest from the focus, a run's own last."""
         keys = list(self._keys)
         spare = [key for key in reversed(keys) if key[0].action.id not in _ALWAYS_SHOWN]
-        for key in sorted(spare, key=lambda key: key[1]):
+        for key in sorted(spare, key=lambda key: (key[1], key[0].action.id in _SHOWN_LONGEST)):
             if sum(len(key_name(o.keys[0]) + o.action.label) + 3 for o, _ in keys) > width:
                 keys.remove(key)
         return keys

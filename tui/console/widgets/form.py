@@ -61,6 +61,8 @@ _COLUMNS: list[Column[Field]] = [
 class Form(Rows[Field]):
     """Gives `change` a field's name and its new text; `change` may refuse with InputError."""
 
+    CURSOR_OUTLASTS_FOCUS = False
+
     def __init__(
         self, title: str, change: Callable[[str, str], object], *, id: str | None = None
     ) -> None:

@@ -13,6 +13,11 @@ _FAR = 1 << 60
 _WHEEL_LINES = 3
 
 
+def first_in_view(first: int, cursor: int, room: int, count: int) -> int:
+    """Where a window of `room` items starts, having moved only as far as the cursor needs."""
+    return max(0, cursor - room + 1, min(first, cursor, count - room))
+
+
 class ScrollingPane(Pane):
     """The keys and the wheel that move through a pane. Subclasses give `move`."""
 

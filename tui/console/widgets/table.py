@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 from rich.cells import cell_len
 from rich.text import Span, Text
@@ -33,6 +33,8 @@ def _no_rows(table: "Rows[Any]") -> str:
 
 class Rows(ScrollingPane, Generic[Row]):
     """Rows of any type under a cursor, which stays with its row's `key` as they change."""
+
+    CURSOR_OUTLASTS_FOCUS: ClassVar[bool] = True
 
     class Highlighted(_RowMessage):
         """The cursor is on another row."""
@@ -161,6 +163,7 @@ class Rows(ScrollingPane, Generic[Row]):
         return printable(self.columns[index].title) + arrow
 
     def _row_line(self, row: Row, cells: Sequence[str], under_cursor: bool) -> Text:
+        under_cursor &= self.shows_cursor or self.CURSOR_OUTLASTS_FOCUS
         mark = "•" if self.key(row) in self.marked else "▸" if under_cursor else " "
         if under_cursor and self.shows_cursor:
             return Text(self._line(mark, cells).plain, f"{look.CURSOR} {look.ACCENT}")
