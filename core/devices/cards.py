@@ -1,11 +1,11 @@
 """The accelerator cards of this host, and which of them an environment may use."""
 
-import glob
 import shutil
 import socket
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from glob import glob
 
 from mpconsole.core import cache
 from mpconsole.core.devices.presets import Tool, Vendor, presets
@@ -80,7 +80,7 @@ def _readings(vendor: Vendor, problems: list[str]) -> list[Reading]:
                 if isinstance(error, ToolTimeout):  # the cards are still there, and need locking
                     remembered = remembered or _last_answer(path)
     problems += failures
-    nodes = glob.glob(vendor.nodes)  # noqa: PTH207 (the pattern is absolute)
+    nodes = glob(vendor.nodes)  # noqa: PTH207 (the pattern is absolute)
     return remembered or [Reading(index) for index in range(len(nodes))]
 
 

@@ -84,9 +84,9 @@ def _cpu_slots(count: int, env: Mapping[str, str]) -> list[Slot]:
 
 def _card_slots(words: list[str], cards: Cards) -> Slots:
     wanted = list(_wanted(words))
+    if not cards.visible and any(word.startswith("gpu") for word in words):
+        raise _absent("GPU", cards)
     if wanted == [(None, None)] and not (cards.visible or cards.problems):
-        if words[0].startswith("gpu"):
-            raise _absent("GPU", cards)
         return Slots([_whole_host([])], [])
     if cards.bare_host and all(vendor is None and index is not None for vendor, index in wanted):
         pins, names = presets().stand_in_pins, {f"{STAND_IN}:{i}": str(i) for _, i in wanted}

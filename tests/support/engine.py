@@ -15,6 +15,7 @@ from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.core.runs.state import RunState
 from support.commands import wait_for
+from support.vendor_tools import hide_real_cards
 
 STAND_IN = Path(__file__).with_name("stand_in")
 HANG = "exec sleep 600"
@@ -35,6 +36,15 @@ def jobs_kind():
                     state = RunState.load(folder)
                     if state.owner.local:
                         control.cancel(state)
+
+
+@pytest.fixture(autouse=True)
+def engine(private_home, tmp_path, monkeypatch):
+    """For a conftest to import."""
+    monkeypatch.chdir(tmp_path)
+    hide_real_cards(monkeypatch, private_home / "path")
+    with jobs_kind():
+        yield
 
 
 def spec_values(*steps, **settings):

@@ -6,6 +6,7 @@ it has unpacked the copy that comes with it.
 
 import importlib
 import io
+import socket
 import sys
 import tempfile
 import zipfile
@@ -23,8 +24,11 @@ class Actor:
         context = ray.get_runtime_context()
         node_id = str(context.get_node_id())
         assigned = context.get_accelerator_ids().get(resource, [])
+        host = socket.gethostname()
+        if sum(node["Alive"] and node["NodeManagerHostname"] == host for node in ray.nodes()) > 1:
+            host += f"-{node_id[:4]}"
         module = importlib.import_module("mpconsole.core.devices.ray.node")
-        self._node = module.Node(folder, node_id, assigned, order)
+        self._node = module.Node(folder, node_id, host, assigned, order)
         return node_id
 
     async def call(self, method: str, *arguments: object) -> Any:

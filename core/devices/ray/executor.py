@@ -37,7 +37,7 @@ async def connect(typed: str, demand: Demand, client: Client) -> "RayExecutor":
     try:
         await asyncio.wait_for(asyncio.to_thread(join), _CONNECT_SECONDS)
     except Exception as error:  # Ray has many types for this
-        cause = " ".join(str(error).split())[:300] or f"no answer in {_CONNECT_SECONDS:.0f} s"
+        cause = " ".join(str(error).split())[:500] or f"no answer in {_CONNECT_SECONDS:.0f} s"
         raise InputError(f"cannot join the Ray cluster at {address}: {cause}") from None
     return RayExecutor(demand, client)
 

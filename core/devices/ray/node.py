@@ -6,7 +6,6 @@ Calls come from `Seat`, and carry only bytes, text and numbers.
 import asyncio
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +40,9 @@ class Poll(msgspec.Struct, frozen=True):
 
 
 class Node:
-    def __init__(self, folder: str, node_id: str, assigned: list[str], order: bytes) -> None:
+    def __init__(
+        self, folder: str, node_id: str, host: str, assigned: list[str], order: bytes
+    ) -> None:
         self._folder = Path(folder)
         self._log, self._scratch = self._folder / "job.log", self._folder / "scratch"
         self._order = msgspec.msgpack.decode(order, type=Order)
@@ -53,7 +54,7 @@ class Node:
         }
         self._copies: dict[str, str] = {}  # the fingerprint of each file that was sent here
         unit = self._order.resource.resource.lower()
-        self._name = f"{socket.gethostname()}/{unit}:{','.join(self._ids)}"
+        self._name = f"{host}/{unit}:{','.join(self._ids)}"
         self._reason = self._hardware = ""
         self._guard()
         self._locking = asyncio.ensure_future(self._lock_cards(bool(assigned)))
@@ -68,21 +69,21 @@ class Node:
         await asyncio.wait([self._locking], timeout=1.0)
         return self._locking.result() if self._locking.done() else self._reason
 
-    async def lacking(self, path: str, fingerprints: dict[str, str]) -> list[str]:
-        """Which files of an attachment to send. None, if this node has the same in that place."""
+    async def lacking(self, paths: list[str], fingerprints: dict[str, str]) -> list[str]:
+        """Which files of some attachments to send. None, if this node has the same in place."""
 
         def in_place() -> bool:
-            alike = (
+            return all(Path(path).exists() for path in paths) and all(
                 transfer.fingerprint(Path(name)) == mark for name, mark in fingerprints.items()
             )
-            return Path(path).exists() and all(alike)
 
         if await asyncio.to_thread(in_place):
-            self._places.pop(path, None)
+            self._places = {old: new for old, new in self._places.items() if old not in paths}
             return []
-        self._places[path] = str(self._mirror(path))
-        if path not in fingerprints:
-            self._mirror(path).mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            self._places[path] = str(self._mirror(path))
+            if path not in fingerprints:  # a folder
+                self._mirror(path).mkdir(parents=True, exist_ok=True)
         return [name for name, mark in fingerprints.items() if self._copies.get(name) != mark]
 
     async def receive(self, name: str, offset: int, chunk: bytes) -> None:
@@ -158,11 +159,12 @@ class Node:
             self._held += (await locks.acquire(names, self._order.holder, waiting)).values()
 
     def _placed(self, job: Job) -> Job:
-        job = job.rewritten(self._places)
-        cwd = Path(job.cwd)
+        cwd, places = Path(job.cwd), self._places
         if not cwd.is_dir():
             cwd = self._mirror(job.cwd)
             cwd.mkdir(parents=True, exist_ok=True)
+            places = places | {job.cwd: str(cwd)}
+        job = job.rewritten(places)
         path = [str(self._folder / "code"), job.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
         env = job.env | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),

@@ -1,6 +1,7 @@
 """The runner's side of one slot on a cluster: a lease whose jobs run on a node."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,8 @@ class Seat:
         try:
             if self.lost:
                 raise RayError
-            for path in job.attachments:
-                await self._attach(path)
+            for siblings in _by_folder(job.attachments):
+                await self._attach(siblings)
             self._started = True
             await self._call("start", msgspec.msgpack.encode(job))
             ended, files = await self._follow(log, stop)
@@ -101,15 +102,13 @@ class Seat:
                 if poll.exit is not None:
                     return poll.exit, poll.files
 
-    async def _attach(self, path: str) -> None:
+    async def _attach(self, paths: list[str]) -> None:
         def survey() -> dict[str, str]:
-            files = transfer.files_under(Path(path))
+            files = (file for path in paths for file in transfer.files_under(Path(path)))
             return {str(file): transfer.fingerprint(file) for file in files}
 
-        if not Path(path).exists():  # it may be the node's own
-            return
         fingerprints = await asyncio.to_thread(survey)
-        for name in await self._call("lacking", path, fingerprints):
+        for name in await self._call("lacking", paths, fingerprints):
             status = Path(name).stat()
             for offset in range(0, status.st_size or 1, transfer.CHUNK_BYTES):
                 await self._call("receive", name, offset, transfer.read_chunk(Path(name), offset))
@@ -117,3 +116,12 @@ class Seat:
 
     async def _call(self, method: str, *arguments: object) -> Any:
         return await self._actor.call.remote(method, *arguments)
+
+
+def _by_folder(attachments: Iterable[str]) -> Iterable[list[str]]:
+    """A folder's attachments stay or travel together, so a module still finds its neighbours."""
+    folders: dict[Path, list[str]] = {}
+    for path in attachments:
+        if Path(path).exists():  # or else it is the node's own
+            folders.setdefault(Path(path).parent, []).append(path)
+    return folders.values()

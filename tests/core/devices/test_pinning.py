@@ -1,0 +1,56 @@
+"""What real children see of the cards, and what `doctor` says meanwhile."""
+
+import subprocess
+import sys
+
+from support.commands import document, mpconsole, refusal
+from support.engine import finished, gate, lines, spec_file, start, values
+from support.vendor_tools import NVIDIA, ROCM, install_tool
+
+
+def test_each_child_sees_its_own_card_and_doctor_names_the_holder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tool(tmp_path / "bin", "nvidia-smi", NVIDIA))
+    script = f"echo >> began; {gate('go')}; echo result $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER"
+    state = start(script, script, devices="cuda", env={"CUDA_VISIBLE_DEVICES": "1,2"})
+    lines(tmp_path / "began", 2)
+
+    report = document("doctor")
+    holders = [device["holder"] and device["holder"]["run"] for device in report["devices"][:3]]
+    assert holders == [None, state.id, state.id]
+    assert set(report) == {"host", "devices", "versions", "disk", "terminal", "problems"}
+    assert (report["terminal"]["interactive"], report["disk"]["free"] > 0) == (False, True)
+    _, busy, held, *_ = mpconsole("doctor").stdout.splitlines()
+    assert busy.split()[-8:] == ["97", "%", "42.9", "GB", "of", "85.5", "GB", "nobody"]
+    assert f"run {state.id} of " in held
+
+    (tmp_path / "go").touch()
+    state = finished(state)
+    assert values(state) == ["1 PCI_BUS_ID", "2 PCI_BUS_ID"]
+    assert {trial.hardware for trial in state.trials} == {"NVIDIA H100 80GB HBM3", "NVIDIA GB10"}
+
+
+def test_an_amd_pin_does_not_count_within_rocr(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tool(tmp_path / "bin", "rocm-smi", ROCM))
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "2,3")
+    script = "echo result $HIP_VISIBLE_DEVICES ${ROCR_VISIBLE_DEVICES-unset}"
+    assert values(finished(start(script, devices="rocm:3"))) == ["3 unset"]
+
+
+def test_the_cpu_hides_the_gpus():
+    script = 'echo result "[${CUDA_VISIBLE_DEVICES-unset}]" $MPCONSOLE_DEVICE'
+    assert values(finished(start(script, script, devices="cpu*2"))) == ["[] 0", "[] 1"]
+
+
+def test_a_mistyped_device_makes_no_run(tmp_path):
+    spec = spec_file(tmp_path / "spec.yaml", "true", devices="cdua:0")
+    assert "cannot read the device 'cdua:0'" in refusal("run", spec)
+    assert document("runs") == []
+
+
+def test_doctor_loads_no_heavy_library():
+    code = (
+        "import sys; from mpconsole.tui.cli.doctor import doctor;"
+        "doctor.main(['--json'], standalone_mode=False);"
+        "assert not {'torch', 'transformers', 'triton', 'ray', 'textual'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

@@ -1,0 +1,75 @@
+"""`--ray` and `--devices` as they are read, with no cluster."""
+
+import importlib.util
+
+import pytest
+
+from mpconsole.core.devices.job import SCRATCH, Job
+from mpconsole.core.devices.ray.address import check_cluster, ray_address
+from mpconsole.core.devices.ray.resources import choose_resource, read_demand
+from mpconsole.core.errors import InputError
+
+CPU_NODE = {"CPU": 8.0, "memory": 1e9, "node:10.0.0.1": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        ("head", "head:6379"),
+        (" Head:7000 ", "head:7000"),
+        ("ray://head", "ray://head:10001"),
+        ("[::1]:6380", "[::1]:6380"),
+        ("AUTO", "auto"),
+    ],
+)
+def test_addresses(typed, address):
+    assert ray_address(typed) == address
+
+
+@pytest.mark.parametrize("typed", ["", "http://head:8265", "head:port", "head:99999"])
+def test_what_is_no_address(typed):
+    with pytest.raises(InputError, match="HOST:PORT"):
+        ray_address(typed)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"pip install 'mpconsole\[ray\]'"):
+        check_cluster("auto")
+
+
+@pytest.mark.parametrize(
+    ("typed", "node", "slot", "most"),
+    [
+        (None, {}, ("CPU", 1), None),
+        (None, {"GPU": 8, "TPU": 4}, ("GPU", 1), None),
+        ("all", {"TPU": 8}, ("TPU", 4), None),
+        ("tpu", {"TPU": 1}, ("TPU", 1), None),
+        ("tpu=1*3", {"TPU": 4}, ("TPU", 1), 3),
+        ("cpu,cpu", {"GPU": 8}, ("CPU", 1), 2),
+        ("cuda*4", {"GPU": 8}, ("GPU", 1), 4),
+        ("tt", {"TTNPU": 2}, ("TTNPU", 1), None),
+        ("N300", {"n300": 2}, ("n300", 1), None),
+    ],
+)
+def test_slots_follow_a_resource(typed, node, slot, most):
+    demand = read_demand(typed)
+    chosen = choose_resource(demand, [CPU_NODE, node])
+    assert ((chosen.resource, chosen.units), demand.most) == (slot, most)
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [("0,1", "names a resource"), ("fpga", "choose from CPU$"), ("cpu=9", "the most is 8")],
+)
+def test_resources_that_cannot_be_had(typed, cause):
+    with pytest.raises(InputError, match=cause):
+        choose_resource(read_demand(typed), [CPU_NODE])
+
+
+def test_only_whole_paths_are_rewritten():
+    argv = ("/a/é/k.py:name", "--in=/a/é", "/a/é2", "/mnt/a/é", f"{SCRATCH}/out")
+    job = Job(label="", argv=argv, request={"paths": ["/a/é/b"]})
+    moved = job.rewritten({"/a/é": '/n"ew', "/a/é/b": "/own", SCRATCH: "/s"})
+    assert moved.argv == ('/n"ew/k.py:name', '--in=/n"ew', "/a/é2", "/mnt/a/é", "/s/out")
+    assert moved.request == {"paths": ["/own"]}
