@@ -1,6 +1,9 @@
+import shutil
 from pathlib import Path
 
 import pytest
+
+from support.checkout import Checkout, inspected_model
 
 ROOT = Path(__file__).parent.parent
 
@@ -12,6 +15,7 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MPCONSOLE_HOME", str(home))
     monkeypatch.setenv("MPCONSOLE_LOCKS", str(home / "locks"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # a stand-in's pytest starts sooner
     return home
 
 
@@ -27,3 +31,19 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"third-party sample files are not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def _inspected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inspected")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MPCONSOLE_HOME", str(folder / "home"))
+        return inspected_model(folder), folder / "home" / "cache"
+
+
+@pytest.fixture
+def checkout(_inspected, private_home, tmp_path):
+    """Its model is inspected once for all tests, since that takes seconds."""
+    inventory, cache = _inspected
+    shutil.copytree(cache, private_home / "cache", dirs_exist_ok=True)
+    return Checkout(tmp_path / "tt xla é", inventory)

@@ -1,5 +1,6 @@
 """The emulator as a run uses it: each request a job, and each answer cached across runs."""
 
+import os
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -40,7 +41,7 @@ class Emulator:
             label=label,
             argv=module_command(protocol.WORKER),
             request=msgspec.to_builtins(request),
-            attachments=(self._setup.corpus,) if self._setup.corpus else (),
+            attachments=tuple(filter(os.path.isabs, (self._setup.corpus, self._setup.model))),
         )
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
@@ -70,7 +71,7 @@ class Emulator:
         return await self._run.call(self.job("rounding", request), Rounding)
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
-        lowered = tuple(w.name for w in plan.lowered if w.name in rounding.scores)
+        lowered = tuple(weight.name for weight in plan.lowered)
         request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
         await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
 

@@ -78,8 +78,7 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
     if spec.emulated or spec.round or not (space.sensitivity or record.ladder):
         await emulator.download()
     if spec.round:
-        lowerable = [*space.start.lowered, *(w for group in space.free for w in group.weights)]
-        rounding = await emulator.round(target, (weight.name for weight in lowerable))
+        rounding = await emulator.round(target, (weight.name for weight in start.weights))
     ladder = record.ladder
     if ladder is None:
         sensitivity = space.sensitivity or Sensitivity(
@@ -120,6 +119,7 @@ class _Search:
         if device.shared_file and self.run.width > 1:
             self.run.warn(f"trials run one at a time, since they share {device.shared_file}")
         self._inherit()
+        strategy.inherited = self.run.state.fact("inherited", int) or 0
 
         async def measure(point: Point) -> Trial:
             self._publish(strategy)
@@ -176,6 +176,7 @@ class _Search:
                 candidate = self.candidate(row.point)
                 if candidate.digest == row.reading.config:
                     self.run.record(reused_trial(candidate, row.reading))
+                    self.run.note("inherited", len(self.run.state.trials))
 
     def _publish(self, strategy: SearchStrategy) -> None:
         """Put the standings where the console can see them."""

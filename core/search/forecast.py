@@ -60,22 +60,23 @@ class Forecast:
 
         low, high = bracket
         at_a_cliff = np.clip((high - self.steps) / (high - low), 0, 1)
-        cliff = 0.5 + 0.5 * math.tanh((self._cliff_evidence(bracket) - self.log_evidence) / 2)
+        cliff = self.chance_of_cliff(bracket)
         chance: Array = (1 - cliff) * on_a_curve + cliff * at_a_cliff
         return chance
 
-    def _cliff_evidence(self, bracket: tuple[int, int]) -> float:
-        """Level up to a step within the bracket, and anything at all beyond it."""
+    def chance_of_cliff(self, bracket: tuple[int, int]) -> float:
+        """That accuracy is level up to a step within the bracket, and anything beyond it."""
         low, high = bracket
         level = np.array([value for step, value in self.measured.items() if step <= low])
         misfit = float(((level - level[:1]) ** 2).sum()) / (2 * 2.0**2)
         unexplained = len(self.measured) - max(len(level) - 1, 0)
-        return (
+        log_evidence = (
             math.log(_CLIFF * (high - low) / (self.steps[-1] + 1))
             - max(len(level) - 1, 0) * math.log(2.0 * math.sqrt(2 * math.pi))
             - misfit
             - unexplained * math.log(100)
         )
+        return 0.5 + 0.5 * math.tanh((log_evidence - self.log_evidence) / 2)
 
 
 def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Forecast:

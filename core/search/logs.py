@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from mpconsole.core.runs.secrets import secret_pattern
+from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.search.record import SearchRecord
 from mpconsole.core.search.report import dtype_name
@@ -22,4 +22,4 @@ def save_logs(record: SearchRecord, folder: Path) -> None:
             name = f"iter_{next(iterations):03d}_k{len(record.plan(row.point).lowered)}.log"
         if row.trial.job is not None:
             log = run_folder.log(row.trial.job).read_bytes()
-            replace_file(run_folder, folder / name, secret_pattern().sub(b"***", log))
+            replace_file(run_folder, folder / name, masked(log.decode(errors="replace")))

@@ -34,7 +34,7 @@ def search_space(spec: SearchSpec, target: Target) -> Space:
     start = search_start(target, inventory, policy)
     plan = start.plan
     lowered = {weight.name for weight in plan.lowered}
-    pinned = _pinned(spec.pin, plan.groups)
+    pinned = pinned_groups(spec.pin, plan.groups)
     free = [g for g in start.free_groups if g.name not in pinned and g.names[0] not in lowered]
     sensitivity = read_scores(scores, plan) if scores else None
     if sensitivity:
@@ -69,7 +69,7 @@ def config_files(
     return render(plan, export or plan.target.export, to, options)
 
 
-def _pinned(globs: tuple[str, ...], groups: list[Group]) -> set[str]:
+def pinned_groups(globs: tuple[str, ...], groups: list[Group]) -> set[str]:
     """A pin on one weight holds its whole group."""
     pinned = set()
     for glob in globs:

@@ -16,6 +16,7 @@ class SearchStrategy(ABC):
         self.spec = spec
         self.measured: dict[Point, float] = {}
         self.pending: set[Point] = set()
+        self.inherited = 0  # trials of an earlier run, which cost this one nothing
 
     @abstractmethod
     def propose(self) -> Point | None:

@@ -7,8 +7,12 @@ from mpconsole.core.search.ladder import Point
 from mpconsole.core.search.strategies.base import SearchStrategy
 
 # A further trial must be expected to add this much of the share so far, and of the whole.
-_RELATIVE_GAIN = 0.012
+_RELATIVE_GAIN = 0.016
 _ABSOLUTE_GAIN = 0.001
+# Past the usual number of trials, each must promise more than the last. Else a noisy metric has
+# us try one step after another for a lucky pass, which no other text would repeat.
+_USUAL_TRIALS = 5
+_RISING_BAR = 4.0
 
 
 class Guided(SearchStrategy):
@@ -29,8 +33,14 @@ class Guided(SearchStrategy):
         gain = np.maximum(shares - floor, 0) * np.maximum(chance - rival, 0)
         gain[np.isin(steps, list(self.steps))] = 0
 
-        worthwhile = gain.max() > max(_RELATIVE_GAIN * best, _ABSOLUTE_GAIN)
-        return Point(int(steps[gain.argmax()])) if worthwhile else None
+        bar = max(_RELATIVE_GAIN * best, _ABSOLUTE_GAIN)
+        if belief.chance_of_cliff(self.bracket) < 0.5:  # at a cliff, no pass is luck
+            bar *= _RISING_BAR ** max(self._spent + 1 - _USUAL_TRIALS, 0)
+        return Point(int(steps[gain.argmax()])) if gain.max() > bar else None
 
     def expected_trials(self) -> int:
-        return 5
+        return _USUAL_TRIALS
+
+    @property
+    def _spent(self) -> int:
+        return len(self.measured) - self.inherited + len(self.pending)

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run test lint wheel-check ttnn
+
+run: .venv/.runtime
+	$(BIN)/mpconsole
+
+# One thread a process: the tests run side by side, and start subprocesses of their own.
+test: .venv/.development
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/.development
+	.ci/check-wheel
+
+# ttnn needs Python 3.12 and NumPy 1, so the test of our ttnn export has its own environment.
+ttnn: .venv-ttnn/.installed
+
+.venv-ttnn/.installed:
+	$(or $(PYTHON312),python3.12) -m venv .venv-ttnn
+	.venv-ttnn/bin/pip install --quiet ttnn msgspec pyyaml platformdirs
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing mpconsole into .venv. The first time, this takes a few minutes."
+	$(INSTALL) .
+	touch $@
+
+.venv/.development: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,ray]'
+	touch $@ .venv/.runtime

@@ -1,0 +1,140 @@
+"""Device trials and lowered share: guided search beside three baselines and bisection.
+
+    python tests/benchmarks/search_trials.py --model NAME --old-scores FILE --work FOLDER
+
+The strategies are the product's own, driven in memory. Each config is measured once and kept in
+the work folder, so the figures are counts and shares, never times.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import math
+import statistics
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from mpconsole.backends.emulator.worker import Emulator
+from mpconsole.core import cache
+from mpconsole.core.emulation import protocol
+from mpconsole.core.emulation.preflight import preflight
+from mpconsole.core.scores.file import read_scores
+from mpconsole.core.search.ladder import build_ladder
+from mpconsole.core.targets.plan import Plan
+from mpconsole.core.targets.target import Group, load_target
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from support.searching import in_tokens, search, won_share
+
+
+class Bench:
+    def __init__(self, model, work):
+        self.target = load_target("tt-xla")
+        inventory = preflight(protocol.Setup(model=model))
+        self.setup = protocol.Setup(model=inventory.model, revision=inventory.revision)
+        self.start = Plan.all_high(inventory, self.target)
+        self._emulator = Emulator()
+        self._file = work / f"trials-{inventory.name}.jsonl"
+        work.mkdir(parents=True, exist_ok=True)
+        self._file.touch()
+        self._known = dict(map(json.loads, self._file.read_text().splitlines()))
+
+    def ask(self, request, pick):
+        key = cache.digest(request)
+        if key not in self._known:
+            with contextlib.redirect_stdout(io.StringIO()):
+                self._known[key] = pick(self._emulator.handle(request))
+            with self._file.open("a") as file:
+                print(json.dumps([key, self._known[key]]), file=file)
+        return self._known[key]
+
+    def scores(self, **changes):
+        labels = self.target.high.label, self.target.low.label
+        request = protocol.Score(replace(self.setup, **changes), *labels)
+        return self.ask(request, lambda reply: reply.scores)
+
+    def emulator(self, **changes):
+        """TOP1 p5 of some lowered weights. The device runs a split group at its highest."""
+        setup = replace(self.setup, **changes)
+
+        def accuracy(names):
+            request = protocol.Measure(setup, self.start.lowering(names).as_run().labels)
+            return round(self.ask(request, lambda reply: reply.top1.p5), 2)
+
+        return accuracy
+
+    def formula(self, corpus):
+        """A steady device in steps of 1/64, whose damages were measured on another text."""
+        truth = self.scores(corpus=corpus, seed=1)
+        floor = (3.5 / 63) ** 2
+
+        def accuracy(names):
+            lowered = self.start.lowering(names).as_run().lowered
+            kl = floor + sum(truth[weight.name] * weight.elements for weight in lowered)
+            return in_tokens(100 - 63 * math.sqrt(kl))
+
+        return accuracy
+
+    def outcome(self, ladder, device, **settings):
+        """Trials spent, and the share that the device really runs lowered."""
+        done = search(ladder, lambda point: device(ladder.weights(point)), **settings)
+        names = ladder.weights(done.winner) if won_share(done) else []
+        return len(done.measured), self.start.lowering(names).as_run().lowered_share
+
+
+def compare(bench, name, devices, ladders, thresholds):
+    runs = {
+        method: [
+            bench.outcome(ladder, device, threshold=threshold, strategy=strategy)
+            for device in devices
+            for threshold in thresholds
+        ]
+        for method, (ladder, strategy) in ladders.items()
+    }
+    ours = statistics.fmean(share for _, share in runs["guided"])
+    for method, outcomes in runs.items():
+        trials, share = (statistics.fmean(column) for column in zip(*outcomes, strict=True))
+        ratio = "" if method == "guided" else f"{100 * ours / share:.1f} %"
+        print(f"| {name} | {method} | {trials:.1f} | {100 * share:.1f} % | {ratio} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--old-scores", type=Path, help="Fisher scores, from old_method.py")
+    parser.add_argument("--other-text", type=Path, help="adds the steady stand-in")
+    parser.add_argument("--prompts", type=int, default=3, help="one-prompt stand-ins")
+    parser.add_argument("--thresholds", type=float, nargs="+", default=range(75, 93))
+    parser.add_argument("--no-emulator", action="store_true")
+    options = parser.parse_args()
+
+    bench = Bench(options.model, options.work)
+    start = bench.start
+    ours = build_ladder(start, start.groups, bench.scores(), in_nats=True)
+    ladders = {"guided": (ours, "guided"), "bisection, our scores": (ours, "bisect")}
+    if options.old_scores:
+        apart = [Group(weight.name, weight.role, (weight,)) for weight in start.weights]
+        fisher = read_scores(options.old_scores, start).scores
+        ladders["old method"] = (build_ladder(start, apart, fisher), "bisect")
+
+    devices = {}
+    if options.other_text:
+        devices["steady stand-in"] = [bench.formula(str(options.other_text.absolute()))]
+    if options.prompts:
+        devices["one-prompt stand-in"] = [
+            bench.emulator(windows=1, seed=seed) for seed in range(1, options.prompts + 1)
+        ]
+    if not options.no_emulator:
+        devices["emulator"] = [bench.emulator()]
+    print("| device | method | trials | lowered | guided's share of that |")
+    print("| --- | --- | --- | --- | --- |")
+    for name, some in devices.items():
+        compare(bench, name, some, ladders, list(options.thresholds))
+
+
+if __name__ == "__main__":
+    main()

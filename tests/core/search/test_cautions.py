@@ -1,0 +1,54 @@
+from types import SimpleNamespace
+
+import pytest
+
+from mpconsole.core.emulation.protocol import Measurement, Summary
+from mpconsole.core.search.cautions import cautions
+from mpconsole.core.search.holdout import validation
+from mpconsole.core.search.ladder import Point
+from mpconsole.core.search.spec import SearchSpec
+
+
+def held_out(*windows):
+    summary = Summary(min(windows), min(windows), 0, sum(windows) / len(windows), max(windows))
+    return validation(Measurement(summary, summary, 0.02, windows), "p5", None)
+
+
+def said(accuracies, holdout=None, **settings):
+    spec = SearchSpec(model="model", **settings)
+    readings = [
+        SimpleNamespace(accuracy=value, figures={"p5": value}, lowered_share=float(step > 0))
+        for step, value in enumerate(accuracies)
+    ]
+    rows = [SimpleNamespace(reading=r, point=Point(0), passed=True) for r in readings]
+    threshold = spec.threshold_given(accuracies[0])
+    record = SimpleNamespace(
+        spec=spec,
+        rows=rows,
+        best=rows[-1],
+        baseline=accuracies[0],
+        threshold=threshold,
+        validation=holdout,
+    )
+    return " ".join(cautions(record))
+
+
+def test_a_hold_out_that_misses_the_threshold():
+    assert "misses the threshold" in said([95, 86], held_out(84.0, 90.0), threshold=85)
+    assert said([95, 86], held_out(85.0, 90.0), threshold=85) == ""
+
+
+def test_a_threshold_finer_than_the_metric():
+    assert "less than one token" in said([93.75, 92.19], command="x", relative=0.999)
+    assert "90.1 acts as 90.62" in said([93.75, 92.19], command="x", threshold=90.1)
+    assert said([93.75, 92.19], command="x", threshold=90) == ""
+    assert said([93.71, 92.23], command="x", threshold=90.1) == ""
+
+
+def test_a_device_that_always_says_the_same():
+    assert "loads the config" in said([93.75, 93.75], command="x")
+
+
+def test_the_interval_is_that_of_the_mean_over_windows():
+    estimate = held_out(*[80.0, 100.0] * 50).top1_mean  # its standard error is 1
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx((90, 88, 92), abs=0.3)

@@ -1,0 +1,58 @@
+"""Whole searches on the emulator."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support.checkout import COMMAND, SMALL_OPTIONS, USERS_CONFIG, lowered_in
+from support.commands import document
+
+
+def test_score_search_eval_and_a_cached_rerun(checkout):
+    model, here = ("--model", checkout.inventory.model, *SMALL_OPTIONS), {"cwd": checkout.folder}
+    assert document("score", *model, **here)["scores"] == str(checkout.scores)
+    scores = json.loads(checkout.scores.read_text())
+    assert set(scores) == {weight.name for weight in checkout.inventory.weights}
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
+
+    run = checkout.search(*SMALL_OPTIONS, "--share", "50%")
+    assert run["emulated"]
+    assert 0.5 <= run["lowered_share"] < 0.6
+    held_out = run["holdout"]["top1_mean"]
+    assert held_out["low"] <= held_out["value"] <= held_out["high"]
+    assert "## Hold-out (emulated)" in Path(run["report"]).read_text()
+    assert checkout.config.read_text() == USERS_CONFIG  # only their own test writes there
+
+    measured = document("eval", *model, "--config", run["config"], **here)
+    assert (measured["top1_p5"], measured["kl"]) == (run["top1_p5"], pytest.approx(run["kl"]))
+    assert document("rerun", run["run"])["reused_trials"] == run["trials"] == 2
+
+
+def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):
+    command = f"{COMMAND} {{checkpoint}}"
+    run = checkout.search(*SMALL_OPTIONS, "--round", "--command", command, "--share", 0.5)
+    baseline, lowered = (call["files"] for call in checkout.calls)
+    assert "config.json" in baseline
+    assert baseline != lowered  # shards are named by their content
+    checkpoint = Path(run["checkpoint"])
+    assert sorted(path.name for path in checkpoint.iterdir()) == lowered
+    assert set(checkpoint.parent.iterdir()) == {checkpoint, checkout.config}
+
+
+def test_round_on_ones_own_corpus_also_shows_the_general_text(checkout):
+    checkout.write("own.txt", " ".join(f"part {n * 7919 % 1000}" for n in range(1500)))
+    run = checkout.search(*SMALL_OPTIONS, "--round", "--corpus", "own.txt", "--share", 1)
+    assert run["holdout"]["general_kl"] > 0
+    assert "KL on the general text" in Path(run["report"]).read_text()
+
+
+@pytest.mark.hub
+def test_distilgpt2(tmp_path):
+    options = ("--windows", 8, "--score-windows", 4, "--metric", "mean")
+    run = document("search", "--model", "distilbert/distilgpt2", *options, cwd=tmp_path)
+    assert run["top1_mean"] >= run["threshold"] == pytest.approx(0.9 * run["baseline"], abs=0.01)
+    assert 0 < run["lowered_share"] < 1
+    lowered = lowered_in(run["config"])
+    assert len(lowered) == run["lowered_weights"]
+    assert all(name.startswith("transformer.h.") for name in lowered)

@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mpconsole.core.streams.lines import printable
+from mpconsole.core.streams.parser import StreamParser, parse_file
+from mpconsole.core.streams.top1 import Top1
+from support.commands import document
+
+STREAMS = Path(__file__).parents[2] / "cases" / "streams"
+EXPECTED = json.loads((STREAMS / "expected.json").read_text())
+LOGS = [(STREAMS / name).read_bytes() + b"\n" for name in EXPECTED]
+RESULT = b"TOP1 - min=1.00%  p5=2.00%  median=3.00%  mean=4.00%  max=5.00%"
+
+
+def parsed(*chunks):
+    parser = StreamParser()
+    return [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_saved_logs(name):
+    events = [e for e in document("parse", STREAMS / name) if e["kind"] in ("top1", "autotune")]
+    assert len(events) == len(EXPECTED[name])
+    for event, expected in zip(events, EXPECTED[name], strict=True):
+        assert {field: event[field] for field in expected} == expected
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(LOGS) | st.binary(), max_size=6), st.data())
+def test_any_cut_gives_the_same_events(parts, data):
+    stream = b"".join(parts)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)), max_size=8)))
+    chunks = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert parsed(*chunks) == parsed(stream)
+
+
+def test_a_result_at_either_end_of_a_megabyte_line():
+    dots = [b"." * 300_000] * 10
+    assert parsed(*dots, RESULT) == parsed(RESULT + b" ", *dots) == [Top1(1, 2, 3, 4, 5)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig"])
+def test_a_log_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "log").write_bytes(f"{RESULT.decode()}\r\n".encode(encoding))
+    assert list(parse_file(tmp_path / "log")) == [Top1(1, 2, 3, 4, 5)]
+
+
+def test_no_escape_survives():
+    assert printable("\x1b]52;c;ZXZpbA==\x07a\x1b[31mb\x9b\x08\x1b") == "ab"
