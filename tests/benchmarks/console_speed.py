@@ -51,7 +51,7 @@ class Terminal:
         self._ours, theirs = pty.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
         env = os.environ | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"}
-        self._sent_at = time.perf_counter()
+        self._sent_at, self._last_read = time.perf_counter(), b""
         self.process = psutil.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
         os.close(theirs)
 
@@ -64,17 +64,18 @@ class Terminal:
         os.close(self._ours)
 
     def press(self, key):
-        self._sent_at = time.perf_counter()
+        self._sent_at, self._last_read = time.perf_counter(), b""
         os.write(self._ours, key.encode())
         return self
 
     def until(self, text):
         """Milliseconds from the last key, or the launch, until `text` is painted."""
-        seen = b""
+        seen = self._last_read
         while text.encode() not in seen:
             if not select.select([self._ours], [], [], 60)[0]:
                 raise TimeoutError(f"{text!r} was never painted")
             seen = seen[-100:] + os.read(self._ours, 1 << 16)
+        self._last_read = seen
         return (time.perf_counter() - self._sent_at) * 1000
 
     def drain(self, seconds):
@@ -110,15 +111,16 @@ def spread(times):
 
 
 def first_frame(options):
-    bare, ours = [], []
-    for _ in range(options.launches):
+    launches = []
+    for _ in range(options.launches + 1):
         with Terminal([sys.executable, "-c", BARE_APP], options.size) as terminal:
-            bare.append(terminal.until("first frame"))
+            bare = terminal.until("first frame")
         with Terminal([MPCONSOLE], options.size) as terminal:
-            ours.append(terminal.until("to start"))
-    bare, ours = statistics.median(bare), statistics.median(ours)
-    yield "first frame, whole Search tab", f"{ours:.0f} ms, {ours / bare:.2f} x a bare app's"
-    yield "first frame, bare Textual app", f"{bare:.0f} ms"
+            launches.append((bare, terminal.until("mpconsole"), terminal.until("Weights")))
+    bare, frame, whole = map(statistics.median, zip(*launches[1:], strict=True))
+    yield "first frame of a bare Textual app", f"{bare:.0f} ms"
+    yield "first frame: header and tabs", f"{frame:.0f} ms, {frame / bare:.2f} times that"
+    yield "the whole Search tab", f"{whole:.0f} ms, {whole / bare:.2f} times that"
 
 
 def growing_log(options):
@@ -161,7 +163,7 @@ def table_keys(terminal, rows, options):
 def long_table(options):
     run = replayed(options.rows)
     with Terminal([MPCONSOLE], options.size) as terminal:
-        terminal.until("to start")
+        terminal.until("Weights")
         opened = terminal.press("2").until(f"/{options.rows:,}")
         terminal.drain(1)
         terminal.press("g").drain(0.5)
@@ -175,7 +177,7 @@ def many_runs(options):
     for number in range(1, options.runs):
         shutil.copytree(folder, folder.with_name(str(int(folder.name) + number)))
     with Terminal([MPCONSOLE], options.size) as terminal:
-        terminal.until("to start")
+        terminal.until("Weights")
         first, whole = terminal.press("4").until("done"), terminal.until(f"/{options.runs:,}")
         terminal.drain(1)
         keys = table_keys(terminal, options.runs, options)
@@ -185,7 +187,7 @@ def many_runs(options):
 
 def idle(options):
     with Terminal([MPCONSOLE], options.size) as terminal:
-        terminal.until("to start")
+        terminal.until("Weights")
         for key, tab in (("2", "Autotune"), ("4", "Runs")):
             terminal.press(key).drain(4)
             before = sum(terminal.process.cpu_times()[:4])
@@ -212,6 +214,8 @@ def main():
             MPCONSOLE_LOCKS=f"{folder}/locks",
             XDG_CONFIG_HOME=folder,
         )
+        # As installed, modules have their bytecode: the first, uncounted launch writes it.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         print("| what | result |\n| --- | --- |")
         for name in options.only:
             for what, result in parts[name](options):

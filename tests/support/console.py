@@ -52,6 +52,7 @@ class _Holder(Dialog):
 @asynccontextmanager
 async def console(tab="", size=(120, 36), keymap=None, over=None):
     async with ConsoleApp(keymap, tab, over).run_test(size=size) as pilot:
+        await pilot.app.main.ready.wait()
         await pilot.pause()
         yield Driven(pilot)
 

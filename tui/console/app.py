@@ -145,6 +145,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
         # Keys are taken here, one at a time and in order. Left to bubble up from the focus, the
         # letters after a `/` would reach the pane before the prompt that it opens.
         if isinstance(event, events.Key) and not event.is_forwarded:
+            await self.main.ready.wait()
             self.app_focus = True
             self._hush()
             printed = event.is_printable and event.key != "space"
@@ -174,9 +175,10 @@ class ConsoleApp(App[None], inherit_bindings=False):
     def on_descendant_focus(self) -> None:
         self.refresh_keys()
 
-    async def on_mount(self) -> None:
+    def on_mount(self) -> None:
         self.screen_change_signal.subscribe(self, lambda _: self.refresh_keys())
-        await self.main.ready.wait()
+
+    async def finish_opening(self) -> None:
         if make_dialog := self._first_dialog:
             await self.attempt(lambda: self.push_screen(make_dialog()))
         if self.keymap:

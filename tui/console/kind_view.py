@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar
 
 from mpconsole.core.errors import InputError
@@ -21,6 +22,17 @@ class KindView(RunView):
     @abstractmethod
     def draft(self) -> RunSpec:
         """The spec that the start key would run. May raise InputError."""
+
+    def spec_to_carry_on(self) -> RunSpec | None:
+        """The shown run's spec, if the settings may take it over.
+
+        An old run from another folder must not make the start key write into that one.
+        """
+        state = self.state
+        with suppress(InputError):
+            if state and (state.active or state.values["workdir"] == str(Path.cwd())):
+                return self.stored_spec()
+        return None
 
     def on_mount(self) -> None:
         self.status.empty = "Press {run.start} to start, or {run.settings} to see every setting."

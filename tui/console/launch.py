@@ -16,15 +16,19 @@ def open_console(over: Callable[[], object] | None = None) -> None:
             "the console needs a terminal (over SSH, use ssh -t); without one, use the commands "
             "search, tune, bench and runs: see mpconsole --help"
         )
-    gc.disable()  # importing makes many objects and no garbage
+    gc.disable()  # until the console is open: importing makes many objects and no garbage
     from mpconsole.tui.console.app import ConsoleApp
     from mpconsole.tui.console.keymap import read_keymap
     from mpconsole.tui.console.terminal import exit_on_hangup
 
     app = ConsoleApp(read_keymap(), over=over)
-    gc.freeze()
-    gc.enable()
     exit_on_hangup()
-    app.run()
+
+    async def collect_again(_: object) -> None:
+        await app.main.ready.wait()
+        gc.freeze()
+        gc.enable()
+
+    app.run(auto_pilot=collect_again)
     if app.return_code:
         sys.exit(app.return_code)

@@ -8,19 +8,20 @@ from textual.app import ComposeResult
 from textual.containers import Container
 from textual.screen import Screen
 
+from mpconsole.core.errors import InputError
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.recovery import recover_all
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.active_runs import ActiveRuns
 from mpconsole.tui.console.device_watch import DeviceWatch
-from mpconsole.tui.console.run_view import RunView
 from mpconsole.tui.console.tabs import TABS
 from mpconsole.tui.console.widgets.footer import Footer
 from mpconsole.tui.console.widgets.header import Header
 
 if TYPE_CHECKING:
     from mpconsole.tui.console.app import ConsoleApp
+    from mpconsole.tui.console.run_view import RunView
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.25, 1.0
 
@@ -39,7 +40,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self._header = Header({name: tab.title for name, tab in TABS.items()})
 
     @property
-    def view(self) -> RunView | None:
+    def view(self) -> "RunView | None":
         return self._views.get(self.tab)
 
     def compose(self) -> ComposeResult:
@@ -47,7 +48,11 @@ class MainScreen(Screen[None], inherit_bindings=False):
         yield Container(id="views")
         yield Footer()
 
-    async def on_mount(self) -> None:
+    def on_mount(self) -> None:
+        self._header.show(self.tab, "")
+        self.call_after_refresh(self._open_first_tab)  # so the frame does not wait for its imports
+
+    async def _open_first_tab(self) -> None:
         try:
             self.active_runs.poll()
             if not self.tab and (running := self.active_runs.newest_first()):
@@ -55,11 +60,12 @@ class MainScreen(Screen[None], inherit_bindings=False):
             else:
                 await self.show_tab(self.tab or "search")
             self._tick()
+            await self.app.finish_opening()
             self.call_after_refresh(self.devices.want_readings)
         finally:
             self.ready.set()
 
-    async def show_tab(self, name: str) -> RunView:
+    async def show_tab(self, name: str) -> "RunView":
         self.minimize()
         if self.view:
             self.view.last_focus, self.view.display = self.focused, False
@@ -86,7 +92,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
             self.devices.poll_holders()
             if self.view:
                 self.view.tick()
-        except OSError as error:  # as when a shared home is away for a moment
+        except (InputError, OSError) as error:  # as when a shared home is away for a moment
             self.notify(str(error), severity="error")
         self.show_header()
         self.set_timer(_BUSY_SECONDS if self.active_runs else _IDLE_SECONDS, self._tick)

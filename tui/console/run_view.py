@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from textual import getters
 from textual.widget import Widget
 
@@ -105,8 +106,11 @@ class RunView(Widget):
     def show_again(self) -> None:
         began, state = time.thread_time(), self.state
         self._shown_revision = state.revision if state else -1
-        self.status.show_run(state)
-        self.show(state)
+        try:
+            self.status.show_run(state)
+            self.show(state)
+        except (InputError, OSError, msgspec.MsgspecError) as error:
+            self.notify(f"This run cannot be shown in full: {error}", severity="error")
         self.show_log_of(self._logged_trial)
         self.app.refresh_keys()
         self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_DRAWN

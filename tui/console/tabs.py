@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from mpconsole.tui.console.run_view import RunView
+if TYPE_CHECKING:
+    from mpconsole.tui.console.run_view import RunView
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,7 @@ class Tab:
     module: str
     view: str
 
-    def view_class(self) -> type[RunView]:
+    def view_class(self) -> "type[RunView]":
         module = import_module(f"mpconsole.tui.console.{self.module}")
         return getattr(module, self.view)  # type: ignore[no-any-return]
 

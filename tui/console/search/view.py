@@ -1,7 +1,6 @@
 """The Search tab: set a search up on the left, and watch it on the right."""
 
 import math
-from pathlib import Path
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
@@ -9,7 +8,7 @@ from textual.timer import Timer
 
 from mpconsole.core.models.catalog import default_model
 from mpconsole.core.runs.records import Trial
-from mpconsole.core.runs.spec import revised
+from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.ladder import Point as Config
 from mpconsole.core.search.record import SearchRecord
@@ -90,14 +89,11 @@ class SearchView(KindView):
         if record:
             spec = record.spec
             self.plot.set_title(spec.metric_name + (" · emulated" if spec.emulated else ""))
-            # An old run from another folder must not make the start key write into that one.
-            if record.state.active or spec.workdir == str(Path.cwd()):
-                self.settings.adopt(self._stored_spec())
+        self._adopt(self.spec_to_carry_on())
 
-    def _stored_spec(self) -> SearchSpec:
-        spec = self.stored_spec()
-        assert isinstance(spec, SearchSpec)
-        return spec
+    def _adopt(self, spec: RunSpec | None) -> None:
+        if isinstance(spec, SearchSpec):
+            self.settings.adopt(spec)
 
     def _show_map(self) -> None:
         record = self._record
@@ -126,7 +122,7 @@ class SearchView(KindView):
 
         assert self.map.plan
         if not self._draft_fits_run():
-            self.settings.adopt(self._stored_spec())
+            self._adopt(self.stored_spec())
         self.settings.change({"pin": toggled(self.draft().pin, names, self.map.plan.groups)})
         self.notify(self.app.with_keys("{run.start} starts a search with these pins.").plain)
 

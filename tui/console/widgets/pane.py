@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from rich.style import Style
 from rich.text import Text
 from textual import getters
 from textual.content import Content
@@ -74,17 +75,18 @@ class Pane(Widget, can_focus=True):
         lines = list(self.draw(width, height) or self._hint(width, height))[:height]
         lines += [Text()] * (height - len(lines))
         self._drawn, self._drawn_size, changed = [], (width, height), []
+        base = self.rich_style
         for y, line in enumerate(lines):
             if before and before[y][0] == line and before[y][0].style == line.style:
                 self._drawn.append(before[y])
             else:
-                self._drawn.append((line, self._strip(line, width)))
+                self._drawn.append((line, self._strip(line, width, base)))
                 changed.append(y)
         return changed
 
-    def _strip(self, line: Text, width: int) -> Strip:
+    def _strip(self, line: Text, width: int, base: Style) -> Strip:
         console = self.app.console
-        style = self.rich_style + console.get_style(line.style)
+        style = base + console.get_style(line.style)
         strip = Strip(line.render(console)).apply_style(style)
         return strip.adjust_cell_length(width, style)
 
