@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.autotune.plan import PLAN, Origin, Plan, Result, Row, Step
 from mpconsole.core.autotune.points import Point
@@ -98,6 +99,9 @@ class Sheet:
             line.row.status = "tuning"
             line.baselines |= result.baselines
             _add(line, Try(self.plan.configs[step.config], result.ms, trial.detail, trial.job))
+        elif result.tunings and not self._is_our_device(trial.hardware):
+            line.row.status, line.job = "failed", trial.job
+            line.row.detail = f"ran on {trial.hardware}, and the rest on {self.plan.origin.device}"
         elif result.tunings:
             shape = line.row.shape
             self.by_task[step.task] = [
@@ -109,6 +113,13 @@ class Sheet:
             line.row.status = "done" if trial.measured else "failed"
             line.row.detail, line.job = trial.detail, trial.job or line.job
         return step.task
+
+    def _is_our_device(self, hardware: str) -> bool:
+        """A command's device is the first one named. A cluster, or a resume, may bring another."""
+        origin = self.plan.origin
+        if hardware and not origin.device:
+            self.plan = replace(self.plan, origin=replace(origin, device=hardware))
+        return origin.timing != "measured" or hardware in ("", self.plan.origin.device)
 
 
 def _add(line: Line, tried: Try) -> None:

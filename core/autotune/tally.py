@@ -21,8 +21,6 @@ class Tally:
     def __init__(self, spec: TuneSpec, run: Run) -> None:
         self.sheet = Sheet(run.state)
         self._spec, self._run = spec, run
-        plan = self.sheet.plan
-        self._table = table_of(spec, plan) if writes(spec, plan) else None
         self._written: set[Path] = set()
         self._next_write = 0.0
         self._trouble = ""
@@ -64,13 +62,14 @@ class Tally:
     def _write_table(self) -> None:
         """Trouble with the file stops no tuning: it is tried again after the next shape."""
         self.sheet.update()
-        if self._table is None:
-            return
+        spec, plan = self._spec, self.sheet.plan
         rows = [row for row in self.sheet.rows if row.status == "done"]
         try:
-            for file in self._table.extended(
-                rows, self._run.state.id, retuned=bool(self._spec.only)
-            ):
+            table = table_of(spec, plan) if writes(spec, plan) else None
+            files = (
+                table.extended(rows, self._run.state.id, retuned=bool(spec.only)) if table else []
+            )
+            for file in files:
                 if file.path in self._written:
                     write_atomically(file.path, file.text)
                 else:

@@ -18,7 +18,7 @@ _TRYING = re.compile(r"Autotuning kernel (\S+) with config (.*)")
 _FAILED = re.compile(r"Autotuning failed with ?(.*)")
 _FUNCTION = re.compile(r"Triton autotuning for function ([^\s,]+)")
 _KEY = re.compile(r"with key as (\(.*\))")
-_SECONDS = re.compile(r"finished after (\d{1,9}(?:\.\d+)?)s")
+_SECONDS = re.compile(r"finished after (\d{1,9}(?:\.\d+)?)s[,;]")
 _WINNER = re.compile(r"best config selected: ([^;]*);")
 # How torchrun, vLLM, Ray, mpirun and srun mark a process's lines.
 _RANK = re.compile(r"(?i:rank|default)[ _=:]?(\d+)|pid=(\d+)|\[\d+,(\d+)\]<|^\s*\[?(\d+)(?:\]|: )")

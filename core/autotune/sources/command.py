@@ -18,6 +18,7 @@ from mpconsole.core.autotune.sources.source import Source
 from mpconsole.core.autotune.sources.triton_cache import cache_files, with_cached_timings
 from mpconsole.core.autotune.tally import Tally
 from mpconsole.core.devices.job import SCRATCH, Job
+from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.context import Failure, Run
@@ -67,7 +68,7 @@ class Command(Source):
         interpreted = (os.environ | spec.env).get(_INTERPRET) == "1" or any(
             f"{_INTERPRET}=1" in text for text in texts
         )
-        origin = Origin("interpreted", "cpu") if interpreted else Origin()
+        origin = Origin("interpreted", "cpu") if interpreted else Origin(device=self._hardware())
         return Plan(origin, tuple(tasks), table=spec.table)
 
     async def tune(self, run: Run, tally: Tally) -> None:
@@ -92,6 +93,15 @@ class Command(Source):
         run.progress("shapes", done, total)
         await explore(run, _EachOnce(unfinished), Step, measure)
         await asyncio.to_thread(shutil.rmtree, run.folder.path / "triton", ignore_errors=True)
+
+    def _hardware(self) -> str:
+        """A cluster's is known only once a trial has run."""
+        slots = (
+            [] if self.spec.ray else slots_for(self.spec.devices, os.environ | self.spec.env).slots
+        )
+        if len(models := sorted({slot.hardware for slot in slots})) > 1:
+            raise InputError(f"--devices must be of one kind, not {' and '.join(models)}")
+        return "".join(models)
 
     @property
     def _command(self) -> str:

@@ -7,9 +7,9 @@ import msgspec
 from mpconsole.core.autotune import gather
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.grid import distinct, points_of, read_grids
-from mpconsole.core.autotune.plan import Origin, Plan, Result, Step
+from mpconsole.core.autotune.plan import Origin, Plan, Result, Step, Task
 from mpconsole.core.autotune.planning import grid_tasks
-from mpconsole.core.autotune.points import label, varying_names
+from mpconsole.core.autotune.points import Point, label, varying_names
 from mpconsole.core.autotune.protocol import (
     WORKER,
     Architecture,
@@ -36,6 +36,7 @@ _ARCHITECTURES = CONFIGS / "kernels" / "architectures.yaml"
 # The worker times a candidate out itself. This much more covers a restart and a compile, and
 # ends a worker that cannot.
 _OVERHEAD_SECONDS = 900.0
+_MAX_PAIRS = 5_000_000
 _WATCHDOG = re.compile(r"Timeout \(\d+:\d\d:\d\d")
 
 
@@ -89,7 +90,7 @@ class Warm(Source):
         interpreted = origin.timing == "interpreted"
         built_in = Gather(self.spec, interpreted=interpreted)
         table = self.spec.table or (None if interpreted else built_in.default_table)
-        return Plan(origin, tuple(built_in.tasks()), tuple(built_in.candidates()), table)
+        return _plan(origin, built_in.tasks(), built_in.candidates(), table)
 
     def _own(self, description: Description) -> Plan:
         """Axes given with --candidates replace the kernel's own values of those fields."""
@@ -99,7 +100,7 @@ class Warm(Source):
             raise InputError(f"{description.name} lists no candidates: give them with --candidates")
         configs = distinct([config | fields for fields in asked for config in own])
         tasks = grid_tasks(self.spec, description.name)
-        return Plan(description.origin, tuple(tasks), tuple(configs), self.spec.table)
+        return _plan(description.origin, tasks, configs, self.spec.table)
 
     def _file_and_name(self) -> tuple[str, str]:
         found = re.fullmatch(r"(.+\.py)(:\w+)?", self.spec.kernel or "")
@@ -126,6 +127,15 @@ class Warm(Source):
         if (name := self.spec.arch.lower().replace("_", "")) not in known:
             raise unknown("architecture", self.spec.arch, known)
         return known[name]
+
+
+def _plan(origin: Origin, tasks: list[Task], configs: list[Point], table: str | None) -> Plan:
+    if len(tasks) * len(configs) > _MAX_PAIRS:
+        raise InputError(
+            f"{len(tasks):,} shapes by {len(configs):,} candidates is over the limit of "
+            f"{_MAX_PAIRS:,} pairs: narrow --grid or --candidates"
+        )
+    return Plan(origin, tuple(tasks), tuple(configs), table)
 
 
 def _judge(report: Report, origin: Origin, seconds: float) -> Result | Failure | None:

@@ -95,10 +95,11 @@ class Vllm(_Keyed):
     def __init__(self, shapes: Sequence[Point], origin: Origin) -> None:
         super().__init__(shapes, origin)
         names = _whole_number_names(shapes)
-        self._axes = varying_names(list(shapes)) or _named(_TOKENS, names)[:1] or names
+        varying = varying_names(list(shapes))
+        self._axes = list(dict.fromkeys(_named(_TOKENS, names)[:1] + varying)) or names
         if len(self._axes) != 1 or self._axes[0] not in names:
             raise InputError(
-                "a vLLM table is keyed by one token count, and this run's shapes differ in "
+                "a vLLM table is keyed by one token count, and this run's shapes are set by "
                 f"{', '.join(self._axes) or 'no whole number'}: use the python, json or csv format"
             )
 

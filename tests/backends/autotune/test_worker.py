@@ -1,0 +1,155 @@
+import os
+import signal
+
+import pytest
+
+from mpconsole.core.runs import control
+from support.commands import document, mpconsole, wait_for
+
+KERNELS = """
+import os, time, torch, triton, triton.language as tl
+from mpconsole.backends.autotune import Case, Kernel
+
+
+@triton.jit
+def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    if FAULT != "idle":
+        factor = 3 if FAULT == "wrong" else 2
+        tl.store(out + places, tl.load(x + places, places < n) * factor, places < n)
+
+
+def double_case(shape, device):
+    n = shape["n"]
+    x = torch.rand(n, device=device) + 1
+    out = torch.empty_like(x)
+
+    def grid(meta):
+        with open("launches", "a") as launches:
+            print(os.getpid(), n, meta["BLOCK"], file=launches)
+        if meta["FAULT"] == "abort":
+            os.abort()
+        while meta["FAULT"] == "hang" or os.path.exists(f"hang-{n}"):
+            time.sleep(0.05)
+        return (triton.cdiv(n, meta["BLOCK"]),)
+
+    return Case(args=(x, out, n), grid=grid, output=out, expected=x * 2)
+
+
+@triton.autotune([triton.Config({"K": depth}) for depth in (16, 512, 24)], key=[])
+@triton.jit
+def square(x, out, K: tl.constexpr):
+    rows, depth = tl.arange(0, 64), tl.arange(0, K)
+    a = tl.load(x + rows[:, None] * 16 + depth[None, :], depth[None, :] < 16, 0.0)
+    b = tl.load(x + rows[None, :] * 16 + depth[:, None], depth[:, None] < 16, 0.0)
+    tl.store(out + rows[:, None] * 64 + rows[None, :], tl.dot(a, b))
+
+
+def square_case(shape, device):
+    x, out = torch.rand(64, 16, device=device).half(), torch.empty(64, 64, device=device)
+    return Case(args=(x, out), grid=(1,), output=out, expected=x.float() @ x.float().T)
+
+
+DOUBLE = Kernel(double, double_case, [{"BLOCK": 16, "FAULT": "none"}])
+SQUARE = Kernel(square, square_case)
+"""
+
+AUTOTUNED_SCRIPT = """
+import sys, torch, triton, triton.language as tl
+
+times = iter([3.0, 1.0, 1.0, 2.0])
+
+
+def do_bench(launch, quantiles):
+    launch()
+    return [next(times)] * 3
+
+
+configs = [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 64}, num_warps=2)]
+
+
+@triton.autotune(configs, key=["n"], do_bench=do_bench)
+@triton.jit
+def fill(out, n, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), 1.0, tl.arange(0, BLOCK) < n)
+
+
+for n in (int(sys.argv[1]), 9, 9):
+    fill[(1,)](torch.empty(n), n)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "kernels.py").write_text(KERNELS)
+
+
+def launches(folder):
+    path = folder / "launches"
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_bad_candidates_are_recorded_and_skipped_and_a_bad_shape_costs_no_other(tmp_path):
+    run = document(
+        *("tune", "--kernel", "kernels.py:DOUBLE", "--grid", "n=-1,40"),
+        *("--candidates", "FAULT=abort,hang,none,idle,wrong"),
+        *("--strategy", "exhaustive", "--timeout", "6"),
+        code=1,
+    )
+    (row,) = run["table"]
+    assert (row["kernel"], row["config"]) == ("double", {"BLOCK": 16, "FAULT": "none"})
+    causes = {failure["config"]["FAULT"]: failure["cause"] for failure in row["failures"]}
+    assert "signal 6" in causes["abort"]
+    assert causes["hang"] == "hung: stopped after 6 s"
+    assert "40 of them unwritten" in causes["idle"]
+    assert causes["wrong"] == "wrong result: 40 of 40 values differ from PyTorch's"
+    assert len({pid for pid, *_ in launches(tmp_path)}) == 3
+    assert "cannot make its inputs" in run["failed"][0]["cause"]
+    assert run["measurements"] == 6
+
+
+def test_a_resume_repeats_no_measurement(tmp_path):
+    (tmp_path / "hang-99").touch()
+    run = document(
+        *("tune", "--kernel", "kernels.py:double", "--grid", "n=10,30,99"),
+        *("--candidates", "BLOCK=16..64*2", "--detach"),
+    )
+    wait_for(lambda: ["99"] in [launch[1:2] for launch in launches(tmp_path)])
+    os.kill(run["pid"], signal.SIGKILL)
+    wait_for(lambda: control.open_run(run["run"]).status == "interrupted")
+    before = launches(tmp_path)
+    (tmp_path / "hang-99").unlink()
+    resumed = document("resume", run["run"])
+    assert len(resumed["table"]) == 3
+    finished = {(n, block) for _, n, block in before if n != "99"}
+    assert finished
+    assert not finished & {(n, block) for _, n, block in launches(tmp_path)[len(before) :]}
+    assert resumed["measurements"] == len({(n, block) for _, n, block in launches(tmp_path)})
+
+
+def test_configs_that_the_compiler_or_shared_memory_rule_out_are_dropped():
+    run = document("tune", "--kernel", "kernels.py:SQUARE", "--arch", "sm86")
+    (row,) = run["table"]
+    assert row["config"]["K"] == 16
+    causes = {failure["config"]["K"]: failure["cause"] for failure in row["failures"]}
+    assert causes[512] == "dropped: needs 131,072 bytes of shared memory, of 101,376"
+    assert "power of 2" in causes[24]
+
+
+def test_a_file_that_cannot_be_loaded_is_bad_input(tmp_path):
+    (tmp_path / "broken.py").write_text("import absent_module")
+    said = mpconsole("tune", "--kernel", "broken.py", code=2).stderr
+    assert "No module named 'absent_module'" in said.splitlines()[-1]
+
+
+def test_the_installed_tritons_own_stream_is_understood(tmp_path):
+    (tmp_path / "script.py").write_text(AUTOTUNED_SCRIPT)
+    run = document("tune", "--command", "{python} script.py {n}", "--grid", "n=5")
+    found = [
+        (row["kernel"], row["config"]["BLOCK"], row["config"]["num_warps"]) for row in run["table"]
+    ]
+    assert found == [("fill", 64, 2), ("fill", 16, 4)]
+    assert run["timing"] == "interpreted"

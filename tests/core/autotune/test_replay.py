@@ -1,0 +1,30 @@
+import pytest
+
+from mpconsole.core.runs import control
+from support.commands import document
+from support.tuning import made_up_recording, write_recording
+
+
+@pytest.fixture
+def recording():
+    return made_up_recording()
+
+
+def test_exhaustive_finds_each_best_and_starts_no_process(tmp_path, recording):
+    path = write_recording(tmp_path / "made-up.csv", recording)
+    run = document("tune", "--replay", path, "--strategy", "exhaustive")
+    assert (run["measurements"], run["timing"], run["over_best"]) == (1200, "replayed", 1)
+    assert [row["shape"] for row in run["table"]] == recording.shapes
+    assert [row["ms"] for row in run["table"]] == [recording.best_ms(n) for n in range(16)]
+    assert not control.open_run(run["run"]).jobs
+
+
+def test_guided_is_the_default_and_reports_only_what_it_measured(tmp_path, recording):
+    recording.timings[3] = dict.fromkeys(range(10))
+    run = document("tune", "--replay", write_recording(tmp_path / "t.csv", recording), code=1)
+    assert [failed["shape"] for failed in run["failed"]] == [recording.shapes[3]]
+    assert run["measurements"] == 10 + sum(row["measurements"] for row in run["table"]) < 130
+    assert len(run["table"]) == 15
+    for row in run["table"]:
+        timings = recording.timings[recording.shapes.index(row["shape"])]
+        assert timings[recording.configs.index(row["config"])] == row["ms"]

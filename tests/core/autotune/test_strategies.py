@@ -1,0 +1,110 @@
+import random
+from collections import Counter
+
+import pytest
+
+from mpconsole.core.autotune.recording import Recording, read_recording
+from mpconsole.core.autotune.sources.replay import over_best, play, space_of
+from mpconsole.core.autotune.strategies.choice import make_strategy
+from support.tuning import made_up_recording
+
+both = pytest.mark.parametrize("name", ["guided", "exhaustive"])
+
+
+def judged(recording, share=None):
+    """Guided's time over the best, and its count of measurements."""
+    told = {}
+    for finished in play(make_strategy("guided", space_of(recording), share), recording):
+        told |= finished
+    found = [min((ms for _, ms in told[shape] if ms), default=None) for shape in sorted(told)]
+    assert len(found) == len(recording.shapes)
+    return over_best(found, recording), sum(map(len, told.values()))
+
+
+def drive(strategy, recording, slots=1, limit=None):
+    asked, in_flight, order = [], [], random.Random(0)
+    while len(asked) != limit:
+        while len(in_flight) < slots and (proposal := strategy.ask()):
+            assert proposal.shape not in [other.shape for other in in_flight]
+            in_flight.append(proposal)
+        if not in_flight:
+            break
+        proposal = in_flight.pop(order.randrange(len(in_flight)))
+        asked.append(pair := (proposal.shape, proposal.config))
+        strategy.tell(*pair, recording.timings[proposal.shape][proposal.config])
+    return asked
+
+
+def ragged():
+    """Some configs were never recorded for some shapes, and on the first every config fails."""
+    recording, chance = made_up_recording(sizes=(64, 512, 4096)), random.Random(1)
+    timings = [
+        {c: ms for c, ms in row.items() if chance.random() < 0.7} for row in recording.timings
+    ]
+    timings[0] = dict.fromkeys(timings[0])
+    return Recording(recording.shapes, recording.configs, timings)
+
+
+@both
+@pytest.mark.parametrize("slots", [1, 4, 50])
+def test_every_shape_is_finished_once_and_nothing_is_asked_twice(name, slots):
+    recording = ragged()
+    strategy = make_strategy(name, space_of(recording))
+    asked = drive(strategy, recording, slots)
+    assert len(set(asked)) == len(asked)
+    assert sorted(strategy.take_finished()) == list(range(9))
+    assert {shape for shape, config in asked if recording.timings[shape][config]} == {*range(1, 9)}
+    if name == "exhaustive":
+        assert len(asked) == sum(map(len, recording.timings))
+    else:
+        assert Counter(shape for shape, _ in asked)[0] == 32
+        assert len(asked) - 32 <= strategy.budget
+
+
+@both
+def test_a_resumed_strategy_repeats_nothing_and_keeps_its_budget(name):
+    recording = made_up_recording(sizes=(64, 512, 4096))
+    before = drive(make_strategy(name, space_of(recording)), recording, limit=40)
+    resumed = make_strategy(name, space_of(recording))
+    for shape, config in before:
+        resumed.tell(shape, config, recording.timings[shape][config])
+    resumed.close(8)
+    after = drive(resumed, recording)
+    assert after
+    assert not set(before) & set(after)
+    assert 8 not in {shape for shape, _ in after}
+    assert len(before) + len(after) <= resumed.budget
+
+
+@pytest.mark.parametrize(
+    "recording",
+    [
+        Recording([{"m": 1}], [{"b": 1}], [{0: 1.0}]),
+        Recording([{"m": 0}, {"m": -5}], [{"b": None}, {"b": (1, 2)}], [{0: 2.0, 1: 1.0}] * 2),
+        Recording([{}], [{"b": b} for b in range(20)], [dict.fromkeys(range(20), 1.0)]),
+    ],
+)
+def test_guided_copes_with_odd_spaces(recording):
+    assert judged(recording)[0] == pytest.approx(1)
+
+
+def test_guided_nears_the_best_of_a_made_up_device_with_a_tenth_of_the_measurements():
+    recording = made_up_recording(sizes=(64, 128, 256, 512, 1024, 2048, 4096))
+    ratio, count = judged(recording)
+    assert ratio < 1.03
+    assert count <= 0.1 * 49 * 75
+
+
+def test_a_budget_can_be_set():
+    assert judged(made_up_recording(), share=0.05)[1] == 60
+
+
+@pytest.mark.parametrize(
+    ("name", "ratio", "share"),
+    [("a100-transformer-shapes", 1.01, 0.15), ("a100-large-space", 1.05, 0.01)],
+)
+def test_guided_on_recorded_a100_timings(shared_data, name, ratio, share):
+    recording = read_recording(shared_data / "timings" / f"{name}.csv.gz")
+    reached, count = judged(recording)
+    assert reached <= ratio
+    assert count <= share * sum(map(len, recording.timings))

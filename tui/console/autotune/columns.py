@@ -1,0 +1,118 @@
+"""The columns of the table of shapes, and of a shape's candidates."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from mpconsole.core.autotune.plan import Row
+from mpconsole.core.autotune.points import Point, names_of, varying_names
+from mpconsole.core.autotune.report import milliseconds
+from mpconsole.core.autotune.sheet import Line, Sheet, Try
+from mpconsole.core.autotune.tables.layout import essentials
+from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.columns import Column
+
+MARKS = {
+    "waiting": ("·", look.MUTED),
+    "tuning": look.STATUSES["running"],
+    "done": look.STATUSES["done"],
+    "kept": ("=", look.MUTED),
+    "failed": look.STATUSES["failed"],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A line as the table holds it: a new object each time that the line changes."""
+
+    key: tuple[int, int]  # its task, and its place among that task's lines
+    line: Line
+
+    @property
+    def row(self) -> Row:
+        return self.line.row
+
+
+def short_kernels(entries: Sequence[Entry]) -> dict[str, str]:
+    """Without the words that they all begin with."""
+    kernels = sorted({entry.row.kernel for entry in entries} - {""})
+    words = zip(*(kernel.split("_")[:-1] for kernel in kernels), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, words)))
+    return {kernel: kernel.split("_", shared)[-1] for kernel in kernels}
+
+
+def shape_columns(sheet: Sheet, entries: Sequence[Entry], sizes: list[str]) -> list[Column[Entry]]:
+    """Beyond the shape and its time, only what tells rows apart."""
+    columns = [Column("", _status, lambda status: MARKS[status][0], _status_style)]
+    if len(kernels := short_kernels(entries)) > 1:
+        columns.append(Column("kernel", lambda entry: kernels.get(entry.row.kernel), flexible=True))
+    columns += map(_size_column, sizes)
+    if len({(entry.key[0], entry.row.kernel) for entry in entries}) < len(entries):
+        columns.append(Column("key", lambda entry: entry.row.key, flexible=True))
+    columns.append(Column("ms", lambda entry: entry.row.ms, milliseconds, _settled, right=True))
+    winners = [entry.row.config for entry in entries if entry.row.config]
+    tuned = varying_names(list(sheet.plan.configs)) or names_of(map(essentials, winners))
+    columns += map(_winner_column, tuned)
+    columns += map(_speedup_column, dict.fromkeys(n for e in entries for n in e.row.speedups))
+    return [
+        *columns,
+        Column("tried", lambda entry: len(entry.line.tries) or None, right=True, optional=True),
+        Column("status", _status, style=_status_style, optional=True),
+    ]
+
+
+def candidate_columns(line: Line) -> list[Column[Try]]:
+    configs, best = [tried.config for tried in line.tries], line.row.ms
+
+    def verdict(tried: Try) -> str:
+        if tried.failure:
+            return f"✗ {tried.failure}"
+        if tried.config == line.row.config:
+            return "★ best"
+        return f"+{tried.ms / best - 1:.0%}" if tried.ms and best else ""
+
+    def field(name: str) -> Column[Try]:
+        return Column(_short(name), lambda tried: tried.config.get(name), right=True, optional=True)
+
+    return [
+        Column("ms", lambda tried: tried.ms, milliseconds, right=True),
+        *map(field, varying_names(configs) or names_of(map(essentials, configs))),
+        Column("result", verdict, style=lambda t: look.BAD if t.failure else "", flexible=True),
+    ]
+
+
+def _size_column(name: str) -> Column[Entry]:
+    return Column(name, lambda entry: entry.row.shape.get(name), right=True)
+
+
+def _winner_column(name: str) -> Column[Entry]:
+    def value(entry: Entry) -> object:
+        config: Point = entry.row.config or {}
+        return config.get(name)
+
+    return Column(_short(name), value, style=_settled, right=True, optional=True)
+
+
+def _speedup_column(name: str) -> Column[Entry]:
+    def value(entry: Entry) -> float | None:
+        return entry.row.speedups.get(name)
+
+    return Column(f"×{name}", value, "{:.2f}".format, _settled, right=True, optional=True)
+
+
+def _short(name: str) -> str:
+    """BLOCK_SIZE_M is BM, and num_warps is warps."""
+    return re.sub(r"^(B|G)(?:LOCK|ROUP)(?:_SIZE)?_(\w)$", r"\1\2", name).removeprefix("num_")
+
+
+def _status(entry: Entry) -> str:
+    return entry.row.status
+
+
+def _status_style(entry: Entry) -> str:
+    return MARKS[entry.row.status][1]
+
+
+def _settled(entry: Entry) -> str:
+    return "" if entry.row.has_winner else look.MUTED

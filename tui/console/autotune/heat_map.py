@@ -1,0 +1,171 @@
+"""Time, shape by shape: one size runs across, and the others run down."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from rich.text import Text
+from textual import events
+
+from mpconsole.core.autotune.points import Point, Value, sort_key, varying_names
+from mpconsole.core.autotune.report import milliseconds
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.autotune.columns import MARKS, Entry, short_kernels
+from mpconsole.tui.console.widgets.pane import Pane
+from mpconsole.tui.console.widgets.scrolling import first_in_view
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_COLOURS = ("blue", "cyan", "yellow", "red")
+_WIDEST_CELL = 7
+_WIDEST_LABEL = 16
+_KERNEL = " kernel"  # no axis of a grid can have this name
+
+
+def _empty(pane: "HeatMap") -> str:
+    return "" if pane.cells else "the map comes with the first run"
+
+
+class HeatMap(Pane):
+    def __init__(self, select: Callable[[Entry], object]) -> None:
+        super().__init__("Time", empty="Each shape's time shows here.")
+        self.cells: dict[tuple[int, int], list[int]] = {}  # entries, by row and column
+        self._select = select
+        self._entries: Sequence[Entry] = ()
+        self._places: dict[tuple[int, int], tuple[int, int]] = {}  # cells, by entry
+        self._across: list[str] = []
+        self._down: list[str] = []
+        self._range = (0.0, 0.0)
+        self._turns = self._row = self._column = self._top = self._left = 0
+        self._margin = self._cell_width = 1
+
+    def show(self, entries: Sequence[Entry], *, relayout: bool) -> None:
+        self._entries = entries
+        if relayout:
+            self._lay_out()
+        times = [entry.row.ms for entry in entries if entry.row.ms]
+        self._range = min(times, default=0.0), max(times, default=0.0)
+        self.redraw()
+
+    def go_to(self, entry: Entry) -> None:
+        self._row, self._column = self._places.get(entry.key, (self._row, self._column))
+        self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        if not self.cells:
+            return []
+        self._margin = min(_WIDEST_LABEL, max(map(len, self._down))) + 1
+        room = max(1, width - self._margin)
+        self._cell_width = max(1, min(_WIDEST_CELL, room // len(self._across)))
+        across, down = room // self._cell_width, max(1, height - 1)
+        self._left = first_in_view(self._left, self._column, across, len(self._across))
+        self._top = first_in_view(self._top, self._row, down, len(self._down))
+        columns = range(self._left, min(len(self._across), self._left + across))
+        rows = range(self._top, min(len(self._down), self._top + down))
+        return [self._ruler(columns, width), *(self._line(row, columns) for row in rows)]
+
+    def note(self) -> str:
+        low, high = map(milliseconds, self._range)
+        return f"{_LEVELS[0]} {low} {_LEVELS[-1]} {high} ms" if self._range[0] else ""
+
+    def _lay_out(self) -> None:
+        """Scattered shapes would leave most of a full map empty, so they share the cells of two."""
+        kernels = short_kernels(self._entries)
+        points: list[Point] = [
+            {_KERNEL: kernels.get(entry.row.kernel), **entry.row.shape} for entry in self._entries
+        ]
+        values = {name: {point.get(name) for point in points} for name in varying_names(points)}
+        widest = sorted(values, key=lambda name: (name == _KERNEL, -len(values[name])))
+        x = widest[self._turns % len(widest)] if widest else ""
+        ys = [name for name in values if name != x]
+        if math.prod(map(len, values.values())) > 4 * len(points):
+            ys = [name for name in widest if name != x][:1]
+        places = [(tuple(point.get(name) for name in ys), point.get(x)) for point in points]
+        rows = sorted({row for row, _ in places}, key=lambda row: list(map(sort_key, row)))
+        columns = sorted({column for _, column in places}, key=sort_key)
+        row_of = {row: number for number, row in enumerate(rows)}
+        column_of = {column: number for number, column in enumerate(columns)}
+        self.cells, self._places = {}, {}
+        for number, (row, column) in enumerate(places):
+            cell = self._places[self._entries[number].key] = row_of[row], column_of[column]
+            self.cells.setdefault(cell, []).append(number)
+        self._down = [_text(*row) for row in rows]
+        self._across = [_text(column) for column in columns]
+        self._row, self._column = min(self._row, len(rows) - 1), min(self._column, len(columns) - 1)
+        axes = [", ".join(name.strip() for name in ys), x.strip()]
+        self.set_title(
+            printable(" · ".join(filter(None, ["Time", " × ".join(filter(None, axes))])))
+        )
+
+    def _shown(self, cell: tuple[int, int]) -> Entry | None:
+        """Of a cell's shapes, one that failed, or else the slowest."""
+        entries = (self._entries[number] for number in self.cells.get(cell, ()))
+        return max(entries, key=lambda e: (e.row.status == "failed", e.row.ms or 0), default=None)
+
+    def _line(self, row: int, columns: range) -> Text:
+        label = self._down[row][-self._margin + 1 :].rjust(self._margin - 1) + " "
+        line = Text.assemble((label, look.HEADING if row == self._row else look.MUTED))
+        filled = self._cell_width - (self._cell_width > 2)
+        for column in columns:
+            glyph, style = self._look(self._shown((row, column)))
+            cell = glyph * filled if glyph in _LEVELS else glyph.center(filled)
+            if (row, column) == (self._row, self._column):
+                cell, style = "◆".center(filled, cell[0] if glyph in _LEVELS else " "), "bold"
+            line.append(cell, style).append(" " * (self._cell_width - filled))
+        return line
+
+    def _look(self, entry: Entry | None) -> tuple[str, str]:
+        if entry is None:
+            return " ", ""
+        if not entry.row.ms:
+            return MARKS[entry.row.status]
+        low, high = self._range
+        share = math.log(entry.row.ms / low) / math.log(high / low) if high > low else 0.5
+        level = max(0, min(len(_LEVELS) - 1, int(share * len(_LEVELS))))
+        return _LEVELS[level], _COLOURS[level * len(_COLOURS) // len(_LEVELS)]
+
+    def _ruler(self, columns: range, width: int) -> Text:
+        text = ""
+        for place, column in enumerate(columns):
+            start, label = self._margin + place * self._cell_width, self._across[column]
+            if start > len(text) and start + len(label) <= width:
+                text = text.ljust(start) + label
+        return Text(text, look.MUTED)
+
+    def _move(self, rows: int, columns: int) -> None:
+        self._row = max(0, min(self._row + rows, len(self._down) - 1))
+        self._column = max(0, min(self._column + columns, len(self._across) - 1))
+        if entry := self._shown((self._row, self._column)):
+            self._select(entry)
+        self.redraw()
+
+    def on_click(self, event: events.Click) -> None:
+        if self.cells and (offset := event.get_content_offset(self)) is not None:
+            column = self._left + (offset.x - self._margin) // self._cell_width
+            self._move(self._top + offset.y - 1 - self._row, column - self._column)
+
+    @action("heat.turn", "a", "axes", "Run another size across the map", footer=True, unless=_empty)
+    def turn(self) -> None:
+        self._turns += 1
+        self._lay_out()
+        self._move(0, 0)
+
+    @action("move.down", "down j", "down")
+    def move_down(self) -> None:
+        self._move(1, 0)
+
+    @action("move.up", "up k", "up")
+    def move_up(self) -> None:
+        self._move(-1, 0)
+
+    @action("heat.right", "right", "right", "Go to the next larger size")
+    def move_right(self) -> None:
+        self._move(0, 1)
+
+    @action("heat.left", "left", "left", "Go to the next smaller size")
+    def move_left(self) -> None:
+        self._move(0, -1)
+
+
+def _text(*values: Value) -> str:
+    return printable(" ".join(str(value) for value in values if value is not None))

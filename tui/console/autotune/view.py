@@ -1,0 +1,168 @@
+"""The Autotune tab: a live table of shapes, a map of their times, and one shape's candidates."""
+
+import math
+from pathlib import Path
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.widget import Widget
+
+from mpconsole.core.autotune.planning import selector
+from mpconsole.core.autotune.points import label, names_of, varying_names
+from mpconsole.core.autotune.sheet import Sheet, Try
+from mpconsole.core.autotune.spec import TuneSpec
+from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.autotune.columns import Entry, candidate_columns, shape_columns
+from mpconsole.tui.console.autotune.heat_map import HeatMap
+from mpconsole.tui.console.autotune.settings import Settings
+from mpconsole.tui.console.kind_view import KindView
+from mpconsole.tui.console.run_view import cannot_rerun
+from mpconsole.tui.console.widgets.table import Table
+
+
+def _cannot_retune(view: "AutotuneView") -> str:
+    if view.state and view.state.active:
+        return "wait for the run to end, or cancel it"
+    return cannot_rerun(view) or ("" if view.shapes.current else "no shape is selected")
+
+
+def _none_failed(view: "AutotuneView") -> str:
+    return _cannot_retune(view) or ("" if view.failed_tasks else "no shape failed")
+
+
+class AutotuneView(KindView):
+    kind = "tune"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.settings = Settings()
+        self.shapes: Table[Entry] = Table(
+            "Shapes", [], lambda entry: entry.key, empty="Press {run.start} to tune.", id="shapes"
+        )
+        self.heat_map = HeatMap(lambda entry: self.shapes.go_to(entry.key))
+        self.candidates: Table[Try] = Table("Candidates", [], id, id="candidates")
+        self.failed_tasks: list[int] = []
+        self._sheet: Sheet | None = None
+        self._entries: list[list[Entry]] = []
+        self._sizes: list[str] = []
+        self._picked = False  # until a shape is, the log follows the run
+
+    def compose(self) -> ComposeResult:
+        yield Horizontal(self.settings, self.status, id="tune-top")
+        yield Horizontal(self.shapes, self.heat_map, id="tune-shapes")
+        yield Horizontal(self.candidates, self.log_view, id="tune-detail")
+
+    def first_focus(self) -> Widget:
+        return self.shapes if self.state else self.settings
+
+    def draft(self) -> TuneSpec:
+        return self.settings.spec
+
+    def selected_trial(self) -> Trial | None:
+        if (entry := self.shapes.current) is None:
+            return None
+        tried = self.candidates.current if self.candidates.has_focus else None
+        job, cause = (tried.job, tried.failure) if tried else (entry.line.job, entry.row.detail)
+        outcome = "no_result" if cause and (tried or not entry.row.has_winner) else "measured"
+        return Trial(
+            label=self._shape_label(entry), point=None, outcome=outcome, detail=cause, job=job
+        )
+
+    def show(self, state: RunState | None) -> None:
+        if self._sheet is None or self._sheet.state is not state:
+            self._open(state)
+        if (sheet := self._sheet) is None:
+            return
+        changed = sheet.update()
+        if relayout := len(self._entries) != len(sheet.by_task):
+            self._entries, changed = [[] for _ in sheet.by_task], set(range(len(sheet.by_task)))
+            shapes = [task.shape for task in sheet.plan.tasks]
+            self._sizes = varying_names(shapes) or names_of(shapes)
+            self.shapes.set_title(f"Shapes · {sheet.plan.origin.timing}")
+        for task in changed:
+            lines = sheet.by_task[task]
+            relayout |= not sheet.plan.tasks[task].kernel  # a command's kernels show as it runs
+            self._entries[task] = [Entry((task, n), line) for n, line in enumerate(lines)]
+        if changed:
+            entries = [entry for entries in self._entries for entry in entries]
+            self.failed_tasks = sheet.failed_tasks()
+            self.heat_map.show(entries, relayout=relayout)
+            self.shapes.set_rows(entries, shape_columns(sheet, entries, self._sizes))
+            self._show_detail()
+
+    def _open(self, state: RunState | None) -> None:
+        self._sheet = Sheet(state) if state else None
+        self._entries, self.failed_tasks, self._picked = [], [], False
+        self.shapes.set_rows([])
+        self.heat_map.show([], relayout=True)
+        self._show_detail()
+        # An old run from another folder must not make the start key write into that one.
+        if state and (state.active or state.values["workdir"] == str(Path.cwd())):
+            spec = self.stored_spec()
+            assert isinstance(spec, TuneSpec)
+            self.settings.adopt(spec)
+
+    def _show_detail(self) -> None:
+        entry = self.shapes.current
+        self.candidates.set_title(
+            "Candidates" + (f" · {self._shape_label(entry)}" if entry else "")
+        )
+        if entry is None:
+            self.candidates.set_rows([])
+            return
+        line = entry.line
+        cause = [Try({}, None, line.row.detail, line.job)] if line.row.status == "failed" else []
+        self.candidates.empty = "Kept, not measured here." if line.row.has_winner else "None yet."
+        tries = sorted(line.tries, key=lambda tried: tried.ms or math.inf)
+        self.candidates.set_rows(tries or cause, candidate_columns(line))
+        if self._picked or not (self.state and self.state.active):
+            self.show_log_of(self.selected_trial())
+
+    def _shape_label(self, entry: Entry) -> str:
+        return printable(label({name: entry.row.shape.get(name) for name in self._sizes}))
+
+    def on_rows_highlighted(self, event: Table.Highlighted) -> None:
+        if event.table is self.shapes and (entry := self.shapes.current):
+            self._picked |= self.shapes.cursor > 0
+            self.heat_map.go_to(entry)
+            self._show_detail()
+            self.candidates.move(-self.candidates.cursor)
+        elif event.table is self.candidates and self.candidates.has_focus:
+            self._picked = True
+            self.show_log_of(self.selected_trial())
+
+    async def on_rows_selected(self, event: Table.Selected) -> None:
+        if event.table is self.shapes:
+            self.candidates.focus()
+        else:
+            await self.app.attempt(self.open_log)
+
+    @action(
+        "tune.retune",
+        "t",
+        "retune",
+        "Tune the selected or the marked shapes again",
+        footer=True,
+        unless=_cannot_retune,
+    )
+    def retune_chosen(self) -> None:
+        self._retune([entry.key[0] for entry in self.shapes.chosen])
+
+    @action(
+        "tune.retune_failed",
+        "f",
+        "retune failed",
+        "Tune the failed shapes again",
+        footer=True,
+        unless=_none_failed,
+    )
+    def retune_failed(self) -> None:
+        self._retune(self.failed_tasks)
+
+    def _retune(self, tasks: list[int]) -> None:
+        assert self._sheet
+        plan = self._sheet.plan
+        self.rerun({"only": [selector(plan.tasks[task]) for task in dict.fromkeys(tasks)]})
