@@ -12,6 +12,7 @@ from mpconsole.core.bench.spec import BenchSpec
 from mpconsole.core.bench.sweep import Entry
 from mpconsole.core.bench.tables import GrowingTable
 from mpconsole.core.bench.work import Unfit
+from mpconsole.core.devices.presets import presets
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.context import Run
 from mpconsole.core.runs.records import Ended, Trial
@@ -74,6 +75,8 @@ async def drive(spec: BenchSpec, run: Run) -> Ended:
         output = outputs[case.entry.position]
         trial = await _trial(run, CaseJob(spec, case, output.to, run.widest))
         output.add(CaseResult(case, trial))
+        if case.entry.builtin and _missed_its_card(trial):
+            run.warn(f"PyTorch cannot use {trial.device}, so the built-ins measure the CPU instead")
         run.progress("cases", len(run.state.trials), total)
         return trial
 
@@ -106,6 +109,12 @@ async def _trial(run: Run, case_job: CaseJob) -> Trial:
     except InputError as error:  # values that are each valid, but not together
         return run.record(Trial(label=label, point=point, outcome="no_result", detail=str(error)))
     return await run.trial(job, point, case_job.judge)
+
+
+def _missed_its_card(trial: Trial) -> bool:
+    if not trial.measured or not trial.result["metadata"]["device"].startswith("cpu"):
+        return False
+    return any(f"{vendor}:" in trial.device for vendor in presets().vendors)
 
 
 def _ending(trials: list[Trial], unknown: list[str]) -> Ended:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -150,9 +151,9 @@ def _guessed_headline(parameters: Parameters, metrics: Mapping[str, Any]) -> Hea
 def _flattened(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Inner names stand alone, as existing tables have them, unless that would lose a value."""
     leaves = list(_leaves(nested, ()))
-    names = [path[-1] for path, _ in leaves]
+    uses = Counter(path[-1] for path, _ in leaves)
     for path, value in leaves:
-        yield (path[-1] if names.count(path[-1]) == 1 else ".".join(path)), value
+        yield (path[-1] if uses[path[-1]] == 1 else ".".join(path)), value
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

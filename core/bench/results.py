@@ -118,7 +118,7 @@ def figure(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def rate_text(headline: Headline) -> str:
+def _rate_text(headline: Headline) -> str:
     """With its unit. A CPU's TFLOP/s would be mostly zeros."""
     if headline.rate is not None and headline.unit == "TFLOP/s" and headline.rate < 1:
         return f"{figure(headline.rate * 1000)} GFLOP/s"
@@ -127,5 +127,5 @@ def rate_text(headline: Headline) -> str:
 
 def headline_text(headline: Headline) -> str:
     time = "" if headline.ms is None else f"{figure(headline.ms)} ms"
-    parts = (time, rate_text(headline), "emulated" * headline.emulated)
+    parts = (time, _rate_text(headline), "emulated" * headline.emulated)
     return ", ".join(filter(None, parts)) or "measured"

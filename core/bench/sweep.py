@@ -66,7 +66,7 @@ class Entry:
     def count(self) -> int:
         return self._starts[-1]
 
-    @property
+    @cached_property
     def error(self) -> str:
         if self.builtin or self.function:
             return ""

@@ -45,7 +45,7 @@ class Gemm(msgspec.Struct, frozen=True, tag=True):
             dtype=self.dtype,
             flops=(2 * self.k + self.extra_flops) * self.m * self.n,
             moved=(inputs * stored + outputs * written) * self.devices,
-            memory=inputs * (stored + widened + 2 * bool(self.quantize)) + outputs * (written + 8),
+            memory=inputs * (stored + widened + 6 * bool(self.quantize)) + outputs * (written + 8),
             ranks=self.devices,
             labels={"in_dtype": self.dtype, "out_dtype": self.out_dtype},
         )

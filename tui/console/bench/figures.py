@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from itertools import accumulate, cycle
 
 from mpconsole.core.bench.plan import EntryPlan, Plan
-from mpconsole.core.bench.results import CaseResult, figure, parameters_text, rate_text
+from mpconsole.core.bench.results import CaseResult, figure, parameters_text
 from mpconsole.core.units import byte_size
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Series
 from mpconsole.tui.console.widgets.columns import Column
 
 _MARKERS = "●○▲▼■×"
-_MARKS = {"measured": "", "skipped": "-", "failed": "✗", "timed_out": "✗"}
 _STYLES = {"measured": "", "skipped": look.MUTED, "failed": look.BAD, "timed_out": look.BAD}
 _PER_SECOND = {"TFLOP/s": (1e12, "FLOP/s"), "GB/s": (1e9, "B/s")}
 
@@ -21,25 +20,14 @@ def _style(result: CaseResult) -> str:
     return _STYLES[result.status]
 
 
-def _rate_cell(result: CaseResult) -> str:
-    if not result.trial.measured:
-        return f"{_MARKS[result.status]} {result.status.replace('_', ' ')}"
-    return rate_text(result.headline) + " emul." * result.headline.emulated
+def _unit(result: CaseResult) -> str:
+    if result.trial.measured:
+        return _flagged(result.headline.unit, result)
+    return f"{'-' if result.status == 'skipped' else '✗'} {result.status.replace('_', ' ')}"
 
 
-class _Sorted(float):
-    """Sorts as a number, and reads as its text."""
-
-    text = ""
-
-    def __str__(self) -> str:
-        return self.text
-
-
-def _rate(result: CaseResult) -> float:
-    rate = _Sorted(result.headline.rate or 0)
-    rate.text = _rate_cell(result)
-    return rate
+def _flagged(text: str, result: CaseResult) -> str:
+    return f"{text} emulated".strip() if result.headline.emulated else text
 
 
 def _share_of_roof(result: CaseResult) -> float | None:
@@ -58,7 +46,8 @@ CASE_COLUMNS: list[Column[CaseResult]] = [
     Column("benchmark", lambda result: result.case.entry.name, style=_style, flexible=True),
     Column("case", lambda r: parameters_text(r.case.parameters), style=_style, flexible=True),
     Column("ms", lambda result: result.headline.ms, figure, right=True),
-    Column("throughput", _rate, style=_style, right=True),
+    Column("rate", lambda result: result.headline.rate, figure, right=True),
+    Column("", _unit, style=_style),
     Column("of roof", _share_of_roof, "{:.0%}".format, right=True, optional=True),
     Column("ran as", _note, style=_style, flexible=True, optional=True),
 ]
@@ -85,7 +74,7 @@ def chart_of(results: Sequence[CaseResult]) -> Chart:
     sized = all(result.headline.size for result in shown)  # a user's benchmark may give none
     by_dtype = defaultdict(list)
     for result in shown:
-        by_dtype[result.headline.dtype + " emul." * result.headline.emulated].append(result)
+        by_dtype[_flagged(result.headline.dtype, result)].append(result)
     points, roofs = [], []
     for (name, group), style, marker in zip(by_dtype.items(), cycle(look.SERIES), cycle(_MARKERS)):
         dots = [_point(result, factor, sized) for result in group]

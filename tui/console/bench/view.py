@@ -16,6 +16,7 @@ from mpconsole.core.runs import control, results
 from mpconsole.core.runs.records import Trial
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.bench import figures
 from mpconsole.tui.console.bench.comparison import BenchComparison
@@ -50,10 +51,7 @@ class BenchView(KindView):
     SCOPED_CSS = False
     DEFAULT_CSS = """
     BenchView #top { height: auto; }
-    BenchView #top Form { width: 36; }
     BenchView #results { height: 2fr; layout: horizontal; }
-    BenchView #cases { width: 3fr; }
-    BenchView Plot { width: 2fr; }
     BenchView #below { height: 1fr; }
     .-narrow BenchView #results { layout: vertical; }
     .-narrow BenchView LogView, .-short BenchView #below { display: none; }
@@ -71,9 +69,9 @@ class BenchView(KindView):
             lambda result: result.case.number,
             empty="Cases show here as they finish. Press {run.start} to start.",
             follow=True,
-            id="cases",
         )
         self.plot = Plot("Throughput", empty="The selected benchmark's throughput shows here.")
+        self.settings.styles.width, self.cases.styles.width = 34, "1.6fr"
         self.has_failures = False
         self._draft = BenchSpec(config="quick")
         self._shown: RunState | None = None
@@ -132,12 +130,10 @@ class BenchView(KindView):
         self.app.in_background(work, lambda plan: spec is self._draft and self._show_plan(plan))
 
     def _show_plan(self, plan: Plan | str) -> None:
-        self.plan.set_rows([])
-        if isinstance(plan, str):
-            self.plan.set_title("Plan")
-            self.plan.empty = plan
-        else:
-            self.plan.set_title(f"Plan · {plan.total()}")
+        self.plan.empty = printable(plan) if isinstance(plan, str) else ""
+        self.plan.set_title("Plan" if isinstance(plan, str) else f"Plan · {plan.total()}")
+        self.plan.set_rows([])  # so that the columns fit the new rows alone
+        if isinstance(plan, Plan):
             self.plan.set_rows(plan.entries)
 
     def _show_plan_alone(self, alone: bool) -> None:
