@@ -36,7 +36,7 @@ class _RuleEntry(msgspec.Struct, forbid_unknown_fields=True):
 
 class _PolicyFile(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     version: int
-    about: str = ""
+    about: str | None = ""
     default: str | None = None
     rules: list[_RuleEntry] | None = None
 
@@ -122,7 +122,7 @@ def _from_yaml(text: str, path: Path, default: str | Precision) -> Policy:
     file = convert(document, _PolicyFile, path)
     with located(path):
         rules = [(entry.match, entry.precision) for entry in file.rules or ()]
-        return Policy(rules, file.default or default, about=file.about)
+        return Policy(rules, file.default or default, about=file.about or "")
 
 
 def _from_text(text: str, default: str | Precision) -> Policy:

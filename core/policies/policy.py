@@ -119,13 +119,6 @@ def environment_variable(prefix: str) -> str:
     return f"{prefix}_PRECISION"
 
 
-@contextmanager
-def located(place: object) -> Iterator[None]:
-    """Put the place in front of any `InputError` from the block."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _rules(rules: Rules) -> Iterator[Rule]:

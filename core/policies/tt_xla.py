@@ -22,6 +22,7 @@ UNCONVERTED = "bf16"
 # Any fused expert tensor, but not the numbered modules of experts that are kept apart.
 FUSED_EXPERTS = "*.experts.[!0-9]*"
 _FUSED_ENDINGS = tuple(f".experts.{part}_proj" for part in ("gate_up", "gate", "up", "down"))
+_ANY_FUSED_ENDING = ".experts.[!0-9]*_proj"
 
 
 class TtXlaConfig(msgspec.Struct, frozen=True):
@@ -96,14 +97,21 @@ def from_policy(policy: Policy) -> TtXlaConfig:
         for glob, dtype in modules
         if glob != FUSED_EXPERTS and not glob.endswith(_FUSED_ENDINGS)
     ]
-    for ending in _FUSED_ENDINGS:
-        fused = _first_wins(
-            (head, dtype) for glob, dtype in rules for head in without_suffix(glob, ending)
-        )
-        while fused and fused[-1][1] == UNCONVERTED:
-            fused.pop()
-        keys += [(head + ending, dtype) for head, dtype in fused]
+    fused = {ending: _heads(rules, ending) for ending in _FUSED_ENDINGS}
+    if len(alike := set(fused.values())) == 1:
+        fused = {_ANY_FUSED_ENDING: alike.pop()}
+    keys += [(head + ending, dtype) for ending, heads in fused.items() for head, dtype in heads]
     return TtXlaConfig(default, dict(reversed(keys)))
+
+
+def _heads(rules: list[tuple[str, str]], ending: str) -> tuple[tuple[str, str], ...]:
+    """The rules for names with this ending, as globs on what comes before it."""
+    heads = _first_wins(
+        (head, dtype) for glob, dtype in rules for head in without_suffix(glob, ending)
+    )
+    while heads and heads[-1][1] == UNCONVERTED:
+        heads.pop()
+    return tuple(heads)
 
 
 def _first_wins(rules: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

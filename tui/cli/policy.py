@@ -11,7 +11,7 @@ from mpconsole.core.files.text import user_path
 from mpconsole.core.files.writing import check_writable, write_atomically
 from mpconsole.core.models.inspection import inspect_model
 from mpconsole.core.policies.dtypes import number_formats
-from mpconsole.core.policies.files import load_policy, policy_names, policy_text
+from mpconsole.core.policies.files import load_policy, policy_file, policy_names, policy_text
 from mpconsole.core.policies.policy import Policy
 from mpconsole.core.targets.exporting import export_formats, misfit, render
 from mpconsole.core.targets.exports.options import ExportOptions
@@ -150,6 +150,7 @@ def convert(
         _warn(plan.warnings)
         export = format or _EXPORT_BY_SUFFIX.get(path.suffix.lower(), "policy")
         files = render(plan, export, path, ExportOptions(env_prefix=env_prefix))
+        files = files if format else files[:1]
     elif format in (None, "tt-xla", "policy"):
         chosen = load_policy(source)
         _warn(chosen.warnings)
@@ -159,6 +160,8 @@ def convert(
         raise InputError(f"--format {format} needs --model: only tt-xla and policy do without")
     if to:
         for file in files:
+            if file.path != path and file.path == policy_file(source):
+                raise InputError(f"this export would also replace {source}: give --to another name")
             check_writable(file.path)
         for file in files:
             write_atomically(file.path, file.text)

@@ -4,10 +4,13 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.text import user_path
-from mpconsole.core.policies.files import load_policy
+from mpconsole.core.files.writing import check_writable, write_atomically
+from mpconsole.core.policies.files import load_policy, policy_text
 from mpconsole.core.policies.library import user_folder
 from mpconsole.core.policies.policy import Policy, Rule
 from mpconsole.core.policies.precision import Precision
+from mpconsole.core.targets.exporting import render
+from mpconsole.core.targets.plan import Plan
 
 UNSAVED = "unsaved"
 
@@ -15,9 +18,9 @@ UNSAVED = "unsaved"
 class Draft:
     """The methods that take a position give a new policy; `change` makes it the current one."""
 
-    def __init__(self, source: str, default: Precision) -> None:
+    def __init__(self, source: str, default: Precision, base: str = "") -> None:
         self.source = source
-        self.policy = self._stored = load_policy(source, default)
+        self.policy = self._stored = load_policy(source, default, base)
         self.history: list[Policy] = []
 
     @property
@@ -42,8 +45,19 @@ class Draft:
     def undo(self) -> None:
         self.policy = self.history.pop()
 
-    def stored_as(self, source: str) -> None:
-        self.source, self._stored = source, self.policy
+    def save(self, typed: str, plan: Plan | None) -> Path:
+        """A tt-xla config is made from `plan`, and is only an export unless it is the source."""
+        path = destination(typed)
+        is_config = path.suffix.lower() == ".json"
+        if is_config and plan:  # so that no glob reaches a router or a norm
+            text = render(plan, "tt-xla", path)[0].text
+        else:
+            text = policy_text(self.policy, path.suffix)
+        check_writable(path)
+        write_atomically(path, text)
+        if not is_config or typed == self.source:
+            self.source, self._stored = typed, self.policy
+        return path
 
     def text_at(self, position: int) -> str:
         rules = self.policy.rules

@@ -11,7 +11,7 @@ from mpconsole.core.emulation.coverage import emulation_notes
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.models.inspection import inspect_model
 from mpconsole.core.models.inventory import Inventory
-from mpconsole.core.policies.files import load_policy, policy_names, save_policy
+from mpconsole.core.policies.files import load_policy, policy_names
 from mpconsole.core.policies.policy import Policy
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.spec import SearchSpec
@@ -61,7 +61,7 @@ class PolicyEditor(Dialog[str]):
         self.inventory: Inventory | None = None
         self._compared: tuple[str, Policy] | None = None
         self._evaluations = Evaluations(spec)
-        self.rules = RuleList(Draft(spec.policy or "", self.target.high), self.show)
+        self.rules = RuleList(Draft(spec.policy or "", self.target.high, spec.workdir), self.show)
         self.modules: Table[ModuleRow] = Table(
             "Modules", [], key=lambda row: row.weight.name, empty="Reading the model…", id="modules"
         )
@@ -183,9 +183,7 @@ class PolicyEditor(Dialog[str]):
     @action("policy.save", "w", "save", "Save under a name, or to a file", footer=True)
     async def save(self) -> None:
         def write(typed: str) -> None:
-            save_policy(self.draft.policy, destination(typed))
-            self.draft.stored_as(typed)
-            self.notify(f"Saved {destination(typed)}")
+            self.notify(f"Saved {self.draft.save(typed, self._plan(self.draft.policy))}")
             self.show()
 
         def accept(typed: str) -> None:
