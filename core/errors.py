@@ -1,7 +1,8 @@
 """The two errors that reach a person, each as one line."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -10,6 +11,15 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The input was fine, but the work could not be finished. Commands exit with 1."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put the place in front of any `InputError` from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 import yaml
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.documents import convert
 from mpconsole.core.layers.plan import FORMATS, LayerPlan, resolve_layers
-from mpconsole.core.policies.policy import located
 
 
 class _Format(msgspec.Struct, frozen=True):

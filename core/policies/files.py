@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import MAX_YAML_BYTES, convert, parse_json, parse_yaml, to_yaml
 from mpconsole.core.files.text import read_text, user_path
 from mpconsole.core.files.writing import check_writable, write_atomically
@@ -18,7 +18,6 @@ from mpconsole.core.policies.policy import (
     EVERYTHING,
     Policy,
     environment_variable,
-    located,
 )
 from mpconsole.core.policies.precision import Precision
 

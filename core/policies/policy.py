@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, located
 from mpconsole.core.policies.globs import check_glob, matcher
 from mpconsole.core.policies.precision import Precision
 
@@ -117,8 +116,6 @@ def environment_variable(prefix: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", prefix):
         raise InputError(f"the prefix {prefix!r} cannot start a variable's name: try MODEL")
     return f"{prefix}_PRECISION"
-
-
 
 
 def _rules(rules: Rules) -> Iterator[Rule]:

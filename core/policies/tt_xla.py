@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, located
 from mpconsole.core.policies.dtypes import number_format, number_formats
 from mpconsole.core.policies.globs import check_glob, matcher, without_suffix
-from mpconsole.core.policies.policy import EVERYTHING, Policy, Rule, located
+from mpconsole.core.policies.policy import EVERYTHING, Policy, Rule
 from mpconsole.core.policies.precision import Precision
 
 WEIGHT = ".weight"

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.exports import ExportFile
 from mpconsole.core.policies.dtypes import number_format
-from mpconsole.core.policies.policy import located
 from mpconsole.core.targets.exports import bionemo, policy, tt_transformers, tt_xla, vllm
 from mpconsole.core.targets.exports.options import ExportOptions
 from mpconsole.core.targets.plan import Plan, some_of

@@ -5,14 +5,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.text import user_path
 from mpconsole.core.models.inventory import Inventory, Role, Weight
 from mpconsole.core.policies.dtypes import number_format
 from mpconsole.core.policies.files import YAML_SUFFIXES
 from mpconsole.core.policies.library import named_files
-from mpconsole.core.policies.policy import located
 from mpconsole.core.policies.precision import Precision
 
 DEFAULT_TARGET = "tt-xla"

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.exports import ExportFile
 from mpconsole.core.models.inventory import Inventory
 from mpconsole.core.policies.dtypes import number_format
-from mpconsole.core.policies.policy import located
 from mpconsole.core.policies.precision import Precision
 from mpconsole.core.targets.exports.options import ExportOptions
 from mpconsole.core.targets.plan import Plan, some_of
