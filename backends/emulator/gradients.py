@@ -16,15 +16,14 @@ Observer = Callable[[Matrix, int, Tensor, Tensor], None]
 
 
 @contextmanager
-def unrounded_for_gradients(model: LoadedModel) -> Iterator[torch.dtype]:
-    """The unrounded model, in bfloat16 where the hardware is quick at it. Yields the dtype.
+def unrounded_for_gradients(model: LoadedModel) -> Iterator[None]:
+    """The unrounded model, in bfloat16 where the hardware is quick at it.
 
     That is precise enough for statistics of gradients, and it frees the float32 working copy.
     """
-    dtype = torch.bfloat16 if _has_bfloat16(model.device) else torch.float32
-    model.restore(dtype)
+    model.restore(torch.bfloat16 if _has_bfloat16(model.device) else torch.float32)
     try:
-        yield dtype
+        yield
     finally:
         model.restore()
 
@@ -78,5 +77,5 @@ def _label_noise(logits: Tensor, chance: torch.Generator) -> Tensor:
 
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())

@@ -110,7 +110,8 @@ def _reporting_bar(before: int, total: int) -> type[tqdm]:
 
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": False, "file": io.StringIO()})
+            unseen = options | {"disable": False, "file": io.StringIO()}
+            super().__init__(**unseen)  # type: ignore[no-untyped-call]
             self.received = before + options.get("initial", 0)
 
         def update(self, n: float | None = 1) -> None:

@@ -5,21 +5,20 @@ import sys
 import msgspec
 
 from mpconsole.backends.emulator import hub
+from mpconsole.backends.emulator.startup import exit_at_once, import_libraries
 from mpconsole.core.errors import InputError
 from mpconsole.core.models.inspection import Findings, Question
 
 
 def inspect(question: Question) -> Findings:
-    setup = question.setup
-    folder = hub.fetch_description(setup)
-
-    # Only now, so that a mistyped name is refused before seconds of imports.
     import torch
 
     from mpconsole.backends.emulator import networks
     from mpconsole.backends.emulator.loading import inventory_of
     from mpconsole.backends.emulator.windows import cut_splits
 
+    setup = question.setup
+    folder = hub.fetch_description(setup)
     config = networks.load_config(setup, folder)
     inventory = inventory_of(setup, folder, config)
     if not question.emulate:
@@ -33,12 +32,16 @@ def inspect(question: Question) -> Findings:
 
 def main() -> None:
     answer: Findings | str
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
     try:
-        answer = inspect(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
+        hub.fetch_description(question.setup)  # a mistyped name need not wait for the imports
+        import_libraries()
+        answer = inspect(question)
     except InputError as error:
         answer = str(error)
     sys.stdout.flush()
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
+    exit_at_once()
 
 
 if __name__ == "__main__":

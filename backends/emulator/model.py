@@ -100,18 +100,6 @@ class LoadedModel:
             raise InputError(f"cannot emulate {self.inventory.model}: it bypasses its own head")
         return reached[0]
 
-    def run_layer(self, batch: Batch, index: int, before: LayerOutput = None) -> LayerOutput:
-        """One layer's output, given `before`, that of the layer before it (None for the first)."""
-        reached = []
-
-        def stop(_module: nn.Module, _inputs: object, output: LayerOutput) -> None:
-            reached.append(output)
-            raise _Reached
-
-        with self.layers[index].register_forward_hook(stop):
-            self._run(batch, index if self.can_resume else 0, before)
-        return reached[0]
-
     def logits(self, head_inputs: Tensor, head: Tensor | None = None) -> Tensor:
         """[tokens, vocabulary]. With `head`, that matrix stands in for the model's own."""
         if head is None:

@@ -31,8 +31,8 @@ def score_weights(
     chance = torch.Generator().manual_seed(request.setup.seed)
     totals = {matrix: torch.zeros((), device=model.device) for matrix in model.matrices.values()}
     progress("scoring", 0, len(batches))
-    with unrounded_for_gradients(model) as dtype:
-        changes = {matrix: _change(matrix, request, rounded, dtype) for matrix in totals}
+    with unrounded_for_gradients(model):
+        changes = {matrix: _change(matrix, request, rounded) for matrix in totals}
 
         def observe(matrix: Matrix, expert: int, inputs: Tensor, gradient: Tensor) -> None:
             effects = (changes[matrix](inputs, expert) * gradient).sum(-1, dtype=torch.float32)
@@ -52,15 +52,15 @@ def score_weights(
     return Scores(dict(sorted(scores.items(), key=lambda item: -item[1])))
 
 
-def _change(
-    matrix: Matrix, request: Score, rounded: RoundedWeights | None, dtype: torch.dtype
-) -> Change:
+def _change(matrix: Matrix, request: Score, rounded: RoundedWeights | None) -> Change:
     high, low = Precision.parse(request.high), Precision.parse(request.low)
     high_values = device_values(matrix, high.weights, request.setup.block_axis)
     low_values = device_values(matrix, low.weights, request.setup.block_axis, rounded)
     if arithmetic.is_plain(high) and arithmetic.is_plain(low):
-        difference = (low_values - high_values).to(dtype)
-        return lambda inputs, expert: arithmetic.multiply(inputs.to(dtype), difference[expert])
+        difference = (low_values - high_values).bfloat16()
+        return lambda inputs, expert: arithmetic.multiply(
+            inputs, difference[expert].to(inputs.dtype)
+        )
     # bfloat16 holds block formats exactly, and scaled ones far finer than their own steps.
     at_high = partial(_outputs, high_values.bfloat16(), high)
     at_low = partial(_outputs, low_values.bfloat16(), low)

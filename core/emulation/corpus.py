@@ -14,6 +14,7 @@ from mpconsole.core.home import CONFIGS
 _JSONL_SUFFIXES = (".jsonl", ".ndjson")
 _FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fna")
 _JSONL_START = re.compile(r'\s*\{\s*".*\}[ \t]*\n\s*\{')
+_LIST_START = re.compile(r"\s*\[[ \t]*\n")
 _FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
 _NOT_A_RESIDUE = re.compile(r"[^A-Z.-]")
 _TEXT_FIELDS = ("text", "content", "messages", "prompt", "sequence")
@@ -35,9 +36,10 @@ def read_corpus(corpus: str) -> Corpus:
         raise InputError(f"{path} is empty: give a corpus with some text in it")
     if suffix in _FASTA_SUFFIXES or _FASTA_START.match(text):
         return Corpus(str(path), _sequences(text, path), sequences=True)
-    if suffix in _JSONL_SUFFIXES or _JSONL_START.match(text):
+    is_list = _LIST_START.match(text)
+    if _JSONL_START.match(text) or (suffix in _JSONL_SUFFIXES and not is_list):
         return Corpus(str(path), _records(text, path))
-    if suffix == ".json":
+    if suffix in (".json", *_JSONL_SUFFIXES):
         records = convert(parse_json(text, path), list[object], path)
         items = (_text_of(record, f"{path}, item {n}") for n, record in enumerate(records, 1))
         return Corpus(str(path), tuple(items))

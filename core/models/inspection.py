@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from functools import cache as remembered
-from importlib import metadata
 
 import msgspec
 
@@ -65,6 +64,8 @@ def ask_inspector(question: Question) -> Findings:
 @remembered
 def software_key() -> str:
     """Changes with anything installed that could change an inventory or a measurement."""
+    from importlib import metadata  # too slow for the console's first frame
+
     versions = [metadata.version(name) for name in ("mpconsole", "torch", "transformers")]
     return cache.digest(versions, (CONFIGS / "models.yaml").read_text(encoding="utf-8"))
 

@@ -149,15 +149,6 @@ def test_only_changed_weights_are_rounded_again(emulator, tiny, monkeypatch):
     assert casts == ["bfloat4_b"]
 
 
-def test_layer_by_layer_equals_a_whole_pass(emulator, tiny):
-    setup = tiny("llama")
-    model, (batch,) = emulator.model(setup), emulator.splits(setup).search.batches()
-    output = None
-    for index in range(len(model.layers)):
-        output = model.run_layer(batch, index, output)
-    assert torch.equal(model.head_inputs(batch, 3, output), model.head_inputs(batch))
-
-
 def test_references_are_reused_and_a_corrupt_one_is_remade(tiny, capsys):
     request = Measure(tiny("llama"), {"model.layers.0.mlp.up_proj.weight": LOW})
 

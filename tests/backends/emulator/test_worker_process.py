@@ -28,3 +28,4 @@ def test_one_process_answers_in_turn_and_outlives_bad_input(emulator, tiny, tmp_
     assert msgspec.convert(first["reply"], Measurement).top1 == emulator.handle(trial).top1
     assert log.read_text(encoding="utf-8").count("TOP1 — min=") == 2
     assert log.read_text(encoding="utf-8").count("loading 0/1") == 1
+    assert log.read_text(encoding="utf-8").endswith("(emulated)\n")

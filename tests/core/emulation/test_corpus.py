@@ -24,6 +24,7 @@ def saved(tmp_path):
         ("a.JSONL", '{"id": 1, "Text": "a"}\r\n\r\n"b"\r\n', ("a", "b")),
         ("a.json", '{"text": "a"}\n{"content": "b"}', ("a", "b")),
         ("a.json", '[\n {"text": "a"},\n "b"\n]', ("a", "b")),
+        ("a.jsonl", '[\n {"text": "a"},\n "b"\n]', ("a", "b")),
         ("a.jsonl", '{"messages": [{"content": "a"}, {"content": "b"}]}', ("a\nb",)),
         ("a.jsonl", '{"text": "a\u2028b \\ud83d"}', ("a\u2028b ?",)),
         ("a.fa", "; note\n>one\nmk t\r\nAY*\n\n>two\nGG", ("MKTAY", "GG")),
