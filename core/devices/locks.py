@@ -5,6 +5,7 @@ import fcntl
 import getpass
 import os
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,15 +22,16 @@ class Holder(msgspec.Struct, frozen=True):
     user: str = ""
     run: str = ""
     process: ProcessId | None = None
-    since: float = 0.0  # when its run started, which is its place in every queue
+    folder: str = ""  # the run's
+    since: float = 0.0  # when its runner started, which is its place in every queue
 
     @classmethod
-    def this_process(cls, run: str, since: float) -> "Holder":
+    def this_process(cls, run: str, folder: str) -> "Holder":
         try:
             user = getpass.getuser()
         except (KeyError, OSError):  # a container's uid may have no name
             user = str(os.getuid())
-        return cls(user, run, ProcessId.own(), since)
+        return cls(user, run, ProcessId.own(), folder, time.time())
 
     def __str__(self) -> str:
         return f"run {self.run} of {self.user}" if self.run else "another run"
@@ -92,11 +94,7 @@ def names(prefix: str) -> list[str]:
 
 def lock_folder() -> Path:
     """Not under the home, which may be shared between hosts, nor `$TMPDIR`, which is a user's."""
-    folder = Path(os.environ.get("MPCONSOLE_LOCKS") or "/tmp/mpconsole-locks")
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o1777)
-    return folder
+    return Path(os.environ.get("MPCONSOLE_LOCKS") or "/tmp/mpconsole-locks").expanduser()
 
 
 @contextmanager
@@ -147,6 +145,9 @@ def _path(name: str) -> Path:
 
 
 def _open(path: Path) -> int:
+    with suppress(FileExistsError):
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o1777)
     flags = os.O_RDWR | os.O_NOFOLLOW
     # In a sticky folder, Linux refuses O_CREAT on another user's file.
     try:

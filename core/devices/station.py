@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from mpconsole.core.devices.presets import Pins
 from mpconsole.core.devices.processes import Child
 
 _MAX_REPLY_BYTES = 1 << 28
+_LEAVING_SECONDS = 0.2
 
 
 class _NotStarted(Exception):
@@ -64,7 +66,11 @@ class Station:
         worker, self._worker = self._worker, None
         if worker:
             worker.requests.close()
-            await processes.end(worker.child)
+            try:
+                with suppress(TimeoutError):  # an idle worker leaves by itself, in good order
+                    await asyncio.wait_for(worker.child.process.wait(), _LEAVING_SECONDS)
+            finally:
+                await processes.end(worker.child)
 
     async def _run(self, job: Job, log: Path) -> Exit:
         await self.close()

@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -134,7 +135,7 @@ class Run:
                     self._recorder.write(records.Returned(job=number, failure="its host was lost"))
                     continue
                 attempts += 1
-                verdict = _judged(judge, report)
+                verdict = self._judged(number, judge, report)
                 trial = _trial(self.state.jobs[number], report, verdict, attempts)
                 if not trial.measured:
                     self._check_room()
@@ -169,6 +170,15 @@ class Run:
         await attempt(lease, placed, report, replace(watch, on_event=on_event))
         return number, report
 
+    def _judged(self, number: int, judge: Judge, report: Report) -> Any:
+        try:
+            return judge(report)
+        except (InputError, RunError) as error:
+            self._recorder.write(records.Returned(job=number, failure=str(error)))
+            raise
+        finally:
+            shutil.rmtree(report.scratch, ignore_errors=True)
+
     async def _reset(self, lease: Lease) -> None:
         """A job that crashed or was killed may have left its card hung."""
         if self._spec.reset_command is None:
@@ -200,16 +210,10 @@ class Run:
                 continue
             seconds = max(0.0, min(log.stat().st_mtime, time.time()) - launch.at)
             report = Report(log, self.folder.scratch(launch.job), Exit(), events, seconds=seconds)
-            if (trial := _trial(launch, report, judge(report), 1)).measured:
-                return trial
+            with suppress(InputError, RunError):  # the user may have mended the cause since
+                if (trial := _trial(launch, report, judge(report), 1)).measured:
+                    return trial
         return None
-
-
-def _judged(judge: Judge, report: Report) -> Any:
-    try:
-        return judge(report)
-    finally:
-        shutil.rmtree(report.scratch, ignore_errors=True)
 
 
 def _trial(launch: records.Launched, report: Report, verdict: Any, attempts: int) -> Trial:

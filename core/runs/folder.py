@@ -10,7 +10,9 @@ from pathlib import Path
 from mpconsole.core.devices.locks import try_flock
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
-from mpconsole.core.home import private_folder
+from mpconsole.core.home import home, private_folder
+
+_UNSETTLED = "unsettled"
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class RunFolder:
     @property
     def unsettled_mark(self) -> Path:
         """There from a run's start until its children are gone and the user's files are right."""
-        return private_folder("unsettled") / self.id
+        return self.path.parent.with_name(_UNSETTLED) / self.id
 
     def log(self, job: int) -> Path:
         return self.path / "logs" / f"{job:04d}.log"
@@ -112,8 +114,8 @@ def all_folders() -> list[RunFolder]:
 
 
 def unsettled_folders() -> list[RunFolder]:
-    runs = private_folder("runs")
-    folders = (RunFolder(runs / mark.name) for mark in private_folder("unsettled").iterdir())
+    marks = (home() / _UNSETTLED).glob("*")  # every command looks, so this makes no folder
+    folders = (RunFolder(home() / "runs" / mark.name) for mark in marks)
     return [folder for folder in folders if folder.journal.exists()]
 
 

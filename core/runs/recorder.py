@@ -13,9 +13,10 @@ from mpconsole.core.devices import locks
 from mpconsole.core.devices.identity import ProcessId
 from mpconsole.core.runs import records
 from mpconsole.core.runs.journal import JournalWriter
-from mpconsole.core.runs.recovery import recover_all
+from mpconsole.core.runs.recovery import evict_orphans, recover_all
 from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.user_files import remove_torn_writes
 
 R = TypeVar("R", bound=records.Record)
 
@@ -25,7 +26,7 @@ _PROGRESS_SECONDS = 0.5
 class Recorder:
     def __init__(self, state: RunState) -> None:
         self.state = state
-        self.holder = locks.Holder.this_process(state.id, since=time.time())
+        self.holder = locks.Holder.this_process(state.id, state.folder.mark)
         self._locked_files: set[str] = set()
         self._journal = JournalWriter(state.folder.journal)
         self._last_progress: dict[str, float] = {}
@@ -63,7 +64,8 @@ class Recorder:
     async def lock(self, names: Mapping[str, str]) -> dict[str, int]:
         async def meanwhile(name: str, holder: locks.Holder | None) -> None:
             self.waiting(locks.wait_reason(names[name], holder))
-            await asyncio.to_thread(recover_all)  # the holder may be a dead run's orphan
+            if holder:
+                await asyncio.to_thread(evict_orphans, holder)
 
         descriptors = await locks.acquire(names, self.holder, meanwhile)
         self.waiting("")
@@ -75,3 +77,4 @@ class Recorder:
             await self.lock({name: str(path)})
             self._locked_files.add(name)
             await asyncio.to_thread(recover_all)  # a killed run's trial may still be in it
+            remove_torn_writes(path)

@@ -1,12 +1,15 @@
 """Cleaning up after a runner, whether it ended by itself or was killed."""
 
+import os
 import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.devices.locks import Holder
 from mpconsole.core.devices.processes import RUN_MARKER, end_all
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
@@ -26,6 +29,20 @@ def recover_all() -> None:
     """End the orphans, and give back the files, of each run whose runner died on this host."""
     for folder in unsettled_folders():
         with suppress(InputError, OSError):  # the mark stays, so the next command tries again
+            recover(folder)
+
+
+def evict_orphans(holder: Holder) -> None:
+    """Free a lock that only a dead run's orphans hold, whichever of this user's homes it is of."""
+    if holder.process and holder.process.alive():
+        return
+    recover_all()
+    folder = RunFolder(Path(holder.folder))
+    with suppress(InputError, OSError):
+        if holder.folder and not folder.path.exists():
+            end_all([], RUN_MARKER, holder.folder)
+        # Anyone can write a lock file, so the folder itself must say that its runner is dead.
+        elif holder.folder and folder.path.stat().st_uid == os.getuid():
             recover(folder)
 
 

@@ -39,8 +39,7 @@ def settle_files(folder: RunFolder, *, keep: bool) -> None:
     """End all loans. A file that no longer holds our last write is the user's, and stays."""
     for name, loan in _loans(folder).items():
         path = Path(name).resolve()
-        for torn in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
-            torn.unlink(missing_ok=True)
+        remove_torn_writes(path)
         if keep or _digest(_content(path)) not in loan.ours:
             continue
         if loan.original is None:
@@ -48,6 +47,13 @@ def settle_files(folder: RunFolder, *, keep: bool) -> None:
         else:
             write_atomically(path, (folder.replaced / loan.original).read_bytes())
     _ledger(folder).unlink(missing_ok=True)
+
+
+def remove_torn_writes(path: Path) -> None:
+    """What a kill left of a write to this file. Only for a caller that has it to itself."""
+    path = path.resolve()
+    for torn in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
+        torn.unlink(missing_ok=True)
 
 
 def _keep_copy(folder: RunFolder, path: Path, content: bytes) -> str:

@@ -47,6 +47,16 @@ def test_a_mistyped_device_makes_no_run(tmp_path):
     assert document("runs") == []
 
 
+def test_doctor_names_folders_that_cannot_be_made(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with monkeypatch.context() as patch:
+        for variable in ("MPCONSOLE_HOME", "MPCONSOLE_LOCKS"):
+            patch.setenv(variable, str(tmp_path / "file" / "folder"))
+        *_, home, locks = document("doctor")["problems"]
+    assert home.endswith("file is not a folder; MPCONSOLE_HOME names another folder")
+    assert "MPCONSOLE_LOCKS" in locks
+
+
 def test_doctor_loads_no_heavy_library():
     code = (
         "import sys; from mpconsole.tui.cli.doctor import doctor;"

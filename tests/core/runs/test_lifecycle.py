@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,14 @@ def test_a_result_that_an_orphan_printed_is_kept(tmp_path):
     wait_for((tmp_path / "printed").exists)
     assert values(finished(control.resume(state))) == ["late"]
     assert lines(tmp_path / "ran") == ["0"]
+
+
+def test_a_log_that_stopped_the_run_is_shown_and_does_not_stop_its_resume(tmp_path):
+    state = finished(start("[ -e mended ] && echo result fine || echo result fatal"))
+    assert (state.status, state.reason) == ("failed", "the device is set up wrongly")
+    assert state.failure_log.read_text() == "result fatal\n"
+    (tmp_path / "mended").touch()
+    assert values(finished(control.resume(state))) == ["fine"]
 
 
 def test_a_log_that_is_ahead_of_the_journal_is_not_taken_for_a_result(tmp_path):
@@ -146,11 +155,17 @@ def test_runs_get_a_device_in_the_order_they_came(tmp_path):
     assert lines(tmp_path / "order") == ["first", "b", "c", "e"]
 
 
-def test_a_queued_run_clears_a_dead_runs_orphan_off_its_device(tmp_path):
-    dead = start(f"echo $$ > pid; {HANG}")
+@pytest.mark.parametrize("home", ["the same", "another", "a deleted one"])
+def test_a_queued_run_clears_a_dead_runs_orphan_off_its_device(home, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        if home != "the same":
+            patch.setenv("MPCONSOLE_HOME", str(tmp_path / "other"))
+        dead = start(f"echo $$ > pid; {HANG}")
     (orphan,) = lines(tmp_path / "pid", 1)
     waiting = start("echo result mine")
     until(waiting, lambda: waiting.reason)
+    if home == "a deleted one":
+        shutil.rmtree(tmp_path / "other")
     kill_runner(dead)
     assert values(finished(waiting)) == ["mine"]
     assert not alive(orphan)
@@ -164,6 +179,14 @@ def test_a_failed_trial_is_retried_with_a_reset_that_has_its_own_timeout(tmp_pat
     assert (trial.result["value"], trial.attempts) == ("third", 2)
     assert lines(tmp_path / "ran") == ["try", "reset 5", "try"]
     assert "the reset command failed: timed out" in state.warnings[-1]
+
+
+def test_a_program_that_cannot_start_is_a_cause_and_no_crash(tmp_path):
+    (tmp_path / "garbage").write_bytes(b"\x00\x01")
+    (tmp_path / "garbage").chmod(0o755)
+    state = finished(start("echo \0", reset_command="./garbage"))
+    assert state.trials[0].detail == "cannot start sh: embedded null byte"
+    assert state.warnings == ["the reset command failed: cannot start ./garbage: Exec format error"]
 
 
 def test_secrets_stay_out_of_the_journal(monkeypatch):

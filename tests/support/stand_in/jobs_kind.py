@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from mpconsole.core.devices.job import Job
+from mpconsole.core.errors import RunError
 from mpconsole.core.home import CONFIGS
 from mpconsole.core.runs.attempt import Watch
 from mpconsole.core.runs.kind import Kind
@@ -67,6 +68,8 @@ def judge(report):
         if path.is_file()
     }
     results = [event.text for event in report.all(Result)]
+    if "fatal" in results:
+        raise RunError("the device is set up wrongly")
     value = results[-1] if results else report.exit.reply
     return {"value": value, "files": files} if value is not None else None
 
