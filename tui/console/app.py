@@ -235,4 +235,5 @@ class ConsoleApp(App[None], inherit_bindings=False):
 
     @action("app.quit", "q ctrl+c", "quit", "Quit; runs keep going", footer=True)
     def leave(self) -> None:
-        self.exit()
+        waits = "Waiting for the run to start; `mpconsole runs` lists it if its checks pass."
+        self.exit(message=waits if self.main.is_starting else None)

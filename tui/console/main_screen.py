@@ -43,6 +43,10 @@ class MainScreen(Screen[None], inherit_bindings=False):
     def view(self) -> "RunView | None":
         return self._views.get(self.tab)
 
+    @property
+    def is_starting(self) -> bool:
+        return any(view.is_starting for view in self._views.values())
+
     def compose(self) -> ComposeResult:
         yield self._header
         yield Container(id="views")

@@ -21,6 +21,7 @@ from mpconsole.tui.console.dialogs.dialog import Dialog
 from mpconsole.tui.console.dialogs.prompt import Prompt
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.scrolling import TextPane
+from mpconsole.tui.console.widgets.status import shorter_paths
 from mpconsole.tui.console.widgets.table import Rows
 
 _DIFF_STYLES = {"+": look.GOOD, "-": look.BAD, "@": look.ACCENT}
@@ -51,7 +52,8 @@ def _preview(state: RunState, format: str, to: Path | None, force: bool) -> _Pre
         fate = "new" if not file.path.exists() else "differs" if difference else "same"
         style = look.WARNING if fate == "differs" else look.GOOD
         size = f"  {byte_size(len(file.text.encode()))}"
-        line = Text.assemble((f"{fate:8}", style), str(file.path), (size, look.MUTED))
+        path = shorter_paths(str(file.path))
+        line = Text.assemble((f"{fate} ", style), path, (size, look.MUTED))
         preview.destinations.append(line)
         if file.warning:
             preview.destinations.append(Text(f"! {printable(file.warning)}", look.WARNING))
@@ -150,7 +152,7 @@ class ExportDialog(Dialog[None]):
         files = results.plan_export(self._state, self._format, to, force=self._force)
         results.write_export(self._state, files)
         self.dismiss(None)
-        self.notify(f"Wrote {', '.join(str(file.path) for file in files)}{remark}.")
+        self.notify(shorter_paths(f"Wrote {', '.join(str(file.path) for file in files)}{remark}."))
 
     @action("export.diff", "d", "diff", "Show the difference, or the text again", footer=True)
     def toggle_difference(self) -> None:

@@ -31,7 +31,7 @@ class Picker(Dialog[None], Generic[Row]):
         self._field = LineInput(placeholder=placeholder)
         self._list = Rows("", columns, key=id)
         self._list.can_focus = False
-        self._list.styles.height = min(len(rows) + 3, 18)
+        self._list.styles.height = min(len(rows) + 1, 15)
         self._list.set_rows(rows)
         self._text = ""
 

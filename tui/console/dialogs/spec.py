@@ -16,10 +16,10 @@ class SpecDialog(Dialog[None]):
     def __init__(
         self, heading: str, spec: RunSpec, start: Callable[[RunSpec, Callable[[], object]], None]
     ) -> None:
-        super().__init__(heading)
+        super().__init__()
         self.spec = spec
         self._start = start
-        self._form = Form("", self._change)
+        self._form = Form(heading, self._change)
         self._list_fields()
 
     def body(self) -> ComposeResult:

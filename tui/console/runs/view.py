@@ -15,7 +15,7 @@ from mpconsole.core.units import byte_size, clock
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.prompt import Confirm
-from mpconsole.tui.console.run_view import RunView, no_run
+from mpconsole.tui.console.run_view import RunView
 from mpconsole.tui.console.runs.comparison import Comparison
 from mpconsole.tui.console.runs.devices import DevicePane
 from mpconsole.tui.console.runs.listing import Listing, RunLine
@@ -48,9 +48,14 @@ _COLUMNS: list[Column[RunLine]] = [
         lambda line: " · ".join(filter(None, (line.name, line.title))),
         style=lambda line: look.HEADING if line.name else "",
         flexible=True,
+        narrowest=20,
     ),
-    Column("result", lambda line: line.result, flexible=True),
+    Column("result", lambda line: line.result, flexible=True, narrowest=20),
 ]
+
+
+def _none_chosen(view: "RunsView") -> str:
+    return "" if view.table.chosen else "no run is selected"
 
 
 def _too_few(view: "RunsView") -> str:
@@ -128,7 +133,14 @@ class RunsView(RunView):
         states = [RunState.load(find_folder(str(line.id))) for line in reversed(self.table.chosen)]
         await self.app.push_screen(Comparison(states))
 
-    @action("runs.delete", "D", "delete", "Delete this run, or those marked", unless=no_run)
+    @action(
+        "runs.delete",
+        "D",
+        "delete",
+        "Delete this run, or those marked",
+        footer=True,
+        unless=_none_chosen,
+    )
     async def ask_to_delete(self) -> None:
         ids = [str(line.id) for line in self.table.chosen]
 

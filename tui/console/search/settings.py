@@ -37,10 +37,10 @@ _DEVICES = [
     ("command", "Any command that prints a TOP1 line", "python measure.py {config}"),
 ]
 _MODEL_COLUMNS: list[Column[CatalogEntry]] = [
-    Column("", lambda entry: entry.model, flexible=True),
+    Column("", lambda entry: entry.model, flexible=True, narrowest=40),
     Column("", lambda entry: entry.bytes or None, byte_size, right=True),
     Column("", lambda entry: "on disk" if entry.cached else "", style=look.GOOD),
-    Column("", lambda entry: entry.about, style=look.MUTED, flexible=True),
+    Column("", lambda entry: entry.about, style=look.MUTED, optional=True),
 ]
 
 

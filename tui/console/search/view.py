@@ -35,13 +35,20 @@ def _nudged(spec: SearchSpec, up: int) -> dict[str, float]:
     return {"relative": round(min(1, max(0, spec.kept + 0.01 * up)), 4)}
 
 
+class _Curve(Plot):
+    @action("plot.open", "enter", "measure", "Measure this point, and export it", footer=True)
+    def open_point(self) -> None:
+        if self.points:
+            super().open_point()
+
+
 class SearchView(KindView):
     kind = "search"
 
     def __init__(self) -> None:
         super().__init__()
         self.settings = Settings(SearchSpec(model=default_model()), self._show_map)
-        self.plot = Plot("Accuracy", empty="Trials and the predicted curve show here.")
+        self.plot = _Curve("Accuracy", empty="Trials and the predicted curve show here.")
         self.trials: Table[figures.Line] = Table(
             "Trials", [], lambda line: line.number, empty="None yet.", follow=True, id="trials"
         )

@@ -11,7 +11,6 @@ Row = TypeVar("Row")
 
 GAP = 2
 _WIDEST = 120
-_NARROWEST_FLEXIBLE = 12
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Column(Generic[Row]):
     right: bool = False
     flexible: bool = False  # is cut short before any column is left out
     optional: bool = False  # is left out, last first, where the pane is too narrow
+    narrowest: int = 12  # if flexible
 
     def text(self, row: Row) -> str:
         value = self.value(row)
@@ -64,7 +64,7 @@ def share_width(
     """The width of each column that is drawn, by its position. They may still exceed `room`."""
     widths = {index: min(width, _WIDEST) for index, width in wanted.items()}
     least = {
-        index: min(width, _NARROWEST_FLEXIBLE) if columns[index].flexible else width
+        index: min(width, columns[index].narrowest) if columns[index].flexible else width
         for index, width in widths.items()
     }
     for index in reversed(list(widths)):

@@ -71,7 +71,8 @@ class Form(Rows[Field]):
         self._change = change
 
     def note(self) -> str:
-        return self.remark or super().note()
+        more = "▼" if len(self.rows) > self.size.height else ""
+        return f"{self.remark} {more}".strip() if self.remark else super().note()
 
     @action("table.open", "enter", "change", "Change this setting", footer=True)
     def open_row(self) -> object:

@@ -50,6 +50,7 @@ class Pane(Widget, can_focus=True):
     def redraw(self) -> None:
         if not self.is_mounted or not self.size.area:
             self._drawn_size = (0, 0)
+            self.refresh()  # or it would show its old lines when it is next seen
             return
         for y in self._draw_changed():
             self.refresh(Region(0, y, self.size.width, 1))
@@ -63,6 +64,9 @@ class Pane(Widget, can_focus=True):
         return self._drawn[y][1] if y < len(self._drawn) else Strip.blank(self.size.width)
 
     def on_resize(self) -> None:
+        self.redraw()
+
+    def on_show(self) -> None:
         self.redraw()
 
     def watch_has_focus(self, _has_focus: bool) -> None:

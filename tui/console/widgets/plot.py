@@ -70,7 +70,7 @@ class Plot(Pane):
             return printable(chart.x.label) if self._canvas else ""
         return printable(point.label) or f"{chart.x.format(point.x)}, {chart.y.format(point.y)}"
 
-    @action("plot.next", "right", "next point", footer=True, unless=_no_points)
+    @action("plot.next", "right", "pick", "Go to the next point", footer=True, unless=_no_points)
     def next_point(self) -> None:
         self._step(1)
 

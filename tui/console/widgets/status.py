@@ -1,5 +1,8 @@
 """How a run stands: progress, result, warnings, why it failed, and the command that repeats it."""
 
+import re
+from pathlib import Path
+
 from rich.text import Text
 
 from mpconsole.core.runs import results
@@ -42,7 +45,14 @@ class StatusPane(TextPane):
             line.append(f" · {printable(job.label)}")
         elif state.status in ("cancelled", "interrupted"):
             line.append(" · ").append_text(self.app.with_keys(_RESUMABLE))
+        if count := not state.active and len(state.warnings):
+            line.append(f" · {count} warning{'s' * (count > 1)}", look.WARNING)
         self.show([line, *self._details])
+
+
+def shorter_paths(text: str) -> str:
+    """With the paths below the working folder given from there."""
+    return re.sub(rf"(?<!\S){re.escape(str(Path.cwd()))}/", "", text)
 
 
 def _progress(state: RunState, stage: Stage, room: int) -> Text:
@@ -63,7 +73,9 @@ def _details(state: RunState) -> list[Text]:
     if state.status == "failed" and not state.bad_input and state.failure_log:
         ending = last_lines(state.failure_log, _LAST_LINES)
         lines += [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
-    summary = [Text(printable(line)) for line in kind_named(state.kind).summary(state)]
+    summary = [
+        Text(shorter_paths(printable(line))) for line in kind_named(state.kind).summary(state)
+    ]
     warnings = [Text(f"! {printable(warning)}", look.WARNING) for warning in state.warnings]
     command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
     return [*lines, *summary[:1], *warnings, *summary[1:], command]

@@ -1,0 +1,79 @@
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs import control
+from mpconsole.tui.console.keymap import every_action
+from mpconsole.tui.console.tabs import TABS
+from support.console import console
+from support.search_device import ended, stand_in_search
+
+MANUAL = Path(__file__).parents[3] / "docs" / "console.md"
+
+
+def test_the_manual_gives_the_real_keys():
+    rows = re.findall(r"^\| (`.*?`) \|.*\| `(\w+\.\w+)` \|$", MANUAL.read_text(), re.MULTILINE)
+    actions = every_action()
+    assert len(rows) > 40
+    for keys, name in rows:
+        assert tuple(keys.replace("`", "").split()) == actions[name].keys
+
+
+@pytest.mark.parametrize("tab", TABS)
+async def test_every_action_keeps_a_key_in_every_pane(tab):
+    async with console(tab, size=(200, 60)) as driven:
+        for pane in driven.app.screen.focus_chain:
+            driven.app.set_focus(pane)
+            assert [offer.action.id for offer in driven.app.offers() if not offer.keys] == []
+
+
+async def test_the_palette_and_the_help_run_actions():
+    async with console() as driven:
+        await driven.press(":", *"runs tab", "enter")
+        await driven.shows("No runs yet")
+        await driven.press("?", "/", *"run.cancel", "enter")
+        await driven.shows("Stop this run (there is no run yet)")
+        await driven.press("enter")
+        await driven.shows("Cannot cancel: there is no run yet.")
+
+
+async def test_the_mouse_reaches_tabs_and_the_footer():
+    async with console() as driven:
+        await driven.pilot.click(offset=(driven.text().index("4 Runs"), 0))
+        footer = (await driven.shows("No runs yet")).splitlines()[-1]
+        await driven.pilot.click(offset=(footer.index("help"), 35))
+        await driven.shows("name in keys.yaml")
+
+
+async def test_an_idle_console_paints_nothing(workdir, monkeypatch):
+    ended(control.start(stand_in_search(workdir)))
+    async with console() as driven:
+        await driven.shows(" free")
+        await driven.pilot.pause(0.3)
+        paints, ticks = [], []
+        tick = driven.view.tick
+        monkeypatch.setattr(driven.app, "post_display_hook", lambda: paints.append(1))
+        monkeypatch.setattr(driven.view, "tick", lambda: ticks.append(len(paints)) or tick())
+        await driven.until(lambda: len(ticks) > 2)
+        assert ticks[-1] == ticks[-2]
+
+
+async def test_no_run_of_keys_and_clicks_breaks_it(workdir, monkeypatch, steps=150, seed=0):
+    def refuse(*_, **__):
+        raise InputError("not in this test")
+
+    ended(control.start(stand_in_search(workdir)))
+    for name in ("start", "resume", "delete"):
+        monkeypatch.setattr(control, name, refuse)
+    monkeypatch.setattr("mpconsole.core.models.inspection.ask_inspector", refuse)
+    chance = random.Random(seed)
+    async with console(size=(80, 24)) as driven:
+        for _ in range(steps):
+            keys = [o.keys[0] for o in driven.app.offers() if o.keys and o.action.id != "app.quit"]
+            await driven.press(chance.choice([*keys, *["tab", "escape"] * 4, "7"]))
+            if chance.random() < 0.1:
+                await driven.pilot.click(offset=(chance.randrange(80), chance.randrange(23)))
+        assert driven.app.is_running
