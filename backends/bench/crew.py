@@ -32,7 +32,7 @@ class _Rank:
         with theirs:
             self.process = subprocess.Popen(
                 module_command("mpconsole.backends.bench.rank"),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=env,
                 close_fds=False,  # it holds the device's lock too
             )

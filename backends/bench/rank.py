@@ -65,6 +65,8 @@ def measure(order: Order, place: Place) -> Timed:
     torch.manual_seed(0)
     workload = build(order.problem, place)
     error = workload.check()
+    name = workload.implementation + " (emulated)" * workload.emulated
+    print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
     times = time_workload(workload, place, order.runs, order.warmups)
     if order.trace:
         write_trace(workload, place, Path(f"{order.trace}.rank{place.rank}.pt.trace.json"))

@@ -42,7 +42,7 @@ def _steps(workload: Workload) -> list[Callable[[], object]]:
 def _by_wall_clock(
     step: Callable[[], object], workload: Workload, place: Place, runs: int
 ) -> list[float]:
-    wait = torch.cuda.synchronize if place.device.type == "cuda" else lambda: None
+    wait = torch.cuda.synchronize if place.device.type == "cuda" else torch.cpu.synchronize
     times = []
     for _ in range(runs):
         _line_up(workload, place)

@@ -19,7 +19,7 @@ def join(meeting_file: str, place: Place) -> None:
         dist.destroy_process_group()
     dist.init_process_group(
         "nccl" if place.device.type == "cuda" else "gloo",
-        store=dist.FileStore(meeting_file, place.ranks),
+        store=dist.FileStore(meeting_file, place.ranks),  # type: ignore[attr-defined]
         rank=place.rank,
         world_size=place.ranks,
     )

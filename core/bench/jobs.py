@@ -88,7 +88,7 @@ class CaseJob:
     def _function_job(self) -> Job:
         spec, parameters = self.spec, self.case.parameters
         module, _, function = self.case.entry.function.rpartition(".")
-        python = spec.python if spec.python and spec.ray else spec.interpreter
+        python = spec.interpreter if spec.ray is None else _on_a_node(spec)
         # XLA reads its flags once. An argument that differs gets each case a process of its own.
         dump = [f"{SCRATCH}/dump/{self._folder}"] if self.to.dumps else []
         dtype = dtype_names().get(str(parameters.get("dtype")).lower())
@@ -126,6 +126,13 @@ class CaseJob:
                 text = text.replace(_in_json(folder), _in_json(str(target)))
         metadata, metrics = json.loads(text)
         return Reported(metadata, metrics)
+
+
+def _on_a_node(spec: BenchSpec) -> str:
+    """The user's interpreter, which this host need not have."""
+    if spec.python is None:
+        return spec.interpreter
+    return str(spec.path(spec.python)) if "/" in spec.python else spec.python
 
 
 @cache

@@ -3,8 +3,8 @@
 import bisect
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from mpconsole.core.bench.catalog import Builtin, builtins
 from mpconsole.core.bench.grid import Grid, Parameters, literal_case, swept_cases
 from mpconsole.core.bench.parameters import REPEATS, parameter_value
 from mpconsole.core.bench.work import Unfit
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert
 
 MAX_CASES = 1_000_000
@@ -130,7 +130,7 @@ def _entry(
     written: _WrittenEntry, position: int, first: int, functions: Mapping[str, str], place: str
 ) -> Entry:
     name = written.benchmark_name.strip()
-    with _located(place):
+    with located(place):
         builtin, function = _resolve(name, functions)
     place = f"{place} ({name})"
     defaults = {key: getattr(written, key) for key in REPEATS if getattr(written, key) is not None}
@@ -142,7 +142,7 @@ def _entry(
     ):
         items: Sequence[Mapping[str, object]] = getattr(written, key) or ()
         for index, item in enumerate(items):
-            with _located(f"{place}, {key}[{index}]"):
+            with located(f"{place}, {key}[{index}]"):
                 grids.append(expand(item, defaults))
                 if (total := total + grids[-1].count) > MAX_CASES:
                     raise InputError(
@@ -178,11 +178,3 @@ def _check(grid: Grid, builtin: Builtin | None) -> None:
         for index in {0, grid.count - 1}:
             with suppress(Unfit):  # such a case is skipped, and the others run
                 builtin.problem(grid.case(index), devices=1).work()
-
-
-@contextmanager
-def _located(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None

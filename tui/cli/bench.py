@@ -11,6 +11,7 @@ from mpconsole.core.bench.plan import Plan, plan_sweep
 from mpconsole.core.bench.reruns import failed_cases, rerun_cases
 from mpconsole.core.bench.sources import shipped_sweeps
 from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.devices.ray.address import AUTO
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.numbers import percentage
 from mpconsole.core.runs import control
@@ -58,7 +59,7 @@ def bench(
             "--failed and --compare"
         )
     if multithreaded and not values["ray"]:
-        values["ray"] = _ray_address()
+        values["ray"] = AUTO if plan else _ray_address()  # a plan reaches no cluster
     if pair:
         _compare(*pair, percentage(tolerance, "--tolerance"), values["as_json"])
     elif failed:

@@ -77,7 +77,8 @@ def test_groups_span_the_sharded_axes():
 def test_statistics_are_numpys():
     samples = [9.0, 1.0, 4.0, 2.5, 7.0]
     found = statistics("x", samples)
-    assert list(found) == [f"x_{s}" for s in ["p50", "p90", "p95", "p99", "avg", "max", "num_runs", "min"]]
+    names = ["p50", "p90", "p95", "p99", "avg", "max", "num_runs", "min"]
+    assert list(found) == [f"x_{name}" for name in names]
     expected = [*np.percentile(samples, [50, 90, 95, 99]), 4.7, 9, 5, 1]
     assert list(found.values()) == pytest.approx(expected)
 

@@ -1,5 +1,6 @@
 """A benchmark run's cases as table columns, and as a chart with the roofline."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, cycle
@@ -18,6 +19,11 @@ _PER_SECOND = {"TFLOP/s": (1e12, "FLOP/s"), "GB/s": (1e9, "B/s")}
 
 def _style(result: CaseResult) -> str:
     return _STYLES[result.status]
+
+
+def _case(result: CaseResult) -> str:
+    """A dtype needs no name, and a narrow table has no room for one."""
+    return re.sub(r"\b(quant_)?dtype=", "", parameters_text(result.case.parameters))
 
 
 def _unit(result: CaseResult) -> str:
@@ -44,7 +50,7 @@ def _note(result: CaseResult) -> str:
 CASE_COLUMNS: list[Column[CaseResult]] = [
     Column("#", lambda result: result.case.number, right=True, style=look.MUTED),
     Column("benchmark", lambda result: result.case.entry.name, style=_style, flexible=True),
-    Column("case", lambda r: parameters_text(r.case.parameters), style=_style, flexible=True),
+    Column("case", _case, style=_style, flexible=True),
     Column("ms", lambda result: result.headline.ms, figure, right=True),
     Column("rate", lambda result: result.headline.rate, figure, right=True),
     Column("", _unit, style=_style),
@@ -75,7 +81,8 @@ def chart_of(results: Sequence[CaseResult]) -> Chart:
     by_dtype = defaultdict(list)
     for result in shown:
         by_dtype[_flagged(result.headline.dtype, result)].append(result)
-    points, roofs = [], []
+    points: list[Series] = []
+    roofs: list[Series] = []
     for (name, group), style, marker in zip(by_dtype.items(), cycle(look.SERIES), cycle(_MARKERS)):
         dots = [_point(result, factor, sized) for result in group]
         points.append(Series(name, dots, style, marker))

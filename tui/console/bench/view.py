@@ -1,9 +1,9 @@
 """The Bench tab: pick a sweep, see its plan, then watch its cases come in."""
 
-from pathlib import Path
 
 from textual.app import ComposeResult
-from textual.containers import Container, Horizontal
+from textual.containers import Horizontal, Vertical
+from textual.widget import Widget
 
 from mpconsole.core.bench.comparison import compare
 from mpconsole.core.bench.plan import EntryPlan, Plan, plan_sweep
@@ -49,14 +49,15 @@ class BenchView(KindView):
     kind = "bench"
 
     SCOPED_CSS = False
+    # A small terminal has room for the results or for the plan, and not for the log.
     DEFAULT_CSS = """
+    BenchView #top { layout: grid; grid-size: 2 1; grid-columns: 34 1fr; grid-rows: auto; }
     BenchView #top { height: auto; }
-    BenchView #results { height: 2fr; layout: horizontal; }
-    BenchView #below { height: 1fr; }
-    .-narrow BenchView #results { layout: vertical; }
-    .-narrow BenchView LogView, .-short BenchView #below { display: none; }
-    .-short BenchView.-planning #below { display: block; }
-    .-short BenchView.-planning #results { display: none; }
+    BenchView #below { height: 1fr; min-height: 9; }
+    .-narrow BenchView, .-short BenchView {
+        #side, LogView, &.-planning Table, &.-planning Plot { display: none; }
+        &.-planning #side { display: block; }
+    }
     """
 
     def __init__(self) -> None:
@@ -71,7 +72,6 @@ class BenchView(KindView):
             follow=True,
         )
         self.plot = Plot("Throughput", empty="The selected benchmark's throughput shows here.")
-        self.settings.styles.width, self.cases.styles.width = 34, "1.6fr"
         self.has_failures = False
         self._draft = BenchSpec(config="quick")
         self._shown: RunState | None = None
@@ -81,8 +81,8 @@ class BenchView(KindView):
 
     def compose(self) -> ComposeResult:
         yield Horizontal(self.settings, self.status, id="top")
-        yield Container(self.cases, self.plot, id="results")
-        yield Horizontal(self.plan, self.log_view, id="below")
+        yield self.cases
+        yield Horizontal(self.plot, Vertical(self.plan, self.log_view, id="side"), id="below")
 
     def draft(self) -> BenchSpec:
         return self._draft
@@ -102,15 +102,17 @@ class BenchView(KindView):
         self.cases.set_rows(self._results)
         self._show_plot()
 
+    def first_focus(self) -> Widget:
+        return self.settings if self.has_class("-planning") else self.cases
+
     def _open(self, state: RunState | None) -> None:
         self._shown, self._sweep, self._results, self._plotted = state, None, [], None
         self.cases.set_rows([])
         self._show_plan_alone(state is None)
-        # An old run from another folder must not make the start key write into that one.
-        if state and state.values["workdir"] == str(Path.cwd()):
-            self._set_draft(revised(state.spec(BenchSpec), {"cases": None}))
-        else:
-            self._set_draft(self._draft)
+        spec = self.spec_to_carry_on()
+        self._set_draft(
+            revised(spec, {"cases": None}) if isinstance(spec, BenchSpec) else self._draft
+        )
 
     def _change(self, name: str, text: str) -> None:
         self._set_draft(revised(self._draft, {name: text}))
@@ -127,9 +129,11 @@ class BenchView(KindView):
             except InputError as error:
                 return str(error)
 
-        self.app.in_background(work, lambda plan: spec is self._draft and self._show_plan(plan))
+        self.app.in_background(work, lambda plan: self._show_plan(spec, plan))
 
-    def _show_plan(self, plan: Plan | str) -> None:
+    def _show_plan(self, spec: BenchSpec, plan: Plan | str) -> None:
+        if spec is not self._draft:
+            return
         self.plan.empty = printable(plan) if isinstance(plan, str) else ""
         self.plan.set_title("Plan" if isinstance(plan, str) else f"Plan · {plan.total()}")
         self.plan.set_rows([])  # so that the columns fit the new rows alone
@@ -137,11 +141,8 @@ class BenchView(KindView):
             self.plan.set_rows(plan.entries)
 
     def _show_plan_alone(self, alone: bool) -> None:
-        """This matters only in a short terminal, which has room for the plan or the results."""
-        if alone != self.has_class("-planning") and self.screen.has_class("-short"):
-            hidden = (self.cases, self.plot) if alone else (self.plan,)
-            if self.screen.focused in hidden:
-                self.call_after_refresh((self.plan if alone else self.cases).focus)
+        if self.screen.focused in ((self.cases, self.plot) if alone else (self.plan,)):
+            self.call_after_refresh((self.plan if alone else self.cases).focus)
         self.set_class(alone, "-planning")
 
     def _show_plot(self) -> None:
@@ -162,7 +163,11 @@ class BenchView(KindView):
             self.show_log_of(None if following else self.selected_trial())
 
     def on_rows_selected(self, event: Rows.Selected) -> None:
-        if event.table is self.cases:
+        if event.table is self.plan:
+            self.notify(event.row.cells()[-1] or "Every case fits.")
+        elif event.table is self.cases and event.row.trial.job is None:
+            self.notify(event.row.trial.detail)
+        elif event.table is self.cases:
             self.app.call_later(self.app.attempt, self.open_log)
 
     def on_plot_highlighted(self, event: Plot.Highlighted) -> None:
