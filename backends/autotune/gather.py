@@ -1,5 +1,8 @@
 """Sparse-MLP matmuls that gather the picked rows of B as they multiply: fp16, summed in fp32."""
 
+# Triton reads a kernel's annotations as its argument types, so most arguments can have none.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from typing import Any
 
 import torch

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from mpconsole.core.autotune.points import Point, Value, value_of
+from mpconsole.core.autotune.points import Point, Value, is_number, value_of
 from mpconsole.core.autotune.timing_csv import is_time, timing_rows
 from mpconsole.core.errors import InputError, unknown
 
@@ -47,7 +47,7 @@ def read_recording(path: Path, shape_columns: Sequence[str] = ()) -> Recording:
     sides = [of_shape, [name for name in names if name not in of_shape]]
     places = [[header.index(name) for name in side] for side in sides]
 
-    read = cache(value_of)
+    read = cache(_cell_value)
     shapes: dict[tuple[Value, ...], int] = {}
     configs: dict[tuple[Value, ...], int] = {}
     repeats: dict[tuple[int, int], list[float]] = {}
@@ -59,6 +59,9 @@ def read_recording(path: Path, shape_columns: Sequence[str] = ()) -> Recording:
         repeats.setdefault(pair, []).append(_ms(cells[time], path, line))
     if not repeats:
         raise InputError(f"{path} has a header and no timings")
+    for side, points in zip(sides, (shapes, configs), strict=True):
+        for name, values in zip(side, zip(*points, strict=True), strict=True):
+            _check_column(name, values, path, of_shape=name in of_shape)
 
     timings: list[dict[int, float | None]] = [{} for _ in shapes]
     for (shape_number, config_number), times in repeats.items():
@@ -87,6 +90,19 @@ def _shape_names(names: list[str], asked: Sequence[str], path: Path) -> list[str
             f"{', '.join(names)}: name the shape's with --shape-columns"
         )
     return [name for name in names if name in chosen]
+
+
+def _cell_value(cell: str) -> Value:
+    """pandas writes 16 as 16.0, and None as a blank, in a column that has both."""
+    value = value_of(cell) if cell else None
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _check_column(name: str, values: Sequence[Value], path: Path, *, of_shape: bool) -> None:
+    """A config's numbers may mix with a word such as `auto`, but not with a misspelt number."""
+    for value in values if any(map(is_number, values)) else ():
+        if isinstance(value, str) and (of_shape or re.search(r"\d", value)):
+            raise InputError(f"{path}: {name} holds numbers, and {value!r}: write a plain number")
 
 
 def _ms(cell: str, path: Path, line: int) -> float:

@@ -1,6 +1,7 @@
 """Any script, unmodified: one process a shape, and Triton's own autotuner inside it."""
 
 import asyncio
+import itertools
 import os
 import re
 import shlex
@@ -75,12 +76,14 @@ class Command(Source):
         plan, unfinished = tally.sheet.plan, tally.unfinished()
         # Shapes that follow each other share compiled kernels. Those that run together must not
         # share a cache: one's result would silence the other.
-        caches = [run.folder.path / "triton" / str(lane) for lane in range(run.width)]
+        lanes = run.folder.path / "triton"
+        fresh_caches = (lanes / str(lane) for lane in itertools.count())
+        caches: list[Path] = []
         total, done = len(plan.to_tune), len(plan.to_tune) - len(unfinished)
 
         async def measure(step: Step) -> Trial:
             nonlocal done
-            task, cache = plan.tasks[step.task], caches.pop()
+            task, cache = plan.tasks[step.task], caches.pop() if caches else next(fresh_caches)
             _forget_tunings(cache)
             job = self._job(task.label, task.shape, cache)
             trial = await run.trial(job, step, lambda report: self._judge(report, cache))
@@ -92,7 +95,7 @@ class Command(Source):
 
         run.progress("shapes", done, total)
         await explore(run, _EachOnce(unfinished), Step, measure)
-        await asyncio.to_thread(shutil.rmtree, run.folder.path / "triton", ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, lanes, ignore_errors=True)
 
     def _hardware(self) -> str:
         """A cluster's is known only once a trial has run."""
@@ -106,11 +109,11 @@ class Command(Source):
     @property
     def _command(self) -> str:
         return re.sub(
-            r"^\s*\{python\}", lambda _: shlex.quote(self.spec.interpreter), self.spec.command or ""
+            r"^\s*\{python\}", lambda _: shlex.quote(self.python), self.spec.command or ""
         )
 
     def _job(self, label: str, shape: Point, cache: Path) -> Job:
-        values = {"python": self.spec.interpreter, **shape}
+        values = {"python": self.python, **shape}
 
         def filled(text: str) -> str:
             """After the split into words, so a value is never read as anything but text."""

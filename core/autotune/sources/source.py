@@ -11,6 +11,8 @@ from mpconsole.core.runs.context import Run
 class Source(ABC):
     def __init__(self, spec: TuneSpec) -> None:
         self.spec = spec
+        # On a cluster the user's interpreter is another host's, and cannot be looked up here.
+        self.python = spec.python if spec.ray and spec.python else spec.interpreter
 
     @abstractmethod
     def draft(self) -> Plan:

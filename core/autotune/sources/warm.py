@@ -79,7 +79,7 @@ class Warm(Source):
                 not tally.sheet.by_task[step.task][0].baselines,
                 architecture,
             )
-            name = f"{task.label} with {label({field: config.get(field) for field in fields})}"
+            name = f"{task.label} with {label({f: config[f] for f in config if f in fields})}"
             job = self._job(name, request)
             job = msgspec.structs.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
             return await run.trial(job, step, lambda report: _judge(report, plan.origin, seconds))
@@ -115,7 +115,7 @@ class Warm(Source):
         _, *arguments = module_command(WORKER)
         return Job(
             label=name,
-            argv=(self.spec.interpreter, *arguments),
+            argv=(self.python, *arguments),
             request=request,
             attachments=self._file_and_name()[:1] if self.spec.kernel else (),
         )

@@ -66,7 +66,7 @@ def _is_aligned(value: Value) -> bool:
 
 def _scaled(column: Array) -> Array:
     """About one unit from end to end, as two categories are one unit apart."""
-    return (column - column.mean()) / (3 * max(float(column.std()), 1e-6))
+    return (column - float(column.mean())) / (3 * max(float(column.std()), 1e-6))
 
 
 def _stacked(columns: list[Array], count: int) -> Array:

@@ -14,7 +14,7 @@ from mpconsole.core.autotune.strategies.strategy import LOOKAHEAD, Proposal, Spa
 from mpconsole.core.autotune.strategies.surrogate import Surrogate
 
 _SURVEY_SHARE = 0.65
-_HEAD_START = 6
+_HEAD_START = 6  # the first shape surveyed gets about five times the last one's extra tries
 _NEGLIGIBLE_GAIN = 1e-4
 _CLOSE_ENOUGH = 0.8  # of the largest gain known, which may be out of date
 _SHORTLIST, _SHORTLIST_USES = 192, 8

@@ -86,7 +86,8 @@ class GaussianProcess:
 
     def _among(self, sample: Sample) -> Array:
         covariance = self._covariance(sample.shapes, sample.configs, sample.shapes, sample.configs)
-        return covariance + (self._weights[-1] + _MIN_NOISE) * np.eye(len(covariance))
+        covariance[np.diag_indices_from(covariance)] += self._weights[-1] + _MIN_NOISE
+        return covariance
 
     def _covariance(
         self, shapes: Indices, configs: Indices, to_shapes: Indices, to_configs: Indices

@@ -48,6 +48,7 @@ class Surrogate:
 
     def promise(self, shape: int, configs: Indices) -> Array:
         """The expected gain in speed from trying each config; a ranking, if none has run yet."""
+        gain: Array
         if not self._winners:
             gain = np.exp(-(self._configs[configs] ** 2).sum(axis=1))  # start from the middle
         else:
@@ -114,4 +115,5 @@ def _expected_improvement(mean: Array, deviation: Array) -> Array:
 
 
 def _logistic(score: Array) -> Array:
-    return (1 + np.tanh(score / 2)) / 2
+    chance: Array = (1 + np.tanh(score / 2)) / 2
+    return chance

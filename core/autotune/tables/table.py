@@ -74,7 +74,7 @@ class Table:
 
     def held_rows(self) -> dict[int, list[Row]]:
         """What it already holds, by task. Refuses a table of another device."""
-        held = {}
+        held: dict[int, list[Row]] = {}
         for path, numbers in self.files().items():
             entries = self._entries(path)
             self._guard(path, provenance.read_sources(path, entries))

@@ -22,7 +22,7 @@ def read(tmp_path, content, *columns):
         PLAIN.replace("\n", "\r\n").encode("utf-16"),
         "A100 timings\n\n" + PLAIN.replace(",", ";").replace(".", ",") + ";;;\n",
         PLAIN.replace(",", "\t").replace("ms", "Time (ms)").replace("inf", "NaN"),
-        PLAIN + "8,fp16,16,0.4\n8,fp16,16,9\n",
+        PLAIN + "8,fp16,16,0.4\n8.0,fp16,1.6e1,9\n",
     ],
     ids=["plain", "gzip", "windows", "european", "tabs", "repeats"],
 )
@@ -54,10 +54,11 @@ def test_which_columns_are_the_shape(tmp_path, header, asked, of_shape):
         ("m,BLOCK,ms\n1,2\n", "line 2: 2 cells"),
         ("m,BLOCK,ms\n1,2,fast\n", "line 2: ms must be above 0"),
         ("m;BLOCK;ms\n1;2;1,234\n", "decimal point"),
+        ('m,BLOCK,ms\n8,2,3\n"4,096",2,3\n', "m holds numbers, and '4,096'"),
         ("m,m,BLOCK,ms\n1,1,2,3\n", "appears twice"),
         (gzip.compress(PLAIN.encode())[:-12], "damaged gzip"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):

@@ -1,7 +1,6 @@
 """The Autotune tab: a live table of shapes, a map of their times, and one shape's candidates."""
 
 import math
-from pathlib import Path
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal
@@ -11,7 +10,7 @@ from mpconsole.core.autotune.planning import selector
 from mpconsole.core.autotune.points import label, names_of, varying_names
 from mpconsole.core.autotune.sheet import Sheet, Try
 from mpconsole.core.autotune.spec import TuneSpec
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.records import Outcome, Trial
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
@@ -66,7 +65,8 @@ class AutotuneView(KindView):
             return None
         tried = self.candidates.current if self.candidates.has_focus else None
         job, cause = (tried.job, tried.failure) if tried else (entry.line.job, entry.row.detail)
-        outcome = "no_result" if cause and (tried or not entry.row.has_winner) else "measured"
+        failed = cause and (tried or not entry.row.has_winner)
+        outcome: Outcome = "no_result" if failed else "measured"
         return Trial(
             label=self._shape_label(entry), point=None, outcome=outcome, detail=cause, job=job
         )
@@ -99,10 +99,7 @@ class AutotuneView(KindView):
         self.shapes.set_rows([])
         self.heat_map.show([], relayout=True)
         self._show_detail()
-        # An old run from another folder must not make the start key write into that one.
-        if state and (state.active or state.values["workdir"] == str(Path.cwd())):
-            spec = self.stored_spec()
-            assert isinstance(spec, TuneSpec)
+        if isinstance(spec := self.spec_to_carry_on(), TuneSpec):
             self.settings.adopt(spec)
 
     def _show_detail(self) -> None:
