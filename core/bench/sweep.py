@@ -133,7 +133,9 @@ def _entry(
     with located(place):
         builtin, function = _resolve(name, functions)
     place = f"{place} ({name})"
-    defaults = {key: getattr(written, key) for key in REPEATS if getattr(written, key) is not None}
+    repeats = {key: getattr(written, key) for key in REPEATS}
+    with located(place):
+        defaults = {k: parameter_value(k, v) for k, v in repeats.items() if v is not None}
     grids = []
     total = first
     for key, expand in (
@@ -158,9 +160,9 @@ def _entry(
 
 def _resolve(name: str, functions: Mapping[str, str]) -> tuple[Builtin | None, str]:
     """The user's map comes first, so an unchanged file can run their own version of a built-in."""
-    if not _NAME.fullmatch(name):
-        raise InputError(f"benchmark_name {name!r} may hold only letters, digits, _, - and .")
     if name in functions:
+        if not _NAME.fullmatch(name):
+            raise InputError(f"the name {name!r} may hold only letters, digits, _, - and .")
         if not _FUNCTION.fullmatch(functions[name]):
             raise InputError(f"{name} is mapped to {functions[name]!r}, not to a module.function")
         return None, functions[name]

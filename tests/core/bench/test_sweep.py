@@ -42,7 +42,7 @@ def test_literals_come_first_and_the_last_key_is_fastest():
     sweep = parse("""
         benchmarks:
         - benchmark_name: own.function
-          num_runs: 5
+          num_runs: "5"
           benchmark_sweep_params:
           - {a_list: [1, 2], b_range: {start: 2, end: 5, increase_by: 3}}
           - {a_list_range: [1], b: 2, num_runs: 7}
@@ -142,7 +142,8 @@ def test_refusals_name_the_place_and_the_cause(item, cause):
         ("", "needs a `benchmarks:` list"),
         ("benchmarks: [{benchmark_name: add}]", "no cases"),
         ("benchmarks: [{benchmark_params: [{}]}]", "benchmark_name"),
-        ("benchmarks: [{benchmark_name: ../up, benchmark_params: [{}]}]", "may hold only"),
+        ("{benchmarks: [{benchmark_name: ../up}], benchmark_map: {../up: a.b}}", "may hold only"),
+        ("benchmarks: [{benchmark_name: a.b, num_runs: 0}]", "num_runs must be from 1"),
         (
             "benchmarks: [{benchmark_name: psum, benchmark_params:"
             " [{matrix_dim: 2, mesh_shape: 2x2, sharding_strategy: 2}]}]",

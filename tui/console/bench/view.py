@@ -1,6 +1,5 @@
 """The Bench tab: pick a sweep, see its plan, then watch its cases come in."""
 
-
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget

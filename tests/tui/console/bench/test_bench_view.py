@@ -28,7 +28,7 @@ async def ended(c, id):
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)])
 async def test_the_plan_shows_before_any_run_and_a_bad_sweep_says_why(tmp_path, size):
-    (tmp_path / "bad.yaml").write_text("benchmarks: [{benchmark_name: '[/add]'}]")
+    (tmp_path / "bad.yaml").write_text("benchmarks: [{benchmark_name: add, num_runs: '[/add]'}]")
     async with console("bench", size=size) as c:
         assert "38 cases" in await c.shows("gemm_multiple_run")
         await pick(c, "bad")
