@@ -92,6 +92,9 @@ def portable_kernel(problem: Gemm, device: torch.device) -> Kernel:
             result = (result * scales[0]).mul_(scales[1].t())
         return result if result.dtype == out else encode(result, problem.out_dtype)
 
+    if wide == TORCH_DTYPES[problem.dtype] == out and not problem.scaled:
+        # Even casts that do nothing take microseconds, which show in a small product.
+        return Kernel("torch.mm", lambda left, right, _: torch.mm(left, right.t()))
     if wide == TORCH_DTYPES[problem.dtype]:
         return Kernel("torch.mm", multiply)
     return Kernel(f"torch.mm in {dtype_name(wide)}", multiply, emulated=True)
