@@ -83,7 +83,8 @@ def offers(owners: Iterable[object], keymap: Keymap, taken: Callable[[str], bool
     """The actions of `owners`, from the focus outwards. No key is offered twice, or if `taken`."""
     found: dict[str, Offer] = {}
     for owner in owners:
-        for entry in _declared(type(owner)):
+        kind: type = type(owner)
+        for entry in _declared(kind):
             found.setdefault(entry.id, Offer(entry, owner, keymap.get(entry.id, entry.keys)))
     # A key that the user chose beats a default one, wherever that is.
     holder: dict[str, str] = {}

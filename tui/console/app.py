@@ -84,6 +84,8 @@ class ConsoleApp(App[None], inherit_bindings=False):
             )
 
     async def perform(self, offer: Offer) -> None:
+        if offer not in self.offers():  # a second click, say, on a dialog that the first has closed
+            return
         if obstacle := offer.obstacle:
             self.notify(f"Cannot {offer.action.label}: {obstacle}.", severity="warning")
         else:

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from textual.events import Key
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control
@@ -48,6 +49,17 @@ async def test_the_mouse_reaches_tabs_and_the_footer():
         await driven.shows("name in keys.yaml")
 
 
+async def test_a_second_click_on_close_closes_nothing_else():
+    async with console() as driven:
+        await driven.press("S", "?")
+        close = next(offer for offer in driven.app.offers() if offer.action.id == "dialog.close")
+        for _ in range(3):
+            driven.app.call_later(driven.app.perform, close)
+        await driven.shows("New search")
+        await driven.pilot.pause()
+        assert len(driven.app.screen_stack) == 2
+
+
 async def test_an_idle_console_paints_nothing(workdir, monkeypatch):
     ended(control.start(stand_in_search(workdir)))
     async with console() as driven:
@@ -61,7 +73,7 @@ async def test_an_idle_console_paints_nothing(workdir, monkeypatch):
         assert ticks[-1] == ticks[-2]
 
 
-async def test_no_run_of_keys_and_clicks_breaks_it(workdir, monkeypatch, steps=150, seed=0):
+async def test_no_run_of_keys_and_clicks_breaks_it(workdir, monkeypatch):
     def refuse(*_, **__):
         raise InputError("not in this test")
 
@@ -69,11 +81,14 @@ async def test_no_run_of_keys_and_clicks_breaks_it(workdir, monkeypatch, steps=1
     for name in ("start", "resume", "delete"):
         monkeypatch.setattr(control, name, refuse)
     monkeypatch.setattr("mpconsole.core.models.inspection.ask_inspector", refuse)
-    chance = random.Random(seed)
+    monkeypatch.setattr("mpconsole.tui.console.app.ConsoleApp.leave", refuse)
+    chance = random.Random(0)
     async with console(size=(80, 24)) as driven:
-        for _ in range(steps):
-            keys = [o.keys[0] for o in driven.app.offers() if o.keys and o.action.id != "app.quit"]
-            await driven.press(chance.choice([*keys, *["tab", "escape"] * 4, "7"]))
+        for _ in range(60):
+            keys = [offer.keys[0] for offer in driven.app.offers() if offer.keys]
+            for key in chance.choices([*keys, *["tab", "escape"] * 4, "7"], k=3):  # typed ahead
+                driven.app.post_message(Key(key, key if len(key) == 1 else None))
+            await driven.pilot.pause(0.01)
             if chance.random() < 0.1:
                 await driven.pilot.click(offset=(chance.randrange(80), chance.randrange(23)))
         assert driven.app.is_running

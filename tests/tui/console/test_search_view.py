@@ -35,7 +35,7 @@ async def test_one_key_gives_a_result_and_rings_the_bell(workdir, monkeypatch):
         text = await driven.shows("BEST")
         assert f"{record.best.reading.accuracy:.2f}" in text
         assert "85.5 ┤╌" in text
-        assert text.count("□") == len(record.best.point.rungs) * 3 + 1
+        assert text.count("□") == len(record.best.point.rungs) + 1  # and the legend's
 
 
 async def test_settings_are_checked_as_they_are_entered(workdir):

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from textual import getters
 from textual.app import ComposeResult
+from textual.await_complete import AwaitComplete
 from textual.containers import Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
@@ -39,6 +40,14 @@ class Dialog(ModalScreen[Answer | None], inherit_bindings=False):
     def on_mount(self) -> None:
         # At once, or keys typed ahead would be lost.
         self.set_focus(next((w for w in self.query("#box *") if w.can_focus), None))
+
+    def dismiss(self, result: Answer | None = None) -> AwaitComplete:
+        """Only from the top: Textual would close whichever screen is there."""
+        return super().dismiss(result) if self.is_top else AwaitComplete()
+
+    @property
+    def is_top(self) -> bool:
+        return self.app.screen is self
 
     @action("dialog.close", "escape q", "close", "Close this dialog", footer=True)
     def close(self) -> None:

@@ -56,7 +56,7 @@ class Picker(Dialog[None], Generic[Row]):
     @action("picker.choose", "enter", "choose", "Choose this row", footer=True)
     def choose_row(self) -> object:
         self._narrow()
-        if (row := self._list.current) is None:
+        if (row := self._list.current) is None or not self.is_top:
             return None
         self.dismiss(None)
         return self._choose(row)

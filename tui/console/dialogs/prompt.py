@@ -34,7 +34,7 @@ class LivePrompt(Prompt):
     """Hands the text over as it is typed, and nothing on Escape."""
 
     def on_input_changed(self, event: Input.Changed) -> None:
-        if self.is_active:
+        if self.is_top:
             self._accept(event.value)
 
     def close(self) -> None:

@@ -35,4 +35,4 @@ class SpecDialog(Dialog[None]):
 
     @action("spec.start", "s", "start", "Start a run with these settings", footer=True)
     def start(self) -> None:
-        self._start(self.spec, lambda: self.is_active and self.dismiss(None))
+        self._start(self.spec, self.dismiss)

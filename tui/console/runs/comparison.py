@@ -38,7 +38,7 @@ def _text(value: Any) -> str:
 
 def _results(state: RunState) -> dict[str, Any]:
     """Those that fit a cell: of a list, such as a table's rows, only its length."""
-    found = {"status": state.status, "time": clock(state.seconds)}
+    found: dict[str, Any] = {"status": state.status, "time": clock(state.seconds)}
     for name, value in msgspec.to_builtins(kind_named(state.kind).document(state)).items():
         if isinstance(value, dict):
             found |= {f"{name}.{part}": inner for part, inner in value.items()}

@@ -131,7 +131,14 @@ class RunsView(RunView):
     @action("runs.compare", "C", "compare", "Compare marked runs", footer=True, unless=_too_few)
     async def compare(self) -> None:
         states = [RunState.load(find_folder(str(line.id))) for line in reversed(self.table.chosen)]
-        await self.app.push_screen(Comparison(states))
+        if [state.kind for state in states] == ["bench", "bench"]:
+            from mpconsole.core.bench.comparison import compare
+            from mpconsole.tui.console.bench.comparison import BenchComparison
+
+            before, after = states
+            await self.app.push_screen(BenchComparison(before.id, after.id, compare(before, after)))
+        else:
+            await self.app.push_screen(Comparison(states))
 
     @action(
         "runs.delete",

@@ -168,7 +168,8 @@ class Settings(Widget):
             name, reads, example = choice
             cleared = {other: None for other, _, _ in choices if other}
             if not name:
-                return self.change(cleared)
+                self.change(cleared)
+                return None
 
             def accept(text: str) -> None:
                 self.change(cleared | {name: text})
