@@ -6,6 +6,7 @@ our code nor the test's private folder.
 
 import os
 import signal
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -188,12 +189,15 @@ def test_what_a_node_lacks_travels_to_it(ray, cluster, head_folder, monkeypatch)
     (work / "tool").write_text("#!/bin/sh\nwc -c < $1/weights\n")
     (work / "tool").chmod(0o755)
     monkeypatch.chdir(work)
+    (head_folder / "env").symlink_to(sys.prefix)
+    ray.inside = (*ray.inside, str(head_folder / "env" / "bin" / "python"))
     script = f"echo result $NODE $(./tool {work}/model) $MPCONSOLE_DEVICE $PJRT_DEVICE"
     attached = {"script": script, "attachments": [str(work / "tool"), str(work / "model")]}
     state = finished(ray.start(attached, {"request": {}}, devices="tpu"))
     said, reply = values(state)
     assert said == "far 9000000 0,1,2,3 TPU"
     assert reply["serving"].endswith("/code/mpconsole/backends/serving.py")
+    assert reply["python"].startswith(sys.prefix)
     wait_for(lambda: not cluster.slot_folders())
 
 
