@@ -16,7 +16,7 @@ from side_by_side import print_heading, print_row
 
 def share_at(kl, points):
     """Where the (share, KL) points reach `kl`, with log KL taken as linear between them."""
-    for (share, below), (next_share, above) in pairwise(points):
+    for (share, below), (next_share, above) in pairwise(sorted(points)):
         if below <= kl < above:
             return share + (next_share - share) * math.log(kl / below) / math.log(above / below)
     return None
@@ -56,7 +56,7 @@ def main():
     config = old_method.write_config(work / "old" / "at-share.json", lowered)
     old_share, old_kls = measure("old", model, config)
     ours = []
-    for share in sorted(options.shares):
+    for share in options.shares:
         search = ["search", "--model", model, "--share", share, "--round"]
         run = side_by_side.mpconsole(work / "home", *search)
         ours.append(measure("`--round`", run.document["checkpoint"], run.document["config"], run))
