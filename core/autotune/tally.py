@@ -1,5 +1,6 @@
 """The runner's view of its own table: progress, the table on disk, and how the run ends."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ class Tally:
         self._spec, self._run = spec, run
         self._written: set[Path] = set()
         self._next_write = 0.0
+        self._pending: asyncio.TimerHandle | None = None
         self._trouble = ""
 
     def unfinished(self) -> list[int]:
@@ -33,10 +35,9 @@ class Tally:
         ]
 
     def shape_finished(self) -> None:
-        if time.monotonic() >= self._next_write:
-            started = time.monotonic()
-            self._write_table()
-            self._next_write = started + (time.monotonic() - started) / _WRITING_SHARE
+        if self._pending is None:
+            delay = max(0.0, self._next_write - time.monotonic())
+            self._pending = asyncio.get_running_loop().call_later(delay, self._write_pending)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -44,6 +45,8 @@ class Tally:
         try:
             yield
         finally:
+            if self._pending:
+                self._pending.cancel()
             self._write_table()
 
     def ending(self) -> Ended:
@@ -58,6 +61,11 @@ class Tally:
         return Ended(
             status="failed", reason=f"{count}; {plan.tasks[failed[0]].label}: {first.detail}"
         )
+
+    def _write_pending(self) -> None:
+        self._pending, started = None, time.monotonic()
+        self._write_table()
+        self._next_write = started + (time.monotonic() - started) / _WRITING_SHARE
 
     def _write_table(self) -> None:
         """Trouble with the file stops no tuning: it is tried again after the next shape."""

@@ -71,8 +71,10 @@ class HeatMap(Pane):
     def _lay_out(self) -> None:
         """Scattered shapes would leave most of a full map empty, so they share the cells of two."""
         kernels = short_kernels(self._entries)
+        first = next(iter(kernels.values()), None)  # for a command that has named no kernel yet
         points: list[Point] = [
-            {_KERNEL: kernels.get(entry.row.kernel), **entry.row.shape} for entry in self._entries
+            {_KERNEL: kernels.get(entry.row.kernel, first), **entry.row.shape}
+            for entry in self._entries
         ]
         values = {name: {point.get(name) for point in points} for name in varying_names(points)}
         widest = sorted(values, key=lambda name: (name == _KERNEL, -len(values[name])))
