@@ -9,7 +9,7 @@ run: .venv/.runtime
 
 # One thread a process: the tests run side by side, and start subprocesses of their own.
 test: .venv/.development
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -36,7 +36,6 @@ def measure(model: LoadedModel, shortcuts: Shortcuts, reference: Tensor) -> Meas
         top5=_summary(100 * top5),
         kl=kl.mean().item(),
         window_top1=tuple((100 * top1).tolist()),
-        window_kl=tuple(kl.tolist()),
     )
 
 

@@ -34,7 +34,8 @@ class Emulator:
     def measure_request(
         self, plan: Plan, rounding: Rounding | None = None, split: Split = "search"
     ) -> protocol.Measure:
-        return protocol.Measure(self._setup, plan.labels, split, rounding and rounding.folder)
+        rounded = rounding.folder if rounding else None
+        return protocol.Measure(self._setup, plan.labels, split, rounded)
 
     def job(self, label: str, request: Request) -> Job:
         return Job(
@@ -45,10 +46,10 @@ class Emulator:
         )
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
-        return cache.load(_SECTION, self._request_key(request), reply)
+        return cache.load(_SECTION, self._entry(request, reply), reply)
 
     def remember(self, request: Request, reply: object) -> None:
-        cache.store(_SECTION, self._request_key(request), reply)
+        cache.store(_SECTION, self._entry(request, type(reply)), reply)
 
     async def download(self) -> None:
         """Apart from the trials, so that a slow link does not time one out."""
@@ -82,5 +83,6 @@ class Emulator:
             self.remember(request, answer)
         return answer
 
-    def _request_key(self, request: Request) -> str:
-        return cache.digest(self._key, msgspec.to_builtins(request) | {"setup": None})
+    def _entry(self, request: Request, reply: type) -> str:
+        asked = msgspec.to_builtins(request) | {"setup": None}  # the key has its content instead
+        return cache.digest(self._key, asked, reply.__name__)

@@ -65,7 +65,6 @@ class Measurement(msgspec.Struct, frozen=True):
     top5: Summary
     kl: float  # nats per scored token, KL(unrounded || rounded)
     window_top1: tuple[float, ...]
-    window_kl: tuple[float, ...] = ()
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):

@@ -135,6 +135,8 @@ def _read(kind: type[RunSpec], field: msgspec.structs.FieldInfo, value: object) 
         return reader(value, field.name)
     if field.name == "env" and isinstance(value, dict):
         return {name: str(setting) for name, setting in value.items()}
+    if field.name == "devices" and isinstance(value, list):
+        return ",".join(map(str, value))
     if isinstance(value, int | float) and not _fits(value, field.type):
         return str(value) if _fits(str(value), field.type) else value
     if not isinstance(value, str) or _fits(value, field.type):

@@ -26,7 +26,7 @@ _USUAL_DROP = 30.0  # points lost with everything lowered, before anything is kn
 _FLOORS = {0.01: 0.5, 0.1: 0.3, 100.0: 0.2}  # the baseline's own damage, over the ladder's
 _DROPS = {0.1: 0.06, 0.3: 0.12, 0.6: 0.2, 1.0: 0.37, 1.7: 0.17, 3.0: 0.08}  # times the expected
 _ROUGHNESS = {0.02: 0.7, 0.15: 0.3}  # single groups that defy their score, over the drop
-_NOISE = {0.02: 0.45, 0.4: 0.25, 1.0: 0.2, 2.5: 0.1}  # in points
+_NOISE = {0.02: 0.4, 0.8: 0.15, 2.5: 0.25, 6.0: 0.2}  # in points, with everything lowered
 _CLIFF = 0.03  # no curve at all: accuracy holds, then falls at one step
 
 _MAX_STEPS = 400
@@ -145,8 +145,10 @@ class _Accounts:
         level = 15.0**2
         steepness = one * other * (0.25**2 + 0.15**2 * np.exp(-((apart / 0.4) ** 2)))
         walk = roughness**2 * np.minimum(one, other)
-        # Near steps share most of their lowered weights, and so part of their noise.
-        scatter = noise**2 * (0.5 * same + 0.5 * np.exp(-apart / 0.05))
+        # Single tokens flip to and fro as the logits wander, the more the further they have gone.
+        # So near steps share their luck, and the baseline has little.
+        shared = 0.05 * same + 0.95 * np.exp(-np.sqrt(apart / 0.3))
+        scatter = noise**2 * np.sqrt((one + 0.1) * (other + 0.1)) * shared + 0.02**2 * same
         kernel: Array = level + drop**2 * (steepness + walk) + scatter
         return kernel
 

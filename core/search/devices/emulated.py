@@ -7,7 +7,7 @@ import msgspec
 from mpconsole.core.emulation.client import Emulator
 from mpconsole.core.emulation.protocol import Measurement, Rounding
 from mpconsole.core.errors import InputError
-from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.attempt import Report, Watch
 from mpconsole.core.runs.context import Run
 from mpconsole.core.runs.records import Trial
 from mpconsole.core.search.devices.base import Candidate, Device, printed_figures, reused_trial
@@ -46,4 +46,6 @@ class EmulatedDevice(Device):
             return candidate.reading(answer.figures, self.metric, answer.kl)
 
         job = self.emulator.job(candidate.label, request)
-        return await self.run.trial(job, candidate.point, judge)
+        # The first trial shows its own progress. From then on, its pace times the whole search.
+        watch = Watch(moves_bar=not self.run.state.trials)
+        return await self.run.trial(job, candidate.point, judge, watch)

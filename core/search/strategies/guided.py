@@ -12,7 +12,7 @@ _ABSOLUTE_GAIN = 0.001
 # Past the usual number of trials, each must promise more than the last. Else a noisy metric has
 # us try one step after another for a lucky pass, which no other text would repeat.
 _USUAL_TRIALS = 5
-_RISING_BAR = 4.0
+_RISING_BAR = 8.0
 
 
 class Guided(SearchStrategy):

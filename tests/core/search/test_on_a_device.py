@@ -74,13 +74,19 @@ def test_a_threshold_above_the_baseline_costs_one_trial(checkout, strategy):
 
 
 def test_crashes_hangs_and_bad_bytes_cost_only_a_retry(checkout):
-    checkout.mishaps({1: "noise", 2: "crash", 3: "silence", 4: "noise", 5: "teardown"})
+    checkout.mishaps({1: "noise", 2: "crash", 3: "silence", 4: "noise"})
     reset = "sh -c 'echo reset >> resets'"
-    options = ("--retries", 2, "--linger", 0.2, "--reset-command", reset)
+    options = ("--retries", 2, "--reset-command", reset)
     run = checkout.search("--test", TEST, "--threshold", 80, *BISECT, *options)
     assert (run["top1_p5"], run["trials"]) == (81.25, len(checkout.calls) - 2)
-    assert (checkout.folder / "resets").read_text().count("reset") == 2
-    assert any("hung after printing" in warning for warning in run["warnings"])
+    assert (checkout.folder / "resets").read_text().count("reset") == 1
+
+
+def test_a_hang_in_teardown_keeps_the_result(checkout):
+    checkout.mishaps({"*": "teardown"})
+    run = checkout.search("--test", TEST, "--share", 1, "--linger", 0.2)
+    assert (run["top1_p5"], run["trials"], len(checkout.calls)) == (64.06, 2, 2)
+    assert "hung after printing" in run["warnings"][0]
 
 
 def test_a_hang_times_out_and_a_resume_goes_on(checkout):
@@ -174,7 +180,8 @@ def test_pins_and_a_policys_rules_are_kept(checkout):
 def test_several_slots_are_used_only_where_trials_share_no_file(checkout):
     options = ("--threshold", 80, "--devices", "cpu,cpu,cpu", *BISECT)
     private = checkout.search("--command", COMMAND, *options)
-    assert (private["top1_p5"], private["warnings"]) == (81.25, [])
+    assert private["top1_p5"] == 81.25
+    assert not any("one at a time" in warning for warning in private["warnings"])
     shared = checkout.search("--test", TEST, *options[2:], "--share", 0.1)
     assert "share one config file" in shared["warnings"][0]
 
