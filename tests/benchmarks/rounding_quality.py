@@ -15,11 +15,15 @@ from side_by_side import print_heading, print_row
 
 
 def share_at(kl, points):
-    """Where the (share, KL) points reach `kl`, with log KL taken as linear between them."""
+    """Where the (share, KL) points reach `kl`, with log KL taken as linear between them.
+
+    Comes with a word to put before it, for when `kl` lies beyond them all.
+    """
     for (share, below), (next_share, above) in pairwise(sorted(points)):
         if below <= kl < above:
-            return share + (next_share - share) * math.log(kl / below) / math.log(above / below)
-    return None
+            part = math.log(kl / below) / math.log(above / below)
+            return "", share + (next_share - share) * part
+    return ("at least ", max(points)[0]) if kl >= max(points)[1] else ("under ", min(points)[0])
 
 
 def main():
@@ -64,11 +68,8 @@ def main():
     print()
     print_heading("text", f"lowered at the KL of the old {old_share:.1%}", "times")
     for index, text in enumerate(options.texts):
-        equal = share_at(old_kls[index], [(share, kls[index]) for share, kls in ours])
-        if equal is None:
-            print_row(text.stem, "outside --shares", "")
-        else:
-            print_row(text.stem, f"{equal:.1%}", f"{equal / old_share:.2f}")
+        bound, equal = share_at(old_kls[index], [(share, kls[index]) for share, kls in ours])
+        print_row(text.stem, f"{bound}{equal:.1%}", f"{bound}{equal / old_share:.2f}")
 
 
 if __name__ == "__main__":
