@@ -1,0 +1,15 @@
+version: 1
+kind: bench
+workdir: /project
+python: null
+env: {}
+timeout: 3600.0
+retries: 1
+reset_command: null
+reset_timeout: 120.0
+devices: null
+ray: null
+config: sweep.yaml
+output_path: null
+cases: null
+ranks: null
