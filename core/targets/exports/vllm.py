@@ -54,7 +54,13 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
     settings = convert(plan.target.settings, _Settings, plan.target.name)
     targets: dict[tuple[str, str], dict[str, None]] = {}
     for weight in plan.inventory.weights:
-        targets.setdefault(plan.precisions[weight.name].dtypes, {})[_target(weight)] = None
+        dtypes = plan.precisions[weight.name].dtypes
+        if weight.layout == "in_out" and not weight.fused and set(dtypes) != {_UNQUANTISED}:
+            raise InputError(
+                f"{weight.module} is a Conv1D, and llm-compressor quantises only nn.Linear"
+                " modules: use another target for this model"
+            )
+        targets.setdefault(dtypes, {})[_target(weight)] = None
     ignore = list(targets.pop((_UNQUANTISED, _UNQUANTISED), ()))
     if not targets:
         raise InputError("nothing is quantised, and a recipe with no groups would fail")

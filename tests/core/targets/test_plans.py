@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
+from msgspec.structs import replace
 
 from mpconsole.core.policies import InputError, Policy, load_policy
 from mpconsole.core.policies.library import user_folder
+from mpconsole.core.targets.exporting import render
 from mpconsole.core.targets.exports.policy import as_policy
 from mpconsole.core.targets.importing import plan_from_policy, target_for
 from mpconsole.core.targets.plan import Plan
@@ -79,6 +83,21 @@ def test_a_start_that_could_not_be_exported_is_refused(rules, target, message):
 def test_ragged_blocks_are_refused_before_the_search():
     with pytest.raises(InputError, match="40 input features, and nvfp4 needs a multiple of 16"):
         start("", "vllm", decoder(width=40))
+
+
+def test_conv1d_is_refused_for_vllm_before_the_search_and_on_export():
+    def stored_transposed(model, chosen):
+        weights = (replace(w, layout="in_out") if chosen(w) else w for w in model.weights)
+        return replace(model, weights=tuple(weights))
+
+    gpt2 = stored_transposed(decoder(2), lambda weight: True)
+    with pytest.raises(InputError, match="q_proj is a Conv1D, and llm-compressor"):
+        start("", "vllm", gpt2)
+    with pytest.raises(InputError, match="q_proj is a Conv1D, and llm-compressor"):
+        render(Plan.all_high(gpt2, load_target("vllm")), "vllm", Path("x"))
+    assert start("", "tt-xla", gpt2).free_groups
+    gpt_oss = stored_transposed(decoder(2, FUSED), lambda weight: weight.fused)
+    assert start("", "vllm", gpt_oss).free_groups
 
 
 def test_a_policy_keeps_its_fidelity_and_finds_its_target():
