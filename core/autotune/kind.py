@@ -10,7 +10,7 @@ from mpconsole.core.autotune import report
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.plan import PLAN, Plan, Result, Step
 from mpconsole.core.autotune.planning import chosen_tasks, settle_plan, table_of
-from mpconsole.core.autotune.sheet import Sheet
+from mpconsole.core.autotune.sheet import Sheet, sheet_of
 from mpconsole.core.autotune.sources.command import Command
 from mpconsole.core.autotune.sources.replay import Replay
 from mpconsole.core.autotune.sources.source import Source
@@ -100,10 +100,7 @@ class Tune(Kind[TuneSpec]):
 
     def _sheet(self, state: RunState) -> Sheet:
         """A follower asks after each trial, and must not pay for the whole journal each time."""
-        sheet = self._last_sheet
-        if sheet is None or sheet.state is not state:
-            sheet = self._last_sheet = Sheet(state)
-        sheet.update()
+        sheet = self._last_sheet = sheet_of(state)
         return sheet
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -40,6 +41,7 @@ class Sheet:
         self._trials: list[Trial] | None = None
         self._read = 0
         self._running: set[int] = set()
+        self._changed: set[int] = set()
         self.update()
 
     @property
@@ -56,22 +58,27 @@ class Sheet:
         return sum(len(line.tries) for line in self.lines)
 
     def counts(self) -> Counter[str]:
-        return Counter(row.status for row in self.rows)
+        return Counter(line.row.status for line in self.lines)
 
     def failed_tasks(self) -> list[int]:
         return list(dict.fromkeys(line.task for line in self.lines if line.row.status == "failed"))
 
-    def update(self) -> set[int]:
-        """Take in what the state has gained, and return the tasks that changed."""
-        changed: set[int] = set()
+    def update(self) -> None:
+        """Take in what the state has gained."""
         # A resume that retries failures gives the state a new list of trials.
         if self._trials is not self.state.trials or not self.plan.tasks:
             self._start_again()
-            changed.update(range(len(self.by_task)))
+            self._changed = set(range(len(self.by_task)))
         for trial in self.state.trials[self._read :]:
-            changed.add(self._take(trial))
+            self._changed.add(self._take(trial))
         self._read = len(self.state.trials)
-        return changed | self._mark_running()
+        self._changed |= self._mark_running()
+
+    def take_changes(self) -> set[int]:
+        """The tasks that changed since the last call, whoever updated the sheet meanwhile."""
+        self.update()
+        changed, self._changed = self._changed, set()
+        return changed
 
     def _start_again(self) -> None:
         self.plan = self.state.fact(PLAN, Plan) or self.plan
@@ -120,6 +127,18 @@ class Sheet:
         if hardware and not origin.device:
             self.plan = replace(self.plan, origin=replace(origin, device=hardware))
         return origin.timing != "measured" or hardware in ("", self.plan.origin.device)
+
+
+# By the state's id, which cannot be reused while the sheet holds that state.
+_SHEETS: WeakValueDictionary[int, Sheet] = WeakValueDictionary()
+
+
+def sheet_of(state: RunState) -> Sheet:
+    """Up to date, and built only once for as long as anyone holds it."""
+    if (sheet := _SHEETS.get(id(state))) is None:
+        sheet = _SHEETS[id(state)] = Sheet(state)
+    sheet.update()
+    return sheet
 
 
 def _add(line: Line, tried: Try) -> None:

@@ -8,7 +8,7 @@ from textual.widget import Widget
 
 from mpconsole.core.autotune.planning import selector
 from mpconsole.core.autotune.points import label, names_of, varying_names
-from mpconsole.core.autotune.sheet import Sheet, Try
+from mpconsole.core.autotune.sheet import Sheet, Try, sheet_of
 from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.runs.records import Outcome, Trial
 from mpconsole.core.runs.state import RunState
@@ -76,7 +76,7 @@ class AutotuneView(KindView):
             self._open(state)
         if (sheet := self._sheet) is None:
             return
-        changed = sheet.update()
+        changed = sheet.take_changes()
         if relayout := len(self._entries) != len(sheet.by_task):
             self._entries, changed = [[] for _ in sheet.by_task], set(range(len(sheet.by_task)))
             shapes = [task.shape for task in sheet.plan.tasks]
@@ -94,7 +94,7 @@ class AutotuneView(KindView):
             self._show_detail()
 
     def _open(self, state: RunState | None) -> None:
-        self._sheet = Sheet(state) if state else None
+        self._sheet = sheet_of(state) if state else None
         self._entries, self.failed_tasks, self._picked = [], [], False
         self.shapes.set_rows([])
         self.heat_map.show([], relayout=True)
