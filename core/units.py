@@ -15,3 +15,7 @@ def byte_size(count: float) -> str:
         count /= 1000
         del units[0]
     return f"{count:.{1 if count < 99.95 and units[0] != 'B' else 0}f} {units[0]}"
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"

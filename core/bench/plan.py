@@ -12,7 +12,7 @@ from mpconsole.core.bench.work import Unfit
 from mpconsole.core.devices.cards import find_cards
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
-from mpconsole.core.units import byte_size
+from mpconsole.core.units import byte_size, plural
 
 MAX_EXAMINED = 10_000  # of a sweep with more cases, about this many are looked at
 
@@ -82,7 +82,7 @@ def _capacity(spec: BenchSpec) -> tuple[Capacity | None, str]:
     memory = min((gpu.memory_total or 0 for gpu in gpus), default=0)
     capacity = Capacity(usable_host_memory(), len(gpus), memory)
     if gpus:
-        return capacity, f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}"
+        return capacity, f"{len(gpus)} {plural('GPU', len(gpus))}"
     return capacity, f"the CPU, with {byte_size(capacity.host_memory)} to use"
 
 

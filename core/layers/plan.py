@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.units import plural
 
 LayerFormat = Literal["fp8", "fp4"]
 
@@ -61,7 +62,7 @@ def resolve_layers(
                 )
         if overlap := layers & chosen.keys():
             raise InputError(
-                f"fp8 and fp4 overlap at layer{'s' * (len(overlap) > 1)} {layer_ranges(overlap)}:"
+                f"fp8 and fp4 overlap at {plural('layer', len(overlap))} {layer_ranges(overlap)}:"
                 " keep each layer in one list"
             )
         chosen |= dict.fromkeys(layers, name)

@@ -6,6 +6,7 @@ from mpconsole.core.models.inventory import Inventory, Weight
 from mpconsole.core.policies.globs import matcher
 from mpconsole.core.policies.policy import Policy, Rule
 from mpconsole.core.policies.tt_xla import FUSED_EXPERTS, WEIGHT
+from mpconsole.core.units import plural
 
 
 def reach(policy: Policy, inventory: Inventory) -> list[list[Weight]]:
@@ -31,7 +32,7 @@ def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
             if any(rule.matches(weight.module) for weight in weights)
         ]
         if earlier:
-            rules = f"rule{'s' * (len(earlier) > 1)} {', '.join(map(str, earlier))}"
+            rules = f"{plural('rule', len(earlier))} {', '.join(map(str, earlier))}"
             problem = f"is shadowed by {rules}: move it up"
         else:
             problem = f"matches nothing{_hint(rule, inventory)}"

@@ -9,7 +9,7 @@ from mpconsole.core.runs import results
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState, Stage
 from mpconsole.core.streams.lines import last_lines, printable
-from mpconsole.core.units import clock
+from mpconsole.core.units import clock, plural
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.scrolling import TextPane
 
@@ -46,7 +46,7 @@ class StatusPane(TextPane):
         elif state.status in ("cancelled", "interrupted"):
             line.append(" · ").append_text(self.app.with_keys(_RESUMABLE))
         if count := not state.active and len(state.warnings):
-            line.append(f" · {count} warning{'s' * (count > 1)}", look.WARNING)
+            line.append(f" · {count} {plural('warning', count)}", look.WARNING)
         self.show([line, *self._details])
 
 
