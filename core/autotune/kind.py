@@ -37,7 +37,7 @@ class Tune(Kind[TuneSpec]):
     spec_type = TuneSpec
 
     def __init__(self) -> None:
-        self._last_sheet: Sheet | None = None
+        self._last_sheet: Sheet | None = None  # held so that `sheet_of` finds it again
 
     def check(self, spec: TuneSpec) -> TuneSpec:
         draft = _source(spec).draft()
