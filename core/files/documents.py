@@ -129,6 +129,13 @@ def _problem(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    """YAML 1.1 reads 010 as eight; people mean ten."""
+    return int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+
 # YAML 1.1 reads 1e6 as text; people mean a number.
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
+import msgspec.inspect
 
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert, parse_yaml
+from mpconsole.core.files.numbers import number, whole_number
 from mpconsole.core.files.text import user_path
 from mpconsole.core.runs.secrets import is_secret_name
 
@@ -112,6 +114,10 @@ def spec_values(spec: RunSpec) -> dict[str, Any]:
 
 
 def check_common(spec: RunSpec) -> None:
+    try:
+        msgspec.json.encode(spec)
+    except UnicodeEncodeError as error:
+        raise InputError(f"{error.object!a} is not valid UTF-8, so a run cannot store it") from None
     if not Path(spec.workdir).is_dir():
         raise InputError(f"the working folder {spec.workdir} does not exist")
     if spec.python and spec.ray is None:
@@ -133,18 +139,40 @@ def _unless_blank(value: object) -> object:
 def _read(kind: type[RunSpec], field: msgspec.structs.FieldInfo, value: object) -> object:
     if reader := kind.readers.get(field.name):
         return reader(value, field.name)
-    if field.name == "env" and isinstance(value, dict):
-        return {name: str(setting) for name, setting in value.items()}
+    if field.name == "env":
+        return _variables(value)
+    match msgspec.inspect.type_info(field.type):
+        case msgspec.inspect.IntType():
+            return whole_number(value, field.name)
+        case msgspec.inspect.FloatType():
+            return number(value, field.name)
+        case msgspec.inspect.LiteralType(values=choices) if not _fits(value, field.type):
+            if str(value).lower() not in choices:
+                raise unknown(field.name, str(value), map(str, choices))
     if field.name == "devices" and isinstance(value, list):
         return ",".join(map(str, value))
     if isinstance(value, int | float) and not _fits(value, field.type):
         return str(value) if _fits(str(value), field.type) else value
     if not isinstance(value, str) or _fits(value, field.type):
         return value
-    for reading in (value.lower(), [value]) if not value.startswith(("[", "{")) else ():
+    bracketed = value.rstrip()[:1] + value.rstrip()[-1:] in ("[]", "{}")
+    for reading in () if bracketed else (value.lower(), [value]):
         if _fits(reading, field.type):
             return reading
     return parse_yaml(value, field.name)
+
+
+def _variables(value: object) -> dict[str, str]:
+    """A mapping, which may be text: `{A: 1, B: 2}`, or `A=1` as `--env` takes it."""
+    if isinstance(value, str):
+        name, equals, setting = value.partition("=")
+        value = {name: setting} if equals and name.isidentifier() else parse_yaml(value, "env")
+    if not isinstance(value, dict):
+        raise InputError("env takes NAME=VALUE, or a mapping such as {NAME: VALUE}")
+    for name, setting in value.items():
+        if type(setting) not in (str, int, float):  # YAML has lost how `on` or `~` was spelt
+            raise InputError(f"env: put the value of {name} in quotes")
+    return {name: str(setting) for name, setting in value.items()}
 
 
 def _fits(value: object, kind: Any) -> bool:

@@ -1,0 +1,52 @@
+"""Settings as people type them, in options, in `--set` and in spec files."""
+
+import pytest
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs.spec import revised
+from mpconsole.core.runs.spec_file import read_spec
+from mpconsole.core.search.spec import SearchSpec
+
+SPEC = SearchSpec(model="model")
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "value"),
+    [
+        ("timeout", "1e3", 1000),
+        ("timeout", "060", 60),
+        ("windows", "1e1", 10),
+        ("windows", "010", 10),
+        ("threshold", "90 %", 90),
+        ("strategy", "BISECT", "bisect"),
+        ("round", "yes", True),
+        ("pin", "[a, b]", ("a", "b")),
+        ("pin", "[lm]*", ("[lm]*",)),
+        ("env", "FLAGS=--a=1", {"FLAGS": "--a=1"}),
+        ("env", "{A: 1, B: x=y}", {"A": "1", "B": "x=y"}),
+    ],
+)
+def test_spellings(name, typed, value):
+    assert getattr(revised(SPEC, {name: typed}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "cause"),
+    [
+        ("linger", "inf", "must be a number"),
+        ("timeout", "5m", "must be a number, not '5m'"),
+        ("retries", "1.5", "must be a whole number"),
+        ("strategy", "bisection", "did you mean 'bisect'"),
+        ("env", "{DEBUG: on}", "DEBUG in quotes"),
+        ("env", "DEBUG", "NAME=VALUE"),
+    ],
+)
+def test_refusals(name, typed, cause):
+    with pytest.raises(InputError, match=cause):
+        revised(SPEC, {name: typed})
+
+
+def test_a_leading_zero_in_a_file_is_not_octal(tmp_path):
+    (tmp_path / "spec.yaml").write_text("kind: search\nmodel: m\nwindows: 010\nseed: 0x10\n")
+    spec = read_spec(tmp_path / "spec.yaml")
+    assert (spec.windows, spec.seed) == (10, 16)
