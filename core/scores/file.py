@@ -43,7 +43,9 @@ def read_scores(path: Path, plan: Plan) -> Sensitivity:
     }
     _check_model(path, given, plan)
     warnings = []
-    if not (_descending(given) or _descending(dict(reversed(given.items())))):
+    rising = _descending(dict(reversed(given.items())))
+    ranks = rising and all(score.is_integer() for score in given.values())
+    if not (_descending(given) or ranks):
         if list(given) in (sorted(given), [w.name for w in plan.weights if w.name in given]):
             given = dict(sorted(given.items(), key=lambda item: -item[1]))
             warnings.append(f"{path} is sorted by name, so its numbers give the order")

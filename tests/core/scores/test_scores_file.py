@@ -41,6 +41,11 @@ def test_a_file_sorted_by_name_is_read_by_its_numbers(tmp_path):
     assert "sorted by name" in sensitivity.warnings[0]
 
 
+def test_a_file_with_the_least_sensitive_first_is_not_read_silently(tmp_path):
+    sensitivity = read(tmp_path, {name: 1e-9 * 2**at for at, name in enumerate(reversed(NAMES))})
+    assert "disagree with its order" in sensitivity.warnings[0]
+
+
 def test_tt_xlas_own_file_fits_its_model_alone(cases, tmp_path):
     scores = json.loads((cases / "sensitivity_SmolLM2-135M-Instruct.json").read_text())
     plans = {n: Plan.all_high(decoder(layers=n), PLAN.target) for n in (28, 30, 32)}
