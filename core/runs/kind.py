@@ -26,6 +26,7 @@ _MODULES = {
     "tune": "mpconsole.core.autotune.kind",
     "bench": "mpconsole.core.bench.kind",
 }
+KIND_NAMES = tuple(_MODULES)
 
 
 class Kind(ABC, Generic[S]):

@@ -43,9 +43,17 @@ def document(state: RunState) -> dict[str, Any]:
 
 
 def plan_export(
-    state: RunState, format: str | None = None, to: Path | None = None, *, force: bool = False
+    state: RunState,
+    format: str | None = None,
+    to: Path | None = None,
+    *,
+    folder: bool = False,
+    force: bool = False,
 ) -> list[ExportFile]:
-    """The files of an export, not yet written. A folder as `to` gets the suggested file name."""
+    """The files of an export, not yet written.
+
+    A folder as `to` gets the suggested file name; `folder` says so of one that is yet to be made.
+    """
     kind = kind_named(state.kind)
     formats = kind.export_formats(state)
     if not formats:
@@ -54,7 +62,7 @@ def plan_export(
     if chosen not in formats:
         raise unknown("format", chosen, formats)
     suggested = formats[chosen]
-    if to is not None and to.is_dir() and suggested.suffix:
+    if to is not None and (folder or to.is_dir()) and suggested.suffix:
         to /= suggested.name
     return kind.export(state, chosen, to or suggested, force)
 

@@ -11,6 +11,11 @@ def cautions(record: SearchRecord) -> Iterator[str]:
     yield from _coarse_metric(record)
     yield from _odd_trials(record)
     spec, threshold, held_out = record.spec, record.threshold, record.validation
+    if spec.threshold and spec.threshold < 1 < (record.baseline or 0):
+        yield (
+            f"--threshold is in percent, so {spec.threshold:g} lets nearly anything pass: "
+            f"for a share of the baseline, use --relative {spec.threshold:g}"
+        )
     if held_out and threshold is not None and not passes(held_out.accuracy, threshold):
         yield (
             f"on hold-out windows {spec.metric_name} is {held_out.accuracy:.2f}, which misses the "

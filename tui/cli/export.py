@@ -4,6 +4,7 @@ import click
 
 from mpconsole.core.files.text import user_path
 from mpconsole.core.runs import control, results
+from mpconsole.tui.cli.launching import path_option
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
 from mpconsole.tui.cli.runs import run_argument
 
@@ -11,7 +12,7 @@ from mpconsole.tui.cli.runs import run_argument
 @click.command()
 @run_argument
 @click.option("--format", metavar="FORMAT", help="What to write.  [default: the run's own]")
-@click.option("--to", type=click.Path(), help="Where to write it.")
+@path_option("--to", help="The file to write, or a folder for it.")
 @click.option("--diff", is_flag=True, help="Show what would change, and write nothing.")
 @click.option("--force", is_flag=True, help="Export timings that say nothing of a device.")
 @json_option
@@ -20,7 +21,8 @@ def export(
 ) -> None:
     """Write a run's result in a format that its consumer loads."""
     state = control.open_run(reference)
-    files = results.plan_export(state, format, user_path(to) if to else None, force=force)
+    path, folder = user_path(to) if to else None, (to or "").endswith("/")
+    files = results.plan_export(state, format, path, folder=folder, force=force)
     paths = [str(file.path) for file in files]
     changes = "\n".join(file.difference() for file in files) if diff else None
     if not diff:

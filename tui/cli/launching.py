@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import click
@@ -33,6 +34,15 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
     return decorate
 
+
+def not_blank(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    """A script's unset variable must not stand for a default path, which we may write over."""
+    if value is not None and not value.strip():
+        raise InputError(f"{parameter.opts[0]} is empty: give it a value")
+    return value
+
+
+path_option = partial(click.option, type=click.Path(), callback=not_blank)
 
 follow_options = options(
     json_option, click.option("--detach", is_flag=True, help="Return at once; the run goes on.")
@@ -81,9 +91,11 @@ def conclude(
         try:
             _narrate(state)
         except KeyboardInterrupt:
-            if cancels:
-                say(f"cancelling run {state.id}; `mpconsole resume {state.id}` goes on from here")
-                control.cancel(state)
+            if not cancels:
+                say(f"run {state.id} goes on: `mpconsole attach {state.id}` follows it")
+                raise click.Abort from None
+            say(f"cancelling run {state.id}; `mpconsole resume {state.id}` goes on from here")
+            control.cancel(state)
     if state.status == "failed" and not state.bad_input and state.failure_log:
         say(f"the last lines of {state.failure_log}:")
         for line in last_lines(state.failure_log, _LAST_LINES):

@@ -68,6 +68,9 @@ def main() -> None:
             reconfigure(errors="replace")
     try:
         sys.exit(mpconsole.main(prog_name="mpconsole", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except InputError as error:

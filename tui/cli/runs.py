@@ -1,13 +1,16 @@
 """Commands on runs of any kind."""
 
 from datetime import datetime
+from functools import partial
+from typing import get_args
 
 import click
 
 from mpconsole.core.files.text import user_path
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import all_folders
-from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.kind import KIND_NAMES, kind_named
+from mpconsole.core.runs.records import Status
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.runs.state import RunState
@@ -21,6 +24,8 @@ def _complete_run(context: click.Context, parameter: click.Parameter, typed: str
     return [word for word in [*known, "last"] if word.startswith(typed)]
 
 
+_one_of = partial(click.Choice, case_sensitive=False)
+
 run_argument = click.argument("reference", metavar="ID", shell_complete=_complete_run)
 _set_option = click.option(
     "--set", "changes", metavar="KEY=VALUE", multiple=True, help="Change a setting of the spec."
@@ -28,8 +33,8 @@ _set_option = click.option(
 
 
 @click.command()
-@click.option("--kind", help="Only runs of this kind.")
-@click.option("--status", help="Only runs with this status.")
+@click.option("--kind", type=_one_of(KIND_NAMES), help="Only runs of this kind.")
+@click.option("--status", type=_one_of(get_args(Status)), help="Only runs with this status.")
 @json_option
 def runs(kind: str | None, status: str | None, as_json: bool) -> None:
     """List runs, newest first."""
@@ -42,6 +47,8 @@ def runs(kind: str | None, status: str | None, as_json: bool) -> None:
     elif states:
         header = ("run", "kind", "status", "started", "time", "what", "result")
         print_table(header, map(_row, states))
+    elif kind or status:
+        say("no run matches")
     else:
         say("no runs yet: `mpconsole` opens the console, and `mpconsole --help` lists commands")
 

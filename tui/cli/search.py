@@ -8,13 +8,17 @@ from click import option
 from mpconsole.core.evaluation.kind import EvalSpec
 from mpconsole.core.scores.kind import ScoreSpec
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.tui.cli.launching import launch, options, run_options
+from mpconsole.tui.cli.launching import launch, not_blank, options, path_option, run_options
 
-_PATH = click.Path()
-
-_model = option("--model", required=True, metavar="NAME", help="A Hugging Face name, or a folder.")
+_model = option(
+    "--model",
+    required=True,
+    callback=not_blank,
+    metavar="NAME",
+    help="A Hugging Face name, or a folder.",
+)
 _emulator_options = options(
-    option("--corpus", type=_PATH, help="Your own text, JSONL or FASTA for the emulator."),
+    path_option("--corpus", help="Your own text, JSONL or FASTA for the emulator."),
     option("--windows", metavar="N", help="Windows of text to measure.  [default: 32]"),
     option("--window-tokens", metavar="N", help="Tokens in a window.  [default: 128]"),
     option("--scored-tokens", metavar="N", help="Those of them that count.  [default: 64]"),
@@ -37,18 +41,18 @@ _target = option("--target", metavar="NAME", help="One of `mpconsole targets`.  
 @option("--policy", metavar="NAME|FILE|RULES", help="Start from a policy, and keep its rules.")
 @option("--pin", metavar="GLOB", multiple=True, help="Never lower these weights.")
 @option("--round", is_flag=True, help="Round with error compensation, and write a checkpoint.")
-@option("--scores", type=_PATH, help="A scores file.  [default: tt-xla's path, else computed]")
+@path_option("--scores", help="A scores file.  [default: tt-xla's path, else computed]")
 @option("--test", metavar="TEST", help="Your pytest test, for trials on a real device.")
 @option("--command", metavar="COMMAND", help="Or any command; {config} stands for the file.")
 @option("--pattern", metavar="REGEX", help="Your own result line, with a group for the figure.")
 @option("--linger", metavar="SECONDS", help="Wait for teardown after a result.  [default: 30]")
-@option("--output", type=_PATH, help="The config to write.")
-@option("--results", type=_PATH, help="The Markdown report to write.")
-@option("--checkpoint", type=_PATH, help="The folder for --round.  [default: beside the config]")
+@path_option("--output", help="The config to write.")
+@path_option("--results", help="The Markdown report to write.")
+@path_option("--checkpoint", help="The folder for --round.  [default: beside the config]")
 @option("--save-logs", is_flag=True, help="Copy each trial's log into the working folder.")
 @option("--env-prefix", metavar="PREFIX", help="For ttnn: the PREFIX of PREFIX_PRECISION.")
 @option("--stats-prefix", metavar="PREFIX", help="For bionemo: the module that holds the layers.")
-@option("--stats-config", type=_PATH, help="For bionemo: your stats config, to start from.")
+@path_option("--stats-config", help="For bionemo: your stats config, to start from.")
 @_emulator_options
 @run_options
 def search(**values: Any) -> None:
@@ -59,7 +63,7 @@ def search(**values: Any) -> None:
 @click.command()
 @_model
 @_target
-@option("--output", type=_PATH, help="The scores file.  [default: where search looks]")
+@path_option("--output", help="The scores file.  [default: where search looks]")
 @_emulator_options
 @run_options
 def score(**values: Any) -> None:
@@ -69,7 +73,7 @@ def score(**values: Any) -> None:
 
 @click.command("eval")
 @_model
-@option("--config", type=_PATH, help="A tt-xla config, a policy file or any export of ours.")
+@path_option("--config", help="A tt-xla config, a policy file or any export of ours.")
 @option("--rules", metavar="TEXT", help="Or a policy's rules or name.")
 @option("--target", metavar="NAME", help="One of `mpconsole targets`.  [default: the config's]")
 @_emulator_options

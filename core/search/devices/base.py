@@ -33,7 +33,7 @@ class Candidate:
         if metric not in figures:
             raise InputError(
                 f"the device printed no {metric}, only {', '.join(figures)}: "
-                f"use --metric {next(iter(figures))}"
+                f"use --metric {'mean' if 'mean' in figures else next(iter(figures))}"
             )
         return Reading(
             accuracy=figures[metric],

@@ -94,7 +94,7 @@ class CommandDevice(Device):
     def _judge(self, report: Report, candidate: Candidate) -> Reading | None:
         self._check_config_was_loaded(report)
         if self.spec.pattern:
-            matches = report.all(Matched) if report.ok or report.stopped else []
+            matches = report.all(Matched) if report.ok else []
             figures = {self.spec.metric: matches[-1].value} if matches else {}
         else:
             figures = printed_figures(report)

@@ -25,6 +25,8 @@ DEVICE = ("--command", COMMAND)
         ((*DEVICE, "--scores", "malformed.json"), "malformed.json, line 1"),
         ((*DEVICE, "--scores", "gpt2.json"), "scores of another model"),
         ((*DEVICE, "--output", "conftest.py/config.json"), "is not a folder"),
+        ((*DEVICE, "--output", ""), "--output is empty"),
+        ((*DEVICE, "--output", "caf\udce9.json"), "not valid UTF-8"),
         ((*DEVICE, "--results", "tests"), "is a folder"),
         ((*DEVICE, "--pin", "*.nothing"), "matches no weight"),
         ((*DEVICE, "--pin", "*.mlp.*", "--share", 0.9), "out of reach"),

@@ -45,6 +45,11 @@ def test_a_threshold_finer_than_the_metric():
     assert said([93.71, 92.23], command="x", threshold=90.1) == ""
 
 
+def test_a_threshold_that_looks_like_a_share():
+    assert "use --relative 0.9" in said([93.75, 60.0], threshold=0.9)
+    assert "--relative" not in said([0.95, 0.92], command="x", threshold=0.9)
+
+
 def test_a_device_that_always_says_the_same():
     assert "loads the config" in said([93.75, 93.75], command="x")
 

@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
 from support.checkout import COMMAND, CONFIG, TEST, USERS_CONFIG, lowered_in
-from support.commands import document, mpconsole, wait_for
+from support.commands import MPCONSOLE, document, mpconsole, wait_for
 
 BISECT = ("--strategy", "bisect")
 
@@ -153,6 +154,36 @@ def test_other_result_lines(checkout):
     checkout.mishaps({"*": "own line"})
     run = checkout.search("--command", COMMAND, "--pattern", r"agreement: (\S+)", "--share", 1)
     assert run["accuracy"] == 64.06
+
+
+def test_a_running_figure_of_a_trial_that_timed_out_is_no_result(checkout):
+    command = "sh -c 'echo agreement: 99; exec sleep 600'"
+    limits = ("--timeout", 1, "--retries", 0)
+    run = checkout.search("--command", command, "--pattern", r"agreement: (\S+)", *limits, code=1)
+    assert [trial["outcome"] for trial in run["history"]] == ["timed_out"]
+    assert checkout.config.read_text() == USERS_CONFIG
+
+
+def test_ctrl_c_leaves_an_attached_run_going_and_is_no_success(checkout):
+    run = hung_search(checkout)["run"]
+    try:
+        with subprocess.Popen(
+            [MPCONSOLE, "attach", run],
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as attached:
+            attached.stderr.readline()
+            attached.send_signal(signal.SIGINT)
+            assert attached.wait(120) == 130
+        assert document("show", run)["status"] == "running"
+    finally:
+        mpconsole("cancel", run)
+
+
+def test_an_export_into_a_folder_that_is_yet_to_be_made(checkout):
+    run = checkout.search("--command", COMMAND, "--share", 1, "--skip-baselines")
+    exported = document("export", run["run"], "--to", "new/", cwd=checkout.folder)
+    assert exported["files"] == [str(checkout.folder / "new" / "Tiny.json")]
 
 
 def test_only_a_rerun_at_another_threshold_reuses_trials(checkout):
