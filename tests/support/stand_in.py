@@ -32,11 +32,13 @@ def trial(config, checkpoint=None):
         subprocess.run(["sleep", "600"], check=False)
     if mishap == "noise":
         sys.stdout.buffer.write(b"\xff\xfe\x00[/dev/tenstorrent/0]" + b"." * 3_000_000 + b"\r")
-    accuracy = 100 * (BASELINE_TOKENS - len(lowered)) / 64
+    accuracy = 100 * max(BASELINE_TOKENS - len(lowered), 0) / 64
     if mishap == "tt-metal":
         print(f"Top1 Accuracy: {accuracy:.2f}%, Top5 Accuracy: 99.80%")
     elif mishap == "own line":
         print(f"agreement so far: 3\nagreement: {accuracy:.2f}")
+    elif mishap == "cut short":
+        print("  TOP1 - min=1.00%  p5=8")
     elif mishap != "silence":
         print(f"  TOP1 - min=1.00%  p5={accuracy:.2f}%  median=70.31%  mean=67.97%  max=99.00%")
     if mishap == "teardown":

@@ -98,6 +98,8 @@ class CommandDevice(Device):
             figures = {self.spec.metric: matches[-1].value} if matches else {}
         else:
             figures = printed_figures(report)
+            if "min" in figures and "p5" not in figures:  # tt-xla's line, cut short or garbled
+                return None
         if not figures:
             if self.spec.test and report.exit.code in _PYTEST_FOUND_NOTHING:
                 raise InputError(f"pytest could not run {self.spec.test}: {report.failure()[1]}")

@@ -75,11 +75,11 @@ def test_a_threshold_above_the_baseline_costs_one_trial(checkout, strategy):
 
 
 def test_crashes_hangs_and_bad_bytes_cost_only_a_retry(checkout):
-    checkout.mishaps({1: "noise", 2: "crash", 3: "silence", 4: "noise"})
+    checkout.mishaps({1: "noise", 2: "crash", 3: "silence", 4: "noise", 5: "cut short"})
     reset = "sh -c 'echo reset >> resets'"
     options = ("--retries", 2, "--reset-command", reset)
     run = checkout.search("--test", TEST, "--threshold", 80, *BISECT, *options)
-    assert (run["top1_p5"], run["trials"]) == (81.25, len(checkout.calls) - 2)
+    assert (run["top1_p5"], run["trials"]) == (81.25, len(checkout.calls) - 3)
     assert (checkout.folder / "resets").read_text().count("reset") == 1
 
 

@@ -117,7 +117,7 @@ class Settings(Widget):
             [
                 Field("trial", spec.device_name, edit=self.pick_device),
                 *([spec_field(spec, "workdir")] if elsewhere else []),
-                spec_field(spec, "devices", "first free"),
+                spec_field(spec, "devices", "this host"),
                 spec_field(spec, "ray", "this host only"),
                 spec_field(spec, "timeout"),
                 spec_field(spec, "retries"),
