@@ -106,8 +106,7 @@ def rank_of(prefix: str) -> str | None:
 
 def concluded(tuning: Tuning, config: Point) -> Winner | NoWinner:
     """The tuning with the config that was chosen, and its time, unless that config failed."""
-    fields = asdict(tuning)
     own = [candidate for candidate in tuning.candidates if candidate.config == config]
     if not config or (own and all(candidate.failure for candidate in own)):
-        return NoWinner(**fields | {"config": None, "ms": None})
-    return Winner(**fields | {"config": config, "ms": own[0].ms if own else None})
+        return NoWinner(**asdict(replace(tuning, config=None, ms=None)))
+    return Winner(**asdict(replace(tuning, config=config, ms=own[0].ms if own else None)))
