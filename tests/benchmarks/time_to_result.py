@@ -34,8 +34,8 @@ def main():
     print_heading("method", "seconds", "trials", "peak GiB", "lowered", "hold-out KL")
     first = mpconsole(home, "search", "--model", model)
     report("mpconsole, first result", first)
-    second = mpconsole(home, "search", "--model", model, "--relative", options.second)
-    report(f"mpconsole, again at {options.second}", second)
+    second = mpconsole(home, "rerun", "last", "--set", f"relative={options.second}")
+    report(f"mpconsole, rerun at {options.second}", second)
 
     scoring = timed(old_method.command("score", model, work / "old"))
     search = timed(old_method.command("search", model, work / "old"))
