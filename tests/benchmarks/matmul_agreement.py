@@ -19,11 +19,12 @@ ALLOWED_PERCENT = 10
 
 def ours(cases, runs, folder):
     listed = [{"m": side, "k": side, "n": side, "dtype": dtype} for dtype, side in cases]
-    for case in listed:
+    for case, count in zip(listed, runs, strict=True):
+        case["num_runs"] = count
         case["in_dtype_str"] = case["out_dtype_str"] = case.pop("dtype")
     entry = {"benchmark_name": "gemm_simple_with_dtype", "benchmark_params": listed}
     sweep = folder / "sweep.yaml"
-    sweep.write_text(json.dumps({"benchmarks": [entry | {"num_runs": runs, "warmup_tries": 10}]}))
+    sweep.write_text(json.dumps({"benchmarks": [entry | {"warmup_tries": 10}]}))
     command = [Path(sys.executable).with_name("mpconsole"), "bench", "--config", sweep, "--json"]
     env = os.environ | {"MPCONSOLE_HOME": str(folder / "home")}
     printed = subprocess.run(command, env=env, capture_output=True, check=True).stdout
@@ -46,13 +47,14 @@ def main():
     parser.add_argument("--sides", type=int, nargs="+", default=[256, 512, 1024])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--runs", type=int, default=50)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each of torch's figures")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
     options = parser.parse_args()
     cases = [(dtype, side) for dtype in options.dtypes for side in options.sides]
+    # Both sides measure for as long: a shorter look would catch more lucky moments.
+    runs = [max(5, round(1e3 * options.seconds / ms)) for ms in theirs(cases, options.seconds)]
     with tempfile.TemporaryDirectory() as folder:
         rounds = [
-            (ours(cases, options.runs, Path(folder)), theirs(cases, options.seconds))
+            (ours(cases, runs, Path(folder)), theirs(cases, options.seconds))
             for _ in range(options.rounds)
         ]
     print("| dtype | m = k = n | mpconsole, ms | torch.utils.benchmark, ms | difference |")
