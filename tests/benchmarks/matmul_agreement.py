@@ -1,11 +1,12 @@
 """Do the median times of `mpconsole bench` agree with torch.utils.benchmark's, within 10 %?
 
-The two take turns, and each figure is its best round's: a shared host's neighbours only add time.
+The two take turns, and each figure is the median of its rounds, so drift counts against neither.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -46,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", type=int, nargs="+", default=[256, 512, 1024])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
     options = parser.parse_args()
     cases = [(dtype, side) for dtype in options.dtypes for side in options.sides]
@@ -61,7 +62,7 @@ def main():
     print("| --- | ---: | ---: | ---: | ---: |")
     differences = []
     for index, (dtype, side) in enumerate(cases):
-        mine, torchs = (min(each[who][index] for each in rounds) for who in (0, 1))
+        mine, torchs = (statistics.median(each[who][index] for each in rounds) for who in (0, 1))
         differences.append((mine / torchs - 1) * 100)
         print(f"| {dtype} | {side} | {mine:.3f} | {torchs:.3f} | {differences[-1]:+.1f} % |")
     worst = max(map(abs, differences))

@@ -13,6 +13,7 @@ _ABSOLUTE_GAIN = 0.001
 # us try one step after another for a lucky pass, which no other text would repeat.
 _USUAL_TRIALS = 5
 _RISING_BAR = 8.0
+_TRIALS_FOR_THE_CURVE = 3  # an earlier run's trials stand in for these, but not for the last ones
 
 
 class Guided(SearchStrategy):
@@ -43,4 +44,5 @@ class Guided(SearchStrategy):
 
     @property
     def _spent(self) -> int:
-        return len(self.measured) - self.inherited + len(self.pending)
+        free = max(self.inherited - _TRIALS_FOR_THE_CURVE, 0)
+        return len(self.measured) - free + len(self.pending)
