@@ -23,7 +23,7 @@ def ray_address(typed: str) -> str:
 def check_cluster(typed: str) -> None:
     """Ray itself tries an address for minutes before it gives up."""
     if importlib.util.find_spec("ray") is None:
-        raise InputError("--ray needs Ray, which is an extra: pip install 'mpconsole[ray]'")
+        raise InputError("--ray needs Ray, which is an extra: pip install ray")
     if (address := ray_address(typed)) == AUTO:
         return
     try:
