@@ -34,7 +34,7 @@ def test_what_is_no_address(typed):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install 'mpconsole\[ray\]'"):
+    with pytest.raises(InputError, match="pip install ray"):
         check_cluster("auto")
 
 
