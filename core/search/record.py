@@ -49,8 +49,10 @@ class SearchRecord:
 
     @cached_property
     def baseline(self) -> float | None:
-        readings = (reading for point, reading in self._measured if not point.rungs)
-        return next((reading.accuracy for reading in readings), None)
+        for trial in self.state.trials:
+            if trial.measured and not msgspec.convert(trial.point, Point).rungs:
+                return msgspec.convert(trial.result, Reading).accuracy
+        return None
 
     @property
     def threshold(self) -> float | None:
@@ -62,8 +64,8 @@ class SearchRecord:
 
     def row(self, trial: Trial) -> TrialRow:
         reading = msgspec.convert(trial.result, Reading) if trial.measured else None
-        judged = reading is not None and self.threshold is not None
-        passed = passes(reading.accuracy, self.threshold) if reading and judged else None
+        threshold = self.threshold
+        passed = passes(reading.accuracy, threshold) if reading and threshold is not None else None
         return TrialRow(trial, msgspec.convert(trial.point, Point), reading, passed)
 
     @cached_property
@@ -101,11 +103,3 @@ class SearchRecord:
     def written(self) -> Paths | None:
         """The files of a search that has ended with a result."""
         return self.state.fact("paths", Paths) if self.state.status == "done" else None
-
-    @property
-    def _measured(self) -> list[tuple[Point, Reading]]:
-        return [
-            (msgspec.convert(trial.point, Point), msgspec.convert(trial.result, Reading))
-            for trial in self.state.trials
-            if trial.measured
-        ]
