@@ -6,7 +6,6 @@ Calls come from `Seat`, and carry only bytes, text and numbers.
 import asyncio
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,10 +13,10 @@ import msgspec
 
 from mpconsole.core.devices import locks
 from mpconsole.core.devices.cards import find_cards, hardware
-from mpconsole.core.devices.job import Exit, Job, module_command
+from mpconsole.core.devices.job import Exit, Job
 from mpconsole.core.devices.locks import Holder
 from mpconsole.core.devices.presets import Resource
-from mpconsole.core.devices.ray import transfer, watchdog
+from mpconsole.core.devices.ray import orphans, transfer
 from mpconsole.core.devices.station import Station
 
 _POLL_SECONDS = 0.2
@@ -56,7 +55,6 @@ class Node:
         unit = self._order.resource.resource.lower()
         self._name = f"{host}/{unit}:{','.join(self._ids)}"
         self._reason = self._hardware = ""
-        self._guard()
         self._locking = asyncio.ensure_future(self._lock_cards(bool(assigned)))
         self._station = Station(",".join(self._ids), self._order.resource.pins, self._held)
 
@@ -123,17 +121,6 @@ class Node:
     async def close(self) -> None:
         await self._station.close()
 
-    def _guard(self) -> None:
-        theirs, self._lifeline = os.pipe()
-        subprocess.run(
-            [*module_command(watchdog.__name__), str(self._folder)],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=theirs,
-            start_new_session=True,
-            check=True,
-        )
-        os.close(theirs)
-
     def _claim_numbers(self, node_id: str) -> list[str]:
         """Ray numbers only the accelerators that it knows. Locks number the units of the rest."""
         resource, numbers = self._order.resource, list[str]()
@@ -168,7 +155,7 @@ class Node:
         path = [str(self._folder / "code"), job.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
         env = job.env | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
-            watchdog.SLOT_MARKER: str(self._folder),
+            orphans.SLOT_MARKER: str(self._folder),
         }
         return msgspec.structs.replace(job, cwd=str(cwd), env=env)
 

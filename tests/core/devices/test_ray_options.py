@@ -1,6 +1,10 @@
-"""`--ray` and `--devices` as they are read, with no cluster."""
+"""What `--ray` does that needs no cluster."""
 
 import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +12,9 @@ from mpconsole.core.devices.job import SCRATCH, Job
 from mpconsole.core.devices.ray.address import check_cluster, ray_address
 from mpconsole.core.devices.ray.resources import choose_resource, read_demand
 from mpconsole.core.errors import InputError
+from support.commands import wait_for
 
+ACTOR = "mpconsole.core.devices.ray.actor"
 CPU_NODE = {"CPU": 8.0, "memory": 1e9, "node:10.0.0.1": 1.0}
 
 
@@ -73,3 +79,21 @@ def test_only_whole_paths_are_rewritten():
     moved = job.rewritten({"/a/é": '/n"ew', "/a/é/b": "/own", SCRATCH: "/s"})
     assert moved.argv == ('/n"ew/k.py:name', '--in=/n"ew', "/a/é2", "/mnt/a/é", "/s/out")
     assert moved.request == {"paths": ["/own"]}
+
+
+def test_a_slot_that_is_killed_before_its_code_arrives_leaves_no_folder(tmp_path):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("the ray extra is not installed")
+    script = f"from {ACTOR} import *; print(watched_folder(), flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as actor:
+        folder = Path(actor.stdout.readline().strip())
+        assert folder.parent == tmp_path
+        assert folder.is_dir()
+        actor.kill()
+    wait_for(lambda: not folder.exists())
