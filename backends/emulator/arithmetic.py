@@ -32,10 +32,13 @@ def cast_weights(matrices: Tensor, dtype: str, axis: BlockAxis) -> Tensor:
 
 
 def is_plain(precision: Precision | None) -> bool:
-    """Whether only the weights are rounded. bf16 activations alone are left in float32."""
-    return precision is None or (
-        has_exact_products(precision) and precision.activations in ("bfloat16", "float32")
-    )
+    """Whether only the weights are rounded."""
+    return precision is None or (has_exact_products(precision) and not rounds_inputs(precision))
+
+
+def rounds_inputs(precision: Precision) -> bool:
+    """To fewer bits than bf16's, whose error is next to nothing beside a weight's."""
+    return precision.activations not in ("bfloat16", "float32")
 
 
 def multiply(inputs: Tensor, matrix: Tensor, precision: Precision | None = None) -> Tensor:

@@ -27,7 +27,7 @@ def apply_precisions(
         if precision is None:
             matrix.restore()
             continue
-        source = _source(matrix, precision.weights, rounded)
+        source = rounded_source(matrix, precision.weights, rounded)
         wanted: Hashable = (precision.weights, axis, source and source.folder)
         if matrix.holds != wanted:
             matrix.assign(device_values(matrix, precision.weights, axis, rounded), wanted)
@@ -37,14 +37,16 @@ def device_values(
     matrix: Matrix, dtype: str, axis: BlockAxis, rounded: RoundedWeights | None = None
 ) -> Tensor:
     """[experts, out, in] as a device would hold them, given the checkpoint or `rounded`."""
-    if source := _source(matrix, dtype, rounded):
+    if source := rounded_source(matrix, dtype, rounded):
         # Cast all the same, as the device will: this measures what it would really compute.
         values = matrix.as_matrices(source.load(matrix.weight.name)).to(matrix.values.device)
         return cast_weights(values.float(), dtype, axis)
     return cast_weights(matrix.original(), dtype, axis)
 
 
-def _source(matrix: Matrix, dtype: str, rounded: RoundedWeights | None) -> RoundedWeights | None:
+def rounded_source(
+    matrix: Matrix, dtype: str, rounded: RoundedWeights | None
+) -> RoundedWeights | None:
     if rounded is not None and rounded.format == dtype and matrix.weight.name in rounded:
         return rounded
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpconsole.backends.emulator import arithmetic
 from mpconsole.backends.emulator.gradients import backpropagate, unrounded_for_gradients
-from mpconsole.backends.emulator.lowering import device_values
+from mpconsole.backends.emulator.lowering import device_values, rounded_source
 from mpconsole.backends.emulator.matrix import Matrix
 from mpconsole.backends.emulator.model import LoadedModel
 from mpconsole.backends.emulator.windows import Windows
@@ -33,10 +33,17 @@ def score_weights(
     progress("scoring", 0, len(batches))
     with unrounded_for_gradients(model):
         changes = {matrix: _change(matrix, request, rounded) for matrix in totals}
+        by_token = {matrix for matrix in totals if _errs_by_token(matrix, request, rounded)}
 
         def observe(matrix: Matrix, expert: int, inputs: Tensor, gradient: Tensor) -> None:
-            effects = (changes[matrix](inputs, expert) * gradient).sum(-1, dtype=torch.float32)
-            totals[matrix] += effects.square().sum()
+            effects = changes[matrix](inputs, expert) * gradient
+            if matrix not in by_token:
+                # An expert sees only some tokens, so its windows cannot be told apart.
+                whole = len(effects) == batch.tokens.numel() and not matrix.weight.fused
+                effects = effects.unflatten(
+                    0, batch.tokens.shape if whole else (1, len(effects))
+                ).mT
+            totals[matrix] += effects.sum(-1, dtype=torch.float32).square().sum()
 
         for done, batch in enumerate(batches, 1):
             backpropagate(model, batch, chance, observe)
@@ -50,6 +57,18 @@ def score_weights(
         for matrix, total in totals.items()
     }
     return Scores(dict(sorted(scores.items(), key=lambda item: -item[1])))
+
+
+def _errs_by_token(matrix: Matrix, request: Score, rounded: RoundedWeights | None) -> bool:
+    """Whether errors are related within a token, rather than within an output.
+
+    A plain cast errs independently for each output, and alike for a window's tokens, which are
+    alike. But a rounded input reaches all of its token's outputs, and compensation sets one
+    output's error against another's.
+    """
+    low = Precision.parse(request.low)
+    compensated = rounded_source(matrix, low.weights, rounded) is not None
+    return compensated or arithmetic.rounds_inputs(low)
 
 
 def _change(matrix: Matrix, request: Score, rounded: RoundedWeights | None) -> Change:

@@ -82,7 +82,10 @@ class Scores(msgspec.Struct, frozen=True):
     With g the gradient of the sampled labels' log-likelihood at a weight's output, and d the
     change in that output from `high` to `low`, a score is
 
-        sum over tokens of (g . d)^2 / (2 x scored tokens x the weight's elements)
+        sum of (sum of g x d)^2 / (2 x scored tokens x the weight's elements)
+
+    The inner sum runs over a window's tokens, for each output. With rounded activations or
+    compensated rounding, it runs over a token's outputs instead.
 
     So the sum of score x elements over the lowered weights predicts the nats that lowering
     them adds to Measurement.kl.

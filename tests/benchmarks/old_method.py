@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from mpconsole.backends.emulator.startup import import_libraries
+
 HIGH, LOW = "bfp_bf8", "bfp_bf4"
 WINDOWS = 100
 RELATIVE = 0.9  # the threshold, as a share of the baseline
@@ -107,6 +109,8 @@ def main():
     parser.add_argument("--model", required=True)
     parser.add_argument("--work", type=Path, required=True)
     options = parser.parse_args()
+    if options.step != "search":
+        import_libraries()  # as our worker does, so that neither pays for what else is installed
     if options.step == "score":
         score(options.model, options.work)
     elif options.step == "trial":

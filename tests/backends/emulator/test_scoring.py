@@ -19,14 +19,13 @@ def predicted(emulator, setup, scores, names):
         ("llama", "layers", LOW),
         ("llama", "layers", "accurate:w=nvfp4:a=nvfp4"),
         ("llama", "layers", "LoFi:w=bfp4"),
+        ("llama", "layers", "accurate:w=mxfp4"),
         ("gpt2", "h.", LOW),
-        # Scores leave out errors that add up across tokens, which a random encoder's nearly equal
-        # tokens make large; so take weights that no attention follows.
-        ("bert", "layer.2.intermediate", LOW),
-        ("bert", "layer.2.output", LOW),
+        # A random encoder's tokens are nearly equal, so their errors add up.
+        ("bert", "layer.", LOW),
         ("esm", "lm_head", LOW),
+        ("mixtral", "experts", LOW),
         # In the last layer, where no router follows that could choose other experts.
-        ("mixtral", "1.mlp.experts", LOW),
         ("gpt_oss", "1.mlp.experts", LOW),
         ("mixtral", "lm_head", LOW),
     ],
@@ -36,7 +35,8 @@ def test_scores_predict_the_added_kl(emulator, tiny, kind, part, low):
     scores = emulator.handle(Score(setup, HIGH, low)).scores
     names = [name for name in scores if part in name]
     measured = emulator.handle(Measure(setup, dict.fromkeys(names, low))).kl
-    assert predicted(emulator, setup, scores, names) == pytest.approx(measured, rel=0.35)
+    # These models are so narrow that the outputs' errors do not quite average out.
+    assert 2 / 3 < predicted(emulator, setup, scores, names) / measured < 3 / 2
 
 
 def test_scores_are_seeded_ranked_and_cover_every_weight(emulator, tiny):
