@@ -40,8 +40,8 @@ def serve(handle: Callable[[Any], object], bad_input: "tuple[type[Exception], ..
 
 
 def progress(label: str, done: int, total: int) -> None:
-    """Move the run's progress bar."""
-    print(f"\r[progress] {label} {done}/{total}", flush=True)
+    """Move the run's progress bar. In a log's view, each step overwrites the one before."""
+    print(f"\r[progress] {label} {done}/{total}", end="\r" if done < total else "\n", flush=True)
 
 
 def _redirect(path: str, flags: int, *targets: int) -> None:

@@ -10,7 +10,7 @@ from mpconsole.core.autotune import report
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.plan import PLAN, Plan, Result, Step
 from mpconsole.core.autotune.planning import chosen_tasks, settle_plan, table_of
-from mpconsole.core.autotune.sheet import Sheet, sheet_of
+from mpconsole.core.autotune.sheet import sheet_of
 from mpconsole.core.autotune.sources.command import Command
 from mpconsole.core.autotune.sources.replay import Replay
 from mpconsole.core.autotune.sources.source import Source
@@ -35,9 +35,6 @@ _FILE_NAMES = {
 
 class Tune(Kind[TuneSpec]):
     spec_type = TuneSpec
-
-    def __init__(self) -> None:
-        self._last_sheet: Sheet | None = None  # held so that `sheet_of` finds it again
 
     def check(self, spec: TuneSpec) -> TuneSpec:
         draft = _source(spec).draft()
@@ -68,13 +65,13 @@ class Tune(Kind[TuneSpec]):
         return spec.command or Path(spec.kernel or "").name
 
     def document(self, state: RunState) -> dict[str, Any]:
-        return report.document(self._sheet(state))
+        return report.document(sheet_of(state))
 
     def summary(self, state: RunState) -> list[str]:
-        return report.summary(self._sheet(state))
+        return report.summary(sheet_of(state))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
-        sheet, step = self._sheet(state), msgspec.convert(trial.point, Step)
+        sheet, step = sheet_of(state), msgspec.convert(trial.point, Step)
         if step.config is None:
             winners = (report.winner_text(line.row) for line in sheet.by_task[step.task])
             return f"{trial.label}: {'; '.join(winners)}"
@@ -82,7 +79,7 @@ class Tune(Kind[TuneSpec]):
         return f"{trial.label}: {ms} ms, {sheet.plan.origin.timing}"
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        sheet, spec = self._sheet(state), state.spec(TuneSpec)
+        sheet, spec = sheet_of(state), state.spec(TuneSpec)
         if not any(row.has_winner for row in sheet.rows):
             return {}
         fitting = fitting_formats([task.shape for task in sheet.plan.tasks])
@@ -90,18 +87,13 @@ class Tune(Kind[TuneSpec]):
         return {name: spec.path(names[name]) for name in [*fitting, *LAYOUTS]}
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
-        sheet, spec = self._sheet(state), state.spec(TuneSpec)
+        sheet, spec = sheet_of(state), state.spec(TuneSpec)
         origin = sheet.plan.origin
         if origin.timing == "interpreted" and not (force or spec.force):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
         table = Table(format, to, sheet.plan.tasks, origin, force=force)
         winners = [row for row in sheet.rows if row.has_winner]
         return table.extended(winners, state.id, retuned=bool(spec.only))
-
-    def _sheet(self, state: RunState) -> Sheet:
-        """A follower asks after each trial, and must not pay for the whole journal each time."""
-        sheet = self._last_sheet = sheet_of(state)
-        return sheet
 
 
 def _source(spec: TuneSpec) -> Source:

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 Scalar = bool | int | float | str | None
 Value = Scalar | tuple[Scalar, ...]
 Point = dict[str, Value]
 PointKey = frozenset[tuple[str, Value]]
 
+_CONFIGS_KEPT = 256  # a log names the same few configs for shape after shape
 _WORDS: dict[str, Scalar] = {"None": None, "True": True, "False": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
 _SEQUENCE = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
@@ -34,6 +36,11 @@ def value_of(text: str) -> Value:
 
 def point_of(text: str, separator: str) -> Point:
     """From `name: value, name: value` as Triton prints it, where a value may hold commas."""
+    return dict(_parsed_point(text, separator))
+
+
+@lru_cache(maxsize=_CONFIGS_KEPT)
+def _parsed_point(text: str, separator: str) -> Point:
     starts = re.finditer(rf"(?:^|,\s*)([A-Za-z_]\w*){separator}", text)
     fields = [start for start in starts if not _open_brackets(text, start.start())]
     ends = [field.start() for field in fields[1:]] + [len(text)]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -129,14 +128,9 @@ class Sheet:
         return origin.timing != "measured" or hardware in ("", self.plan.origin.device)
 
 
-# By the state's id, which cannot be reused while the sheet holds that state.
-_SHEETS: WeakValueDictionary[int, Sheet] = WeakValueDictionary()
-
-
 def sheet_of(state: RunState) -> Sheet:
-    """Up to date, and built only once for as long as anyone holds it."""
-    if (sheet := _SHEETS.get(id(state))) is None:
-        sheet = _SHEETS[id(state)] = Sheet(state)
+    """Up to date. A follower asks after each trial, and pays only for that one."""
+    sheet = state.derived(Sheet)
     sheet.update()
     return sheet
 

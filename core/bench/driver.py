@@ -16,21 +16,7 @@ from mpconsole.core.devices.presets import presets
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.context import Run
 from mpconsole.core.runs.records import Ended, Trial
-from mpconsole.core.runs.strategy import explore
-
-
-class InOrder:
-    """The strategy: each case once, first to last."""
-
-    def __init__(self, numbers: Iterable[int]) -> None:
-        self._told: set[int] = set()
-        self._pending = (number for number in numbers if number not in self._told)
-
-    def ask(self) -> int | None:
-        return next(self._pending, None)
-
-    def tell(self, point: int, trial: Trial) -> None:
-        self._told.add(point)
+from mpconsole.core.runs.strategy import InOrder, explore
 
 
 class EntryOutput:

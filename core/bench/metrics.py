@@ -85,7 +85,7 @@ def builtin_measurement(
 def reported_measurement(parameters: Parameters, reported: Reported) -> Measurement:
     metadata, metrics = dict(_flattened(reported.metadata)), dict(_flattened(reported.metrics))
     times = (metadata | metrics).get("ici_average_time_ms_list")
-    if isinstance(times, list) and all(map(_is_number, times)):
+    if isinstance(times, list) and all(map(_is_finite_number, times)):
         metrics |= statistics("ici_average_time_ms", times)
     return Measurement(parameters | metadata, metrics, _guessed_headline(parameters, metrics))
 
@@ -130,7 +130,7 @@ def _headline(work: Work, timed: Timed, times: list[float]) -> Headline:
 
 def _guessed_headline(parameters: Parameters, metrics: Mapping[str, Any]) -> Headline:
     """A user's first time in `ms` and first rate, by their names. Of a statistic, the median."""
-    numbers = {name: value for name, value in metrics.items() if _is_number(value)}
+    numbers = {name: value for name, value in metrics.items() if _is_finite_number(value)}
     numbers = dict(sorted(numbers.items(), key=lambda item: bool(_OTHER_STATISTIC.search(item[0]))))
     rates = (
         (value * factor, unit)
@@ -164,7 +164,7 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
         yield path, value
 
 
-def _is_number(value: object) -> bool:
+def _is_finite_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 

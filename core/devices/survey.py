@@ -9,6 +9,7 @@ from mpconsole.core.devices import locks
 from mpconsole.core.devices.cards import Card, find_cards
 from mpconsole.core.devices.locks import Holder
 from mpconsole.core.devices.slots import CPU, STAND_IN
+from mpconsole.core.units import byte_size
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -19,6 +20,11 @@ class Device(msgspec.Struct, frozen=True):
     memory_used: int | None = None  # bytes
     memory_total: int | None = None
     holder: Holder | None = None
+
+    @property
+    def memory(self) -> str:
+        sizes = (self.memory_used, self.memory_total)
+        return " of ".join(byte_size(size) for size in sizes if size is not None)
 
 
 class Survey(msgspec.Struct, frozen=True):

@@ -24,6 +24,13 @@ def user_path(path: str | Path, base: str | Path = "") -> Path:
     return Path(os.path.normpath(Path.cwd() / base / os.path.expanduser(path)))  # noqa: PTH111
 
 
+def user_file(path: str | Path, base: str | Path = "") -> Path:
+    """Likewise, of a file to write. `out/` must not become a file named `out`."""
+    if str(path).endswith("/"):
+        raise InputError(f"{path} names a folder: give a file in it")
+    return user_path(path, base)
+
+
 def encoding_of(start: bytes) -> str:
     """The encoding that a file's first bytes show: its mark, UTF-16's zeros, or else UTF-8."""
     for mark, encoding in _MARKS:

@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import msgspec
 
+from mpconsole.core import cache
 from mpconsole.core.devices.choice import check_placement
 from mpconsole.core.devices.identity import ProcessId
 from mpconsole.core.devices.job import module_command
@@ -18,7 +19,13 @@ from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.text import user_path
 from mpconsole.core.files.writing import replacing, write_atomically
 from mpconsole.core.home import home
-from mpconsole.core.runs.folder import RunFolder, all_folders, find_folder, new_folder
+from mpconsole.core.runs.folder import (
+    RunFolder,
+    all_folders,
+    find_folder,
+    new_folder,
+    unsettled_folders,
+)
 from mpconsole.core.runs.journal import JournalWriter
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.records import JOURNAL_VERSION, Created
@@ -141,6 +148,12 @@ def delete(state: RunState) -> None:
     shutil.rmtree(state.folder.path)
 
 
+def clear_cache() -> None:
+    for folder in unsettled_folders():
+        raise InputError(f"run {folder.id} may be using the cache: wait for it, or cancel it")
+    cache.clear()
+
+
 def _fill(folder: RunFolder, spec: RunSpec, name: str, parent: str | None) -> None:
     """The journal comes last and whole: a folder is a run once it has one."""
     write_atomically(folder.spec, spec_text(spec))
@@ -182,7 +195,7 @@ def _launch(folder: RunFolder, spec: RunSpec) -> RunState:
     before = RunState.load(folder).owner
     # A run that is started from inside a trial is not that trial's to end.
     env = {k: value for k, value in os.environ.items() if k not in (RUN_MARKER, CHILD_MARKER)}
-    with folder.runner_log.open("ab") as log:
+    with folder.runner_log.open("ab") as log, _cancelled_by_ctrl_c(folder):
         # This returns when the runner closes its standard output: once it is in the journal.
         started = subprocess.run(
             [*module_command("mpconsole.core.runs.runner"), str(folder.path)],
@@ -200,6 +213,16 @@ def _launch(folder: RunFolder, spec: RunSpec) -> RunState:
         cause = said or "".join(last_lines(folder.runner_log, 1)) or "it was killed"
         raise RunError(f"the runner did not start: {cause}")
     return state
+
+
+@contextmanager
+def _cancelled_by_ctrl_c(folder: RunFolder) -> Iterator[None]:
+    """The runner may be going already, and nobody has been told of it yet."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        folder.cancel_request.touch()
+        raise
 
 
 def _runner(state: RunState) -> str:

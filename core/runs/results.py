@@ -6,8 +6,10 @@ from typing import Any
 
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.exports import ExportFile
+from mpconsole.core.files.text import user_path
 from mpconsole.core.files.writing import check_writable
 from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.records import Trial
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
 
@@ -20,6 +22,12 @@ def title(state: RunState) -> str:
 def repeat_command(state: RunState) -> str:
     kind = kind_named(state.kind)
     return kind.command(state.spec(kind.spec_type))
+
+
+def trial_line(state: RunState, trial: Trial) -> str:
+    if trial.measured:
+        return kind_named(state.kind).trial_line(state, trial)
+    return f"{trial.label}: {trial.detail}"
 
 
 def document(state: RunState) -> dict[str, Any]:
@@ -43,16 +51,11 @@ def document(state: RunState) -> dict[str, Any]:
 
 
 def plan_export(
-    state: RunState,
-    format: str | None = None,
-    to: Path | None = None,
-    *,
-    folder: bool = False,
-    force: bool = False,
+    state: RunState, format: str | None = None, to: str | Path = "", *, force: bool = False
 ) -> list[ExportFile]:
     """The files of an export, not yet written.
 
-    A folder as `to` gets the suggested file name; `folder` says so of one that is yet to be made.
+    `to` is as a person typed it. A folder, or a path that ends in /, gets the suggested file name.
     """
     kind = kind_named(state.kind)
     formats = kind.export_formats(state)
@@ -62,9 +65,10 @@ def plan_export(
     if chosen not in formats:
         raise unknown("format", chosen, formats)
     suggested = formats[chosen]
-    if to is not None and (folder or to.is_dir()) and suggested.suffix:
-        to /= suggested.name
-    return kind.export(state, chosen, to or suggested, force)
+    path = user_path(to or suggested)
+    if to and (str(to).endswith("/") or path.is_dir()) and suggested.suffix:
+        path /= suggested.name
+    return kind.export(state, chosen, path, force)
 
 
 def write_export(state: RunState, files: list[ExportFile]) -> None:

@@ -13,7 +13,7 @@ import msgspec.inspect
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert, parse_yaml
 from mpconsole.core.files.numbers import number, whole_number
-from mpconsole.core.files.text import user_path
+from mpconsole.core.files.text import user_file, user_path
 from mpconsole.core.runs.secrets import is_secret_name
 
 SPEC_VERSION = 1
@@ -55,6 +55,9 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     def path(self, typed: str | Path) -> Path:
         return user_path(typed, self.workdir)
 
+    def file(self, typed: str | Path) -> Path:
+        return user_file(typed, self.workdir)
+
     def program(self, name: str) -> str:
         """Where a program is, or an error that says it is not."""
         wanted = str(self.path(name)) if "/" in name else name
@@ -64,8 +67,11 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     def words(self, command: str) -> list[str]:
         """A command as arguments, split as a shell would, though none ever runs it."""
+        lexer = shlex.shlex(command, posix=True)
+        lexer.whitespace_split, lexer.commenters = True, ""
+        lexer.whitespace += "\N{NO-BREAK SPACE}"  # as pasted from a wiki or a chat
         try:
-            words = shlex.split(command)
+            words = list(lexer)
         except ValueError as error:
             raise InputError(f"cannot read the command {command!r}: {error}") from None
         if not words:
@@ -101,6 +107,8 @@ def revised(spec: S, changes: Mapping[str, Any]) -> S:
     """The spec with some fields changed. Values may be text, as `rerun --set` gives them."""
     changed = {field_name(name): _unless_blank(value) for name, value in changes.items()}
     values = spec_values(spec)
+    if one := _assignment(changed.get("env")):
+        changed["env"] = spec.env | one
     for names in spec.alternatives:
         if any(changed.get(name) is not None for name in names):
             values |= dict.fromkeys(names)
@@ -165,14 +173,19 @@ def _read(kind: type[RunSpec], field: msgspec.structs.FieldInfo, value: object) 
 def _variables(value: object) -> dict[str, str]:
     """A mapping, which may be text: `{A: 1, B: 2}`, or `A=1` as `--env` takes it."""
     if isinstance(value, str):
-        name, equals, setting = value.partition("=")
-        value = {name: setting} if equals and name.isidentifier() else parse_yaml(value, "env")
+        value = _assignment(value) or parse_yaml(value, "env")
     if not isinstance(value, dict):
         raise InputError("env takes NAME=VALUE, or a mapping such as {NAME: VALUE}")
     for name, setting in value.items():
         if type(setting) not in (str, int, float):  # YAML has lost how `on` or `~` was spelt
             raise InputError(f"env: put the value of {name} in quotes")
     return {name: str(setting) for name, setting in value.items()}
+
+
+def _assignment(value: object) -> dict[str, str]:
+    """`A=1` as a mapping. Empty for anything else."""
+    name, equals, setting = value.partition("=") if isinstance(value, str) else ("", "", "")
+    return {name: setting} if equals and name.isidentifier() else {}
 
 
 def _fits(value: object, kind: Any) -> bool:

@@ -1,6 +1,7 @@
 """A run as its journal tells it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -61,6 +62,7 @@ class RunState:
     warnings: list[str] = field(default_factory=list)
     revision: int = 0  # grows with each change
     _facts: dict[str, msgspec.Raw] = field(default_factory=dict)
+    _derived: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
     _earlier_seconds: float = 0.0
     _started: float = 0.0
 
@@ -111,6 +113,13 @@ class RunState:
         """What the run last noted under this name."""
         raw = self._facts.get(name)
         return None if raw is None else msgspec.json.decode(raw, type=kind)
+
+    def derived(self, make: "Callable[[RunState], T]") -> T:
+        """`make(self)`, made once: for a costly view of the run that keeps itself up to date."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        view: T = self._derived[make]
+        return view
 
     def refresh(self) -> bool:
         """Catch up with the journal, and notice a dead runner. True if anything changed."""

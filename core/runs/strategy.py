@@ -1,8 +1,8 @@
 """The loop between a strategy, which decides, and the slots, which measure."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -20,6 +20,20 @@ class Strategy(Protocol[P]):
 
     def tell(self, point: P, trial: Trial) -> None:
         """What became of a point. A resume tells of points that this instance never asked for."""
+
+
+class InOrder(Generic[P]):
+    """Each point once, first to last."""
+
+    def __init__(self, points: Iterable[P]) -> None:
+        self._told: set[P] = set()
+        self._pending = (point for point in points if point not in self._told)
+
+    def ask(self) -> P | None:
+        return next(self._pending, None)
+
+    def tell(self, point: P, trial: Trial) -> None:
+        self._told.add(point)
 
 
 async def explore(

@@ -21,7 +21,7 @@ class ScoreSpec(ModelSpec, frozen=True, kw_only=True, tag="score"):
     output: str | None = None
 
     def output_path(self, target: Target) -> Path:
-        return self.path(self.output or default_scores_path(self.model_name, target))
+        return self.file(self.output or default_scores_path(self.model_name, target))
 
 
 class ScoreKind(Kind[ScoreSpec]):

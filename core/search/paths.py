@@ -25,9 +25,9 @@ class Paths(msgspec.Struct, frozen=True):
 
 def search_paths(spec: SearchSpec, target: Target) -> Paths:
     name = spec.model_name
-    config = spec.path(spec.output) if spec.output else _default_config(spec, target)
+    config = spec.file(spec.output) if spec.output else _default_config(spec, target)
     mark = "" if target.name == DEFAULT_TARGET else f".{target.name}"
-    report = spec.path(spec.results or EXPERIMENTS / "results" / f"lowering_{name}{mark}.md")
+    report = spec.file(spec.results or EXPERIMENTS / "results" / f"lowering_{name}{mark}.md")
     logs = spec.path(EXPERIMENTS / "search_logs" / name)
     checkpoint = spec.path(spec.checkpoint or config.with_name(f"{config.stem}-checkpoint"))
     if config == report:

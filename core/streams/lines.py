@@ -15,7 +15,7 @@ _ESCAPES = re.compile(
 
 def printable(text: str) -> str:
     """One line of text that cannot move a cursor or change a colour."""
-    return _ESCAPES.sub("", text)
+    return text if text.isprintable() else _ESCAPES.sub("", text)
 
 
 def shortened(line: bytes) -> bytes:
@@ -28,12 +28,17 @@ def decoded(line: bytes) -> str:
     return printable(shortened(line).decode(errors="replace"))
 
 
+def _last_drawn(line: bytes) -> bytes:
+    """What a terminal would leave of a line: of a progress bar, only its last state."""
+    return line.rstrip().rpartition(b"\r")[2]
+
+
 def last_lines(log: Path, count: int, width: int = 300) -> list[str]:
     """The end of a log, for showing beside a failure."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - MAX_LINE_BYTES))
-            lines = [decoded(line).rstrip() for line in file.read().splitlines()]
+            lines = [decoded(_last_drawn(line)).rstrip() for line in file.read().split(b"\n")]
     except OSError:
         return []
     return [line[:width] for line in lines if line][-count:]

@@ -2,23 +2,24 @@
 
 import argparse
 import fcntl
-import json
 import os
 import pty
 import select
 import shutil
 import statistics
 import struct
-import subprocess
 import sys
 import tempfile
 import termios
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-MPCONSOLE = str(Path(sys.executable).with_name("mpconsole"))
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from support.commands import MPCONSOLE, document
+
 BARE_APP = """
 from textual.app import App
 from textual.widgets import Static
@@ -59,9 +60,17 @@ class Terminal:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        with suppress(psutil.NoSuchProcess, OSError):
+            self.process.kill()
+            self.process.wait()
+            os.close(self._ours)
+
+    def hang_up(self):
+        """Milliseconds until the process has gone. It gets no SIGHUP."""
+        began = time.perf_counter()
         os.close(self._ours)
+        self.process.wait(60)
+        return (time.perf_counter() - began) * 1000
 
     def press(self, key):
         self._sent_at, self._last_read = time.perf_counter(), b""
@@ -100,11 +109,6 @@ class Terminal:
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-def mpconsole(*arguments):
-    command = [MPCONSOLE, *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-
-
 def spread(times):
     p95 = statistics.quantiles(times, n=20, method="inclusive")[-1]
     return f"median {statistics.median(times):.0f} ms, p95 {p95:.0f} ms, worst {max(times):.0f} ms"
@@ -126,7 +130,7 @@ def first_frame(options):
 def growing_log(options):
     Path("flood.py").write_text(FLOOD)
     command = f"{sys.executable} flood.py {{lines}} {options.rate}"
-    run = mpconsole("tune", "--command", command, "--grid", f"lines={options.lines}", "--detach")
+    run = document("tune", "--command", command, "--grid", f"lines={options.lines}", "--detach")
     try:
         log = Path(run["folder"], "logs", "0001.log")
         while not log.exists() or log.read_bytes().count(b"\n") < options.lines:
@@ -140,14 +144,14 @@ def growing_log(options):
             yield f"key to paint, {what}", spread(times)
             yield "peak memory with that log", f"{terminal.peak_megabytes:.0f} MB"
     finally:
-        mpconsole("cancel", run["run"])
+        document("cancel", run["run"])
         shutil.rmtree(run["folder"])
 
 
 def replayed(shapes):
     rows = (f"{m},{block},{1 + m % 13 / block}" for m in range(shapes) for block in (32, 64))
     Path("timings.csv").write_text("\n".join(["m,BLOCK_M,ms", *rows]))
-    return mpconsole("tune", "--replay", "timings.csv", "--strategy", "exhaustive")
+    return document("tune", "--replay", "timings.csv", "--strategy", "exhaustive")
 
 
 def table_keys(terminal, rows, options):
@@ -164,11 +168,18 @@ def long_table(options):
     run = replayed(options.rows)
     with Terminal([MPCONSOLE], options.size) as terminal:
         terminal.until("Weights")
-        opened = terminal.press("2").until(f"/{options.rows:,}")
+        shown, opened = terminal.press("2").until("Shapes"), terminal.until(f"/{options.rows:,}")
         terminal.drain(1)
         terminal.press("g").drain(0.5)
         keys = table_keys(terminal, options.rows, options)
-        yield f"table of {options.rows:,} shapes", f"opens in {opened:.0f} ms; {keys}"
+        loading = f"tab in {shown:.0f} ms, rows in {opened:.0f} ms"
+        yield f"table of {options.rows:,} shapes", f"{loading}; {keys}"
+    with Terminal([MPCONSOLE], options.size) as terminal:
+        terminal.until("Weights")
+        terminal.drain(1)
+        terminal.press("2").until("Shapes")
+        times = terminal.timed([("1", "Weights"), ("2", "Shapes")], 8)
+        yield "changing tabs while that table is read", spread(times)
     shutil.rmtree(run["folder"])
 
 
@@ -196,10 +207,15 @@ def idle(options):
             yield f"idle for {options.idle} s, {tab} tab", f"{share:.2%} CPU, {sent} bytes sent"
 
 
+def lost_terminal(options):
+    with Terminal([MPCONSOLE], options.size) as terminal:
+        terminal.until("Weights")
+        yield "exit once the terminal is gone", f"{terminal.hang_up():.0f} ms"
+
+
 def main():
-    parts = {
-        part.__name__: part for part in (first_frame, growing_log, long_table, many_runs, idle)
-    }
+    every = (first_frame, growing_log, long_table, many_runs, idle, lost_terminal)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--size", type=int, nargs=2, default=(160, 48))

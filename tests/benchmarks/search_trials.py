@@ -110,12 +110,15 @@ def main():
     parser.add_argument("--prompts", type=int, default=3, help="one-prompt stand-ins")
     parser.add_argument("--thresholds", type=float, nargs="+", default=range(75, 93))
     parser.add_argument("--no-emulator", action="store_true")
+    parser.add_argument("--own-bisection", action="store_true", help="also bisect our own ladder")
     options = parser.parse_args()
 
     bench = Bench(options.model, options.work)
     start = bench.start
     ours = build_ladder(start, start.groups, bench.scores(), in_nats=True)
-    ladders = {"guided": (ours, "guided"), "bisection, our scores": (ours, "bisect")}
+    ladders = {"guided": (ours, "guided")}
+    if options.own_bisection:
+        ladders["bisection, our scores"] = (ours, "bisect")
     if options.old_scores:
         apart = [Group(weight.name, weight.role, (weight,)) for weight in start.weights]
         fisher = read_scores(options.old_scores, start).scores

@@ -1,4 +1,4 @@
-"""What the two comparisons with the old method share: a work folder, and timed commands."""
+"""What comparisons of whole commands share: a work folder, and timed commands."""
 
 import argparse
 import contextlib

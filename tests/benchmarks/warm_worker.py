@@ -8,14 +8,12 @@ show the cost around the kernel, and leave out compiling and a GPU's own timing 
 """
 
 import argparse
-import json
-import os
 import shlex
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from side_by_side import mpconsole
 
 IN_FEATURES, INDEX_SIZE = 64, 32
 FIXED = {
@@ -46,15 +44,8 @@ tuned[case.grid](*case.args)
 """
 
 
-def timed(folder, *options):
-    """The run's document, and its seconds."""
-    command = [Path(sys.executable).with_name("mpconsole"), "tune", "--json", *options]
-    env = os.environ | {"MPCONSOLE_HOME": f"{folder}/home"}
-    started = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout), time.perf_counter() - started
+def tune(folder, *options):
+    return mpconsole(Path(folder), "tune", *options)
 
 
 def main():
@@ -67,19 +58,20 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "script.py").write_text(SCRIPT)
-        warm = timed(
+        warm = tune(
             folder,
             *("--in-features", str(IN_FEATURES), "--mode", "col", "--strategy", "exhaustive"),
             *("--grid", f"batch=1..{arguments.shapes} index_size={INDEX_SIZE}"),
             *("--candidates", " ".join(fields)),
         )
         command = shlex.join([sys.executable, "script.py"]) + " {m}"
-        cold = timed(folder, "--command", command, "--grid", f"m=1..{arguments.processes}")
+        cold = tune(folder, "--command", command, "--grid", f"m=1..{arguments.processes}")
 
-    print(f"| method ({warm[0]['timing']}) | shapes | configs a shape | total | a shape |")
+    print(f"| method ({warm.document['timing']}) | shapes | configs a shape | total | a shape |")
     print("| --- | ---: | ---: | ---: | ---: |")
     costs = []
-    for method, (run, seconds) in {"one process a shape": cold, "warm worker": warm}.items():
+    for method, done in {"one process a shape": cold, "warm worker": warm}.items():
+        run, seconds = done.document, done.seconds
         shapes = len(run["table"])
         costs.append(seconds / shapes)
         each = run["measurements"] / shapes

@@ -17,7 +17,7 @@ from mpconsole.core.runs.state import RunState
 from support.commands import wait_for
 from support.vendor_tools import hide_real_cards
 
-STAND_IN = Path(__file__).with_name("stand_in")
+JOBS_KIND = Path(__file__).with_name("scripted_jobs")
 HANG = "exec sleep 600"
 
 
@@ -25,8 +25,8 @@ HANG = "exec sleep 600"
 def jobs_kind():
     """Inside, this process and the mpconsole processes that it starts know the kind."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(STAND_IN)
-        patch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
+        patch.syspath_prepend(JOBS_KIND)
+        patch.setenv("PYTHONPATH", str(JOBS_KIND), prepend=os.pathsep)
         patch.setitem(kind._MODULES, "jobs", "jobs_kind")
         try:
             yield

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.spec import RunSpec, build_spec
-from support.search_device import stand_in_search
+from support.quick_search import stand_in_search
 from support.sweeps import entry, read_table, write_sweep
 
 USERS_OWN = '{"default": "bf16"}\n'

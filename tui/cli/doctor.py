@@ -124,7 +124,5 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def _row(device: Device) -> tuple[str, ...]:
-    sizes = (device.memory_used, device.memory_total)
-    memory = " of ".join(byte_size(size) for size in sizes if size is not None)
     load = "-" if device.load is None else f"{device.load:.0f} %"
-    return (device.name, device.model, load, memory or "-", str(device.holder or "nobody"))
+    return (device.name, device.model, load, device.memory or "-", str(device.holder or "nobody"))

@@ -2,7 +2,6 @@
 
 import click
 
-from mpconsole.core.files.text import user_path
 from mpconsole.core.runs import control, results
 from mpconsole.tui.cli.launching import path_option
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
@@ -21,8 +20,7 @@ def export(
 ) -> None:
     """Write a run's result in a format that its consumer loads."""
     state = control.open_run(reference)
-    path, folder = user_path(to) if to else None, (to or "").endswith("/")
-    files = results.plan_export(state, format, path, folder=folder, force=force)
+    files = results.plan_export(state, format, to or "", force=force)
     paths = [str(file.path) for file in files]
     changes = "\n".join(file.difference() for file in files) if diff else None
     if not diff:

@@ -4,8 +4,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from mpconsole.core import cache
-from mpconsole.core.errors import InputError
-from mpconsole.core.runs.folder import unsettled_folders
+from mpconsole.core.runs import control
 from mpconsole.core.units import byte_size
 from mpconsole.tui.cli.output import json_option, print_json, print_lines
 
@@ -17,9 +16,7 @@ def cache_command(clear: bool, as_json: bool) -> None:
     """Show the size of the cache of references, scores, roundings and trials."""
     size = cache.size()
     if clear:
-        for folder in unsettled_folders():
-            raise InputError(f"run {folder.id} may be using the cache: wait for it, or cancel it")
-        cache.clear()
+        control.clear_cache()
     if as_json:
         print_json({"bytes": size, "cleared": clear})
     else:

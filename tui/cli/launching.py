@@ -112,14 +112,12 @@ def conclude(
 
 
 def _narrate(state: RunState) -> None:
-    kind = kind_named(state.kind)
     trials = warnings = 0
     waiting, stage_label, stage_time = "", "", 0.0
     say(f"run {state.id}: {state.kind} {results.title(state)}")
     for _ in control.follow(state):
         for trial in state.trials[trials:]:
-            told = kind.trial_line(state, trial) if trial.measured else None
-            say(f"  {told or f'{trial.label}: {trial.detail}'}")
+            say(f"  {results.trial_line(state, trial)}")
         for warning in state.warnings[warnings:]:
             say(f"warning: {warning}")
         trials, warnings = len(state.trials), len(state.warnings)

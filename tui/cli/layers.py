@@ -9,7 +9,7 @@ import click
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
 from mpconsole.core.files.numbers import whole_number
-from mpconsole.core.files.text import user_path
+from mpconsole.core.files.text import user_file, user_path
 from mpconsole.core.files.writing import check_writable, write_atomically
 from mpconsole.core.layers import hydra
 from mpconsole.core.layers.inspecting import stats_config
@@ -57,13 +57,13 @@ def layers(
 ) -> None:
     """Plan which layers, numbered from 1, run in FP8, FP4 or BF16."""
     plan = _plan(whole_number(num_layers, "--num-layers"), fp8, fp4, config)
-    files = [(user_path(output), hydra.config_text(plan))] if output else []
+    files = [(user_file(output), hydra.config_text(plan))] if output else []
     warnings = plan.warnings
     if template and not stats_output:
         raise InputError("--stats-config is never changed: add --stats-output PATH for the copy")
     if stats_output:
         stats = stats_config(plan, template, prefix=prefix, nvfp4_stats=nvfp4_stats)
-        files.append((user_path(stats_output), stats.text))
+        files.append((user_file(stats_output), stats.text))
         warnings += stats.warnings
     _write(files, sources=[user_path(source) for source in (config, template) if source])
     for warning in warnings:

@@ -7,7 +7,7 @@ import click
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.files.text import user_path
+from mpconsole.core.files.text import user_file
 from mpconsole.core.files.writing import check_writable, write_atomically
 from mpconsole.core.models.inspection import inspect_model
 from mpconsole.core.policies.dtypes import number_formats
@@ -143,7 +143,7 @@ def convert(
     SOURCE may be any target's config, and --format any target's export.
     """
     suffix = ".json" if format == "tt-xla" else ".yaml"
-    path = user_path(to or f"policy{suffix}")
+    path = user_file(to or f"policy{suffix}")
     if model:
         aim = load_target(target) if target else None
         plan = plan_from_source(source, inspect_model(model, trust_remote_code), aim)

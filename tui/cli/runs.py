@@ -138,13 +138,9 @@ def _show(state: RunState, as_json: bool) -> None:
     if as_json:
         print_json(results.document(state))
         return
-    kind = kind_named(state.kind)
     reason = f": {state.reason}" if state.reason else ""
     print_lines([f"run {state.id}: {state.kind} {results.title(state)}", state.status + reason])
-    print_lines(
-        f"  {kind.trial_line(state, trial) if trial.measured else f'{trial.label}: {trial.detail}'}"
-        for trial in state.trials
-    )
-    print_lines(kind.summary(state))
+    print_lines(f"  {results.trial_line(state, trial)}" for trial in state.trials)
+    print_lines(kind_named(state.kind).summary(state))
     print_lines(f"warning: {warning}" for warning in state.warnings)
     print_lines([f"folder: {state.folder.path}", f"repeat: {results.repeat_command(state)}"])

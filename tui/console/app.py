@@ -11,6 +11,7 @@ from rich.text import Text
 from textual import events
 from textual.app import App
 from textual.notifications import SeverityLevel
+from textual.theme import Theme
 from textual.timer import Timer
 from textual.widget import AwaitMount, Widget
 
@@ -32,7 +33,10 @@ _ACTION_NAME = re.compile(r"\{(\w+\.\w+)\}")
 
 
 class ConsoleApp(App[None], inherit_bindings=False):
-    CSS_PATH = ["console.tcss", "search/view.tcss", "autotune/view.tcss", "runs/view.tcss"]  # noqa: RUF012
+    CSS_PATH = [  # noqa: RUF012
+        "console.tcss",
+        *(f"{tab}/view.tcss" for tab in ("search", "autotune", "bench", "runs")),
+    ]
     ENABLE_COMMAND_PALETTE = False
     ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"
     ESCAPE_TO_MINIMIZE = False
@@ -57,6 +61,10 @@ class ConsoleApp(App[None], inherit_bindings=False):
 
     def get_default_screen(self) -> MainScreen:
         return self.main
+
+    def get_theme(self, theme_name: str) -> Theme:
+        """Textual asks for every line that it draws, and would list all its themes each time."""
+        return look.THEME
 
     def offers(self) -> list[Offer]:
         """The actions within reach of the focus, nearest first."""

@@ -21,6 +21,7 @@ def open_console(over: Callable[[], object] | None = None) -> None:
     from mpconsole.tui.console.keymap import read_keymap
     from mpconsole.tui.console.terminal import exit_on_hangup
 
+    sys.setswitchinterval(0.001)  # so that a busy thread holds up no key
     app = ConsoleApp(read_keymap(), over=over)
     exit_on_hangup()
 

@@ -10,12 +10,13 @@ from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.folder import find_folder
+from mpconsole.core.runs.folder import RunFolder, find_folder
 from mpconsole.core.runs.records import Trial
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.long_runs import digested, is_long
 from mpconsole.tui.console.widgets.log_view import LogView
 from mpconsole.tui.console.widgets.status import StatusPane
 
@@ -26,7 +27,9 @@ _REST_PER_SECOND_DRAWN = 10  # so a huge run is redrawn less often, and keys sta
 
 
 def no_run(view: "RunView") -> str:
-    return "" if view.state else "there is no run yet"
+    if view.state:
+        return ""
+    return "the run is still being read" if view.run_id else "there is no run yet"
 
 
 def starting(view: "RunView") -> str:
@@ -66,9 +69,16 @@ class RunView(Widget):
         self.log_view = LogView()
         self.last_focus: Widget | None = None
         self.is_starting = False
+        self._awaited: RunFolder | None = None
         self._logged_trial: Trial | None = None
         self._shown_revision = -1
         self._rest_until = 0.0
+
+    @property
+    def run_id(self) -> str | None:
+        """Of the run that is shown, or is being read to be."""
+        run = self.state or self._awaited
+        return run.id if run else None
 
     def show(self, state: RunState | None) -> None:
         """Fill the panes. Called for another run, and whenever this one's journal grows."""
@@ -81,12 +91,30 @@ class RunView(Widget):
         return next((pane for pane in self.query(Widget) if pane.can_focus), None)
 
     def open_run(self, id: str | None) -> None:
+        state, self._awaited = None, None
         try:
-            self.state = RunState.load(find_folder(id)) if id else None
+            folder = find_folder(id) if id else None
+            if folder and is_long(folder):
+                self._open_in_background(folder)
+            elif folder:
+                state = RunState.load(folder)
         except (InputError, OSError) as error:
-            self.state = None
             self.notify(str(error), severity="error")
-        self._logged_trial = None
+        self._take(state)
+
+    def _open_in_background(self, folder: RunFolder) -> None:
+        def arrived(state: RunState) -> None:
+            if self._awaited is folder:
+                self._awaited = None
+                self._take(state)
+
+        self._awaited = folder
+        self.app.in_background(
+            lambda: digested(folder), arrived, saying=f"Reading run {folder.id}…"
+        )
+
+    def _take(self, state: RunState | None) -> None:
+        self.state, self._logged_trial = state, None
         self.show_again()
 
     def tick(self) -> None:

@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -24,7 +23,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.context import Failure, Run
 from mpconsole.core.runs.records import Trial
-from mpconsole.core.runs.strategy import explore
+from mpconsole.core.runs.strategy import InOrder, explore
 from mpconsole.core.streams.triton import NoWinner, Tuning
 
 _CACHE = "TRITON_CACHE_DIR"
@@ -39,17 +38,6 @@ _SILENCE = (
     "it printed no autotuning result: Triton is silent on a cache hit, for a kernel with one "
     "config or none tuned, and before version 3.0; Inductor, unless max-autotune misses its cache"
 )
-
-
-class _EachOnce:
-    def __init__(self, tasks: list[int]) -> None:
-        self._steps: Iterator[Step] = map(Step, tasks)
-
-    def ask(self) -> Step | None:
-        return next(self._steps, None)
-
-    def tell(self, point: Step, trial: Trial) -> None:
-        """Triton chooses the configs, so there is nothing to learn."""
 
 
 class Command(Source):
@@ -94,7 +82,7 @@ class Command(Source):
             return trial
 
         run.progress("shapes", done, total)
-        await explore(run, _EachOnce(unfinished), Step, measure)
+        await explore(run, InOrder(map(Step, unfinished)), Step, measure)
         await asyncio.to_thread(shutil.rmtree, lanes, ignore_errors=True)
 
     def _hardware(self) -> str:

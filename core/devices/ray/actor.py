@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -49,7 +50,7 @@ def watched_folder() -> str:
     Ray kills an actor at any moment, with no warning. So the watchdog is there before the folder,
     and waits for the end of its input, which this process holds open.
     """
-    folder = os.path.join(tempfile.gettempdir(), f"mpconsole-{secrets.token_hex(8)}")
+    folder = f"{tempfile.gettempdir()}/mpconsole-{secrets.token_hex(8)}"
     theirs, _held_open = os.pipe()
     subprocess.run(
         ["sh", "-c", _WATCHDOG, "mpconsole-watchdog", sys.executable, folder],
@@ -59,5 +60,5 @@ def watched_folder() -> str:
         check=True,
     )
     os.close(theirs)
-    os.mkdir(folder, 0o700)
+    Path(folder).mkdir(mode=0o700)
     return folder

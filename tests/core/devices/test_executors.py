@@ -21,7 +21,7 @@ from support.cluster import ADDRESS, ray_cluster
 from support.commands import document, refusal, wait_for
 from support.engine import (
     HANG,
-    STAND_IN,
+    JOBS_KIND,
     alive,
     by_point,
     finished,
@@ -63,7 +63,7 @@ def head_folder():
 def nodes(head_folder, tmp_path_factory):
     code = [CONFIGS.parent / name for name in ("core", "backends", "configs")]
     path = install_tool(tmp_path_factory.mktemp("bin"), "nvidia-smi", NVIDIA)
-    far = {"resources": {"TPU": 4, "fpga": 2}, "lacking": [*code, STAND_IN, head_folder]}
+    far = {"resources": {"TPU": 4, "fpga": 2}, "lacking": [*code, JOBS_KIND, head_folder]}
     with ray_cluster() as cluster:
         cluster.add_node("head", gpus=1)
         yield cluster, lambda: cluster.add_node("far", gpus=2, env={"PATH": path}, **far)

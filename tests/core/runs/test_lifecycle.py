@@ -208,3 +208,17 @@ def test_a_rerun_is_a_new_run_and_a_deleted_id_is_not_used_again(tmp_path):
     assert (values(first), values(second), second.parent) == (["one"], ["two"], first.id)
     control.delete(second)
     assert int(finished(control.rerun(first)).id) == int(second.id) + 1
+
+
+def test_ctrl_c_while_the_runner_starts_cancels_the_run(monkeypatch):
+    launch = control.subprocess.run
+
+    def interrupted(*arguments, **options):
+        launch(*arguments, **options)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(control.subprocess, "run", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            start(HANG)
+    assert finished(control.open_run("last")).status == "cancelled"

@@ -46,6 +46,16 @@ def test_refusals(name, typed, cause):
         revised(SPEC, {name: typed})
 
 
+def test_one_variable_joins_the_others_and_a_mapping_replaces_them():
+    spec = revised(SPEC, {"env": "{A: 1, B: 2}"})
+    assert revised(spec, {"env": "B=3"}).env == {"A": "1", "B": "3"}
+    assert revised(spec, {"env": "{B: 3}"}).env == {"B": "3"}
+
+
+def test_a_pasted_command_splits_at_unquoted_no_break_spaces():
+    assert SPEC.words("echo\xa0#a 'b\xa0c' ''") == ["echo", "#a", "b\xa0c", ""]
+
+
 def test_a_leading_zero_in_a_file_is_not_octal(tmp_path):
     (tmp_path / "spec.yaml").write_text("kind: search\nmodel: m\nwindows: 010\nseed: 0x10\n")
     spec = read_spec(tmp_path / "spec.yaml")

@@ -28,6 +28,7 @@ DEVICE = ("--command", COMMAND)
         ((*DEVICE, "--output", ""), "--output is empty"),
         ((*DEVICE, "--output", "caf\udce9.json"), "not valid UTF-8"),
         ((*DEVICE, "--results", "tests"), "is a folder"),
+        ((*DEVICE, "--output", "new/"), "new/ names a folder"),
         ((*DEVICE, "--pin", "*.nothing"), "matches no weight"),
         ((*DEVICE, "--pin", "*.mlp.*", "--share", 0.9), "out of reach"),
         ((*DEVICE, "--pattern", "no group"), "needs a group"),

@@ -10,7 +10,7 @@ from mpconsole.core.runs import control
 from mpconsole.tui.console.keymap import every_action
 from mpconsole.tui.console.tabs import TABS
 from support.console import console
-from support.search_device import ended, stand_in_search
+from support.quick_search import ended, stand_in_search
 
 MANUAL = Path(__file__).parents[3] / "docs" / "console.md"
 

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from mpconsole.core.runs import control
+from support.commands import MPCONSOLE, wait_for
 from support.console import console
-from support.search_device import ended, stand_in_search
+from support.quick_search import ended, stand_in_search
 
 
 @pytest.fixture
@@ -25,6 +26,18 @@ async def test_preview_difference_write_and_copy(finished, workdir):
         await driven.shows("copied")
         assert json.loads(target.read_text())["default"] == "bfp_bf8"
         assert driven.app.clipboard == target.read_text()
+
+
+def test_the_first_of_several_files_reaches_a_real_clipboard(finished, workdir, tmux):
+    window = tmux.open([MPCONSOLE], size=(160, 48), cwd=workdir)
+    tmux("set", "-g", "set-clipboard", "on")
+    window.shows("BEST")
+    window.press("e")
+    window.shows('"default"')
+    window.press("j", "j", "t", "out/", "Enter")
+    window.shows("new out/Tiny.ttnn.env")
+    window.press("y")
+    assert wait_for(lambda: tmux("show-buffer")) == (workdir / "out/Tiny.ttnn.yaml").read_text()
 
 
 async def test_what_does_not_fit_or_cannot_be_written_is_refused(finished, workdir):

@@ -5,8 +5,9 @@ import pytest
 from mpconsole.core import cache
 from mpconsole.core.runs import control
 from mpconsole.core.runs.folder import all_folders
+from mpconsole.tui.console import long_runs
 from support.console import console
-from support.search_device import ended, stand_in_search
+from support.quick_search import ended, stand_in_search
 
 
 @pytest.fixture
@@ -36,6 +37,18 @@ async def test_name_filter_open_and_delete(stored):
         await driven.press("D", "y")
         await driven.shows("/58")
         assert all_folders()[0].id == "58"
+
+
+async def test_long_runs_are_listed_and_opened_from_a_thread(stored, monkeypatch):
+    stored(3)
+    monkeypatch.setattr(long_runs, "LONG_JOURNAL_BYTES", 0)
+    async with console("runs") as driven:
+        await driven.until(lambda: [row.status for row in driven.view.table.rows] == ["done"] * 3)
+        await driven.press("j", "j")
+        await driven.shows("Run 1 ·")
+        await driven.press("enter")
+        await driven.shows("BEST")
+        assert (driven.app.main.tab, driven.view.state.id) == ("search", "1")
 
 
 async def test_a_rerun_queues_behind_a_busy_device_and_the_two_compare(stored, workdir):

@@ -8,7 +8,7 @@ from mpconsole.core.targets.target import load_target
 from mpconsole.tui.console.search.pins import pinned_by, toggled
 from support.console import console
 from support.inventories import decoder
-from support.search_device import ended, stand_in_search
+from support.quick_search import ended, stand_in_search
 
 
 @pytest.fixture

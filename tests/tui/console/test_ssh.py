@@ -7,7 +7,7 @@ import pytest
 
 from mpconsole.core.runs import control
 from support.commands import MPCONSOLE, wait_for
-from support.search_device import ended, stand_in_search
+from support.quick_search import ended, stand_in_search
 from support.ssh import ssh_server
 
 

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from mpconsole.core.runs import control
 from mpconsole.tui.console.terminal import to_ascii
 from support.commands import MPCONSOLE, refusal, wait_for
-from support.search_device import ended, stand_in_search
+from support.quick_search import ended, stand_in_search
 
 
 @pytest.fixture

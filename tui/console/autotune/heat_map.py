@@ -1,4 +1,4 @@
-"""Time, shape by shape: one size runs across, and the others run down."""
+"""Time, shape by shape."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from rich.text import Text
 from textual import events
 
-from mpconsole.core.autotune.points import Point, Value, sort_key, varying_names
 from mpconsole.core.autotune.report import milliseconds
-from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.autotune.columns import MARKS, Entry, short_kernels
+from mpconsole.tui.console.autotune.columns import MARKS, Entry
+from mpconsole.tui.console.autotune.heat_layout import Layout, lay_out
 from mpconsole.tui.console.widgets.pane import Pane
 from mpconsole.tui.console.widgets.scrolling import first_in_view
 
@@ -19,22 +18,20 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "cyan", "yellow", "red")
 _WIDEST_CELL = 7
 _WIDEST_LABEL = 16
-_KERNEL = " kernel"  # no axis of a grid can have this name
+_LAID_OUT_AT_ONCE = 1500
 
 
 def _empty(pane: "HeatMap") -> str:
-    return "" if pane.cells else "the map comes with the first run"
+    return "" if pane.grid.cells else "the map comes with the first run"
 
 
 class HeatMap(Pane):
     def __init__(self, select: Callable[[Entry], object]) -> None:
         super().__init__("Time", empty="Each shape's time shows here.")
-        self.cells: dict[tuple[int, int], list[int]] = {}  # entries, by row and column
+        self.grid = Layout()
         self._select = select
         self._entries: Sequence[Entry] = ()
-        self._places: dict[tuple[int, int], tuple[int, int]] = {}  # cells, by entry
-        self._across: list[str] = []
-        self._down: list[str] = []
+        self._wanted: tuple[Sequence[Entry], int] | None = None  # while a thread is at it
         self._range = (0.0, 0.0)
         self._turns = self._row = self._column = self._top = self._left = 0
         self._margin = self._cell_width = 1
@@ -48,20 +45,20 @@ class HeatMap(Pane):
         self.redraw()
 
     def go_to(self, entry: Entry) -> None:
-        self._row, self._column = self._places.get(entry.key, (self._row, self._column))
+        self._row, self._column = self.grid.places.get(entry.key, (self._row, self._column))
         self.redraw()
 
     def draw(self, width: int, height: int) -> list[Text]:
-        if not self.cells:
+        if not self.grid.cells:
             return []
-        self._margin = min(_WIDEST_LABEL, max(map(len, self._down))) + 1
+        self._margin = min(_WIDEST_LABEL, max(map(len, self.grid.down))) + 1
         room = max(1, width - self._margin)
-        self._cell_width = max(1, min(_WIDEST_CELL, room // len(self._across)))
+        self._cell_width = max(1, min(_WIDEST_CELL, room // len(self.grid.across)))
         across, down = room // self._cell_width, max(1, height - 1)
-        self._left = first_in_view(self._left, self._column, across, len(self._across))
-        self._top = first_in_view(self._top, self._row, down, len(self._down))
-        columns = range(self._left, min(len(self._across), self._left + across))
-        rows = range(self._top, min(len(self._down), self._top + down))
+        self._left = first_in_view(self._left, self._column, across, len(self.grid.across))
+        self._top = first_in_view(self._top, self._row, down, len(self.grid.down))
+        columns = range(self._left, min(len(self.grid.across), self._left + across))
+        rows = range(self._top, min(len(self.grid.down), self._top + down))
         return [self._ruler(columns, width), *(self._line(row, columns) for row in rows)]
 
     def note(self) -> str:
@@ -69,43 +66,42 @@ class HeatMap(Pane):
         return f"{_LEVELS[0]} {low} {_LEVELS[-1]} {high} ms" if self._range[0] else ""
 
     def _lay_out(self) -> None:
-        """Scattered shapes would leave most of a full map empty, so they share the cells of two."""
-        kernels = short_kernels(self._entries)
-        first = next(iter(kernels.values()), None)  # for a command that has named no kernel yet
-        points: list[Point] = [
-            {_KERNEL: kernels.get(entry.row.kernel, first), **entry.row.shape}
-            for entry in self._entries
-        ]
-        values = {name: {point.get(name) for point in points} for name in varying_names(points)}
-        widest = sorted(values, key=lambda name: (name == _KERNEL, -len(values[name])))
-        x = widest[self._turns % len(widest)] if widest else ""
-        ys = [name for name in values if name != x]
-        if math.prod(map(len, values.values())) > 4 * len(points):
-            ys = [name for name in widest if name != x][:1]
-        places = [(tuple(point.get(name) for name in ys), point.get(x)) for point in points]
-        rows = sorted({row for row, _ in places}, key=lambda row: list(map(sort_key, row)))
-        columns = sorted({column for _, column in places}, key=sort_key)
-        row_of = {row: number for number, row in enumerate(rows)}
-        column_of = {column: number for number, column in enumerate(columns)}
-        self.cells, self._places = {}, {}
-        for number, (row, column) in enumerate(places):
-            cell = self._places[self._entries[number].key] = row_of[row], column_of[column]
-            self.cells.setdefault(cell, []).append(number)
-        self._down = [_text(*row) for row in rows]
-        self._across = [_text(column) for column in columns]
-        self._row, self._column = min(self._row, len(rows) - 1), min(self._column, len(columns) - 1)
-        axes = [", ".join(name.strip() for name in ys), x.strip()]
-        self.set_title(
-            printable(" · ".join(filter(None, ["Time", " × ".join(filter(None, axes))])))
-        )
+        """Many shapes are laid out in a thread, one layout at a time."""
+        entries, turns = self._entries, self._turns
+        if len(entries) <= _LAID_OUT_AT_ONCE:
+            self._wanted = None
+            self._adopt(lay_out(entries, turns))
+            return
+        busy, self._wanted = self._wanted is not None, (entries, turns)
+        if not busy:
+            self._lay_out_in_background(self._wanted)
+
+    def _lay_out_in_background(self, asked: tuple[Sequence[Entry], int]) -> None:
+        def arrived(layout: Layout) -> None:
+            if self._wanted is not None:
+                self._adopt(layout)
+            if self._wanted is None or self._wanted is asked:
+                self._wanted = None
+            else:
+                self._lay_out_in_background(self._wanted)
+
+        self.app.in_background(lambda: lay_out(*asked), arrived)
+
+    def _adopt(self, layout: Layout) -> None:
+        self.grid = layout
+        self._row = max(0, min(self._row, len(layout.down) - 1))
+        self._column = max(0, min(self._column, len(layout.across) - 1))
+        self.set_title(f"Time · {layout.axes}" if layout.axes else "Time")
+        self.redraw()
 
     def _shown(self, cell: tuple[int, int]) -> Entry | None:
         """Of a cell's shapes, one that failed, or else the slowest."""
-        entries = (self._entries[number] for number in self.cells.get(cell, ()))
+        numbers = self.grid.cells.get(cell, ())  # of a layout that may be a moment behind
+        entries = (self._entries[number] for number in numbers if number < len(self._entries))
         return max(entries, key=lambda e: (e.row.status == "failed", e.row.ms or 0), default=None)
 
     def _line(self, row: int, columns: range) -> Text:
-        label = self._down[row][-self._margin + 1 :].rjust(self._margin - 1) + " "
+        label = self.grid.down[row][-self._margin + 1 :].rjust(self._margin - 1) + " "
         line = Text.assemble((label, look.HEADING if row == self._row else look.MUTED))
         filled = self._cell_width - (self._cell_width > 2)
         for column in columns:
@@ -129,20 +125,20 @@ class HeatMap(Pane):
     def _ruler(self, columns: range, width: int) -> Text:
         text = ""
         for place, column in enumerate(columns):
-            start, label = self._margin + place * self._cell_width, self._across[column]
+            start, label = self._margin + place * self._cell_width, self.grid.across[column]
             if start > len(text) and start + len(label) <= width:
                 text = text.ljust(start) + label
         return Text(text, look.MUTED)
 
     def _move(self, rows: int, columns: int) -> None:
-        self._row = max(0, min(self._row + rows, len(self._down) - 1))
-        self._column = max(0, min(self._column + columns, len(self._across) - 1))
+        self._row = max(0, min(self._row + rows, len(self.grid.down) - 1))
+        self._column = max(0, min(self._column + columns, len(self.grid.across) - 1))
         if entry := self._shown((self._row, self._column)):
             self._select(entry)
         self.redraw()
 
     def on_click(self, event: events.Click) -> None:
-        if self.cells and (offset := event.get_content_offset(self)) is not None:
+        if self.grid.cells and (offset := event.get_content_offset(self)) is not None:
             column = self._left + (offset.x - self._margin) // self._cell_width
             self._move(self._top + offset.y - 1 - self._row, column - self._column)
 
@@ -167,7 +163,3 @@ class HeatMap(Pane):
     @action("heat.left", "left", "left", "Go to the next smaller size")
     def move_left(self) -> None:
         self._move(0, -1)
-
-
-def _text(*values: Value) -> str:
-    return printable(" ".join(str(value) for value in values if value is not None))

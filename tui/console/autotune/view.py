@@ -55,7 +55,7 @@ class AutotuneView(KindView):
         yield Horizontal(self.candidates, self.log_view, id="tune-detail")
 
     def first_focus(self) -> Widget:
-        return self.shapes if self.state else self.settings
+        return self.shapes if self.run_id else self.settings
 
     def draft(self) -> TuneSpec:
         return self.settings.spec

@@ -47,18 +47,6 @@ def _none_selected(view: "BenchView") -> str:
 class BenchView(KindView):
     kind = "bench"
 
-    SCOPED_CSS = False
-    # A small terminal has room for the results or for the plan, and not for the log.
-    DEFAULT_CSS = """
-    BenchView #top { layout: grid; grid-size: 2 1; grid-columns: 34 1fr; grid-rows: auto; }
-    BenchView #top { height: auto; }
-    BenchView #below { height: 1fr; min-height: 9; }
-    .-narrow BenchView, .-short BenchView {
-        #side, LogView, &.-planning Table, &.-planning Plot { display: none; }
-        &.-planning #side { display: block; }
-    }
-    """
-
     def __init__(self) -> None:
         super().__init__()
         self.settings = Form("Sweep", self._change)

@@ -1,7 +1,6 @@
 """The export of any kind of run: choose a format, look at it, write it, copy it."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -9,7 +8,6 @@ from textual.containers import Horizontal, Vertical
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.files.text import user_path
 from mpconsole.core.runs import results
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
@@ -38,7 +36,7 @@ class _Preview:
     refusal: str = ""
 
 
-def _preview(state: RunState, format: str, to: Path | None, force: bool) -> _Preview:
+def _preview(state: RunState, format: str, to: str, force: bool) -> _Preview:
     try:
         files = results.plan_export(state, format, to, force=force)
     except (InputError, OSError) as error:
@@ -82,7 +80,7 @@ class ExportDialog(Dialog[None]):
         self._suggested = kind_named(state.kind).export_formats(state)
         if not self._suggested:
             raise InputError(f"run {state.id} is {state.status}, with nothing to export")
-        self._chosen: dict[str, Path] = {}
+        self._chosen: dict[str, str] = {}
         self._force = self._shows_difference = False
         self._requests = 0
         self.preview = _Preview(refusal="the preview is not ready yet")
@@ -123,7 +121,7 @@ class ExportDialog(Dialog[None]):
                 self._show()
 
         self.app.in_background(
-            lambda: _preview(self._state, format, self._chosen.get(format), force), ready
+            lambda: _preview(self._state, format, self._chosen.get(format, ""), force), ready
         )
 
     def _show(self) -> None:
@@ -140,15 +138,16 @@ class ExportDialog(Dialog[None]):
 
     @action("export.copy", "y", "write+copy", "Write, and copy too", footer=True, unless=_refused)
     def write_and_copy(self) -> None:
-        text = "".join(file.text for file in self.preview.files)
-        too_large = len(text.encode()) > _CLIPBOARD_BYTES
-        self._write("; too large for a terminal's clipboard" if too_large else ", and copied it")
-        if not too_large:
-            self.app.copy_to_clipboard(text)
+        first, *others = self.preview.files
+        if len(first.text.encode()) > _CLIPBOARD_BYTES:
+            self._write("; too large for a terminal's clipboard")
+        else:
+            self._write(f", and copied {first.path.name if others else 'it'}")
+            self.app.copy_to_clipboard(first.text)
 
     def _write(self, remark: str) -> None:
         # Made afresh, since a table that is extended may have changed since the preview.
-        to = self._chosen.get(self._format)
+        to = self._chosen.get(self._format, "")
         files = results.plan_export(self._state, self._format, to, force=self._force)
         results.write_export(self._state, files)
         self.dismiss(None)
@@ -162,10 +161,10 @@ class ExportDialog(Dialog[None]):
     @action("export.to", "t", "to", "Choose where to write", footer=True)
     async def ask_destination(self) -> None:
         def choose(typed: str) -> None:
-            self._chosen[self._format] = user_path(typed or self._suggested[self._format])
+            self._chosen[self._format] = typed
             self._prepare()
 
-        path = self._chosen.get(self._format, self._suggested[self._format])
+        path = self._chosen.get(self._format) or self._suggested[self._format]
         await self.app.push_screen(Prompt("write to", str(path), choose))
 
     @action("export.force", "F", "force", "Waive the export's safeguard, as --force does")

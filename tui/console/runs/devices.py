@@ -1,17 +1,10 @@
 """The devices of this host: who holds each, with load and memory where they are known."""
 
 from mpconsole.core.devices.survey import Device
-from mpconsole.core.units import byte_size
 from mpconsole.tui.console import look
 from mpconsole.tui.console.device_watch import DeviceWatch
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.table import Rows
-
-
-def _memory(device: Device) -> str:
-    sizes = (device.memory_used, device.memory_total)
-    return " of ".join(byte_size(size) for size in sizes if size is not None)
-
 
 _COLUMNS: list[Column[Device]] = [
     Column("device", lambda device: device.name),
@@ -22,7 +15,7 @@ _COLUMNS: list[Column[Device]] = [
         style=lambda device: look.ACCENT if device.holder else look.MUTED,
     ),
     Column("load", lambda device: device.load, "{:.0f} %".format, right=True),
-    Column("memory", _memory, right=True, optional=True),
+    Column("memory", lambda device: device.memory, right=True, optional=True),
 ]
 
 

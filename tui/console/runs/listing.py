@@ -11,8 +11,10 @@ from mpconsole.core.runs import results
 from mpconsole.core.runs.folder import RunFolder, all_folders
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
+from mpconsole.tui.console.long_runs import is_long
 
 UNREADABLE = "unreadable"
+_BEING_READ = "…"
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,19 @@ class RunLine:
         )
 
 
+def line_of(folder: RunFolder) -> RunLine:
+    try:
+        return RunLine.of(RunState.load(folder))
+    except (InputError, OSError, msgspec.MsgspecError) as error:
+        return RunLine(int(folder.id), UNREADABLE, str(error))
+
+
 class Listing:
     def __init__(self) -> None:
         self._lines: dict[int, RunLine] = {}
         self._stamps: dict[int, tuple[int, int]] = {}
         self._scan: Iterator[None] | None = None
+        self._long: list[RunFolder] = []
 
     @property
     def lines(self) -> list[RunLine]:
@@ -69,6 +79,14 @@ class Listing:
         self._scan = None
         return False
 
+    def take_long(self) -> list[RunFolder]:
+        """Those that the scan left for a thread to read, and `fill_in` to list."""
+        long, self._long = self._long, []
+        return long
+
+    def fill_in(self, lines: list[RunLine]) -> None:
+        self._lines |= {line.id: line for line in lines if line.id in self._lines}
+
     def _look_at_all(self) -> Iterator[None]:
         folders = {int(folder.id): folder for folder in all_folders()}
         self._lines = {id: line for id, line in self._lines.items() if id in folders}
@@ -77,7 +95,7 @@ class Listing:
                 self._look_at(id, folder)
             except FileNotFoundError:
                 self._lines.pop(id, None)
-            except (InputError, OSError, msgspec.MsgspecError) as error:
+            except OSError as error:
                 self._lines[id] = RunLine(id, UNREADABLE, str(error))
             yield
 
@@ -86,4 +104,8 @@ class Listing:
         known = self._lines.get(id)
         if stamp != self._stamps.get(id) or not known or known.status in ("queued", "running"):
             self._stamps[id] = stamp
-            self.note(RunState.load(folder))
+            if is_long(folder):
+                self._long.append(folder)
+                self._lines.setdefault(id, RunLine(id, _BEING_READ, ""))
+            else:
+                self._lines[id] = line_of(folder)

@@ -6,10 +6,9 @@ from datetime import datetime
 from textual.app import ComposeResult
 
 from mpconsole.core import cache
-from mpconsole.core.errors import InputError
 from mpconsole.core.home import private_folder
 from mpconsole.core.runs import control
-from mpconsole.core.runs.folder import find_folder, unsettled_folders
+from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.units import byte_size, clock
 from mpconsole.tui.console import look
@@ -18,7 +17,7 @@ from mpconsole.tui.console.dialogs.prompt import Confirm
 from mpconsole.tui.console.run_view import RunView
 from mpconsole.tui.console.runs.comparison import Comparison
 from mpconsole.tui.console.runs.devices import DevicePane
-from mpconsole.tui.console.runs.listing import Listing, RunLine
+from mpconsole.tui.console.runs.listing import Listing, RunLine, line_of
 from mpconsole.tui.console.tabs import TABS
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.table import Table
@@ -101,9 +100,15 @@ class RunsView(RunView):
         self._scanning = self._listing.scan(_SLICE_SECONDS)
         if self._scanning:
             self.set_timer(0.001, self._scan)
+        elif long := self._listing.take_long():
+            self.app.in_background(lambda: list(map(line_of, long)), self._list_long)
         # Until the scan ends, the table only needs enough rows to fill the pane.
         if not self._scanning or len(self.table.rows) < self.app.size.height:
             self.table.set_rows(self._listing.lines)
+
+    def _list_long(self, lines: list[RunLine]) -> None:
+        self._listing.fill_in(lines)
+        self.table.set_rows(self._listing.lines)
 
     def show(self, state: RunState | None) -> None:
         if state and self._listing.note(state):
@@ -111,12 +116,12 @@ class RunsView(RunView):
 
     def open_run(self, id: str | None) -> None:
         super().open_run(id)
-        if self.state:
-            self.table.go_to(int(self.state.id))
+        if self.run_id:
+            self.table.go_to(int(self.run_id))
 
     def on_rows_highlighted(self) -> None:
         line = self.table.current
-        if line and not (self.state and self.state.id == str(line.id)):
+        if line and self.run_id != str(line.id):
             self.open_run(str(line.id))
 
     async def on_rows_selected(self, event: Table.Selected) -> None:
@@ -168,14 +173,11 @@ class RunsView(RunView):
 
     @action("runs.clean", "K", "clean the cache", "Empty the cache", unless=_cache_in_use)
     def ask_to_clean(self) -> None:
-        def clean() -> None:
-            for folder in unsettled_folders():
-                raise InputError(f"run {folder.id} may be using the cache")
-            cache.clear()
-
         def ask(size: int) -> object:
             def proceed() -> None:
-                self.app.in_background(clean, lambda _: self.notify(f"Freed {byte_size(size)}."))
+                self.app.in_background(
+                    control.clear_cache, lambda _: self.notify(f"Freed {byte_size(size)}.")
+                )
 
             question = (
                 f"Delete {byte_size(size)} of cached references, scores, roundings and trials? "

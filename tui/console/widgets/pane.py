@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual import getters
@@ -52,16 +53,20 @@ class Pane(Widget, can_focus=True):
             self._drawn_size = (0, 0)
             self.refresh()  # or it would show its old lines when it is next seen
             return
-        for y in self._draw_changed():
-            self.refresh(Region(0, y, self.size.width, 1))
+        width = self.size.width
+        if changed := [Region(0, y, width, 1) for y in self._draw_changed()]:
+            self.refresh(*changed)
         if (note := self.note()) != self._captions[1]:
             self._captions = (self._captions[0], note)
             self.border_subtitle = Content(note)
 
     def render_line(self, y: int) -> Strip:
+        return self._drawn[y][1] if y < len(self._drawn) else Strip.blank(self.size.width)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
         if self._drawn_size != self.size:
             self._draw_changed()
-        return self._drawn[y][1] if y < len(self._drawn) else Strip.blank(self.size.width)
+        return super().render_lines(crop)
 
     def on_resize(self) -> None:
         self.redraw()
@@ -91,7 +96,10 @@ class Pane(Widget, can_focus=True):
     def _strip(self, line: Text, width: int, base: Style) -> Strip:
         console = self.app.console
         style = base + console.get_style(line.style)
-        strip = Strip(line.render(console)).apply_style(style)
+        if line.spans:
+            strip = Strip(line.render(console)).apply_style(style)
+        else:
+            strip = Strip([Segment(line.plain, style)])
         return strip.adjust_cell_length(width, style)
 
     def _hint(self, width: int, height: int) -> list[Text]:

@@ -1,5 +1,6 @@
 """A table of any length: only the rows in view are ever formatted for drawing."""
 
+import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic
@@ -15,6 +16,8 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.widgets.columns import GAP, Column, Row, share_width, sorted_rows
 from mpconsole.tui.console.widgets.scrolling import ScrollingPane
+
+_ROWS_A_STEP = 100
 
 
 @dataclass
@@ -230,6 +233,14 @@ class Table(Rows[Row]):
         from mpconsole.tui.console.dialogs.prompt import LivePrompt
 
         await self.app.push_screen(LivePrompt("filter", self.filter, self.set_filter))
+        self.run_worker(self._prepare_filter(), group="filter", exclusive=True)
+
+    async def _prepare_filter(self) -> None:
+        """Format the rows a few at a time while the user reaches for the first letter."""
+        for number, row in enumerate(self.rows, 1):
+            self._text_of(row)
+            if number % _ROWS_A_STEP == 0:
+                await asyncio.sleep(0)
 
     @action("table.sort", "o", "sort", "Sort by the next column", footer=True, unless=_no_rows)
     def sort_by_next(self) -> None:

@@ -2,6 +2,7 @@ import pytest
 
 from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.runs import control
+from mpconsole.tui.console.autotune import heat_map
 from support.console import console
 from support.tuning import made_up_recording, script_command, write_recording
 
@@ -44,14 +45,18 @@ async def test_the_table_fills_live_and_shapes_are_tuned_again_by_key(tmp_path):
     assert (tmp_path / "calls").read_text().split() == ["1", "2", "8", "16", "2", "16"]
 
 
-async def test_a_replay_set_up_in_the_form_is_mapped_sorted_and_filtered(tmp_path):
+@pytest.mark.parametrize("at_once", [100, 0], ids=["few shapes", "laid out in a thread"])
+async def test_a_replay_set_up_in_the_form_is_mapped_sorted_and_filtered(
+    tmp_path, monkeypatch, at_once
+):
+    monkeypatch.setattr(heat_map, "_LAID_OUT_AT_ONCE", at_once)
     write_recording(tmp_path / "t.csv", made_up_recording())
     async with console("tune", size=(160, 48)) as c:
         view = c.view
         await c.press("enter", *"rec", "enter", "down", "enter", *"t.csv", "enter", "s")
         await c.until(lambda: view.state and view.state.status == "done")
         await c.shows("Shapes · replayed")
-        await c.until(lambda: statuses(view) == ["done"] * 16)
+        await c.until(lambda: statuses(view) == ["done"] * 16 and view.heat_map.grid.cells)
         slowest = view.heat_map.draw(40, 10)[-1].plain
         assert slowest.startswith("4096") and slowest.rstrip().endswith("█")
 
