@@ -47,7 +47,8 @@ def _hint(rule: Rule, inventory: Inventory) -> str:
     for other in inventory.unlowerable:
         if rule.matches(other.name.removesuffix(WEIGHT)):
             return f" that can be lowered: {other.name} cannot ({other.reason})"
-    for glob in (f"*.{rule.glob}", f"{rule.glob}.*", f"*.{rule.glob}.*", rule.glob.lower()):
+    wider = [form.format(rule.glob) for form in ("*.{}", "{}.*", "*.{}.*", "{}*")]
+    for glob in (*wider, rule.glob.lower()):
         if any(map(matcher(glob), modules)):
             return f": did you mean {glob}?"
     leaves = {module.rpartition(".")[2] for module in modules}

@@ -83,9 +83,6 @@ class Cluster:
     def locks(self):
         return f"{self._folder}/locks"
 
-    def slot_folders(self):
-        return list(Path(self._folder).glob("mpconsole-*"))
-
     def kill_node(self, name):
         """As a power cut would: every process of the node at once, with no goodbye."""
 

@@ -182,7 +182,7 @@ def test_a_killed_runner_leaves_nothing_and_resume_repeats_nothing(place, tmp_pa
     assert lines(tmp_path / "ran") == ["0", "1"]
 
 
-def test_what_a_node_lacks_travels_to_it(ray, cluster, head_folder, monkeypatch):
+def test_what_a_node_lacks_travels_to_it(ray, head_folder, monkeypatch):
     work = head_folder / "project"
     (work / "model").mkdir(parents=True)
     (work / "model" / "weights").write_bytes(os.urandom(9_000_000))
@@ -198,7 +198,8 @@ def test_what_a_node_lacks_travels_to_it(ray, cluster, head_folder, monkeypatch)
     assert said == "far 9000000 0,1,2,3 TPU"
     assert reply["serving"].endswith("/code/mpconsole/backends/serving.py")
     assert reply["python"].startswith(sys.prefix)
-    wait_for(lambda: not cluster.slot_folders())
+    slot_folder = Path(reply["serving"].partition("/code/")[0])
+    wait_for(lambda: not slot_folder.exists())
 
 
 def test_a_named_resource_gives_numbered_slots_and_other_runs_queue(ray, tmp_path):

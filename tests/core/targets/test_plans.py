@@ -117,6 +117,7 @@ def test_a_policy_keeps_its_fidelity_and_finds_its_target():
         ("*.o_proj.weight", "do not end in .weight"),
         ("o_proj", "did you mean *.o_proj?"),
         ("*.dwon_proj", "did you mean *.down_proj?"),
+        ("*.self_attn.o", "did you mean *.self_attn.o*?"),
         ("lm_head", "tied to the embedding"),
         ("vision.*", "matches nothing in Tiny-Decoder"),
     ],

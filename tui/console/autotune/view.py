@@ -91,6 +91,7 @@ class AutotuneView(KindView):
             self.failed_tasks = sheet.failed_tasks()
             self.heat_map.show(entries, relayout=relayout)
             self.shapes.set_rows(entries, shape_columns(sheet, entries, self._sizes))
+        if changed or not sheet.state.active:  # at the end, the log turns to the selected shape
             self._show_detail()
 
     def _open(self, state: RunState | None) -> None:
@@ -108,6 +109,7 @@ class AutotuneView(KindView):
             "Candidates" + (f" · {self._shape_label(entry)}" if entry else "")
         )
         if entry is None:
+            self.candidates.empty = "The configs tried on the selected shape show here."
             self.candidates.set_rows([])
             return
         line = entry.line
