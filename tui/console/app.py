@@ -11,6 +11,7 @@ from rich.text import Text
 from textual import events
 from textual.app import App
 from textual.notifications import SeverityLevel
+from textual.screen import Screen
 from textual.theme import Theme
 from textual.timer import Timer
 from textual.widget import AwaitMount, Widget
@@ -65,6 +66,12 @@ class ConsoleApp(App[None], inherit_bindings=False):
     def get_theme(self, theme_name: str) -> Theme:
         """Textual asks for every line that it draws, and would list all its themes each time."""
         return look.THEME
+
+    @property
+    def _background_screens(self) -> list[Screen[Any]]:
+        """Textual counts the screen under an opaque one, and repaints all when that changes."""
+        covered = self.screen_stack and self.screen.has_class("-full")
+        return [] if covered else super()._background_screens
 
     def offers(self) -> list[Offer]:
         """The actions within reach of the focus, nearest first."""

@@ -92,3 +92,14 @@ async def test_no_run_of_keys_and_clicks_breaks_it(workdir, monkeypatch):
             if chance.random() < 0.1:
                 await driven.pilot.click(offset=(chance.randrange(80), chance.randrange(23)))
         assert driven.app.is_running
+
+
+async def test_a_view_behind_a_full_dialog_is_not_drawn_until_that_closes(workdir):
+    async with console() as driven:
+        await driven.press("?")
+        assert not driven.app.main.is_current
+        driven.view.settings.change({"corpus": "changed.txt"})
+        await driven.press("escape")
+        await driven.shows("changed.txt")
+        await driven.press("t")
+        assert driven.app.main.is_current

@@ -14,6 +14,7 @@ from pathlib import Path
 
 BLOCK = 1 << 15
 LONGEST_LINE = 1 << 12  # bytes shown of one line
+_READ_AT_ONCE = 1 << 16  # a screenful of ordinary lines
 _SEARCH_BYTES = 1 << 17  # small, since a search holds the interpreter's lock for this much
 
 
@@ -59,7 +60,15 @@ class LogIndex:
     def lines(self, first: int, count: int) -> list[bytes]:
         """As a terminal would leave them: of a progress bar, only what follows its last CR."""
         starts = self._starts(first, min(count, len(self) - first) + 1)
-        return [self._line(start, end) for start, end in pairwise(starts)]
+        low, high = min(starts, default=0), max(starts, default=0)
+        whole = self._read(low, high - low) if high - low <= _READ_AT_ONCE else None
+
+        def read(offset: int, count: int) -> bytes:
+            if whole is None:
+                return self._read(offset, count)
+            return whole[offset - low : offset - low + count]
+
+        return [_line(start, end, read) for start, end in pairwise(starts)]
 
     def find(
         self, pattern: re.Pattern[bytes], line: int, backward: bool, abandoned: Callable[[], bool]
@@ -95,14 +104,15 @@ class LogIndex:
             starts.append(block * BLOCK + ends[nth] if nth < len(ends) else self.size)
         return starts
 
-    def _line(self, start: int, end: int) -> bytes:
-        tail_start = max(start, end - LONGEST_LINE)
-        _, overwritten, tail = self._read(tail_start, end - tail_start).rstrip().rpartition(b"\r")
-        return tail if overwritten or tail_start == start else self._read(start, LONGEST_LINE)
-
     def _read(self, offset: int, count: int) -> bytes:
         try:
             with self.path.open("rb", buffering=0) as file:
                 return os.pread(file.fileno(), max(0, count), offset)
         except OSError:  # the run was deleted under us
             return b""
+
+
+def _line(start: int, end: int, read: Callable[[int, int], bytes]) -> bytes:
+    tail_start = max(start, end - LONGEST_LINE)
+    _, overwritten, tail = read(tail_start, end - tail_start).rstrip().rpartition(b"\r")
+    return tail if overwritten or tail_start == start else read(start, LONGEST_LINE)

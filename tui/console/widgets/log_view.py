@@ -51,13 +51,17 @@ class LogView(ScrollingPane):
         return self.index is not None and self.index.path.is_relative_to(folder)
 
     def on_mount(self) -> None:
-        self._poll = self.set_interval(_POLL_SECONDS, self._catch_up)
+        self._poll = self.set_interval(_POLL_SECONDS, self._catch_up_if_seen)
 
     def on_show(self) -> None:
         self._poll.resume()
 
     def on_hide(self) -> None:
         self._poll.pause()
+
+    def _catch_up_if_seen(self) -> None:
+        if self.screen.is_current:  # not from behind a dialog that fills the screen
+            self._catch_up()
 
     def _catch_up(self) -> None:
         if self.index is not None and self.index.grow(_BYTES_A_STEP):
