@@ -58,7 +58,10 @@ class Pane(Widget, can_focus=True):
             self.refresh(*changed)
         if (note := self.note()) != self._captions[1]:
             self._captions = (self._captions[0], note)
-            self.border_subtitle = Content(note)
+            # The public attribute would have the whole pane drawn and sent again.
+            self._border_subtitle = Content(note)
+            left, top = self.content_offset
+            self.refresh(Region(-left, self.outer_size.height - 1 - top, self.outer_size.width, 1))
 
     def render_line(self, y: int) -> Strip:
         return self._drawn[y][1] if y < len(self._drawn) else Strip.blank(self.size.width)
