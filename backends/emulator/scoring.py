@@ -11,14 +11,17 @@ from mpconsole.backends.emulator.gradients import backpropagate, unrounded_for_g
 from mpconsole.backends.emulator.lowering import device_values, rounded_source
 from mpconsole.backends.emulator.matrix import Matrix
 from mpconsole.backends.emulator.model import LoadedModel
-from mpconsole.backends.emulator.windows import Windows
+from mpconsole.backends.emulator.windows import Batch, Windows
 from mpconsole.backends.rounding.store import RoundedWeights
 from mpconsole.backends.serving import progress
 from mpconsole.core.emulation.protocol import Score, Scores
 from mpconsole.core.errors import RunError
 from mpconsole.core.policies.precision import Precision
 
-_BATCH_TOKENS = 512  # a backward pass holds every layer's activations
+_BATCH_TOKENS = 256  # a backward pass holds every layer's activations
+# TOP1 p5 is set by the worst few windows. They are often odd ones, such as another language, that
+# lean on weights which the rest hardly use, and that a small fair sample would miss.
+_UNUSUAL_SHARE = 1 / 4
 
 Change = Callable[[Tensor, int], Tensor]  # from inputs and an expert, the change in outputs
 
@@ -26,14 +29,37 @@ Change = Callable[[Tensor, int], Tensor]  # from inputs and an expert, the chang
 def score_weights(
     model: LoadedModel, calibration: Windows, request: Score, rounded: RoundedWeights | None
 ) -> Scores:
-    windows = calibration[: request.setup.score_windows]
-    batches = windows.batches(_BATCH_TOKENS)
+    count = min(request.setup.score_windows, len(calibration))
+    typical = calibration[: count - int(_UNUSUAL_SHARE * count)]
+    batches = typical.batches(_BATCH_TOKENS)
+    for_scale = len(batches)
+    if count > len(typical):
+        unusual = calibration[len(typical) :].most_unusual(count - len(typical))
+        batches += unusual.batches(_BATCH_TOKENS)
+    harm = _harm(model, batches, request, rounded)
+    if not harm.isfinite().all():
+        raise RunError(f"{model.inventory.model} gave gradients that are not finite")
+    # All windows share out the damage, but only a fair sample can tell how much there is.
+    whole = harm[:for_scale].sum() / (2 * typical.scored.sum())
+    damages = whole * (harm.sum(0) / harm.sum()).nan_to_num()
+    scores = {
+        name: damage / matrix.weight.elements
+        for (name, matrix), damage in zip(model.matrices.items(), damages.tolist(), strict=True)
+    }
+    return Scores(dict(sorted(scores.items(), key=lambda item: -item[1])))
+
+
+def _harm(
+    model: LoadedModel, batches: list[Batch], request: Score, rounded: RoundedWeights | None
+) -> Tensor:
+    """The formula's sum of squares: [batch, matrix]."""
     chance = torch.Generator().manual_seed(request.setup.seed)
-    totals = {matrix: torch.zeros((), device=model.device) for matrix in model.matrices.values()}
+    columns = {matrix: column for column, matrix in enumerate(model.matrices.values())}
+    harm = torch.zeros(len(batches), len(columns), device=model.device)
     progress("scoring", 0, len(batches))
     with unrounded_for_gradients(model):
-        changes = {matrix: _change(matrix, request, rounded) for matrix in totals}
-        by_token = {matrix for matrix in totals if _errs_by_token(matrix, request, rounded)}
+        changes = {matrix: _change(matrix, request, rounded) for matrix in columns}
+        by_token = {matrix for matrix in columns if _errs_by_token(matrix, request, rounded)}
 
         def observe(matrix: Matrix, expert: int, inputs: Tensor, gradient: Tensor) -> None:
             effects = changes[matrix](inputs, expert) * gradient
@@ -43,20 +69,13 @@ def score_weights(
                 effects = effects.unflatten(
                     0, batch.tokens.shape if whole else (1, len(effects))
                 ).mT
-            totals[matrix] += effects.sum(-1, dtype=torch.float32).square().sum()
+            harm[row, columns[matrix]] += effects.sum(-1, dtype=torch.float32).square().sum()
 
-        for done, batch in enumerate(batches, 1):
+        for row, batch in enumerate(batches):
             backpropagate(model, batch, chance, observe)
-            progress("scoring", done, len(batches))
+            progress("scoring", row + 1, len(batches))
         changes.clear()  # before the working copy comes back
-    if not all(total.isfinite() for total in totals.values()):
-        raise RunError(f"{model.inventory.model} gave gradients that are not finite")
-    tokens = int(windows.scored.sum())
-    scores = {
-        matrix.weight.name: total.item() / (2 * tokens * matrix.weight.elements)
-        for matrix, total in totals.items()
-    }
-    return Scores(dict(sorted(scores.items(), key=lambda item: -item[1])))
+    return harm.cpu().double()
 
 
 def _errs_by_token(matrix: Matrix, request: Score, rounded: RoundedWeights | None) -> bool:

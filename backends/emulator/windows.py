@@ -2,7 +2,10 @@
 
 import math
 import random
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -47,6 +50,22 @@ class Windows:
         rows = max(1, tokens // self.tokens.shape[1])
         pairs = zip(self.tokens.split(rows), self.scored.split(rows), strict=True)
         return [Batch(*pair) for pair in pairs]
+
+    def most_unusual(self, count: int) -> "Windows":
+        """Those whose tokens the fewest other windows have, in their present order."""
+        left = {
+            index: set(rows.flatten().tolist())
+            for index, rows in enumerate(self.tokens.split(self.rows_each))
+        }
+        holders = Counter(chain.from_iterable(left.values()))
+        chosen = torch.zeros(len(self), dtype=torch.bool)
+        for _ in range(min(count, len(self))):
+            rarest = min(left, key=lambda index: geometric_mean(holders[t] for t in left[index]))
+            chosen[rarest] = True
+            # Its tokens now count as common, so that the next is unusual in another way.
+            holders.update(dict.fromkeys(left.pop(rarest), len(self)))
+        rows = chosen.repeat_interleave(self.rows_each)
+        return Windows(self.tokens[rows], self.scored[rows], self.rows_each)
 
 
 @dataclass(frozen=True)

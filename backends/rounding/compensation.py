@@ -50,7 +50,7 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
     scoring = Score(setup, request.high, request.low, str(store.folder))
     key = cache.digest(scoring, sorted(name for name in model.matrices if name in store))
     if (scores := cache.load("rounding-scores", key, dict[str, float])) is None:
-        scores = score_weights(model, calibration, scoring, store).scores
+        scores = score_weights(model, calibration[: setup.score_windows], scoring, store).scores
         cache.store("rounding-scores", key, scores)
     return Rounding(str(store.folder), scores)
 

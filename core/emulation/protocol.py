@@ -87,6 +87,9 @@ class Scores(msgspec.Struct, frozen=True):
     The inner sum runs over a window's tokens, for each output. With rounded activations or
     compensated rounding, it runs over a token's outputs instead.
 
+    Some of the windows are picked for being unusual. They count in the weights' proportions, but
+    the total is scaled to what the others give.
+
     So the sum of score x elements over the lowered weights predicts the nats that lowering
     them adds to Measurement.kl.
     """

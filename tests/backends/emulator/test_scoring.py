@@ -1,7 +1,9 @@
 import pytest
+import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.emulator import gradients
+from mpconsole.backends.emulator.scoring import score_weights
 from mpconsole.backends.rounding.store import RoundedWeights
 from mpconsole.core.emulation.protocol import Measure, Score
 
@@ -66,4 +68,22 @@ def test_scores_after_rounding_are_of_the_rounded_values(emulator, tiny, tmp_pat
     plain = emulator.handle(Score(setup, HIGH, LOW)).scores
     rounded = emulator.handle(Score(setup, HIGH, LOW, str(store.folder))).scores
     assert rounded.pop(name) > 10 * plain.pop(name)
-    assert rounded == plain
+    ratios = [rounded[other] / plain[other] for other in plain]
+    assert ratios == pytest.approx(ratios[:1] * len(ratios))
+    assert ratios[0] == pytest.approx(1, abs=0.2)
+
+
+def test_unusual_windows_change_the_proportions_but_not_the_total(emulator, tiny):
+    setup = tiny("llama")
+    model, calibration = emulator.model(setup), emulator.splits(setup).calibration
+    request = Score(replace(setup, score_windows=4), HIGH, LOW)
+    with torch.no_grad():
+        fair = score_weights(model, calibration[:3], request, None).scores
+        mixed = score_weights(model, calibration, request, None).scores
+    assert mixed != pytest.approx(fair, rel=0.01)
+    total = predicted(emulator, setup, fair, fair)
+    assert predicted(emulator, setup, mixed, mixed) == pytest.approx(total)
+
+
+def test_no_change_in_precision_scores_zero(emulator, tiny):
+    assert set(emulator.handle(Score(tiny("llama"), LOW, LOW)).scores.values()) == {0}

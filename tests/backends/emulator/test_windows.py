@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.emulator.networks import load_tokenizer
-from mpconsole.backends.emulator.windows import cut_splits
+from mpconsole.backends.emulator.windows import Windows, cut_splits
 from mpconsole.core.emulation.corpus import read_corpus
 from mpconsole.core.errors import InputError
 
@@ -37,6 +37,16 @@ def test_the_seed_alone_decides_the_windows(tiny):
     assert torch.equal(first.tokens, cut(tiny("llama"), calibration_windows=9).search.tokens)
     assert not torch.equal(first.tokens, cut(tiny("llama"), seed=1).search.tokens)
     assert first.scored.tolist() == [[False] * 16 + [True] * 16] * 8
+
+
+@pytest.mark.parametrize("rows_each", [1, 2])
+def test_the_most_unusual_windows_are_unusual_in_different_ways(rows_each):
+    prose, twins, other = [[1, 2, 3]] * 4, [[7, 8, 20], [7, 8, 21]], [[1, 30, 31]] * 2
+    tokens = torch.tensor([*other, *prose, *twins]).repeat_interleave(rows_each, 0)
+    windows = Windows(tokens, torch.ones_like(tokens, dtype=torch.bool), rows_each)
+    assert windows.most_unusual(1).tokens.tolist() == [twins[0]] * rows_each
+    assert windows.most_unusual(2).tokens[::rows_each].tolist() == [other[0], twins[0]]
+    assert torch.equal(windows.most_unusual(99).tokens, tokens)
 
 
 def test_masked_windows_hide_each_scored_position_once(tiny):
