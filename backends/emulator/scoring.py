@@ -40,8 +40,8 @@ def score_weights(
     if not harm.isfinite().all():
         raise RunError(f"{model.inventory.model} gave gradients that are not finite")
     # All windows share out the damage, but only a fair sample can tell how much there is.
-    whole = harm[:for_scale].sum() / (2 * typical.scored.sum())
-    damages = whole * (harm.sum(0) / harm.sum()).nan_to_num()
+    typical_part = (harm[:for_scale].sum() / harm.sum()).nan_to_num()
+    damages = harm.sum(0) * typical_part / (2 * typical.scored.sum())
     scores = {
         name: damage / matrix.weight.elements
         for (name, matrix), damage in zip(model.matrices.items(), damages.tolist(), strict=True)

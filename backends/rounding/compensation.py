@@ -50,7 +50,8 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
     scoring = Score(setup, request.high, request.low, str(store.folder))
     key = cache.digest(scoring, sorted(name for name in model.matrices if name in store))
     if (scores := cache.load("rounding-scores", key, dict[str, float])) is None:
-        scores = score_weights(model, calibration[: setup.score_windows], scoring, store).scores
+        spared = calibration[: setup.score_windows]  # so that no fitted one is picked as unusual
+        scores = score_weights(model, spared, scoring, store).scores
         cache.store("rounding-scores", key, scores)
     return Rounding(str(store.folder), scores)
 

@@ -62,15 +62,14 @@ def test_bfloat16_and_float32_gradients_agree(emulator, tiny, monkeypatch):
 
 
 def test_scores_after_rounding_are_of_the_rounded_values(emulator, tiny, tmp_path):
-    setup, name = tiny("llama"), "model.layers.1.mlp.up_proj.weight"
+    # Too few windows for an unusual one, which would tie each weight's scale to the others'.
+    setup, name = replace(tiny("llama"), score_windows=3), "model.layers.1.mlp.up_proj.weight"
     store = RoundedWeights(tmp_path / "bfloat4_b-key")
     store.save(name, 0 * emulator.model(setup).network.get_parameter(name))
     plain = emulator.handle(Score(setup, HIGH, LOW)).scores
     rounded = emulator.handle(Score(setup, HIGH, LOW, str(store.folder))).scores
     assert rounded.pop(name) > 10 * plain.pop(name)
-    ratios = [rounded[other] / plain[other] for other in plain]
-    assert ratios == pytest.approx(ratios[:1] * len(ratios))
-    assert ratios[0] == pytest.approx(1, abs=0.2)
+    assert rounded == plain
 
 
 def test_unusual_windows_change_the_proportions_but_not_the_total(emulator, tiny):
