@@ -7,7 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from mpconsole.core.models.catalog import default_model
+from mpconsole.core.measure.models import default_model
 from mpconsole.core.runs import control
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.spec import SearchSpec

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.spec_file import read_spec
+from mpconsole.core.runs.kind import kind_named, read_spec
 from support.commands import document
 
 ROOT = Path(__file__).parent.parent

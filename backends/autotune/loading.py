@@ -14,8 +14,8 @@ import msgspec
 from triton.runtime import Autotuner
 
 from mpconsole.backends.autotune.kernel import Case, Kernel
-from mpconsole.core.autotune.points import Point
 from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.points import Point
 
 
 @dataclass(frozen=True)

@@ -9,25 +9,25 @@ from functools import partial
 
 import torch
 
-from mpconsole.backends.autotune.compiling import Compiler
 from mpconsole.backends.autotune.device import Gpu, Interpreter
 from mpconsole.backends.autotune.kernel import Case
 from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel, one_line
-from mpconsole.core.autotune.points import Point, label
-from mpconsole.core.autotune.protocol import Describe, Description, Measure, Measurement
+from mpconsole.backends.autotune.precompile import Precompiler
+from mpconsole.core.autotune.protocol import Describe, Description, KernelTiming, TimeKernel
+from mpconsole.core.points import Point, label
 
 
-class Worker:
+class KernelTimer:
     def __init__(self, device: Gpu | Interpreter) -> None:
         self._device = device
-        self._compiler = Compiler()
+        self._compiler = Precompiler()
         self._last: tuple[tuple[str, Point], Case] | None = None
 
     def describe(self, request: Describe) -> Description:
         kernel = load_kernel(request.kernel)
         return Description(kernel.name, kernel.candidates(), self._device.origin)
 
-    def measure(self, request: Measure) -> Measurement:
+    def measure(self, request: TimeKernel) -> KernelTiming:
         kernel = load_kernel(request.kernel)
         print(f"{kernel.name}, {self._device.origin.label}")
         print(f"shape:  {label(request.shape)}\nconfig: {label(request.config)}")
@@ -43,7 +43,7 @@ class Worker:
         except Exception as error:
             return self._failed(self._survive(error))
 
-    def _case(self, kernel: LoadedKernel, request: Measure) -> Case:
+    def _case(self, kernel: LoadedKernel, request: TimeKernel) -> Case:
         wanted = request.kernel, request.shape
         if self._last is None or self._last[0] != wanted:
             self._last = None  # frees the old tensors first
@@ -54,7 +54,7 @@ class Worker:
             self._last = wanted, case
         return self._last[1]
 
-    def _objection(self, request: Measure, case: Case) -> str:
+    def _objection(self, request: TimeKernel, case: Case) -> str:
         architecture = self._device.architecture or request.architecture
         if architecture is None:
             return ""
@@ -65,7 +65,7 @@ class Worker:
         # On a GPU the launch itself has the last word on an exception.
         return compiled.crash or ("" if self._device.architecture else compiled.error)
 
-    def _run(self, kernel: LoadedKernel, case: Case, request: Measure) -> Measurement:
+    def _run(self, kernel: LoadedKernel, case: Case, request: TimeKernel) -> KernelTiming:
         launch = partial(_launch, kernel, case, request.config)
         _poison(case.output)
         launch()
@@ -77,7 +77,7 @@ class Worker:
         print(f"matches PyTorch; {ms:.4g} ms")
         calls = case.baselines if request.baselines else {}
         baselines = {name: self._device.time_ms(call) for name, call in calls.items()}
-        return Measurement(self._device.origin, ms, baselines)
+        return KernelTiming(self._device.origin, ms, baselines)
 
     def _survive(self, error: Exception) -> str:
         """The cause in a line, unless the device is now unusable: then the worker must end."""
@@ -85,9 +85,9 @@ class Worker:
         self._device.wait()
         return one_line(error)
 
-    def _failed(self, cause: str, *, whole_shape: bool = False) -> Measurement:
+    def _failed(self, cause: str, *, whole_shape: bool = False) -> KernelTiming:
         print(cause)
-        return Measurement(self._device.origin, failure=cause, whole_shape=whole_shape)
+        return KernelTiming(self._device.origin, failure=cause, whole_shape=whole_shape)
 
 
 def _launch(kernel: LoadedKernel, case: Case, config: Point) -> None:

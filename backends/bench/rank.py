@@ -3,30 +3,30 @@
 import gc
 import platform
 import re
-from contextlib import nullcontext, suppress
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
 import msgspec
+import psutil
 import torch
 
-from mpconsole.backends.bench import world
 from mpconsole.backends.bench.families import build
-from mpconsole.backends.bench.memory_guard import host_memory_limit, is_out_of_memory
-from mpconsole.backends.bench.orders import Order, Survey
-from mpconsole.backends.bench.peaks import measured_peaks
-from mpconsole.backends.bench.timing import time_workload, write_trace
+from mpconsole.backends.bench.families.collectives import join_group
+from mpconsole.backends.bench.timing import measured_peaks, time_workload, write_trace
 from mpconsole.backends.bench.workload import Place
 from mpconsole.backends.serving import serve
-from mpconsole.core.bench.protocol import Peaks, Skipped, Timed
-from mpconsole.core.bench.work import Work
+from mpconsole.core.bench.problems import Work
+from mpconsole.core.bench.protocol import CountGpus, Peaks, RankRequest, Skipped, Timed
 
 _ALL_THREADS = torch.get_num_threads()
 
 
 def handle(message: object) -> object:
-    order: Order | Survey = msgspec.convert(message, Order | Survey)
-    return msgspec.to_builtins(_survey() if isinstance(order, Survey) else _carry_out(order))
+    order: RankRequest | CountGpus = msgspec.convert(message, RankRequest | CountGpus)
+    return msgspec.to_builtins(_survey() if isinstance(order, CountGpus) else _carry_out(order))
 
 
 def _survey() -> tuple[int, int]:
@@ -35,7 +35,7 @@ def _survey() -> tuple[int, int]:
     return torch.cuda.device_count(), torch.cuda.mem_get_info(0)[0]
 
 
-def _carry_out(order: Order) -> Timed | Skipped:
+def _carry_out(order: RankRequest) -> Timed | Skipped:
     work = order.problem.work()
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", order.rank) if on_gpu else torch.device("cpu")
@@ -45,7 +45,7 @@ def _carry_out(order: Order) -> Timed | Skipped:
     else:
         torch.set_num_threads(max(1, _ALL_THREADS // order.neighbours))
     if work.ranks > 1:
-        world.join(order.meeting_file, place)
+        join_group(order.meeting_file, place)
     try:
         # CUDA's own mappings would count against the limit.
         with nullcontext() if on_gpu else host_memory_limit(order.allowance):
@@ -61,7 +61,7 @@ def _carry_out(order: Order) -> Timed | Skipped:
         _free_memory()
 
 
-def measure(order: Order, place: Place) -> Timed:
+def measure(order: RankRequest, place: Place) -> Timed:
     torch.manual_seed(0)
     workload = build(order.problem, place)
     error = workload.check()
@@ -105,6 +105,25 @@ def _device_name(device: torch.device) -> str:
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return f"cpu ({found[1].strip()})"
     return f"cpu ({platform.machine()})"
+
+
+@contextmanager
+def host_memory_limit(allowance: int) -> Iterator[None]:
+    """Within the block this process may grow by `allowance` bytes. Only Linux enforces it."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if used := getattr(psutil.Process().memory_info(), "data", 0):
+        limits = [used + allowance, *(n for n in before if n != resource.RLIM_INFINITY)]
+        resource.setrlimit(resource.RLIMIT_DATA, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "bad_alloc")
+    known = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+    return known or any(sign in str(error) for sign in signs)
 
 
 if __name__ == "__main__":

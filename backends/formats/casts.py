@@ -8,7 +8,7 @@ from torch import Tensor
 from mpconsole.backends.formats import scaled
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.core.errors import InputError
-from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.precision.formats import number_format
 
 _CASTS: dict[str, Callable[[Tensor], Tensor]] = {
     "float32": Tensor.float,

@@ -6,12 +6,12 @@ import msgspec
 
 from mpconsole.core.autotune.grid import Axes, distinct, grids_of, points_of, read_grids
 from mpconsole.core.autotune.plan import Task
-from mpconsole.core.autotune.points import Point
 from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert, read_yaml
-from mpconsole.core.files.numbers import percentage, whole_number
-from mpconsole.core.home import CONFIGS
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.points import Point
+from mpconsole.core.quantities import percentage, whole_number
 
 MODULE = "mpconsole.backends.autotune.gather"
 TILE_FIELDS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -20,7 +20,7 @@ _SOURCE = CONFIGS / "kernels" / "gather.yaml"
 _AXES = ("batch", "hidden", "percent", "index_size")
 
 
-class _Scale(msgspec.Struct, frozen=True):
+class _Sizes(msgspec.Struct, frozen=True):
     grid: Any
     candidates: Any
     max_in_features: int | None = None
@@ -30,8 +30,8 @@ class _Defaults(msgspec.Struct, frozen=True):
     kernels: dict[str, str]
     hidden_ratio: int
     table: str
-    gpu: _Scale
-    interpreter: _Scale
+    gpu: _Sizes
+    interpreter: _Sizes
 
 
 class Gather:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from mpconsole.core.autotune.points import Point, Scalar, key_of, scalar_of
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
-from mpconsole.core.files.numbers import whole_number
+from mpconsole.core.points import Point, Scalar, key_of, scalar_of
+from mpconsole.core.quantities import whole_number
 
 MAX_POINTS = 100_000
 

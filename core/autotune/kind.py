@@ -6,23 +6,26 @@ from typing import Any
 
 import msgspec
 
-from mpconsole.core.autotune import report
+from mpconsole.core.autotune.command import CommandTuner
+from mpconsole.core.autotune.driver import TableWriter, Tuner, chosen_tasks, settle_plan, table_of
 from mpconsole.core.autotune.gather import Gather
-from mpconsole.core.autotune.plan import PLAN, Plan, Result, Step
-from mpconsole.core.autotune.planning import chosen_tasks, settle_plan, table_of
-from mpconsole.core.autotune.sheet import sheet_of
-from mpconsole.core.autotune.sources.command import Command
-from mpconsole.core.autotune.sources.replay import Replay
-from mpconsole.core.autotune.sources.source import Source
-from mpconsole.core.autotune.sources.warm import Warm
+from mpconsole.core.autotune.kernels import KernelTuner
+from mpconsole.core.autotune.plan import PLAN, Result, Step, TuningPlan
+from mpconsole.core.autotune.replay import ReplayTuner
+from mpconsole.core.autotune.results import (
+    document,
+    milliseconds,
+    summary,
+    tuning_results,
+    winner_text,
+)
 from mpconsole.core.autotune.spec import SOURCE_FIELDS, TuneSpec
-from mpconsole.core.autotune.tables.table import LAYOUTS, Table, fitting_formats
-from mpconsole.core.autotune.tally import Tally
+from mpconsole.core.autotune.table import TABLE_FORMATS, TunedTable, fitting_formats
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.runs.context import Run
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
-from mpconsole.core.runs.records import Ended, Trial
+from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.state import RunState
 
 _FILE_NAMES = {
@@ -33,11 +36,11 @@ _FILE_NAMES = {
 }
 
 
-class Tune(Kind[TuneSpec]):
+class TuneKind(Kind[TuneSpec]):
     spec_type = TuneSpec
 
     def check(self, spec: TuneSpec) -> TuneSpec:
-        draft = _source(spec).draft()
+        draft = _tuner(spec).draft()
         if spec.table and (table := table_of(spec, draft)):
             table.check()
         if spec.command or spec.replay:  # a warm run's shapes depend on its device
@@ -45,13 +48,13 @@ class Tune(Kind[TuneSpec]):
         return spec
 
     async def drive(self, spec: TuneSpec, run: Run) -> Ended:
-        source, plan = _source(spec), run.state.fact(PLAN, Plan)
+        source, plan = _tuner(spec), run.state.fact(PLAN, TuningPlan)
         table = table_of(spec, plan or source.draft())
         for path in sorted(table.files()) if table else ():
             await run.lock_file(path)
         if plan is None:
             settle_plan(spec, run, await source.plan(run))
-        tally = Tally(spec, run)
+        tally = TableWriter(spec, run)
         with tally.saving():
             await source.tune(run, tally)
         return tally.ending()
@@ -65,38 +68,38 @@ class Tune(Kind[TuneSpec]):
         return spec.command or Path(spec.kernel or "").name
 
     def document(self, state: RunState) -> dict[str, Any]:
-        return report.document(sheet_of(state))
+        return document(tuning_results(state))
 
     def summary(self, state: RunState) -> list[str]:
-        return report.summary(sheet_of(state))
+        return summary(tuning_results(state))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
-        sheet, step = sheet_of(state), msgspec.convert(trial.point, Step)
+        sheet, step = tuning_results(state), msgspec.convert(trial.point, Step)
         if step.config is None:
-            winners = (report.winner_text(line.row) for line in sheet.by_task[step.task])
+            winners = (winner_text(line.row) for line in sheet.by_task[step.task])
             return f"{trial.label}: {'; '.join(winners)}"
-        ms = report.milliseconds(msgspec.convert(trial.result, Result).ms)
+        ms = milliseconds(msgspec.convert(trial.result, Result).ms)
         return f"{trial.label}: {ms} ms, {sheet.plan.origin.timing}"
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        sheet, spec = sheet_of(state), state.spec(TuneSpec)
+        sheet, spec = tuning_results(state), state.spec(TuneSpec)
         if not any(row.has_winner for row in sheet.rows):
             return {}
         fitting = fitting_formats([task.shape for task in sheet.plan.tasks])
         names = _FILE_NAMES | {"polar": Gather(spec).default_table}
-        return {name: spec.path(names[name]) for name in [*fitting, *LAYOUTS]}
+        return {name: spec.path(names[name]) for name in [*fitting, *TABLE_FORMATS]}
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
-        sheet, spec = sheet_of(state), state.spec(TuneSpec)
+        sheet, spec = tuning_results(state), state.spec(TuneSpec)
         origin = sheet.plan.origin
         if origin.timing == "interpreted" and not (force or spec.force):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
-        table = Table(format, to, sheet.plan.tasks, origin, force=force)
+        table = TunedTable(format, to, sheet.plan.tasks, origin, force=force)
         winners = [row for row in sheet.rows if row.has_winner]
         return table.extended(winners, state.id, retuned=bool(spec.only))
 
 
-def _source(spec: TuneSpec) -> Source:
+def _tuner(spec: TuneSpec) -> Tuner:
     given = [field for field in SOURCE_FIELDS if getattr(spec, field) is not None]
     if len(given) != 1:
         raise InputError(f"give one of {', '.join(map(_flag, SOURCE_FIELDS))}")
@@ -107,11 +110,11 @@ def _source(spec: TuneSpec) -> Source:
         raise InputError("a command's own autotuner tries every config: for guided, use --kernel")
     if spec.budget and spec.strategy == "exhaustive":
         raise InputError("--budget is for the guided strategy")
-    return {"command": Command, "replay": Replay}.get(given[0], Warm)(spec)
+    return {"command": CommandTuner, "replay": ReplayTuner}.get(given[0], KernelTuner)(spec)
 
 
 def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-KIND = Tune()
+KIND = TuneKind()

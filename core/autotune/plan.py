@@ -4,14 +4,14 @@ from typing import Literal
 
 import msgspec
 
-from mpconsole.core.autotune.points import Point, label
-from mpconsole.core.streams.triton import NoWinner, Winner
+from mpconsole.core.points import Point, label
+from mpconsole.core.streams.autotuning import NoWinner, Winner
 
 PLAN = "plan"
 HINDSIGHT = "hindsight"
 
 Timing = Literal["measured", "interpreted", "replayed"]
-Status = Literal["waiting", "tuning", "done", "kept", "failed"]
+RowStatus = Literal["waiting", "tuning", "done", "kept", "failed"]
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -34,13 +34,13 @@ class Origin(msgspec.Struct, frozen=True):
         return len(devices) > 1 or self.timing != other.timing
 
 
-class Row(msgspec.Struct, kw_only=True):
+class TableRow(msgspec.Struct, kw_only=True):
     """A line of the table: one kernel on one shape."""
 
     kernel: str
     shape: Point
     key: str = ""  # Triton's own, which tells apart the tunings that one command makes
-    status: Status = "waiting"
+    status: RowStatus = "waiting"
     config: Point | None = None
     ms: float | None = None
     speedups: dict[str, float] = {}  # over each baseline, by name
@@ -54,14 +54,14 @@ class Row(msgspec.Struct, kw_only=True):
 class Task(msgspec.Struct, frozen=True, omit_defaults=True):
     kernel: str  # empty for a command, whose kernels are known once it has run
     shape: Point
-    kept: tuple[Row, ...] = ()  # from the table or the earlier run; then it is not tuned
+    kept: tuple[TableRow, ...] = ()  # from the table or the earlier run; then it is not tuned
 
     @property
     def label(self) -> str:
         return label(self.shape) or "the command"
 
 
-class Plan(msgspec.Struct, frozen=True):
+class TuningPlan(msgspec.Struct, frozen=True):
     """Trials name tasks and configs by their positions here."""
 
     origin: Origin

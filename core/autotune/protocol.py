@@ -3,7 +3,7 @@
 import msgspec
 
 from mpconsole.core.autotune.plan import Origin
-from mpconsole.core.autotune.points import Point
+from mpconsole.core.points import Point
 
 WORKER = "mpconsole.backends.autotune"
 
@@ -27,7 +27,7 @@ class Description(msgspec.Struct, frozen=True):
     origin: Origin
 
 
-class Measure(msgspec.Struct, frozen=True, tag=True):
+class TimeKernel(msgspec.Struct, frozen=True, tag=True):
     kernel: str
     shape: Point
     config: Point
@@ -37,7 +37,7 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     architecture: Architecture | None = None  # with no GPU, the one to drop configs for
 
 
-class Measurement(msgspec.Struct, frozen=True):
+class KernelTiming(msgspec.Struct, frozen=True):
     origin: Origin
     ms: float | None = None
     baselines: dict[str, float] = {}

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 
 from mpconsole.core.files.documents import parse_yaml
-from mpconsole.core.files.numbers import fraction, whole_number
+from mpconsole.core.quantities import fraction, whole_number
 from mpconsole.core.runs.spec import RunSpec, Seconds
 
 # Each field that picks where timings come from, with the optional fields that go with it.

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mpconsole.core.bench.parameters import REPEATS
+from mpconsole.core.bench.definitions import REPEATS
 from mpconsole.core.bench.results import CaseResult, case_results, figure, has_failed
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.state import RunState
@@ -15,7 +15,7 @@ Verdict = Literal["slower", "faster", "same", "broke", "fixed", "unmatched"]
 
 
 @dataclass(frozen=True)
-class Change:
+class CaseChange:
     HEADER = ("verdict", "change", "before ms", "after ms", "case")
 
     before: CaseResult | None
@@ -48,7 +48,7 @@ class Change:
 
 def compare(
     before: RunState, after: RunState, tolerance: float = DEFAULT_TOLERANCE
-) -> list[Change]:
+) -> list[CaseChange]:
     """Regressions first, the worst at the top."""
     old, new = _keyed(before), _keyed(after)
     if not old.keys() & new.keys():
@@ -61,7 +61,7 @@ def compare(
     return sorted(changes, key=lambda c: (order.index(c.verdict), -abs(c.percent or 0)))
 
 
-def verdict_counts(changes: list[Change]) -> str:
+def verdict_counts(changes: list[CaseChange]) -> str:
     counts = Counter(change.verdict for change in changes)
     return ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
 
@@ -84,19 +84,19 @@ def _keyed(state: RunState) -> dict[tuple[str, int], CaseResult]:
 
 def _change(
     before: CaseResult | None, after: CaseResult | None, label: str, tolerance: float
-) -> Change:
+) -> CaseChange:
     if before is None or after is None:
-        return Change(before, after, label, "unmatched")
+        return CaseChange(before, after, label, "unmatched")
     if before.trial.measured and has_failed(after.trial):
-        return Change(before, after, label, "broke")
+        return CaseChange(before, after, label, "broke")
     if has_failed(before.trial) and after.trial.measured:
-        return Change(before, after, label, "fixed")
+        return CaseChange(before, after, label, "fixed")
     old, new = _cost(before), _cost(after)
     if not (old and new):
-        return Change(before, after, label, "unmatched")
+        return CaseChange(before, after, label, "unmatched")
     percent = (new / old - 1) * 100
     moved: Verdict = "slower" if percent > 0 else "faster"
-    return Change(before, after, label, moved if abs(percent) > tolerance else "same", percent)
+    return CaseChange(before, after, label, moved if abs(percent) > tolerance else "same", percent)
 
 
 def _cost(result: CaseResult) -> float | None:

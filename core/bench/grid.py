@@ -1,18 +1,122 @@
-"""One item of a sweep: the Cartesian product of its keys, with `SAME_AS_` links."""
+"""One item of a sweep as a grid: its lists, ranges and `SAME_AS_` links."""
 
 import graphlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from mpconsole.core.bench.axes import Axis, axis, constant
 from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.quantities import number
+
+_RANGE_KEYS = ("start", "end", "multiplier", "increase_by")
+_LARGEST = 2**63
 
 Parameters = dict[str, Any]
 
 _LINK = "SAME_AS_"
+
+
+@dataclass(frozen=True)
+class Listed:
+    values: tuple[Any, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    def at(self, index: int) -> Any:
+        return self.values[index]
+
+    def telling_values(self) -> tuple[Any, ...]:
+        """Values that, if valid, show that all are."""
+        return self.values
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Fraction
+    step: Fraction
+    multiplies: bool
+    count: int
+
+    def at(self, index: int) -> int | float:
+        if not self.multiplies:
+            value = self.start + index * self.step
+        elif index < 64:
+            value = self.start * self.step**index
+        else:  # an exact power would grow without bound
+            return float(self.start) * float(self.step) ** index
+        return int(value) if value.denominator == 1 else float(value)
+
+    def telling_values(self) -> tuple[Any, ...]:
+        return self.at(0), self.at(min(1, self.count - 1)), self.at(self.count - 1)
+
+
+Axis = Listed | Range
+
+
+def axis(value: object, name: str) -> Axis:
+    """A list is an axis, a mapping is a range, and anything else is a constant."""
+    if isinstance(value, Mapping):
+        return _range(value, name)
+    if not isinstance(value, list):
+        return constant(value)
+    if not value:
+        raise InputError(f"{name} is an empty list, which gives no cases")
+    return Listed(tuple(map(_plain, value)))
+
+
+def constant(value: object) -> Listed:
+    return Listed((_plain(value),))
+
+
+def _plain(value: object) -> object:
+    """YAML makes a float of 1e6, where people mean a count. Small floats such as 1.0 stay."""
+    if isinstance(value, float) and value.is_integer() and 1000 <= abs(value) < _LARGEST:
+        return int(value)
+    return value
+
+
+def _range(fields: Mapping[str, object], name: str) -> Range:
+    for key in fields:
+        if key not in _RANGE_KEYS:
+            raise InputError(f"{name}: {unknown('range key', str(key), _RANGE_KEYS)}")
+    given = {key: _exact(v, f"{name}.{key}") for key, v in fields.items() if v is not None}
+    if "start" not in given or "end" not in given:
+        raise InputError(f"{name}: a range needs both start and end")
+    start, end = given["start"], given["end"]
+    if start > end:
+        raise InputError(f"{name}: start is above end, which gives no cases; swap them")
+    if multiplier := given.get("multiplier"):
+        if multiplier <= 1:
+            raise InputError(f"{name} never ends: multiplier must be above 1")
+        if start <= 0:
+            raise InputError(f"{name} never ends: with a multiplier, start must be above 0")
+        return Range(start, multiplier, True, _multiplications(end / start, multiplier) + 1)
+    if (step := given.get("increase_by", 0)) <= 0:
+        raise InputError(f"{name} never ends: give multiplier above 1 or increase_by above 0")
+    return Range(start, Fraction(step), False, (end - start) // step + 1)
+
+
+def _exact(value: object, name: str) -> Fraction:
+    """The decimal that was typed, so that 0.1 three times reaches an end of 0.3."""
+    whole = isinstance(value, int) and not isinstance(value, bool)
+    exact = Fraction(str(value if whole else number(value, name)))
+    if abs(exact) >= _LARGEST or 0 < abs(exact) < 1 / _LARGEST:
+        raise InputError(f"{name} is out of range: keep it between 2^-63 and 2^63")
+    return exact
+
+
+def _multiplications(ratio: Fraction, multiplier: Fraction) -> int:
+    """The largest n with multiplier**n <= ratio."""
+    estimate = math.log(ratio) / math.log1p(multiplier - 1)
+    if estimate > 1000:
+        return int(estimate)
+    nearest = round(estimate)
+    return nearest if multiplier**nearest <= ratio else nearest - 1
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.bench.catalog import Builtin
 from mpconsole.core.bench.definitions import definitions, dtype_names
-from mpconsole.core.bench.destinations import Destinations
-from mpconsole.core.bench.metrics import Measurement, builtin_measurement, reported_measurement
+from mpconsole.core.bench.metrics import CaseMetrics, builtin_metrics, reported_metrics
+from mpconsole.core.bench.outputs import Destinations
 from mpconsole.core.bench.protocol import (
     BUILTIN_WORKER,
     BuiltinRequest,
@@ -22,13 +21,12 @@ from mpconsole.core.bench.protocol import (
     Timed,
 )
 from mpconsole.core.bench.results import SKIPPED, parameters_text
-from mpconsole.core.bench.sources import sweep_path
-from mpconsole.core.bench.spec import BenchSpec
-from mpconsole.core.bench.sweep import Case
-from mpconsole.core.devices.job import SCRATCH, Job, module_command
-from mpconsole.core.home import CONFIGS
+from mpconsole.core.bench.spec import BenchSpec, sweep_path
+from mpconsole.core.bench.sweep import Builtin, SweepCase
+from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
+from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.runs.attempt import Report
-from mpconsole.core.runs.context import Failure
+from mpconsole.core.runs.run import Failure
 
 _FUNCTION_WORKER = CONFIGS.parent / "backends" / "bench" / "user_function.py"
 
@@ -36,7 +34,7 @@ _FUNCTION_WORKER = CONFIGS.parent / "backends" / "bench" / "user_function.py"
 @dataclass(frozen=True)
 class CaseJob:
     spec: BenchSpec
-    case: Case
+    case: SweepCase
     to: Destinations
     slots: int  # the most that one host can give
 
@@ -49,7 +47,7 @@ class CaseJob:
         builtin = self.case.entry.builtin
         return self._builtin_job(builtin) if builtin else self._function_job()
 
-    def judge(self, report: Report) -> Measurement | Failure | None:
+    def judge(self, report: Report) -> CaseMetrics | Failure | None:
         if not report.ok:
             return None
         self._collect(report.scratch)
@@ -61,11 +59,11 @@ class CaseJob:
             case Raised():
                 return Failure(reply.reason, "crashed")
             case Reported():
-                return reported_measurement(parameters, self._with_final_paths(reply))
+                return reported_metrics(parameters, self._with_final_paths(reply))
             case Timed() if builtin:
                 work = builtin.problem(parameters, reply.ranks).work()
                 shown = builtin.with_defaults(parameters)
-                return builtin_measurement(shown, builtin.columns, work, reply)
+                return builtin_metrics(shown, builtin.columns, work, reply)
         return None
 
     def _builtin_job(self, builtin: Builtin) -> Job:

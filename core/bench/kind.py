@@ -1,44 +1,58 @@
-"""Benchmark sweeps as a kind of run."""
+"""`bench` as a kind of run: every case is a trial, and each result is written out as it comes."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpconsole.core.bench import driver, xlml
-from mpconsole.core.bench.destinations import check_destinations, destinations
+from mpconsole.core.bench.jobs import CaseJob
+from mpconsole.core.bench.outputs import (
+    EntryOutput,
+    check_destinations,
+    destinations,
+    report_line,
+    tsv_text,
+)
+from mpconsole.core.bench.problems import Unfit
 from mpconsole.core.bench.results import (
+    SKIPPED,
+    CaseResult,
+    Outline,
+    case_counts,
     case_results,
+    has_failed,
     headline_of,
     headline_text,
     outline_of,
     results_by_entry,
     sweep_in,
-    tally,
 )
-from mpconsole.core.bench.selection import Selection
-from mpconsole.core.bench.sources import read_source, sweep_of
-from mpconsole.core.bench.spec import BenchSpec
-from mpconsole.core.bench.tables import tsv_text
+from mpconsole.core.bench.spec import BenchSpec, SweepFile, read_sweep_file
+from mpconsole.core.bench.sweep import Entry, sweep_of
+from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.runs.context import Run
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.quantities import Ranges
+from mpconsole.core.runs import control
+from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
-from mpconsole.core.runs.records import Ended, Trial
+from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.strategy import InOrder, explore
 
 
-class Bench(Kind[BenchSpec]):
+class BenchKind(Kind[BenchSpec]):
     spec_type = BenchSpec
 
     def check(self, spec: BenchSpec) -> BenchSpec:
-        sweep = sweep_of(read_source(spec))
-        Selection.parse(spec.cases, sweep.count)
+        sweep = sweep_of(read_sweep_file(spec))
+        Ranges.parse(spec.cases, sweep.count)
         if not (known := [entry for entry in sweep.entries if not entry.error]):
             raise InputError(f"{spec.config}: {sweep.entries[0].error}")
         check_destinations(spec, known)
         return spec
 
     async def drive(self, spec: BenchSpec, run: Run) -> Ended:
-        return await driver.drive(spec, run)
+        return await _drive(spec, run)
 
     def title(self, spec: BenchSpec) -> str:
         return Path(spec.config).name + (" (chosen cases)" if spec.cases else "")
@@ -46,7 +60,7 @@ class Bench(Kind[BenchSpec]):
     def document(self, state: RunState) -> dict[str, Any]:
         if not (sweep := sweep_in(state)):
             return {"benchmarks": []}
-        selection = Selection.parse(state.values["cases"], sweep.count)
+        selection = Ranges.parse(state.values["cases"], sweep.count)
         results = results_by_entry(state)
         tables = dict(enumerate(entry.table for entry in outline_of(state)))
         rows = [
@@ -67,7 +81,7 @@ class Bench(Kind[BenchSpec]):
     def summary(self, state: RunState) -> list[str]:
         tables = [f"table: {entry.table}" for entry in outline_of(state) if entry.table]
         hint = f"`mpconsole export {state.id}` writes the tables"
-        return [tally(state), *(tables or [hint] * bool(state.trials))]
+        return [case_counts(state), *(tables or [hint] * bool(state.trials))]
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return f"{trial.label}: {headline_text(headline_of(trial))}"
@@ -85,10 +99,96 @@ class Bench(Kind[BenchSpec]):
         }
         if format == "xlml":
             measured = [(r, stem) for stem, rs in entries.items() for r in rs if r.trial.measured]
-            return [ExportFile(to, "".join(xlml.report_line(*pair) for pair in measured))]
+            return [ExportFile(to, "".join(report_line(*pair) for pair in measured))]
         if to.suffix.lower() == ".tsv":
             return [ExportFile(to, tsv_text(case_results(state)))]
         return [ExportFile(to / f"{stem}.tsv", tsv_text(rs)) for stem, rs in entries.items()]
 
 
-KIND = Bench()
+KIND = BenchKind()
+
+
+async def _drive(spec: BenchSpec, run: Run) -> Ended:
+    if (source := run.state.fact("source", SweepFile)) is None:
+        run.note("source", source := read_sweep_file(spec))
+    sweep = sweep_of(source)
+    selection = Ranges.parse(spec.cases, sweep.count)
+    wanted = [selection.within(entry.first, entry.count) for entry in sweep.entries]
+    unknown = [e.error for e, cases in zip(sweep.entries, wanted, strict=True) if cases and e.error]
+    for warning in (*sweep.warnings, *unknown):
+        run.warn(warning)
+    chosen = [Ranges(()) if e.error else wanted[e.position] for e in sweep.entries]
+    outputs = _outputs(spec, run, sweep.entries)
+    run.note(
+        "outline", [_outline(e, chosen[e.position], outputs[e.position]) for e in sweep.entries]
+    )
+    total = sum(map(len, chosen))
+
+    async def measure(number: int) -> Trial:
+        case = sweep.case(number)
+        output = outputs[case.entry.position]
+        trial = await _trial(run, CaseJob(spec, case, output.to, run.widest))
+        output.add(CaseResult(case, trial))
+        if case.entry.builtin and _missed_its_card(trial):
+            run.warn(f"PyTorch cannot use {trial.device}, so the built-ins measure the CPU instead")
+        run.progress("cases", len(run.state.trials), total)
+        return trial
+
+    run.progress("cases", len(run.state.trials), total)
+    await explore(run, InOrder(number for cases in chosen for number in cases), int, measure)
+    for output in outputs:
+        output.finish()
+    return _ending(run.state.trials, unknown)
+
+
+def _outputs(spec: BenchSpec, run: Run, entries: Iterable[Entry]) -> list[EntryOutput]:
+    earlier = results_by_entry(run.state)
+    return [EntryOutput(destinations(spec, e, run.state), earlier[e.position]) for e in entries]
+
+
+def _outline(entry: Entry, chosen: Ranges, output: EntryOutput) -> Outline:
+    table = output.to.table
+    return Outline(entry.name, entry.count, len(chosen), str(table) if table and chosen else None)
+
+
+async def _trial(run: Run, case_job: CaseJob) -> Trial:
+    point, label = case_job.case.number, case_job.label
+    try:
+        job = case_job.job()
+    except Unfit as reason:
+        detail = f"skipped: {reason}"
+        return run.record(
+            Trial(label=label, point=point, outcome="no_result", result=SKIPPED, detail=detail)
+        )
+    except InputError as error:  # values that are each valid, but not together
+        return run.record(Trial(label=label, point=point, outcome="no_result", detail=str(error)))
+    return await run.trial(job, point, case_job.judge)
+
+
+def _missed_its_card(trial: Trial) -> bool:
+    if not trial.measured or not trial.result["metadata"]["device"].startswith("cpu"):
+        return False
+    return any(f"{vendor}:" in trial.device for vendor in device_config().vendors)
+
+
+def _ending(trials: list[Trial], unknown: list[str]) -> Ended:
+    reasons = unknown[:1] + [f"{len(unknown) - 1} more names are unknown"] * (len(unknown) > 1)
+    if failed := [trial for trial in trials if has_failed(trial)]:
+        first = f"{failed[0].label}: {failed[0].detail}"
+        reasons.append(f"{len(failed):,} of {len(trials):,} cases failed, first {first}")
+    return Ended(status="failed", reason="; ".join(reasons)) if reasons else Ended(status="done")
+
+
+def failed_cases(state: RunState) -> list[int]:
+    return [trial.point for trial in state.trials if has_failed(trial)]
+
+
+def rerun_cases(
+    state: RunState, numbers: Iterable[int], changes: Mapping[str, object] | None = None
+) -> RunState:
+    """The sweep is read again, so a fix to it counts, as long as its cases keep their numbers."""
+    spec = state.spec(BenchSpec)
+    now = [(entry.name, entry.count) for entry in sweep_of(read_sweep_file(spec)).entries]
+    if now != [(entry.name, entry.count) for entry in outline_of(state)]:
+        raise InputError(f"{spec.config} has other cases than run {state.id} had: rerun all of it")
+    return control.rerun(state, {**(changes or {}), "cases": str(Ranges.of(numbers))})

@@ -11,10 +11,10 @@ import msgspec
 
 from mpconsole.core.bench.definitions import ColumnSet
 from mpconsole.core.bench.grid import Parameters
+from mpconsole.core.bench.problems import Work
 from mpconsole.core.bench.protocol import Reported, Timed
-from mpconsole.core.bench.work import Work
 from mpconsole.core.files.documents import convert, read_yaml
-from mpconsole.core.home import CONFIGS
+from mpconsole.core.files.home import CONFIGS
 
 _STATISTICS = ("p50", "p90", "p95", "p99", "avg", "max", "num_runs", "min")
 _SHORTEST_MS = 1e-6  # a clock's tick
@@ -39,7 +39,7 @@ class Headline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     emulated: bool = False
 
 
-class Measurement(msgspec.Struct, frozen=True):
+class CaseMetrics(msgspec.Struct, frozen=True):
     metadata: dict[str, Any]
     metrics: dict[str, Any]
     headline: Headline
@@ -63,9 +63,9 @@ def statistics(name: str, samples: Sequence[float]) -> dict[str, float | None]:
     return dict(zip(names, values, strict=True))
 
 
-def builtin_measurement(
+def builtin_metrics(
     parameters: Parameters, columns: ColumnSet, work: Work, timed: Timed
-) -> Measurement:
+) -> CaseMetrics:
     samples = _samples(work, timed)
     totals = {"flops": work.flops, "bytes": round(work.moved), "gbytes": work.moved / 1e9}
     totals["half_gbytes"] = work.moved / 2e9
@@ -79,15 +79,15 @@ def builtin_measurement(
     metadata = parameters | {name: work.labels[name] for name in columns.labels}
     metadata["implementation"] = "emulated: " * timed.emulated + timed.implementation
     metadata |= {"device": timed.device, "num_devices": work.ranks}
-    return Measurement(metadata, metrics, _headline(work, timed, samples["ms"]))
+    return CaseMetrics(metadata, metrics, _headline(work, timed, samples["ms"]))
 
 
-def reported_measurement(parameters: Parameters, reported: Reported) -> Measurement:
+def reported_metrics(parameters: Parameters, reported: Reported) -> CaseMetrics:
     metadata, metrics = dict(_flattened(reported.metadata)), dict(_flattened(reported.metrics))
     times = (metadata | metrics).get("ici_average_time_ms_list")
     if isinstance(times, list) and all(map(_is_finite_number, times)):
         metrics |= statistics("ici_average_time_ms", times)
-    return Measurement(parameters | metadata, metrics, _guessed_headline(parameters, metrics))
+    return CaseMetrics(parameters | metadata, metrics, _guessed_headline(parameters, metrics))
 
 
 def _samples(work: Work, timed: Timed) -> dict[str, list[float]]:

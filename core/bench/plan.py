@@ -1,28 +1,65 @@
-"""What a sweep would do here, with nothing run."""
+"""What a sweep would do here, and whether a case fits, decided before anything is allocated."""
 
 import os
 from dataclasses import dataclass
 
-from mpconsole.core.bench.capacity import Capacity, usable_host_memory
-from mpconsole.core.bench.selection import Selection
-from mpconsole.core.bench.sources import read_source, sweep_of
-from mpconsole.core.bench.spec import BenchSpec
-from mpconsole.core.bench.sweep import Entry
-from mpconsole.core.bench.work import Unfit
+import msgspec
+
+from mpconsole.core.bench.problems import Unfit, Work
+from mpconsole.core.bench.spec import BenchSpec, read_sweep_file
+from mpconsole.core.bench.sweep import Entry, sweep_of
 from mpconsole.core.devices.cards import find_cards
+from mpconsole.core.devices.host import usable_host_memory
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
-from mpconsole.core.units import byte_size, plural
+from mpconsole.core.quantities import Ranges, byte_size, plural
+
+MAX_CPU_RANKS = 8
+DEFAULT_CPU_RANKS = 2  # what "all devices" means where there is no GPU
+_USABLE_DEVICE_SHARE = 0.95
+_SCRATCH = 64e6  # chunks of random values, and the libraries' work space
+_PROCESS = 300e6  # a further rank, with PyTorch loaded
 
 MAX_EXAMINED = 10_000  # of a sweep with more cases, about this many are looked at
 
 _GPUS = ("cuda", "rocm")  # on other cards, PyTorch runs the built-ins on the CPU
 
 
+class Capacity(msgspec.Struct, frozen=True):
+    host_memory: float
+    gpus: int = 0
+    gpu_memory: float = 0  # free on each; 0 where that is not known
+
+    def all_devices(self, asked: int | None) -> int:
+        return asked or self.gpus or DEFAULT_CPU_RANKS
+
+    def require(self, work: Work) -> None:
+        if work.ranks > (self.gpus or MAX_CPU_RANKS):
+            limit = (
+                f"the run has {self.gpus} GPUs"
+                if self.gpus
+                else f"a CPU runs up to {MAX_CPU_RANKS}"
+            )
+            raise Unfit(f"needs {work.ranks} ranks on one host, and {limit}")
+        on_host = work.host_memory + (work.ranks - 1) * _PROCESS
+        if not self.gpus:
+            on_host += work.ranks * (work.memory + _SCRATCH)
+        elif self.gpu_memory:
+            _require_bytes(work.memory + _SCRATCH, self.gpu_memory * _USABLE_DEVICE_SHARE, "GPU")
+        _require_bytes(on_host, self.host_memory, "host")
+
+
+def _require_bytes(needed: float, free: float, place: str) -> None:
+    if needed > free:
+        raise Unfit(
+            f"needs about {byte_size(needed)} of {place} memory, and {byte_size(free)} is free"
+        )
+
+
 @dataclass
 class EntryPlan:
     entry: Entry
-    cases: Selection
+    cases: Ranges
     examined: int = 0
     memory: float = 0  # the most that one rank of one case needs
     ranks: int = 0
@@ -48,7 +85,7 @@ class EntryPlan:
 
 
 @dataclass
-class Plan:
+class SweepPlan:
     HEADER = ("benchmark", "cases", "ranks", "memory", "skipped", "note")
 
     entries: list[EntryPlan]
@@ -61,16 +98,16 @@ class Plan:
         return f"{cases:,} cases, {cases - left_out:,} to run on {self.place}"
 
 
-def plan_sweep(spec: BenchSpec) -> Plan:
-    sweep = sweep_of(read_source(spec))
-    selection = Selection.parse(spec.cases, sweep.count)
+def plan_sweep(spec: BenchSpec) -> SweepPlan:
+    sweep = sweep_of(read_sweep_file(spec))
+    selection = Ranges.parse(spec.cases, sweep.count)
     capacity, place = _capacity(spec)
     stride = -(-len(selection) // MAX_EXAMINED) | 1  # odd, so as not to fall in step with an axis
     plans = [EntryPlan(e, selection.within(e.first, e.count)) for e in sweep.entries]
     devices = capacity.all_devices(spec.ranks) if capacity else spec.ranks or 1
     for plan in plans:
         _examine(plan, stride, capacity, devices)
-    return Plan(plans, sweep.warnings, place)
+    return SweepPlan(plans, sweep.warnings, place)
 
 
 def _capacity(spec: BenchSpec) -> tuple[Capacity | None, str]:

@@ -1,8 +1,10 @@
-"""Requests to the benchmark workers, and their replies."""
+"""Requests to the benchmark workers and to their ranks, and the replies."""
 
 from typing import Any
 
 import msgspec
+
+from mpconsole.core.bench.problems import Problem
 
 BUILTIN_WORKER = "mpconsole.backends.bench"
 
@@ -52,3 +54,18 @@ class Raised(msgspec.Struct, frozen=True, tag=True):
 
 
 Reply = Timed | Reported | Skipped | Raised
+
+
+class CountGpus(msgspec.Struct, frozen=True, tag=True):
+    """Answered with the number of GPUs, and the free bytes of the first."""
+
+
+class RankRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    problem: Problem
+    runs: int
+    warmups: int
+    trace: str | None = None
+    rank: int = 0
+    meeting_file: str = ""
+    allowance: int = 0  # bytes of host memory
+    neighbours: int = 1  # ranks that share this one's cores, itself among them

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from mpconsole.core.bench.definitions import REPEATS
 from mpconsole.core.bench.grid import Parameters
-from mpconsole.core.bench.metrics import Headline, Measurement
-from mpconsole.core.bench.parameters import REPEATS
-from mpconsole.core.bench.sources import Source, sweep_of
-from mpconsole.core.bench.sweep import Case, Sweep
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.bench.metrics import CaseMetrics, Headline
+from mpconsole.core.bench.spec import SweepFile
+from mpconsole.core.bench.sweep import Sweep, SweepCase, sweep_of
+from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.state import RunState
 
 SKIPPED = "skipped"  # the `result` of a trial that was not run
@@ -31,7 +31,7 @@ class Outline(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class CaseResult:
-    case: Case
+    case: SweepCase
     trial: Trial
 
     @property
@@ -43,10 +43,10 @@ class CaseResult:
         return headline_of(self.trial)
 
     @property
-    def measurement(self) -> Measurement:
+    def measurement(self) -> CaseMetrics:
         if self.trial.measured:
-            return msgspec.convert(self.trial.result, Measurement)
-        return Measurement(self.case.parameters, {}, Headline())
+            return msgspec.convert(self.trial.result, CaseMetrics)
+        return CaseMetrics(self.case.parameters, {}, Headline())
 
     def row(self) -> dict[str, Any]:
         measurement = self.measurement
@@ -81,7 +81,7 @@ def outline_of(state: RunState) -> list[Outline]:
 
 def sweep_in(state: RunState) -> Sweep | None:
     """None for the moment before the runner has read it."""
-    source = state.fact("source", Source)
+    source = state.fact("source", SweepFile)
     return sweep_of(source) if source else None
 
 
@@ -99,7 +99,7 @@ def results_by_entry(state: RunState) -> defaultdict[int, list[CaseResult]]:
     return grouped
 
 
-def tally(state: RunState) -> str:
+def case_counts(state: RunState) -> str:
     counts = Counter(map(status_of, state.trials))
     total = sum(entry.chosen for entry in outline_of(state))
     parts = [f"{counts.pop('measured', 0):,} of {total:,} cases measured"]

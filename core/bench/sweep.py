@@ -3,25 +3,74 @@
 import bisect
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import msgspec
 
-from mpconsole.core.bench.catalog import Builtin, builtins
+from mpconsole.core.bench.definitions import (
+    REPEATS,
+    ColumnSet,
+    Definition,
+    definitions,
+    parameter_value,
+)
 from mpconsole.core.bench.grid import Grid, Parameters, literal_case, swept_cases
-from mpconsole.core.bench.parameters import REPEATS, parameter_value
-from mpconsole.core.bench.work import Unfit
+from mpconsole.core.bench.problems import FAMILIES, Problem, Unfit
+from mpconsole.core.bench.spec import SweepFile
 from mpconsole.core.errors import InputError, located, unknown
-from mpconsole.core.files.documents import convert
+from mpconsole.core.files.documents import convert, parse_yaml
 
 MAX_CASES = 1_000_000
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 _NAME = re.compile(r"\w[\w.-]{0,199}")  # it becomes part of file names
+
+
+@dataclass(frozen=True)
+class Builtin:
+    definition: Definition
+
+    @property
+    def columns(self) -> ColumnSet:
+        return definitions().columns[self.definition.columns]
+
+    def check_names(self, names: Collection[str]) -> None:
+        known = [*self.definition.needs, *self.definition.defaults, *REPEATS]
+        for name in names:
+            if name not in known:
+                raise unknown("parameter", name, dict.fromkeys(known))
+        if missing := [name for name in self.definition.needs if name not in names]:
+            raise InputError(f"give a value for {', '.join(missing)}")
+
+    def with_defaults(self, parameters: Parameters) -> Parameters:
+        """A case's parameters as written, then those that it left to their defaults."""
+        defaults = (definitions().repeats | self.definition.defaults).items()
+        return parameters | {k: v for k, v in defaults if k not in parameters and v is not None}
+
+    def arguments(self, parameters: Parameters) -> dict[str, Any]:
+        return {k: parameter_value(k, v) for k, v in self.with_defaults(parameters).items()}
+
+    def problem(self, parameters: Parameters, devices: int) -> Problem:
+        """What the worker is asked to compute. `devices` is what "all devices" means here."""
+        settings = self.arguments(parameters) | self.definition.fixed
+        if self.definition.all_devices:
+            settings["devices"] = devices
+        settings = {name: value for name, value in settings.items() if name not in REPEATS}
+        family = FAMILIES[self.definition.family]
+        if isinstance(family, type):  # converting also types the nested settings
+            return msgspec.convert(settings, family)
+        return family(**settings)
+
+
+@cache
+def builtins() -> dict[str, Builtin]:
+    """By name and by alias."""
+    listed = definitions().benchmarks.items()
+    return {name: Builtin(d) for first, d in listed for name in (first, *d.aliases)}
 
 
 class Folders(msgspec.Struct, frozen=True):
@@ -78,7 +127,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Case:
+class SweepCase:
     entry: Entry
     index: int  # within the entry
     parameters: Parameters
@@ -100,9 +149,9 @@ class Sweep:
     def entry_of(self, number: int) -> Entry:
         return self.entries[bisect.bisect_right(self.entries, number, key=lambda e: e.first) - 1]
 
-    def case(self, number: int) -> Case:
+    def case(self, number: int) -> SweepCase:
         entry = self.entry_of(number)
-        return Case(entry, number - entry.first, entry.parameters(number - entry.first))
+        return SweepCase(entry, number - entry.first, entry.parameters(number - entry.first))
 
 
 def parse_sweep(document: object, source: str, functions: Mapping[str, str]) -> Sweep:
@@ -180,3 +229,8 @@ def _check(grid: Grid, builtin: Builtin | None) -> None:
         for index in {0, grid.count - 1}:
             with suppress(Unfit):  # such a case is skipped, and the others run
                 builtin.problem(grid.case(index), devices=1).work()
+
+
+@lru_cache(maxsize=8)
+def sweep_of(source: SweepFile) -> Sweep:
+    return parse_sweep(parse_yaml(source.text, source.name), source.name, dict(source.functions))

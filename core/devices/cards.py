@@ -7,19 +7,26 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from glob import glob
 
-from mpconsole.core import cache
-from mpconsole.core.devices.presets import Tool, Vendor, presets
-from mpconsole.core.devices.tools import Reading, ToolError, ToolTimeout, read_cards
+from mpconsole.core.devices.vendors import (
+    CardReport,
+    Tool,
+    ToolError,
+    ToolTimeout,
+    Vendor,
+    device_config,
+    read_cards,
+)
+from mpconsole.core.files import cache
 
 # The answers of tools that report nothing that changes, by the tool's path.
-_settled: dict[str, list[Reading]] = {}
+_settled: dict[str, list[CardReport]] = {}
 
 
 @dataclass(frozen=True)
 class Card:
     vendor: str
     id: str  # as the vendor's variable takes it
-    reading: Reading
+    reading: CardReport
 
     @property
     def name(self) -> str:
@@ -27,11 +34,11 @@ class Card:
 
     @property
     def model(self) -> str:
-        return self.reading.model or presets().vendors[self.vendor].model
+        return self.reading.model or device_config().vendors[self.vendor].model
 
     @property
     def lock(self) -> str:
-        by_serial = presets().vendors[self.vendor].lock_by_serial and self.reading.serial
+        by_serial = device_config().vendors[self.vendor].lock_by_serial and self.reading.serial
         return by_serial or self.name
 
 
@@ -50,7 +57,7 @@ class Cards:
 def find_cards(env: Mapping[str, str]) -> Cards:
     """Blocks while the vendors' tools run, each for its timeout at most."""
     found = Cards()
-    for name, vendor in presets().vendors.items():
+    for name, vendor in device_config().vendors.items():
         cards = [Card(name, str(each.index), each) for each in _readings(vendor, found.problems)]
         for variables in vendor.visible if cards else ():
             if variable := next((variable for variable in variables if variable in env), None):
@@ -67,7 +74,7 @@ def hardware(models: Iterable[str]) -> str:
     return " + ".join(sorted(set(models)))
 
 
-def _readings(vendor: Vendor, problems: list[str]) -> list[Reading]:
+def _readings(vendor: Vendor, problems: list[str]) -> list[CardReport]:
     failures, remembered = [], None
     for tool in vendor.tools:
         if path := shutil.which(tool.program):
@@ -81,22 +88,22 @@ def _readings(vendor: Vendor, problems: list[str]) -> list[Reading]:
                     remembered = remembered or _last_answer(path)
     problems += failures
     nodes = glob(vendor.nodes)  # noqa: PTH207 (the pattern is absolute)
-    return remembered or [Reading(index) for index in range(len(nodes))]
+    return remembered or [CardReport(index) for index in range(len(nodes))]
 
 
-def _ask(tool: Tool, path: str) -> list[Reading]:
+def _ask(tool: Tool, path: str) -> list[CardReport]:
     readings = _settled.get(path) or read_cards(tool)
     if not tool.reports_load:
         _settled[path] = readings
-    lasting = [Reading(each.index, each.serial, each.model) for each in readings]
+    lasting = [CardReport(each.index, each.serial, each.model) for each in readings]
     if lasting != _last_answer(path):
         with suppress(OSError):
             cache.store("cards", _key(path), lasting)
     return readings
 
 
-def _last_answer(path: str) -> list[Reading] | None:
-    return cache.load("cards", _key(path), list[Reading])
+def _last_answer(path: str) -> list[CardReport] | None:
+    return cache.load("cards", _key(path), list[CardReport])
 
 
 def _key(path: str) -> str:
@@ -111,7 +118,7 @@ def _narrowed(vendor: str, cards: list[Card], listed: str) -> list[Card]:
         if word.isdecimal():
             named = cards[int(word) : int(word) + 1]
         elif word.startswith("MIG-"):  # a slice of a card, which the tool does not list
-            named = [Card(vendor, word, Reading(len(shown), word, "MIG slice"))]
+            named = [Card(vendor, word, CardReport(len(shown), word, "MIG slice"))]
         else:
             named = by_serial[:1]
         if not named or named[0] in shown:

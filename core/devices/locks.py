@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.devices.processes import ProcessId
 
 _POLL_SECONDS = 0.2
 

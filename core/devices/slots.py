@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from mpconsole.core.devices.cards import Card, Cards, find_cards, hardware
-from mpconsole.core.devices.presets import Pins, presets
+from mpconsole.core.devices.vendors import Pins, device_config
 from mpconsole.core.errors import InputError
 
 CPU = "cpu"
@@ -73,7 +73,7 @@ def _slot(cards: list[Card], pins: Pins) -> Slot:
 
 
 def _cpu_slots(count: int, env: Mapping[str, str]) -> list[Slot]:
-    pins = dict(presets().cpu_pins)
+    pins = dict(device_config().cpu_pins)
     if count == 1:
         return [Slot(CPU, "0", {CPU: CPU}, pins)]
     # Left alone, each child would start a thread for every core.
@@ -89,7 +89,7 @@ def _card_slots(words: list[str], cards: Cards) -> Slots:
     if wanted == [(None, None)] and not (cards.visible or cards.problems):
         return Slots([_whole_host([])], [])
     if cards.bare_host and all(vendor is None and index is not None for vendor, index in wanted):
-        pins, names = presets().stand_in_pins, {f"{STAND_IN}:{i}": str(i) for _, i in wanted}
+        pins, names = device_config().stand_in_pins, {f"{STAND_IN}:{i}": str(i) for _, i in wanted}
         _refuse_repeats([str(index) for _, index in wanted])
         slots = [Slot(name, index, {name: name}, pins) for name, index in names.items()]
         return Slots(slots, [f"this host has no cards: devices {','.join(words)} are stand-ins"])
@@ -100,14 +100,16 @@ def _card_slots(words: list[str], cards: Cards) -> Slots:
         raise InputError(
             f"--devices spans {' and '.join(vendors)} cards: say which, as {vendors[0]}:0"
         )
-    pins = presets().vendors[vendors[0]].pins
+    pins = device_config().vendors[vendors[0]].pins
     return Slots([_slot([card], pins) for card in chosen], cards.problems)
 
 
 def _wanted(words: list[str]) -> Iterator[tuple[str | None, int | None]]:
     """Vendors and numbers, where None is any. In `cuda:0,1` the vendor carries over."""
     vendors = {
-        alias: name for name, each in presets().vendors.items() for alias in (name, *each.aliases)
+        alias: name
+        for name, each in device_config().vendors.items()
+        for alias in (name, *each.aliases)
     }
     vendor = None
     for word in words:

@@ -1,4 +1,4 @@
-"""JSON and YAML from users: no key dropped silently, no input without a bound."""
+"""JSON, YAML and CSV: no key dropped silently, no input without a bound."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import msgspec
 import yaml
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.text import MIB, read_text
+from mpconsole.core.files.reading import MIB, read_text
 
 T = TypeVar("T")
 
@@ -18,6 +18,7 @@ MAX_JSON_BYTES = 64 * MIB
 MAX_YAML_BYTES = 1 * MIB
 MAX_DEPTH = 64
 MAX_YAML_VALUES = 1_000_000  # counted with aliases expanded
+YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def read_json(path: Path) -> Any:

@@ -1,13 +1,31 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that either happen whole or not at all, and can be previewed first."""
 
+import difflib
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.reading import read_text
+
+
+@dataclass(frozen=True)
+class ExportFile:
+    path: Path
+    text: str
+    warning: str = ""  # what the person should know before relying on the file
+
+    def difference(self) -> str:
+        """A unified diff from the file that is there now; empty if nothing would change."""
+        before = read_text(self.path) if self.path.is_file() else ""
+        lines = difflib.unified_diff(
+            before.splitlines(), self.text.splitlines(), str(self.path), "export", lineterm=""
+        )
+        return "\n".join(lines)
 
 
 @contextmanager
@@ -62,3 +80,12 @@ def _probe(path: Path, folder: bool) -> None:
     probe = nearest / f".{secrets.token_hex(8)}.tmp"
     probe.touch()
     probe.unlink()
+
+
+def append_line(path: Path, line: str) -> None:
+    """One write, so that the lines of two runs never mix."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab+") as file:
+        size = file.seek(0, os.SEEK_END)
+        unfinished = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" * unfinished + line.encode())

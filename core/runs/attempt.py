@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from mpconsole.core.devices.executor import Lease
-from mpconsole.core.devices.job import Exit, Job
+from mpconsole.core.devices.jobs import Exit, Job, Lease
 from mpconsole.core.devices.processes import describe_exit
-from mpconsole.core.runs.records import Outcome
-from mpconsole.core.streams.events import Event, Recogniser
+from mpconsole.core.runs.journal import Outcome
+from mpconsole.core.streams.events import Event, Progress, Recogniser
 from mpconsole.core.streams.lines import last_lines, printable
 from mpconsole.core.streams.parser import CHUNK_BYTES, StreamParser
-from mpconsole.core.streams.progress import Progress
 
 E = TypeVar("E", bound=Event)
 

@@ -10,15 +10,14 @@ from typing import Any
 
 import msgspec
 
-from mpconsole.core import cache
-from mpconsole.core.devices.choice import check_placement
-from mpconsole.core.devices.identity import ProcessId
-from mpconsole.core.devices.job import module_command
-from mpconsole.core.devices.processes import CHILD_MARKER, RUN_MARKER
+from mpconsole.core.devices.executors import check_placement
+from mpconsole.core.devices.jobs import module_command
+from mpconsole.core.devices.processes import CHILD_MARKER, RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
-from mpconsole.core.files.text import user_path
+from mpconsole.core.files import cache
+from mpconsole.core.files.home import home
+from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import replacing, write_atomically
-from mpconsole.core.home import home
 from mpconsole.core.runs.folder import (
     RunFolder,
     all_folders,
@@ -26,12 +25,10 @@ from mpconsole.core.runs.folder import (
     new_folder,
     unsettled_folders,
 )
-from mpconsole.core.runs.journal import JournalWriter
-from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.records import JOURNAL_VERSION, Created
+from mpconsole.core.runs.journal import JOURNAL_VERSION, Created, JournalWriter
+from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover
 from mpconsole.core.runs.spec import RunSpec, check_common, revised
-from mpconsole.core.runs.spec_file import read_spec, spec_text
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import last_lines
 

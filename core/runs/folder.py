@@ -9,8 +9,8 @@ from pathlib import Path
 
 from mpconsole.core.devices.locks import try_flock
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.home import home, private_folder
 from mpconsole.core.files.writing import write_atomically
-from mpconsole.core.home import home, private_folder
 
 _UNSETTLED = "unsettled"
 

@@ -1,4 +1,4 @@
-"""What the engine, the commands and the console need to know of a kind of run."""
+"""Kinds of run, as the engine, the commands and the console see them, and their spec files."""
 
 import importlib
 import shlex
@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any, Generic
 import msgspec
 
 from mpconsole.core.errors import InputError, unknown
-from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.runs.records import Ended, Trial
-from mpconsole.core.runs.spec import S
+from mpconsole.core.files.documents import read_yaml, to_yaml
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.quantities import whole_number
+from mpconsole.core.runs.journal import Ended, Trial
+from mpconsole.core.runs.spec import SPEC_VERSION, RunSpec, S, build_spec, field_name, spec_values
 from mpconsole.core.runs.state import RunState
 
 if TYPE_CHECKING:
-    from mpconsole.core.runs.context import Run
+    from mpconsole.core.runs.run import Run
 
 # Imported on first use, so that no command pays for the kinds that it does not touch.
 _MODULES = {
     "search": "mpconsole.core.search.kind",
-    "score": "mpconsole.core.scores.kind",
-    "eval": "mpconsole.core.evaluation.kind",
+    "score": "mpconsole.core.search.scores",
+    "eval": "mpconsole.core.search.evaluation",
     "tune": "mpconsole.core.autotune.kind",
     "bench": "mpconsole.core.bench.kind",
 }
@@ -97,3 +99,22 @@ def _option(flag: str, value: object) -> Iterator[str]:
             yield from _option(flag, item)
     else:
         yield from (flag, str(value).removesuffix(".0") if isinstance(value, float) else str(value))
+
+
+def spec_text(spec: RunSpec) -> str:
+    return to_yaml({"version": SPEC_VERSION, "kind": spec.kind, **spec_values(spec)})
+
+
+def read_spec(path: Path) -> RunSpec:
+    document = read_yaml(path)
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: a spec is a mapping, with `kind` and that kind's settings")
+    header = {field_name(key): value for key, value in document.items()}
+    if whole_number(header.get("version", 1), f"{path}: version") > SPEC_VERSION:
+        raise InputError(f"{path} is from a newer mpconsole: upgrade to open it")
+    if "kind" not in header:
+        raise InputError(f"{path} does not say its `kind`: search, score, eval, tune or bench")
+    kind = kind_named(field_name(header["kind"]))
+    values = {k: value for k, value in document.items() if field_name(k) not in ("version", "kind")}
+    spec: RunSpec = build_spec(kind.spec_type, values, path)
+    return spec

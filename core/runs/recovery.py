@@ -8,9 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.devices.identity import ProcessId
 from mpconsole.core.devices.locks import Holder
-from mpconsole.core.devices.processes import RUN_MARKER, end_all
+from mpconsole.core.devices.processes import RUN_MARKER, ProcessId, end_all
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.runs.folder import RunFolder, unsettled_folders

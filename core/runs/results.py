@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mpconsole.core.errors import InputError, unknown
-from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.files.text import user_path
-from mpconsole.core.files.writing import check_writable
+from mpconsole.core.files.reading import user_path
+from mpconsole.core.files.writing import ExportFile, check_writable
+from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.records import Trial
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
 

@@ -2,29 +2,30 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from mpconsole.core.devices.choice import open_executor
-from mpconsole.core.devices.identity import ProcessId
-from mpconsole.core.devices.processes import RUN_MARKER
+from mpconsole.core.devices.executors import open_executor
+from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
-from mpconsole.core.runs import toolchain
-from mpconsole.core.runs.context import Run
 from mpconsole.core.runs.folder import RunFolder
-from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.recorder import Recorder
-from mpconsole.core.runs.records import Ended, Started
+from mpconsole.core.runs.journal import Ended, Started
+from mpconsole.core.runs.kind import kind_named, read_spec
 from mpconsole.core.runs.recovery import clean_up, mark_unsettled
+from mpconsole.core.runs.run import Run, RunWriter
 from mpconsole.core.runs.spec import RunSpec
-from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.runs.state import RunState
 
 _CANCEL_POLL_SECONDS = 0.2
 _RESERVE_BYTES = 1 << 17
+
+_TOOLCHAIN_PACKAGES = re.compile(
+    r"mpconsole|torch|transformers|triton|jax|libtpu|ttnn|tt_|pjrt|vllm", re.I
+)
 
 
 def main(folder: RunFolder) -> None:
@@ -35,13 +36,13 @@ def main(folder: RunFolder) -> None:
         if not held:
             sys.exit(f"run {folder.id} already has a runner")
         spec = read_spec(folder.spec)
-        recorder = Recorder(RunState.load(folder))
+        recorder = RunWriter(RunState.load(folder))
         if recorder.state.status not in ("done", "unmet"):
             _carry(spec, recorder)
     os._exit(0)  # a thread that is blocked, in Ray or on a dead disk, must not keep our locks
 
 
-def _carry(spec: RunSpec, recorder: Recorder) -> None:
+def _carry(spec: RunSpec, recorder: RunWriter) -> None:
     state = recorder.state
     _announce(spec, recorder)
     ended = asyncio.new_event_loop().run_until_complete(_until_ended(spec, recorder))
@@ -57,19 +58,19 @@ def _carry(spec: RunSpec, recorder: Recorder) -> None:
     state.folder.unsettled_mark.unlink(missing_ok=True)
 
 
-def _announce(spec: RunSpec, recorder: Recorder) -> None:
+def _announce(spec: RunSpec, recorder: RunWriter) -> None:
     state = recorder.state
     mark_unsettled(state.folder)
     state.folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros may take no room
-    before, now = state.toolchain, toolchain.fingerprint(spec)
+    before, now = state.toolchain, _toolchain(spec)
     earlier_trials = bool(state.trials)
     recorder.write(Started(runner=ProcessId.own(), toolchain=now), durable=True)
-    if earlier_trials and (changes := toolchain.differences(before, now)):
+    if earlier_trials and (changes := _differences(before, now)):
         recorder.warn(f"the toolchain has changed since the earlier trials: {changes}")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # closes the pipe that our starter waits on
 
 
-async def _until_ended(spec: RunSpec, recorder: Recorder) -> Ended:
+async def _until_ended(spec: RunSpec, recorder: RunWriter) -> Ended:
     cancel_request = recorder.state.folder.cancel_request
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -94,12 +95,35 @@ async def _until_ended(spec: RunSpec, recorder: Recorder) -> Ended:
         return Ended(status="failed", reason=f"internal error {error!r}; see {log}")
 
 
-async def _drive(spec: RunSpec, recorder: Recorder) -> Ended:
+async def _drive(spec: RunSpec, recorder: RunWriter) -> Ended:
     executor = await open_executor(spec.devices, spec.ray, spec.env, recorder)
     try:
         return await kind_named(spec.kind).drive(spec, Run(spec, recorder, executor))
     finally:
         await executor.close()
+
+
+def _toolchain(spec: RunSpec) -> dict[str, str]:
+    """Versions by package. Where `--python` has one too, its version counts."""
+    sites = [Path(entry) for entry in sys.path]
+    with suppress(InputError):  # it may be another host's
+        if spec.python:
+            sites[:0] = Path(spec.interpreter).parent.parent.glob("lib/python*/*-packages")
+    versions: dict[str, str] = {}
+    for site in sites:  # by folder names: importing any of these packages takes seconds
+        for installed in sorted(site.glob("*.dist-info")):
+            name, _, version = installed.stem.partition("-")
+            if _TOOLCHAIN_PACKAGES.match(name):
+                versions.setdefault(name, version)
+    return versions
+
+
+def _differences(before: dict[str, str], now: dict[str, str]) -> str:
+    return ", ".join(
+        f"{name} {before.get(name, 'absent')} -> {now.get(name, 'absent')}"
+        for name in sorted(before.keys() | now.keys())
+        if before.get(name) != now.get(name)
+    )
 
 
 if __name__ == "__main__":

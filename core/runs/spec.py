@@ -12,8 +12,8 @@ import msgspec.inspect
 
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert, parse_yaml
-from mpconsole.core.files.numbers import number, whole_number
-from mpconsole.core.files.text import user_file, user_path
+from mpconsole.core.files.reading import user_file, user_path
+from mpconsole.core.quantities import number, whole_number
 from mpconsole.core.runs.secrets import is_secret_name
 
 SPEC_VERSION = 1

@@ -8,13 +8,26 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from mpconsole.core.devices.identity import ProcessId
+from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert
-from mpconsole.core.runs import records
 from mpconsole.core.runs.folder import RunFolder
-from mpconsole.core.runs.journal import JournalReader
-from mpconsole.core.runs.records import Launched, Record, Status, Trial
+from mpconsole.core.runs.journal import (
+    Advanced,
+    Created,
+    Ended,
+    JournalReader,
+    Launched,
+    Noted,
+    Queued,
+    Record,
+    Returned,
+    RunStatus,
+    Spawned,
+    Started,
+    Trial,
+    Warned,
+)
 
 T = TypeVar("T")
 
@@ -48,7 +61,7 @@ class RunState:
     updated: float = 0.0
     owner: ProcessId | None = None  # the runner or, until that starts, whoever made the run
     toolchain: dict[str, str] = field(default_factory=dict)
-    status: Status = "queued"
+    status: RunStatus = "queued"
     reason: str = ""  # why it waits, or why it ended as it did
     bad_input: bool = False
     trials: list[Trial] = field(default_factory=list)
@@ -129,38 +142,38 @@ class RunState:
         if self.active and owner and not owner.alive():
             self._read()  # it may have ended well just now
             if self.active and self.owner == owner:
-                self.apply(records.Ended(status="interrupted", at=self.updated))
+                self.apply(Ended(status="interrupted", at=self.updated))
         return self.revision != before
 
     def apply(self, record: Record) -> None:
         match record:
-            case records.Created():
+            case Created():
                 self.values, self.parent = record.spec, record.parent
                 self.created, self.owner = record.at, record.creator
-            case records.Started():
+            case Started():
                 self._restart(record)
-            case records.Queued():
+            case Queued():
                 self.status, self.reason = "queued" if record.reason else "running", record.reason
-            case records.Spawned():
+            case Spawned():
                 self.children.append(record.child)
             case Launched():
                 self.jobs[record.job] = self.running[record.job] = record
-            case records.Returned():
+            case Returned():
                 self._close_job(record.job, record.failure)
             case Trial():
                 self.trials.append(record)
                 if record.job is not None:
                     self._close_job(record.job, "" if record.measured else record.detail)
-            case records.Advanced():
+            case Advanced():
                 self._advance(record)
-            case records.Noted():
+            case Noted():
                 self._facts[record.name] = record.value
-            case records.Warned():
+            case Warned():
                 if record.text not in self.warnings:
                     self.warnings.append(record.text)
                 self.revision += 1
                 return  # the warning of a damaged line has no true time
-            case records.Ended():
+            case Ended():
                 self.status, self.reason = record.status, record.reason
                 self.bad_input, self.stage = record.bad_input, None
                 self._abandon_jobs()
@@ -171,7 +184,7 @@ class RunState:
         for record in self._journal.read_new():
             self.apply(record)
 
-    def _restart(self, record: records.Started) -> None:
+    def _restart(self, record: Started) -> None:
         if self.status == "failed":  # to resume a failed run is to try its failures again
             self.trials = [trial for trial in self.trials if trial.measured]
         if self._started:
@@ -191,7 +204,7 @@ class RunState:
         if failure:
             self.failures[job] = failure
 
-    def _advance(self, record: records.Advanced) -> None:
+    def _advance(self, record: Advanced) -> None:
         stage = self.stages.get(record.label)
         if stage is None or record.done < stage.done:
             stage = Stage(

@@ -6,8 +6,8 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from mpconsole.core.runs.context import Run
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.run import Run
 
 P = TypeVar("P")
 

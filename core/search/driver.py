@@ -1,40 +1,42 @@
 """A search from its spec to its files: prepare, explore, validate, write."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpconsole.core import cache
-from mpconsole.core.emulation.client import Emulator
-from mpconsole.core.emulation.corpus import corpus_digest, read_corpus
-from mpconsole.core.emulation.coverage import emulation_notes
-from mpconsole.core.emulation.protocol import Rounding
 from mpconsole.core.errors import InputError, RunError
-from mpconsole.core.models.source import local_revision
-from mpconsole.core.runs.context import Run
-from mpconsole.core.runs.records import Ended, Trial
+from mpconsole.core.files import cache
+from mpconsole.core.measure.corpus import corpus_digest, read_corpus
+from mpconsole.core.measure.devices import (
+    Candidate,
+    CommandDevice,
+    Device,
+    EmulatedDevice,
+    TrialCheckpoint,
+    reused_trial,
+)
+from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.figures import validation
+from mpconsole.core.measure.models import local_revision
+from mpconsole.core.measure.protocol import Rounding, emulation_notes
+from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.precision.targets import load_target
+from mpconsole.core.runs.folder import find_folder
+from mpconsole.core.runs.journal import Ended, Trial
+from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.strategy import explore
 from mpconsole.core.runs.user_files import borrow_file, replace_file
-from mpconsole.core.scores.file import Sensitivity
-from mpconsole.core.search.cautions import cautions
-from mpconsole.core.search.devices.base import Candidate, Device, reused_trial
-from mpconsole.core.search.devices.command import CommandDevice, TrialCheckpoint
-from mpconsole.core.search.devices.emulated import EmulatedDevice
 from mpconsole.core.search.forecast import forecast
-from mpconsole.core.search.holdout import validation
-from mpconsole.core.search.ladder import Ladder, Point, build_ladder
-from mpconsole.core.search.logs import save_logs
-from mpconsole.core.search.paths import Paths, search_paths
-from mpconsole.core.search.record import Predicted, SearchRecord
-from mpconsole.core.search.report import report_text
-from mpconsole.core.search.reuse import inherited_trials
-from mpconsole.core.search.space import config_files, search_space
-from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies.base import SearchStrategy
-from mpconsole.core.search.strategies.choice import strategy_for
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.stored import StoredPlan
-from mpconsole.core.targets.target import load_target
+from mpconsole.core.search.ladder import Ladder, LadderPoint, build_ladder
+from mpconsole.core.search.paths import Paths, config_files, search_paths
+from mpconsole.core.search.report import report_text, save_logs
+from mpconsole.core.search.results import Predicted, SearchResults, TrialRow, cautions
+from mpconsole.core.search.scores import Sensitivity
+from mpconsole.core.search.space import search_space
+from mpconsole.core.search.spec import GOALS, SearchSpec
+from mpconsole.core.search.strategies import SearchStrategy, strategy_for
 
 
 async def drive_search(spec: SearchSpec, run: Run) -> Ended:
@@ -45,9 +47,9 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
         if search.trial_checkpoint:
             shutil.rmtree(search.trial_checkpoint, ignore_errors=True)
         if search.paths.logs:
-            save_logs(SearchRecord(run.state), Path(search.paths.logs))
+            save_logs(SearchResults(run.state), Path(search.paths.logs))
     if winner is None:
-        record = SearchRecord(run.state)
+        record = SearchResults(run.state)
         return Ended(
             status="unmet",
             reason=f"the threshold of {record.threshold:.2f} cannot be met: with nothing lowered, "
@@ -59,7 +61,7 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
 
 async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
     """A resume keeps the first run's paths, start and ladder: its trials are steps of that one."""
-    record = SearchRecord(run.state)
+    record = SearchResults(run.state)
     target = record.start.target if record.start else load_target(spec.target, spec.workdir)
     paths = run.state.fact("paths", Paths) or search_paths(spec, target)
     run.note("paths", paths)
@@ -74,7 +76,7 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
         raise InputError("the model or the corpus has changed since the earlier trials: rerun")
     run.note("inputs", inputs)
 
-    emulator, rounding = Emulator(run, setup), None
+    emulator, rounding = EmulatorClient(run, setup), None
     if spec.emulated or spec.round or not (space.sensitivity or record.ladder):
         await emulator.download()
     if spec.round:
@@ -100,7 +102,7 @@ class _Search:
     paths: Paths
     start: Plan
     ladder: Ladder
-    emulator: Emulator
+    emulator: EmulatorClient
     rounding: Rounding | None
 
     @property
@@ -111,17 +113,17 @@ class _Search:
         exported = Path(self.paths.checkpoint)
         return exported.with_name(f".{exported.name}.trial")
 
-    def candidate(self, point: Point) -> Candidate:
+    def candidate(self, point: LadderPoint) -> Candidate:
         return Candidate(point, self.start.lowering(self.ladder.weights(point)))
 
-    async def explore(self) -> Point | None:
+    async def explore(self) -> LadderPoint | None:
         strategy, device = strategy_for(self.ladder, self.spec), self._device()
         if device.shared_file and self.run.width > 1:
             self.run.warn(f"trials run one at a time, since they share {device.shared_file}")
         self._inherit()
         strategy.inherited = self.run.state.fact("inherited", int) or 0
 
-        async def measure(point: Point) -> Trial:
+        async def measure(point: LadderPoint) -> Trial:
             self._publish(strategy)
             trial = await device.measure(self.candidate(point))
             if not trial.measured:
@@ -131,7 +133,7 @@ class _Search:
                 )
             return trial
 
-        await explore(self.run, strategy, Point, measure, 1 if device.shared_file else None)
+        await explore(self.run, strategy, LadderPoint, measure, 1 if device.shared_file else None)
         self._publish(strategy)
         return strategy.winner
 
@@ -144,14 +146,14 @@ class _Search:
                 await self.emulator.measure(plan, self.rounding, "general") if narrow else None
             )
             run.note("validation", validation(holdout, spec.metric, general))
-        for caution in cautions(SearchRecord(run.state)):
+        for caution in cautions(SearchResults(run.state)):
             run.warn(caution)
         if self.paths.checkpoint:
             await self._write_checkpoint(plan, Path(self.paths.checkpoint))
         # Borrowed, so that the old files come back unless the run's end is in the journal.
         for file in config_files(spec, plan, Path(self.paths.config)):
             borrow_file(run.folder, file.path, file.text)
-        replace_file(run.folder, Path(self.paths.report), report_text(SearchRecord(run.state)))
+        replace_file(run.folder, Path(self.paths.report), report_text(SearchResults(run.state)))
 
     def _reads_sequences(self) -> bool:
         """A protein model cannot read the general text."""
@@ -169,7 +171,7 @@ class _Search:
         await self.emulator.write_checkpoint(plan, self.rounding, folder)
 
     def _inherit(self) -> None:
-        known = {row.point for row in SearchRecord(self.run.state).rows}
+        known = {row.point for row in SearchResults(self.run.state).rows}
         for row in inherited_trials(self.run.state):
             on_ladder = all(index < len(self.ladder) for index in row.point.rungs)
             if row.reading and on_ladder and row.point not in known:
@@ -189,3 +191,19 @@ class _Search:
             self.run.note("curve", [Predicted(*point) for point in curve])
         done = len(strategy.measured)
         self.run.progress("trials", done, done + strategy.trials_left())
+
+
+def inherited_trials(state: RunState) -> list[TrialRow]:
+    """Only if nothing but the goal differs: a user's test can change without our knowing."""
+    with suppress(InputError):  # the earlier run may have been deleted
+        parent = RunState.load(find_folder(state.parent or ""))
+        changed = {name for name, value in state.values.items() if parent.values.get(name) != value}
+        same_inputs = parent.fact("inputs", str) == state.fact("inputs", str)
+        if (
+            changed
+            and changed <= set(GOALS)
+            and same_inputs
+            and parent.toolchain == state.toolchain
+        ):
+            return [row for row in SearchResults(parent).rows if row.reading]
+    return []

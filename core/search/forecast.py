@@ -14,8 +14,8 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from mpconsole.core.measure.figures import PRINTED_STEP, metric_step
 from mpconsole.core.search.ladder import Ladder
-from mpconsole.core.search.reading import PRINTED_STEP, metric_step
 
 Array = NDArray[np.float64]
 

@@ -6,11 +6,13 @@ from typing import Literal
 
 import msgspec
 
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.target import Group
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import Group
+
+SHARE_SLACK = 1e-9  # sums of shares are not exact
 
 
-class Point(msgspec.Struct, frozen=True):
+class LadderPoint(msgspec.Struct, frozen=True):
     """A config: the ladder's first `step` rungs, and perhaps some `extra` ones further up."""
 
     step: int
@@ -22,7 +24,7 @@ class Point(msgspec.Struct, frozen=True):
         return (*range(self.step), *self.extra)
 
 
-BASELINE = Point(0, role="baseline")
+BASELINE = LadderPoint(0, role="baseline")
 
 
 class Rung(msgspec.Struct, frozen=True):
@@ -46,10 +48,10 @@ class Ladder(msgspec.Struct, frozen=True):
         """The lowered share at each step, from 0 to the top."""
         return list(accumulate((rung.share for rung in self.rungs), initial=self.start_share))
 
-    def share(self, point: Point) -> float:
+    def share(self, point: LadderPoint) -> float:
         return self.start_share + sum(self.rungs[index].share for index in point.rungs)
 
-    def weights(self, point: Point) -> list[str]:
+    def weights(self, point: LadderPoint) -> list[str]:
         return [name for index in point.rungs for name in self.rungs[index].weights]
 
 

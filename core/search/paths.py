@@ -6,10 +6,13 @@ from pathlib import Path
 import msgspec
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.scores.file import EXPERIMENTS
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.precision.exports.convert import export_formats, render
+from mpconsole.core.precision.exports.options import ExportOptions
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import DEFAULT_TARGET, Target
+from mpconsole.core.search.scores import EXPERIMENTS
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.targets.exporting import export_formats
-from mpconsole.core.targets.target import DEFAULT_TARGET, Target
 
 _MODEL_ZOO = "third_party/tt_forge_models"
 
@@ -56,3 +59,16 @@ def _default_config(spec: SearchSpec, target: Target) -> Path:
         names = ", ".join(str(match.relative_to(spec.workdir)) for match in matches)
         raise InputError(f"{len(matches)} config files match, so name one with --output: {names}")
     return matches[0] if matches else experiment_config(spec, target.export)
+
+
+def config_files(
+    spec: SearchSpec, plan: Plan, to: Path, export: str | None = None
+) -> list[ExportFile]:
+    """A search's own config names each weight; an `export` is shortened with globs."""
+    options = ExportOptions(
+        globs=export is not None,
+        env_prefix=spec.env_prefix or "",
+        stats_prefix=spec.stats_prefix or ExportOptions().stats_prefix,
+        stats_config=str(spec.path(spec.stats_config)) if spec.stats_config else "",
+    )
+    return render(plan, export or plan.target.export, to, options)

@@ -1,16 +1,20 @@
-"""A search's result as Markdown."""
+"""A search's result for people: the Markdown report, and the logs of `--save-logs`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from pathlib import Path
 
-from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.plan import Plan, some_of
+from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.results import repeat_command
-from mpconsole.core.search.record import SearchRecord, TrialRow
-from mpconsole.core.targets.plan import Plan, some_of
-from mpconsole.core.units import byte_size, clock
+from mpconsole.core.runs.secrets import masked
+from mpconsole.core.runs.user_files import replace_file
+from mpconsole.core.search.results import SearchResults, TrialRow
 
 
-def report_text(record: SearchRecord) -> str:
+def report_text(record: SearchResults) -> str:
     assert record.best is not None
     plan = record.plan(record.best.point)
     emulated = " (emulated)" if record.spec.emulated else ""
@@ -36,7 +40,7 @@ def dtype_name(dtype: str) -> str:
     return number.tt_xla or number.short
 
 
-def _setting(record: SearchRecord, plan: Plan) -> Iterator[str]:
+def _setting(record: SearchResults, plan: Plan) -> Iterator[str]:
     spec, target = record.spec, plan.target
     yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
     if spec.emulated:
@@ -59,7 +63,7 @@ def _setting(record: SearchRecord, plan: Plan) -> Iterator[str]:
     yield f"- Strategy: {spec.strategy}, with scores from {record.state.fact('scored_by', str)}"
 
 
-def _result(record: SearchRecord, best: TrialRow, plan: Plan) -> Iterator[str]:
+def _result(record: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
     assert best.reading is not None
     yield f"- Best k: {len(plan.lowered)} weights, {100 * plan.lowered_share:.1f} % of the elements"
     yield f"- {record.spec.metric_name}: {best.reading.accuracy:.2f} %"
@@ -72,7 +76,7 @@ def _result(record: SearchRecord, best: TrialRow, plan: Plan) -> Iterator[str]:
     )
 
 
-def _holdout(record: SearchRecord) -> Iterator[str]:
+def _holdout(record: SearchResults) -> Iterator[str]:
     if held_out := record.validation:
         yield f"On {held_out.windows} unseen windows, with 95 % confidence intervals:\n"
         yield f"- TOP1 mean: {held_out.top1_mean}"
@@ -97,7 +101,7 @@ def _dtypes(plan: Plan) -> Iterator[str]:
     )
 
 
-def _trials(record: SearchRecord, rows: list[TrialRow]) -> Iterator[str]:
+def _trials(record: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
     return _table(
         ("trial", "weights lowered", "share", record.spec.metric_name, "verdict", "time"),
         (
@@ -134,3 +138,19 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
     if body := list(rows):
         for row in (header, ["---"] * len(header), *body):
             yield f"| {' | '.join(map(str, row))} |"
+
+
+def save_logs(record: SearchResults, folder: Path) -> None:
+    assert record.start is not None
+    target, run_folder = record.start.target, record.state.folder
+    high, low = (dtype_name(precision.weights) for precision in (target.high, target.low))
+    baselines = {"baseline": f"all_{high}", "mlp": f"mlp_{low}", "all": f"all_{low}"}
+    iterations = count(1)
+    for row in record.rows:
+        if row.point.role in baselines:
+            name = f"baseline_{baselines[row.point.role]}.log"
+        else:
+            name = f"iter_{next(iterations):03d}_k{len(record.plan(row.point).lowered)}.log"
+        if row.trial.job is not None:
+            log = run_folder.log(row.trial.job).read_bytes()
+            replace_file(run_folder, folder / name, masked(log.decode(errors="replace")))

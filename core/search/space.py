@@ -5,33 +5,32 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.models.inspection import inspect_model
-from mpconsole.core.policies.files import load_policy
-from mpconsole.core.scores.file import Sensitivity, default_scores_path, read_scores
+from mpconsole.core.measure.preflight import inspect_model
+from mpconsole.core.precision.exports.convert import misfit
+from mpconsole.core.precision.exports.policy_file import load_policy
+from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.plan import Plan, some_of
+from mpconsole.core.precision.policy import Policy, rule_warnings
+from mpconsole.core.precision.targets import Group, Target
+from mpconsole.core.search.scores import Sensitivity, default_scores_path, read_scores
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.targets.exporting import render
-from mpconsole.core.targets.exports.options import ExportOptions
-from mpconsole.core.targets.plan import Plan, some_of
-from mpconsole.core.targets.starting import search_start
-from mpconsole.core.targets.target import Group, Target
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     start: Plan
     free: list[Group]
     sensitivity: Sensitivity | None  # from a file; else the emulator scores the model
 
 
-def search_space(spec: SearchSpec, target: Target) -> Space:
+def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
     policy = load_policy(spec.policy, target.high, spec.workdir) if spec.policy else None
     scores = scores_file(spec, target)
     if spec.emulated or spec.round or spec.corpus or scores is None:
         inventory = spec.emulable_inventory(target)
     else:
         inventory = inspect_model(spec.model, spec.trust_remote_code, spec.workdir)
-    start = search_start(target, inventory, policy)
+    start = starting_plan(target, inventory, policy)
     plan = start.plan
     lowered = {weight.name for weight in plan.lowered}
     pinned = pinned_groups(spec.pin, plan.groups)
@@ -45,7 +44,7 @@ def search_space(spec: SearchSpec, target: Target) -> Space:
             plan = plan.warning(f"{scores} has no score for {names}: left unlowered")
     if not free:
         raise InputError("nothing is left to lower: every weight is pinned, or lowered already")
-    return Space(plan, free, sensitivity)
+    return SearchSpace(plan, free, sensitivity)
 
 
 def scores_file(spec: SearchSpec, target: Target) -> Path | None:
@@ -54,19 +53,6 @@ def scores_file(spec: SearchSpec, target: Target) -> Path | None:
         return spec.path(spec.scores)
     default = spec.path(default_scores_path(spec.model_name, target))
     return default if default.is_file() and not spec.round else None
-
-
-def config_files(
-    spec: SearchSpec, plan: Plan, to: Path, export: str | None = None
-) -> list[ExportFile]:
-    """A search's own config names each weight; an `export` is shortened with globs."""
-    options = ExportOptions(
-        globs=export is not None,
-        env_prefix=spec.env_prefix or "",
-        stats_prefix=spec.stats_prefix or ExportOptions().stats_prefix,
-        stats_config=str(spec.path(spec.stats_config)) if spec.stats_config else "",
-    )
-    return render(plan, export or plan.target.export, to, options)
 
 
 def pinned_groups(globs: tuple[str, ...], groups: list[Group]) -> set[str]:
@@ -83,3 +69,49 @@ def pinned_groups(globs: tuple[str, ...], groups: list[Group]) -> set[str]:
             raise InputError(f"--pin {glob} matches no weight; one is {groups[0].names[0]}")
         pinned |= matched
     return pinned
+
+
+@dataclass(frozen=True)
+class StartingPlan:
+    plan: Plan
+    pinned: frozenset[str]  # parameter names
+
+    @property
+    def free_groups(self) -> list[Group]:
+        """Those that the search may lower."""
+        return [group for group in self.plan.groups if group.weights[0].name not in self.pinned]
+
+
+def starting_plan(
+    target: Target, inventory: Inventory, policy: Policy | None = None
+) -> StartingPlan:
+    """The policy's plan, or all-high. Refuses one whose result could not be exported.
+
+    A rule pins what it reaches, and the whole group with it. A `*` rule is only a default.
+    """
+    plan = Plan.all_high(inventory, target)
+    start = _pinning(plan, policy) if policy else StartingPlan(plan, frozenset())
+    if not (free := start.free_groups):
+        raise InputError("the policy's rules pin every weight, so a search has nothing to lower")
+    # The least and the most that a search can lower show every format that its result may have.
+    for groups in (free[:1], free):
+        if reason := misfit(start.plan.lowering(name for group in groups for name in group.names)):
+            raise InputError(reason)
+    return start
+
+
+def _pinning(plan: Plan, policy: Policy) -> StartingPlan:
+    target = plan.target
+    precisions, pinned = {}, set()
+    for group in plan.groups:
+        pins = [weight.module for weight in group.weights if policy.pins(weight.module)]
+        if pins:
+            pinned.update(group.names)
+        # Members that no rule names follow the pin; `as_run` settles pins that disagree.
+        for weight in group.weights:
+            asked = policy.resolve(pins[0] if pins and weight.module not in pins else weight.module)
+            precisions[weight.name] = target.with_own_math(asked)
+    if (head := plan.inventory.tied_head) and not target.fixed_math:
+        plan = plan.raising_head(policy.resolve(head.module))
+    warnings = (*policy.warnings, *rule_warnings(policy, plan.inventory).values())
+    return StartingPlan(plan.setting(precisions).warning(*warnings).as_run(), frozenset(pinned))

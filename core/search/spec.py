@@ -5,12 +5,12 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from mpconsole.core.emulation.spec import ModelSpec
 from mpconsole.core.errors import unknown
-from mpconsole.core.files.numbers import fraction, percentage
+from mpconsole.core.measure.spec import ModelSpec
+from mpconsole.core.precision.targets import DEFAULT_TARGET
+from mpconsole.core.quantities import fraction, percentage
 from mpconsole.core.runs.spec import field_name
-from mpconsole.core.streams.top1 import STATISTICS
-from mpconsole.core.targets.target import DEFAULT_TARGET
+from mpconsole.core.streams.accuracy import STATISTICS
 
 DEFAULT_RELATIVE = 0.9
 GOALS = ("threshold", "relative", "share")

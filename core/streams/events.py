@@ -1,9 +1,12 @@
 """What a device's output can say, and the shape of the code that notices it."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import msgspec
+
+_PROGRESS = re.compile(r"\[progress\] (.+) (\d{1,18})/(\d{1,18})$")
 
 
 class Event(msgspec.Struct, frozen=True, tag_field="kind"):
@@ -30,3 +33,17 @@ class Recogniser:
     def finish(self) -> Iterable[Event]:
         """The stream has ended."""
         return ()
+
+
+class Progress(Event, frozen=True, tag="progress"):
+    label: str
+    done: int
+    total: int
+
+
+class ProgressRecogniser(Recogniser):
+    triggers = (b"[progress] ",)
+
+    def feed(self, line: str) -> Iterator[Event]:
+        if found := _PROGRESS.match(line):
+            yield Progress(found[1], int(found[2]), int(found[3]))

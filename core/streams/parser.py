@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.text import encoding_of
-from mpconsole.core.streams.events import Event, Recogniser
-from mpconsole.core.streams.inductor import InductorRecogniser
+from mpconsole.core.files.reading import encoding_of
+from mpconsole.core.streams.accuracy import AccuracyRecogniser
+from mpconsole.core.streams.autotuning import InductorRecogniser, TritonRecogniser
+from mpconsole.core.streams.events import Event, ProgressRecogniser, Recogniser
 from mpconsole.core.streams.lines import decoded, shortened
-from mpconsole.core.streams.progress import ProgressRecogniser
-from mpconsole.core.streams.top1 import AccuracyRecogniser
-from mpconsole.core.streams.triton import TritonRecogniser
 
 CHUNK_BYTES = 1 << 20
 

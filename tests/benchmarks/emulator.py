@@ -11,13 +11,12 @@ from pathlib import Path
 
 import numpy
 
-from mpconsole.backends.emulator.worker import Emulator
-from mpconsole.core.emulation.protocol import Measure, Score, Setup
+from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.files.documents import read_json
-from mpconsole.core.models.catalog import default_model
-from mpconsole.core.models.source import model_source
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.target import load_target
+from mpconsole.core.measure.models import default_model, model_source
+from mpconsole.core.measure.protocol import Measure, Score, Setup
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import load_target
 
 SHARES = (0.19, 0.38, 0.63, 1.0)
 

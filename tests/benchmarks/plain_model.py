@@ -11,9 +11,9 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from mpconsole.backends.emulator.windows import cut_splits
 from mpconsole.backends.formats import quantize
-from mpconsole.core.emulation.protocol import Setup
+from mpconsole.backends.model.windows import cut_splits
+from mpconsole.core.measure.protocol import Setup
 
 HIGH, LOW = "bfp_bf8", "bfp_bf4"
 SCORED = Setup(model="").scored_tokens

@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from mpconsole.core.bench.spec import BenchSpec
-from mpconsole.core.home import home
+from mpconsole.core.files.home import home
 from mpconsole.core.runs import control
 from support.engine import jobs_kind, start
 from support.sweeps import entry, write_sweep

@@ -17,14 +17,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mpconsole.backends.emulator.worker import Emulator
-from mpconsole.core import cache
-from mpconsole.core.emulation import protocol
-from mpconsole.core.emulation.preflight import preflight
-from mpconsole.core.scores.file import read_scores
+from mpconsole.backends.model.worker import Emulator
+from mpconsole.core.files import cache
+from mpconsole.core.measure import protocol
+from mpconsole.core.measure.preflight import preflight
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import Group, load_target
 from mpconsole.core.search.ladder import build_ladder
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.target import Group, load_target
+from mpconsole.core.search.scores import read_scores
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from support.searching import in_tokens, search, won_share

@@ -11,9 +11,8 @@ import random
 import statistics
 from pathlib import Path
 
-from mpconsole.core.autotune.recording import Recording, read_recording
-from mpconsole.core.autotune.sources.replay import over_best, play, space_of
-from mpconsole.core.autotune.strategies.choice import make_strategy
+from mpconsole.core.autotune.driver import make_strategy
+from mpconsole.core.autotune.replay import TimingsFile, over_best, play, read_timings, space_of
 
 RANDOM_DRAWS = 20
 VARIANTS = {
@@ -78,7 +77,7 @@ def variant(recording, seed, shapes=1.0, configs=1.0, missing=0.0, noise=0.0):
         }
         for row in (recording.timings[number] for number in rows)
     ]
-    return Recording(new_shapes, new_configs, timings)
+    return TimingsFile(new_shapes, new_configs, timings)
 
 
 def gap(ratio):
@@ -110,7 +109,7 @@ def main():
     print("| recording (replayed) | strategy | measurements | share | slower than the best |")
     print("| --- | --- | ---: | ---: | ---: |")
     for path in paths:
-        for strategy, whole, count, result in compare(read_recording(path), arguments.variants):
+        for strategy, whole, count, result in compare(read_timings(path), arguments.variants):
             cost = f"{count:,} | {100 * count / size(whole):.2f} %"
             print(f"| {path.name.partition('.')[0]} | {strategy} | {cost} | {result} |", flush=True)
 

@@ -6,8 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from mpconsole.core.emulation.preflight import preflight
-from mpconsole.core.emulation.protocol import Setup
+from mpconsole.core.measure.preflight import preflight
+from mpconsole.core.measure.protocol import Setup
 from support import tiny_models
 from support.commands import document, refusal
 

@@ -1,8 +1,8 @@
 """Inventories with the parameter names of well-known families, built without any model."""
 
-from mpconsole.core.models.inventory import Inventory, Unlowerable, Weight
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.target import load_target
+from mpconsole.core.precision.inventory import Inventory, Unlowerable, Weight
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import load_target
 
 ATTENTION = {f"self_attn.{role}_proj": role for role in "qkvo"}
 DENSE = {f"mlp.{role}_proj": role for role in ("gate", "up", "down")}

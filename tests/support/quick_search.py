@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core import cache
-from mpconsole.core.models import inspection
-from mpconsole.core.models.source import local_revision
+from mpconsole.core.files import cache
+from mpconsole.core.measure import preflight as inspection
+from mpconsole.core.measure.models import local_revision
 from mpconsole.core.runs import control
 from mpconsole.core.search.spec import SearchSpec
 from support.inventories import decoder
@@ -36,7 +36,9 @@ def stand_in_search(folder, layers=6, **settings):
         (model / "config.json").write_text("{}")
         revision = local_revision(str(model))
         inventory = msgspec.structs.replace(decoder(layers), model=str(model), revision=revision)
-        cache.store("inventories", inspection._key(str(model), revision, False), inventory)
+        cache.store(
+            "inventories", inspection._inventory_key(str(model), revision, False), inventory
+        )
         scores = {weight.name: 1 / place for place, weight in enumerate(inventory.weights, 1)}
         (folder / "scores.json").write_text(json.dumps(scores))
         (folder / "device.py").write_text(DEVICE, encoding="utf-8")

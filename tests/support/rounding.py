@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from mpconsole.backends.emulator.worker import Emulator
-from mpconsole.backends.rounding.store import RoundedWeights
-from mpconsole.core.emulation.protocol import Measure, Round, Setup, WriteCheckpoint
+from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model.worker import Emulator
+from mpconsole.core.measure.protocol import Measure, Round, Setup, WriteCheckpoint
 from support import tiny_models
 
 HIGH = "HiFi4+fp32"

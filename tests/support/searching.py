@@ -3,10 +3,10 @@
 import math
 import random
 
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.journal import Trial
 from mpconsole.core.search.ladder import Ladder, Rung
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies.choice import strategy_for
+from mpconsole.core.search.strategies import strategy_for
 
 TOKEN = 100 / 64
 

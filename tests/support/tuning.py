@@ -6,7 +6,7 @@ import random
 import shlex
 import sys
 
-from mpconsole.core.autotune.recording import Recording
+from mpconsole.core.autotune.replay import TimingsFile
 
 _SCRIPT = """\
 import json, os, pathlib, sys, time
@@ -61,7 +61,7 @@ def made_up_recording(sizes=(64, 256, 1024, 4096), tiles=(16, 32, 64, 128, 256),
         return waves * (m * n + 200 * (m + n) / depth + 2000) * noise.uniform(1, 1.01) / 1e6
 
     timings = [{number: ms(shape, c) for number, c in enumerate(configs)} for shape in shapes]
-    return Recording(shapes, configs, timings)
+    return TimingsFile(shapes, configs, timings)
 
 
 def write_recording(path, recording):

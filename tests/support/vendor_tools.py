@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from mpconsole.core.devices.presets import presets
+from mpconsole.core.devices.vendors import device_config
 
 NVIDIA = """\
 0, GPU-aaaa1111-0000, NVIDIA H100 80GB HBM3, 97, 40960, 81559
@@ -61,7 +61,7 @@ def install_tool(folder, name, output="", then="exit 0"):
 
 def hide_real_cards(monkeypatch, links):
     """Take this host's own tools off the PATH, so that tests see the same devices anywhere."""
-    tools = {tool.program for vendor in presets().vendors.values() for tool in vendor.tools}
+    tools = {tool.program for vendor in device_config().vendors.values() for tool in vendor.tools}
     folders = [Path(folder) for folder in os.environ["PATH"].split(os.pathsep)]
     for place, folder in enumerate(folders):
         if any((folder / tool).exists() for tool in tools):

@@ -6,18 +6,17 @@ from typing import Any
 
 import click
 
-from mpconsole.core.bench.comparison import DEFAULT_TOLERANCE, Change, compare, verdict_counts
-from mpconsole.core.bench.plan import Plan, plan_sweep
-from mpconsole.core.bench.reruns import failed_cases, rerun_cases
-from mpconsole.core.bench.sources import shipped_sweeps
-from mpconsole.core.bench.spec import BenchSpec
-from mpconsole.core.devices.ray.address import AUTO
+from mpconsole.core.bench.comparison import DEFAULT_TOLERANCE, CaseChange, compare, verdict_counts
+from mpconsole.core.bench.kind import failed_cases, rerun_cases
+from mpconsole.core.bench.plan import SweepPlan, plan_sweep
+from mpconsole.core.bench.spec import BenchSpec, shipped_sweeps
+from mpconsole.core.devices.remote.ray_options import AUTO
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.numbers import percentage
+from mpconsole.core.quantities import percentage
 from mpconsole.core.runs import control
 from mpconsole.core.runs.spec import build_spec
-from mpconsole.tui.cli.launching import assignments, conclude, launch, run_options
 from mpconsole.tui.cli.output import print_json, print_lines, print_table, say
+from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
 
 
 @click.command()
@@ -78,11 +77,11 @@ def _ray_address() -> str:
     return address
 
 
-def _show_plan(plan: Plan, as_json: bool) -> None:
+def _show_plan(plan: SweepPlan, as_json: bool) -> None:
     for warning in (*plan.warnings, *filter(None, (p.entry.error for p in plan.entries))):
         say(f"warning: {warning}")
     if not as_json:
-        print_table(Plan.HEADER, (entry.cells() for entry in plan.entries))
+        print_table(SweepPlan.HEADER, (entry.cells() for entry in plan.entries))
         print_lines([plan.total()])
         return
     rows = [
@@ -122,6 +121,6 @@ def _compare(before: str, after: str, tolerance: float, as_json: bool) -> None:
     if as_json:
         print_json({"regressions": regressions, "cases": [c.document() for c in changes]})
     else:
-        print_table(Change.HEADER, (change.cells() for change in changes))
+        print_table(CaseChange.HEADER, (change.cells() for change in changes))
         print_lines([verdict_counts(changes)])
     sys.exit(1 if regressions else 0)

@@ -1,4 +1,4 @@
-"""`mpconsole doctor`."""
+"""The commands that look after mpconsole and its host: `doctor`, `cache` and `completion`."""
 
 import importlib.metadata
 import locale
@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import get_completion_class
 
+from mpconsole.core.devices.host import DeviceStatus, host_status
 from mpconsole.core.devices.locks import lock_folder
-from mpconsole.core.devices.survey import Device, survey
 from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
+from mpconsole.core.files.home import home
 from mpconsole.core.files.writing import check_writable
-from mpconsole.core.home import home
-from mpconsole.core.units import byte_size
+from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs import control
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table
 
 _PACKAGES = ("mpconsole", "torch", "transformers", "triton", "textual", "numpy", "ray")
@@ -29,7 +32,7 @@ _SMALLEST_TERMINAL = (80, 24)
 @json_option
 def doctor(as_json: bool) -> None:
     """Show this host's devices and their holders, versions, disk and terminal."""
-    found, disk, terminal = survey(), _disk(), _terminal()
+    found, disk, terminal = host_status(), _disk(), _terminal()
     report = {
         "host": socket.gethostname(),
         "devices": found.devices,
@@ -123,6 +126,32 @@ def _print(report: dict[str, Any]) -> None:
     )
 
 
-def _row(device: Device) -> tuple[str, ...]:
+def _row(device: DeviceStatus) -> tuple[str, ...]:
     load = "-" if device.load is None else f"{device.load:.0f} %"
     return (device.name, device.model, load, device.memory or "-", str(device.holder or "nobody"))
+
+
+@click.command("cache")
+@click.option("--clear", is_flag=True, help="Delete it all. Runs and exports stay.")
+@json_option
+def cache_command(clear: bool, as_json: bool) -> None:
+    """Show the size of the cache of references, scores, roundings and trials."""
+    size = cache.size()
+    if clear:
+        control.clear_cache()
+    if as_json:
+        print_json({"bytes": size, "cleared": clear})
+    else:
+        print_lines([f"{'freed' if clear else 'the cache holds'} {byte_size(size)}"])
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that lets a shell complete commands, options and runs."""
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(
+        completer(context.find_root().command, {}, "mpconsole", "_MPCONSOLE_COMPLETE").source()
+    )

@@ -8,20 +8,22 @@ import click
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
-from mpconsole.core.files.numbers import whole_number
-from mpconsole.core.files.text import user_file, user_path
+from mpconsole.core.files.reading import user_file, user_path
 from mpconsole.core.files.writing import check_writable, write_atomically
-from mpconsole.core.layers import hydra
-from mpconsole.core.layers.inspecting import stats_config
-from mpconsole.core.layers.plan import (
+from mpconsole.core.precision.exports.layer_plan import (
     DEFAULT_PREFIX,
     FORMATS,
     LayerPlan,
+    hydra_overrides,
+    hydra_text,
     layer_ranges,
     layer_regex,
+    parse_hydra,
     parse_layers,
     resolve_layers,
 )
+from mpconsole.core.precision.exports.layer_stats import stats_config
+from mpconsole.core.quantities import whole_number
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 
 _REST = "rest"
@@ -57,7 +59,7 @@ def layers(
 ) -> None:
     """Plan which layers, numbered from 1, run in FP8, FP4 or BF16."""
     plan = _plan(whole_number(num_layers, "--num-layers"), fp8, fp4, config)
-    files = [(user_file(output), hydra.config_text(plan))] if output else []
+    files = [(user_file(output), hydra_text(plan))] if output else []
     warnings = plan.warnings
     if template and not stats_output:
         raise InputError("--stats-config is never changed: add --stats-output PATH for the copy")
@@ -69,7 +71,7 @@ def layers(
     for warning in warnings:
         say(f"warning: {warning}")
     regexes = {name: layer_regex(plan.layers(name), prefix) for name in FORMATS}
-    overrides = hydra.hydra_overrides(plan)
+    overrides = hydra_overrides(plan)
     if as_json:
         print_json(
             {"layer_precision": plan.layer_precision}
@@ -90,7 +92,7 @@ def _plan(count: int, fp8: str | None, fp4: str | None, config: str | None) -> L
         if fp8 is not None or fp4 is not None:
             raise InputError("give --config, or --fp8 and --fp4, not both")
         path = user_path(config)
-        return hydra.parse_config(read_yaml(path), path, count)[0]
+        return parse_hydra(read_yaml(path), path, count)[0]
     return resolve_layers(
         count,
         fp8_enabled=fp8 is not None,

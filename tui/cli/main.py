@@ -14,18 +14,24 @@ EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 
 # Command names by the module of this package that defines them, imported on first use.
 _COMMANDS = {
-    "search": ("search", "score", "eval"),
-    "tune": ("tune",),
+    "start": ("search", "score", "eval", "tune"),
     "bench": ("bench",),
-    "policy": ("policy",),
-    "targets": ("targets",),
+    "policy": ("policy", "targets"),
     "layers": ("layers",),
-    "stats": ("stats",),
-    "runs": ("runs", "show", "attach", "cancel", "resume", "rerun", "run", "name", "delete"),
-    "export": ("export",),
-    "parse": ("parse",),
-    "doctor": ("doctor",),
-    "housekeeping": ("cache", "completion"),
+    "logs": ("stats", "parse"),
+    "runs": (
+        "runs",
+        "show",
+        "attach",
+        "cancel",
+        "resume",
+        "rerun",
+        "run",
+        "name",
+        "delete",
+        "export",
+    ),
+    "doctor": ("doctor", "cache", "completion"),
 }
 
 

@@ -1,4 +1,4 @@
-"""`mpconsole policy`."""
+"""`mpconsole policy` and `targets`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,21 +6,29 @@ from typing import Any
 import click
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.exports import ExportFile
-from mpconsole.core.files.text import user_file
-from mpconsole.core.files.writing import check_writable, write_atomically
-from mpconsole.core.models.inspection import inspect_model
-from mpconsole.core.policies.dtypes import number_formats
-from mpconsole.core.policies.files import load_policy, policy_file, policy_names, policy_text
-from mpconsole.core.policies.policy import Policy
-from mpconsole.core.targets.exporting import export_formats, misfit, render
-from mpconsole.core.targets.exports.options import ExportOptions
-from mpconsole.core.targets.importing import plan_from_policy, plan_from_source
-from mpconsole.core.targets.review import reach
-from mpconsole.core.targets.target import load_target
-from mpconsole.core.units import byte_size
-from mpconsole.tui.cli.launching import options
+from mpconsole.core.files.reading import user_file
+from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.measure.preflight import inspect_model
+from mpconsole.core.precision.exports.convert import (
+    export_formats,
+    misfit,
+    plan_from_policy,
+    plan_from_source,
+    render,
+)
+from mpconsole.core.precision.exports.options import ExportOptions
+from mpconsole.core.precision.exports.policy_file import (
+    load_policy,
+    policy_file,
+    policy_names,
+    policy_text,
+)
+from mpconsole.core.precision.formats import number_formats
+from mpconsole.core.precision.policy import Policy, reach
+from mpconsole.core.precision.targets import load_target, target_names
+from mpconsole.core.quantities import byte_size
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
+from mpconsole.tui.cli.start import options
 
 _EXPORT_BY_SUFFIX = {".json": "tt-xla", ".txt": "ttnn", ".env": "ttnn"}
 
@@ -181,3 +189,25 @@ def _assemble(source: str, rules: str, default: str | None, env_prefix: str | No
 def _warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         say(f"warning: {warning}")
+
+
+@click.command()
+@json_option
+def targets(as_json: bool) -> None:
+    """List the toolchains that a search can aim at."""
+    rows = [
+        {
+            "name": target.name,
+            "high": target.high.short,
+            "low": target.low.short,
+            "block_axis": target.block_axis,
+            "groups": [grouping.name for grouping in target.groupings],
+            "about": target.about,
+        }
+        for target in map(load_target, target_names())
+    ]
+    if as_json:
+        print_json(rows)
+    else:
+        columns = ("name", "high", "low", "about")
+        print_table(columns, ([row[column] for column in columns] for row in rows))

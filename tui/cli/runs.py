@@ -6,17 +6,16 @@ from typing import get_args
 
 import click
 
-from mpconsole.core.files.text import user_path
+from mpconsole.core.files.reading import user_path
+from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import all_folders
-from mpconsole.core.runs.kind import KIND_NAMES, kind_named
-from mpconsole.core.runs.records import Status
+from mpconsole.core.runs.journal import RunStatus
+from mpconsole.core.runs.kind import KIND_NAMES, kind_named, read_spec
 from mpconsole.core.runs.spec import revised
-from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.units import clock
-from mpconsole.tui.cli.launching import assignments, conclude, follow_options
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
+from mpconsole.tui.cli.start import assignments, conclude, follow_options, path_option
 
 
 def _complete_run(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -34,7 +33,7 @@ _set_option = click.option(
 
 @click.command()
 @click.option("--kind", type=_one_of(KIND_NAMES), help="Only runs of this kind.")
-@click.option("--status", type=_one_of(get_args(Status)), help="Only runs with this status.")
+@click.option("--status", type=_one_of(get_args(RunStatus)), help="Only runs with this status.")
 @json_option
 def runs(kind: str | None, status: str | None, as_json: bool) -> None:
     """List runs, newest first."""
@@ -144,3 +143,29 @@ def _show(state: RunState, as_json: bool) -> None:
     print_lines(kind_named(state.kind).summary(state))
     print_lines(f"warning: {warning}" for warning in state.warnings)
     print_lines([f"folder: {state.folder.path}", f"repeat: {results.repeat_command(state)}"])
+
+
+@click.command()
+@run_argument
+@click.option("--format", metavar="FORMAT", help="What to write.  [default: the run's own]")
+@path_option("--to", help="The file to write, or a folder for it.")
+@click.option("--diff", is_flag=True, help="Show what would change, and write nothing.")
+@click.option("--force", is_flag=True, help="Export timings that say nothing of a device.")
+@json_option
+def export(
+    reference: str, format: str | None, to: str | None, diff: bool, force: bool, as_json: bool
+) -> None:
+    """Write a run's result in a format that its consumer loads."""
+    state = control.open_run(reference)
+    files = results.plan_export(state, format, to or "", force=force)
+    paths = [str(file.path) for file in files]
+    changes = "\n".join(file.difference() for file in files) if diff else None
+    if not diff:
+        results.write_export(state, files)
+    for file in files:
+        if file.warning:
+            say(f"warning: {file.warning}")
+    if as_json:
+        print_json({"run": state.id, "files": paths, "diff": changes})
+    else:
+        print_lines(paths if changes is None else changes.splitlines())

@@ -4,22 +4,22 @@ import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mpconsole.core.devices.survey import Device, Survey
+    from mpconsole.core.devices.host import DeviceStatus, HostStatus
     from mpconsole.tui.console.app import ConsoleApp
 
 _HOLDER_SECONDS = 1.9
 _SURVEY_SECONDS = 10.0
 
 
-def _survey() -> "Survey":
-    from mpconsole.core.devices.survey import survey  # in the thread, and after the first frame
+def _survey() -> "HostStatus":
+    from mpconsole.core.devices.host import host_status  # in the thread, and after the first frame
 
-    return survey()
+    return host_status()
 
 
 class DeviceWatch:
     def __init__(self, app: "ConsoleApp") -> None:
-        self.devices: list[Device] = []
+        self.devices: list[DeviceStatus] = []
         self.problems: list[str] = []
         self._app = app
         self._next_survey = self._next_holders = 0.0
@@ -39,12 +39,12 @@ class DeviceWatch:
 
     def poll_holders(self) -> None:
         if self.devices and time.monotonic() >= self._next_holders:
-            from mpconsole.core.devices.survey import with_holders
+            from mpconsole.core.devices.host import with_holders
 
             self._next_holders = time.monotonic() + _HOLDER_SECONDS
             self.devices = with_holders(self.devices)
 
-    def _take(self, survey: "Survey") -> None:
-        self.devices, self.problems = survey.devices, survey.problems
+    def _take(self, status: "HostStatus") -> None:
+        self.devices, self.problems = status.devices, status.problems
         self._next_survey = time.monotonic() + _SURVEY_SECONDS
         self._app.main.show_header()

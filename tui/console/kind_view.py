@@ -7,8 +7,7 @@ from typing import ClassVar
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.folder import RunFolder, all_folders
-from mpconsole.core.runs.journal import JournalReader
-from mpconsole.core.runs.records import Created
+from mpconsole.core.runs.journal import Created, JournalReader
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.run_view import RunView, no_run, starting

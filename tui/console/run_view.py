@@ -11,9 +11,9 @@ from textual.widget import Widget
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import RunFolder, find_folder
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.kind import read_spec
 from mpconsole.core.runs.spec import RunSpec
-from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.long_runs import digested, is_long

@@ -3,35 +3,41 @@
 from collections.abc import Callable
 from typing import Any
 
-from mpconsole.backends.bench.families import (
-    attention,
-    collectives,
-    convolutions,
-    copies,
-    elementwise,
-    gemm,
-    quantization,
-    sharded,
+from mpconsole.backends.bench.families import attention, collectives, convolutions
+from mpconsole.backends.bench.families.memory import (
+    build_copy,
+    build_elementwise,
+    build_host_transfer,
+    build_quantization,
 )
+from mpconsole.backends.bench.families.products import build_gemm, build_sharded
 from mpconsole.backends.bench.workload import Place, Workload
-from mpconsole.core.bench.families import Problem
-from mpconsole.core.bench.families.attention import Attention
-from mpconsole.core.bench.families.collectives import Collective, SendRecv
-from mpconsole.core.bench.families.convolutions import ConvLayer, SignalConvolution
-from mpconsole.core.bench.families.memory import Copy, Elementwise, HostTransfer, Quantization
-from mpconsole.core.bench.families.products import Gemm, ShardedMatmul
+from mpconsole.core.bench.problems import (
+    Attention,
+    Collective,
+    ConvLayer,
+    Copy,
+    Elementwise,
+    Gemm,
+    HostTransfer,
+    Problem,
+    Quantization,
+    SendRecv,
+    ShardedMatmul,
+    SignalConvolution,
+)
 
 _BUILDERS: dict[type, Callable[[Any, Place], Workload]] = {
     Attention: attention.build,
     Collective: collectives.build_collective,
     ConvLayer: convolutions.build_layer,
-    Copy: copies.build_copy,
-    Elementwise: elementwise.build,
-    Gemm: gemm.build,
-    HostTransfer: copies.build_host_transfer,
-    Quantization: quantization.build,
+    Copy: build_copy,
+    Elementwise: build_elementwise,
+    Gemm: build_gemm,
+    HostTransfer: build_host_transfer,
+    Quantization: build_quantization,
     SendRecv: collectives.build_send_recv,
-    ShardedMatmul: sharded.build,
+    ShardedMatmul: build_sharded,
     SignalConvolution: convolutions.build_signal,
 }
 

@@ -1,5 +1,6 @@
 """torch.distributed operations. Rank r's input is drawn from seed r, so any rank can check any."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ from mpconsole.backends.bench.tensors import (
     spread,
 )
 from mpconsole.backends.bench.workload import Pairs, Place, Workload
-from mpconsole.backends.bench.world import subgroup
-from mpconsole.core.bench.families.collectives import Collective, SendRecv
+from mpconsole.core.bench.problems import Collective, SendRecv
 
 # Newer PyTorch renames these two, and warns about the old names.
 gather_into: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _scatter_into: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_joined = ""
 
 
 def transport(place: Place) -> str:
@@ -110,3 +112,32 @@ def build_send_recv(problem: SendRecv, place: Place) -> Workload:
         return [(sample(message, positions), expected)] if positions else []
 
     return Workload(f"{transport(place)} send + recv", run, compare, precision="int32")
+
+
+def join_group(meeting_file: str, place: Place) -> None:
+    global _joined
+    if meeting_file == _joined:
+        return
+    if _joined:
+        _subgroup.cache_clear()
+        dist.destroy_process_group()
+    dist.init_process_group(
+        "nccl" if place.device.type == "cuda" else "gloo",
+        store=dist.FileStore(meeting_file, place.ranks),  # type: ignore[attr-defined]
+        rank=place.rank,
+        world_size=place.ranks,
+    )
+    # NCCL connects at the first operation, which must therefore be one that all ranks share.
+    dist.all_reduce(torch.zeros(1, device=place.device))
+    _joined = meeting_file
+
+
+def subgroup(groups: list[list[int]]) -> dist.ProcessGroup | None:
+    """The one of `groups` that this rank is in, or None for all ranks. Every rank must ask."""
+    return _subgroup(tuple(map(tuple, groups))) if len(groups) > 1 else None
+
+
+@cache
+def _subgroup(groups: tuple[tuple[int, ...], ...]) -> dist.ProcessGroup:
+    mine: dist.ProcessGroup = dist.new_subgroups_by_enumeration([list(g) for g in groups])[0]
+    return mine

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from mpconsole.backends.autotune.compiling import Compiler
 from mpconsole.backends.autotune.kernel import Case
+from mpconsole.backends.autotune.precompile import Precompiler
 from mpconsole.core.autotune.gather import MODULE
-from mpconsole.core.autotune.protocol import Architecture, Measure
+from mpconsole.core.autotune.protocol import Architecture, TimeKernel
 from support.commands import document, refusal
 
 # Triton decides on the interpreter as it is imported, so this takes a process of its own.
@@ -48,10 +48,10 @@ def test_both_kernels_compile_for_sm80_and_sm90(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     shape = {"batch": 48, "in_features": 4096, "hidden": 16384, "index_size": 819}
     tile = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 8}
-    compiler, case = Compiler(), Case(args=(), grid=(1,), output=None, expected=None)
+    compiler, case = Precompiler(), Case(args=(), grid=(1,), output=None, expected=None)
     for name in ("matmul_gather_kernel_col", "matmul_gather_kernel_row"):
         for arch in (80, 90):
-            request = Measure(f"{MODULE}:{name}", shape, tile, 60)
+            request = TimeKernel(f"{MODULE}:{name}", shape, tile, 60)
             compiled = compiler.compile(request, case, Architecture("cuda", arch, 32, 100_000))
             assert (compiled.error, compiled.crash) == ("", "")
             assert compiled.shared > 0

@@ -1,7 +1,7 @@
 import pytest
 
 from mpconsole.core.autotune.kind import KIND
-from mpconsole.core.autotune.sheet import sheet_of
+from mpconsole.core.autotune.results import tuning_results
 from mpconsole.core.runs import control
 from support.commands import document
 from support.tuning import made_up_recording, write_recording
@@ -37,7 +37,7 @@ def test_a_summary_shares_a_views_sheet_and_leaves_it_the_changes(tmp_path, reco
     run = document("tune", "--replay", path, "--strategy", "exhaustive")["run"]
     state = control.open_run(run)
     last = state.trials.pop()
-    sheet = sheet_of(state)
+    sheet = tuning_results(state)
     assert sheet.take_changes() == set(range(16))
     KIND.summary(control.open_run(run))  # as a list of runs does, between two redraws
     state.apply(last)

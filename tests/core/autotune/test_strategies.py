@@ -3,9 +3,8 @@ from collections import Counter
 
 import pytest
 
-from mpconsole.core.autotune.recording import Recording, read_recording
-from mpconsole.core.autotune.sources.replay import over_best, play, space_of
-from mpconsole.core.autotune.strategies.choice import make_strategy
+from mpconsole.core.autotune.driver import make_strategy
+from mpconsole.core.autotune.replay import TimingsFile, over_best, play, read_timings, space_of
 from support.tuning import made_up_recording
 
 both = pytest.mark.parametrize("name", ["guided", "exhaustive"])
@@ -42,7 +41,7 @@ def ragged():
         {c: ms for c, ms in row.items() if chance.random() < 0.7} for row in recording.timings
     ]
     timings[0] = dict.fromkeys(timings[0])
-    return Recording(recording.shapes, recording.configs, timings)
+    return TimingsFile(recording.shapes, recording.configs, timings)
 
 
 @both
@@ -79,9 +78,9 @@ def test_a_resumed_strategy_repeats_nothing_and_keeps_its_budget(name):
 @pytest.mark.parametrize(
     "recording",
     [
-        Recording([{"m": 1}], [{"b": 1}], [{0: 1.0}]),
-        Recording([{"m": 0}, {"m": -5}], [{"b": None}, {"b": (1, 2)}], [{0: 2.0, 1: 1.0}] * 2),
-        Recording([{}], [{"b": b} for b in range(20)], [dict.fromkeys(range(20), 1.0)]),
+        TimingsFile([{"m": 1}], [{"b": 1}], [{0: 1.0}]),
+        TimingsFile([{"m": 0}, {"m": -5}], [{"b": None}, {"b": (1, 2)}], [{0: 2.0, 1: 1.0}] * 2),
+        TimingsFile([{}], [{"b": b} for b in range(20)], [dict.fromkeys(range(20), 1.0)]),
     ],
 )
 def test_guided_copes_with_odd_spaces(recording):
@@ -104,7 +103,7 @@ def test_a_budget_can_be_set():
     [("a100-transformer-shapes", 1.01, 0.15), ("a100-large-space", 1.05, 0.01)],
 )
 def test_guided_on_recorded_a100_timings(shared_data, name, ratio, share):
-    recording = read_recording(shared_data / "timings" / f"{name}.csv.gz")
+    recording = read_timings(shared_data / "timings" / f"{name}.csv.gz")
     reached, count = judged(recording)
     assert reached <= ratio
     assert count <= share * sum(map(len, recording.timings))

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from mpconsole.core.autotune.plan import Origin, Row, Task
-from mpconsole.core.autotune.tables.table import Table, format_of
+from mpconsole.core.autotune.plan import Origin, TableRow, Task
+from mpconsole.core.autotune.table import TunedTable, format_of
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
 
@@ -19,11 +19,13 @@ every_format = pytest.mark.parametrize("format", FILES)
 def row(batch, warps=4, kernel="gather", key="", **more):
     shape = {"batch": batch, "in_features": 64, "hidden": 256, "index_size": 12}
     config = {**TILES, "num_warps": warps, "num_ctas": 1, "num_stages": 3, "ir_override": None}
-    return Row(kernel=kernel, shape=shape, key=key, status="done", config=config | more, ms=0.5)
+    return TableRow(
+        kernel=kernel, shape=shape, key=key, status="done", config=config | more, ms=0.5
+    )
 
 
 def table(format, path, rows, origin=A100, force=False):
-    return Table(format, path, [Task(r.kernel, r.shape) for r in rows], origin, force=force)
+    return TunedTable(format, path, [Task(r.kernel, r.shape) for r in rows], origin, force=force)
 
 
 def write(format, path, rows, origin=A100, force=False, retuned=False, run="1"):
@@ -78,7 +80,7 @@ def test_the_python_module_looks_up_the_nearest_shape(tmp_path):
 
 
 def test_no_cell_of_a_csv_is_a_formula(tmp_path):
-    rows = [Row(kernel="=k()", shape={"key": "@a"}, status="done", config={"x": "-b"}, ms=1.5)]
+    rows = [TableRow(kernel="=k()", shape={"key": "@a"}, status="done", config={"x": "-b"}, ms=1.5)]
     write("csv", tmp_path / "t.csv", rows)
     (cells,) = csv.DictReader((tmp_path / "t.csv").read_text().splitlines())
     assert (cells["kernel"], cells["shape.key"], cells["x"]) == ("'=k()", "'@a", "'-b")
@@ -127,7 +129,7 @@ def test_a_file_that_is_no_such_table_is_left_alone(tmp_path, format, content):
 
 def test_what_a_format_cannot_hold_is_refused(tmp_path):
     path = tmp_path / "t.json"
-    square = [Row(kernel="k", shape={"m": m, "n": m}, config={"B": 1}) for m in (1, 2)]
+    square = [TableRow(kernel="k", shape={"m": m, "n": m}, config={"B": 1}) for m in (1, 2)]
     for format, rows, cause in [
         ("vllm", square, "set by m, n"),
         ("polar", square, "keyed by batch"),

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from mpconsole.core.bench.capacity import Capacity
-from mpconsole.core.bench.catalog import builtins
-from mpconsole.core.bench.metrics import builtin_measurement, reported_measurement, statistics
+from mpconsole.core.bench.metrics import builtin_metrics, reported_metrics, statistics
+from mpconsole.core.bench.plan import Capacity
+from mpconsole.core.bench.problems import Unfit
 from mpconsole.core.bench.protocol import Peaks, Reported, Timed
-from mpconsole.core.bench.work import Unfit
+from mpconsole.core.bench.sweep import builtins
 from support.sweeps import LAYER
 
 M, K, N = 8, 32, 16
@@ -22,7 +22,7 @@ def measure(name, case, times, **reply):
     counted = work(name, case)
     reply = {"implementation": "x", "emulated": False, "device": "cpu", "error": 0.0} | reply
     timed = Timed(times_ms=times, ranks=counted.ranks, **reply)
-    return builtin_measurement(case, builtins()[name].columns, counted, timed)
+    return builtin_metrics(case, builtins()[name].columns, counted, timed)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_the_roof_is_the_lower_of_bandwidths_and_arithmetics(side, roof):
 def test_a_users_nested_results_are_flattened_without_loss():
     metadata = {"ici_average_time_ms_list": [1, 2, 6], "mesh": {"axes": 2}}
     metrics = {"up": {"bw_gbyte_s": 4}, "down": {"bw_gbyte_s": 5}}
-    found = reported_measurement({"n": 1}, Reported(metadata, metrics))
+    found = reported_metrics({"n": 1}, Reported(metadata, metrics))
     assert found.metadata == {"n": 1, "ici_average_time_ms_list": [1, 2, 6], "axes": 2}
     assert (found.metrics["up.bw_gbyte_s"], found.metrics["down.bw_gbyte_s"]) == (4, 5)
     assert found.metrics["ici_average_time_ms_avg"] == 3

@@ -6,7 +6,8 @@ import signal
 
 import pytest
 
-from mpconsole.core.bench import tables, xlml
+from mpconsole.core.bench import outputs as tables
+from mpconsole.core.bench import outputs as xlml
 from mpconsole.core.bench.results import case_results
 from mpconsole.core.runs import control
 from support.commands import document, mpconsole, refusal, wait_for

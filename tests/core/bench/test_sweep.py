@@ -7,14 +7,15 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpconsole.core.bench.axes import axis
-from mpconsole.core.bench.selection import Selection
-from mpconsole.core.bench.sources import Source, shipped_sweeps, sweep_of
+from mpconsole.core.bench.grid import axis
+from mpconsole.core.bench.spec import SweepFile, shipped_sweeps
+from mpconsole.core.bench.sweep import sweep_of
 from mpconsole.core.errors import InputError
+from mpconsole.core.quantities import Ranges
 
 
 def parse(text, **functions):
-    return sweep_of(Source("sweep.yaml", text, tuple(functions.items())))
+    return sweep_of(SweepFile("sweep.yaml", text, tuple(functions.items())))
 
 
 def one_item(item, name="own.function"):
@@ -191,8 +192,8 @@ def test_names():
 
 
 def test_selections():
-    assert list(Selection.parse("7-9, 3,8", 10)) == [3, 7, 8, 9]
-    assert str(Selection.of([9, 3, 7, 8, 0])) == "0,3,7-9"
+    assert list(Ranges.parse("7-9, 3,8", 10)) == [3, 7, 8, 9]
+    assert str(Ranges.of([9, 3, 7, 8, 0])) == "0,3,7-9"
     for text in ("10", "3-1", "x", ""):
         with pytest.raises(InputError):
-            Selection.parse(text, 10)
+            Ranges.parse(text, 10)

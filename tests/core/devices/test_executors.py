@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from mpconsole.core.devices import locks
-from mpconsole.core.devices.job import SCRATCH
-from mpconsole.core.home import CONFIGS
+from mpconsole.core.devices.jobs import SCRATCH
+from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.runs import control
 from support.cluster import ADDRESS, ray_cluster
 from support.commands import document, refusal, wait_for

@@ -8,13 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from mpconsole.core.devices.job import SCRATCH, Job
-from mpconsole.core.devices.ray.address import check_cluster, ray_address
-from mpconsole.core.devices.ray.resources import choose_resource, read_demand
+from mpconsole.core.devices.jobs import SCRATCH, Job
+from mpconsole.core.devices.remote.ray_options import (
+    check_cluster,
+    choose_resource,
+    ray_address,
+    read_demand,
+)
 from mpconsole.core.errors import InputError
 from support.commands import wait_for
 
-ACTOR = "mpconsole.core.devices.ray.actor"
+ACTOR = "mpconsole.core.devices.remote.ray_actor"
 CPU_NODE = {"CPU": 8.0, "memory": 1e9, "node:10.0.0.1": 1.0}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from mpconsole.core.devices import cards, locks
+from mpconsole.core.devices.host import host_status, with_holders
 from mpconsole.core.devices.slots import slots_for
-from mpconsole.core.devices.survey import survey, with_holders
 from mpconsole.core.errors import InputError
 from support.commands import wait_for
 from support.engine import alive
@@ -36,7 +36,7 @@ def names(devices, **env):
 
 
 def rows():
-    return [(d.name, d.model, d.load, d.memory_used, d.memory_total) for d in survey().devices]
+    return [(d.name, d.model, d.load, d.memory_used, d.memory_total) for d in host_status().devices]
 
 
 def test_nvidia_cards(tool):
@@ -61,7 +61,7 @@ def test_amd_cards_by_amd_smi_where_rocm_smi_fails(tool, document):
         ("rocm:0", "AMD GPU", 42, 100 * MIB, 16368 * MIB),
         ("rocm:1", "AMD GPU", None, None, 16368 * MIB),
     ]
-    assert survey().problems == []
+    assert host_status().problems == []
 
 
 def test_tenstorrent_cards_are_numbered_by_bus_and_asked_for_once(tool):
@@ -170,7 +170,7 @@ def test_numbers_are_stand_ins_only_where_nothing_hints_at_a_card(tool):
 @pytest.mark.parametrize("name", ["nvidia-smi", "amd-smi", "tt-smi"])
 def test_a_tool_that_talks_nonsense_is_a_problem_and_no_crash(tool, name, output):
     tool(name, output)
-    found = survey()
+    found = host_status()
     assert [device.name for device in found.devices] == ["cpu"]
     assert found.problems[0].startswith(name)
     assert found.problems[0].isprintable()
@@ -189,7 +189,7 @@ def test_a_hanging_tool_is_ended_and_its_last_answer_still_locks_the_cards(tool,
 
 def test_holders_are_refreshed_without_the_tool(tool):
     tool("nvidia-smi", NVIDIA)
-    devices = survey().devices
+    devices = host_status().devices
     tool("nvidia-smi", then="exit 1")
     locks.try_lock(["GPU-bbbb2222-0000", "cpu", "stand-in:7"], locks.Holder("ann", "3"))
     held = [(d.name, str(d.holder)) for d in with_holders(with_holders(devices)) if d.holder]

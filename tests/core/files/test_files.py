@@ -2,10 +2,10 @@ import pytest
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import parse_json, parse_yaml, to_yaml
-from mpconsole.core.files.numbers import fraction, percentage, whole_number
+from mpconsole.core.files.reading import read_text, user_path
 from mpconsole.core.files.tables import table_text
-from mpconsole.core.files.text import read_text, user_path
 from mpconsole.core.files.writing import replacing, write_atomically
+from mpconsole.core.quantities import fraction, percentage, whole_number
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 

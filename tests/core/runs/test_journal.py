@@ -7,9 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mpconsole.core.devices.identity import ProcessId
-from mpconsole.core.runs.journal import JournalReader, JournalWriter
-from mpconsole.core.runs.records import Created, Trial, Warned
+from mpconsole.core.devices.processes import ProcessId
+from mpconsole.core.runs.journal import Created, JournalReader, JournalWriter, Trial, Warned
 from mpconsole.core.runs.secrets import is_secret_name, masked
 
 RECORDS = [

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from mpconsole.core import cache
 from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
 from mpconsole.core.runs import control
 from mpconsole.core.runs.recovery import recover_all
 from support.commands import document, mpconsole, refusal

@@ -3,8 +3,8 @@
 import pytest
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.runs.kind import read_spec
 from mpconsole.core.runs.spec import revised
-from mpconsole.core.runs.spec_file import read_spec
 from mpconsole.core.search.spec import SearchSpec
 
 SPEC = SearchSpec(model="model")

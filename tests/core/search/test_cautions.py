@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mpconsole.core.emulation.protocol import Measurement, Summary
-from mpconsole.core.search.cautions import cautions
-from mpconsole.core.search.holdout import validation
-from mpconsole.core.search.ladder import Point
+from mpconsole.core.measure.figures import validation
+from mpconsole.core.measure.protocol import Measurement, Summary
+from mpconsole.core.search.ladder import LadderPoint
+from mpconsole.core.search.results import cautions
 from mpconsole.core.search.spec import SearchSpec
 
 
@@ -20,7 +20,7 @@ def said(accuracies, holdout=None, **settings):
         SimpleNamespace(accuracy=value, figures={"p5": value}, lowered_share=float(step > 0))
         for step, value in enumerate(accuracies)
     ]
-    rows = [SimpleNamespace(reading=r, point=Point(0), passed=True) for r in readings]
+    rows = [SimpleNamespace(reading=r, point=LadderPoint(0), passed=True) for r in readings]
     threshold = spec.threshold_given(accuracies[0])
     record = SimpleNamespace(
         spec=spec,

@@ -2,11 +2,10 @@ from statistics import fmean
 
 import pytest
 
-from mpconsole.core.search.ladder import Ladder, Point, Rung
-from mpconsole.core.search.reading import metric_step, passes
+from mpconsole.core.measure.figures import metric_step, passes
+from mpconsole.core.search.ladder import Ladder, LadderPoint, Rung
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies.choice import strategy_for
-from mpconsole.core.search.strategies.share import cheapest_point
+from mpconsole.core.search.strategies import cheapest_point, strategy_for
 from support.searching import in_tokens, made_up_model, measured, root_law, search, won_share
 
 every_strategy = pytest.mark.parametrize("strategy", ["bisect", "guided"])
@@ -83,10 +82,10 @@ def test_guided_copes_with_a_cliff():
 def test_a_share_is_reached_with_the_least_damage():
     sizes_and_damages = [(0.2, 1), (0.6, 6), (0.1, 2), (0.1, 3)]
     ladder = Ladder(tuple(Rung("", (), *rung) for rung in sizes_and_damages))
-    assert cheapest_point(ladder, 0) == Point(0)
-    assert cheapest_point(ladder, 0.25) == Point(1, (2,))
-    assert cheapest_point(ladder, 0.5) == cheapest_point(ladder, 0.8) == Point(2)
-    assert cheapest_point(ladder, 1) == Point(4)
+    assert cheapest_point(ladder, 0) == LadderPoint(0)
+    assert cheapest_point(ladder, 0.25) == LadderPoint(1, (2,))
+    assert cheapest_point(ladder, 0.5) == cheapest_point(ladder, 0.8) == LadderPoint(2)
+    assert cheapest_point(ladder, 1) == LadderPoint(4)
 
 
 def test_figures_are_compared_as_printed():

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mpconsole.core.streams.autotuning import NoWinner, Winner
 from mpconsole.core.streams.parser import StreamParser, parse_file
-from mpconsole.core.streams.triton import NoWinner, Winner
 
 CASES = ["3.1", "3.2", "3.3", "3.6", "3.6-amd", "3.9", "all-failed"]
 INDUCTOR = """\

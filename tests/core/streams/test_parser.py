@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mpconsole.core.streams.accuracy import Top1
 from mpconsole.core.streams.lines import printable
 from mpconsole.core.streams.parser import StreamParser, parse_file
-from mpconsole.core.streams.top1 import Top1
 from support.commands import document
 
 STREAMS = Path(__file__).parents[2] / "cases" / "streams"

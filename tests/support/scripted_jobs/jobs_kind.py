@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from mpconsole.core.devices.job import Job
+from mpconsole.core.devices.jobs import Job
 from mpconsole.core.errors import RunError
-from mpconsole.core.home import CONFIGS
+from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.runs.attempt import Watch
+from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
-from mpconsole.core.runs.records import Ended
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.strategy import explore
 from mpconsole.core.runs.user_files import borrow_file

@@ -80,7 +80,7 @@ async def test_no_run_of_keys_and_clicks_breaks_it(workdir, monkeypatch):
     ended(control.start(stand_in_search(workdir)))
     for name in ("start", "resume", "delete"):
         monkeypatch.setattr(control, name, refuse)
-    monkeypatch.setattr("mpconsole.core.models.inspection.ask_inspector", refuse)
+    monkeypatch.setattr("mpconsole.core.measure.preflight.ask_inspector", refuse)
     monkeypatch.setattr("mpconsole.tui.console.app.ConsoleApp.leave", refuse)
     chance = random.Random(0)
     async with console(size=(80, 24)) as driven:

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from mpconsole.core import cache
+from mpconsole.core.files import cache
 from mpconsole.core.runs import control
 from mpconsole.core.runs.folder import all_folders
 from mpconsole.tui.console import long_runs

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs import control
-from mpconsole.core.search.record import SearchRecord
-from mpconsole.core.targets.target import load_target
+from mpconsole.core.search.results import SearchResults
 from mpconsole.tui.console.search.pins import pinned_by, toggled
 from support.console import console
 from support.inventories import decoder
@@ -19,7 +19,7 @@ def finished(workdir):
 async def finish(driven, run):
     await driven.until(lambda: driven.view.state and driven.view.state.id == run, f"run {run}")
     await driven.shows("✓ done")
-    return SearchRecord(driven.view.state)
+    return SearchResults(driven.view.state)
 
 
 async def test_one_key_gives_a_result_and_rings_the_bell(workdir, monkeypatch):

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from mpconsole.core.autotune.plan import Row
-from mpconsole.core.autotune.points import Point, names_of, varying_names
-from mpconsole.core.autotune.report import milliseconds
-from mpconsole.core.autotune.sheet import Line, Sheet, Try
-from mpconsole.core.autotune.tables.layout import essentials
+from mpconsole.core.autotune.plan import TableRow
+from mpconsole.core.autotune.results import ConfigTiming, RowHistory, TuningResults, milliseconds
+from mpconsole.core.autotune.table_formats import essentials
+from mpconsole.core.points import Point, names_of, varying_names
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import Column
 
@@ -27,10 +26,10 @@ class Entry:
     """A line as the table holds it: a new object each time that the line changes."""
 
     key: tuple[int, int]  # its task, and its place among that task's lines
-    line: Line
+    line: RowHistory
 
     @property
-    def row(self) -> Row:
+    def row(self) -> TableRow:
         return self.line.row
 
 
@@ -42,7 +41,9 @@ def short_kernels(entries: Sequence[Entry]) -> dict[str, str]:
     return {kernel: kernel.split("_", shared)[-1] for kernel in kernels}
 
 
-def shape_columns(sheet: Sheet, entries: Sequence[Entry], sizes: list[str]) -> list[Column[Entry]]:
+def shape_columns(
+    sheet: TuningResults, entries: Sequence[Entry], sizes: list[str]
+) -> list[Column[Entry]]:
     """Beyond the shape and its time, only what tells rows apart."""
     columns = [Column("", _status, lambda status: MARKS[status][0], _status_style)]
     if len(kernels := short_kernels(entries)) > 1:
@@ -62,17 +63,17 @@ def shape_columns(sheet: Sheet, entries: Sequence[Entry], sizes: list[str]) -> l
     ]
 
 
-def candidate_columns(line: Line) -> list[Column[Try]]:
+def candidate_columns(line: RowHistory) -> list[Column[ConfigTiming]]:
     configs, best = [tried.config for tried in line.tries], line.row.ms
 
-    def verdict(tried: Try) -> str:
+    def verdict(tried: ConfigTiming) -> str:
         if tried.failure:
             return f"✗ {tried.failure}"
         if tried.config == line.row.config:
             return "★ best"
         return f"+{tried.ms / best - 1:.0%}" if tried.ms and best else ""
 
-    def field(name: str) -> Column[Try]:
+    def field(name: str) -> Column[ConfigTiming]:
         return Column(_short(name), lambda tried: tried.config.get(name), right=True, optional=True)
 
     return [

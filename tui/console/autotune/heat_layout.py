@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mpconsole.core.autotune.points import Point, Value, sort_key, varying_names
+from mpconsole.core.points import Point, Value, sort_key, varying_names
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.autotune.columns import Entry, short_kernels
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from rich.text import Text
 from textual import events
 
-from mpconsole.core.autotune.report import milliseconds
+from mpconsole.core.autotune.results import milliseconds
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.autotune.columns import MARKS, Entry

@@ -6,11 +6,11 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.widget import Widget
 
-from mpconsole.core.autotune.planning import selector
-from mpconsole.core.autotune.points import label, names_of, varying_names
-from mpconsole.core.autotune.sheet import Sheet, Try, sheet_of
+from mpconsole.core.autotune.driver import selector
+from mpconsole.core.autotune.results import ConfigTiming, TuningResults, tuning_results
 from mpconsole.core.autotune.spec import TuneSpec
-from mpconsole.core.runs.records import Outcome, Trial
+from mpconsole.core.points import label, names_of, varying_names
+from mpconsole.core.runs.journal import Outcome, Trial
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
@@ -42,9 +42,9 @@ class AutotuneView(KindView):
             "Shapes", [], lambda entry: entry.key, empty="Press {run.start} to tune.", id="shapes"
         )
         self.heat_map = HeatMap(lambda entry: self.shapes.go_to(entry.key))
-        self.candidates: Table[Try] = Table("Candidates", [], id, id="candidates")
+        self.candidates: Table[ConfigTiming] = Table("Candidates", [], id, id="candidates")
         self.failed_tasks: list[int] = []
-        self._sheet: Sheet | None = None
+        self._sheet: TuningResults | None = None
         self._entries: list[list[Entry]] = []
         self._sizes: list[str] = []
         self._picked = False  # until a shape is, the log follows the run
@@ -95,7 +95,7 @@ class AutotuneView(KindView):
             self._show_detail()
 
     def _open(self, state: RunState | None) -> None:
-        self._sheet = sheet_of(state) if state else None
+        self._sheet = tuning_results(state) if state else None
         self._entries, self.failed_tasks, self._picked = [], [], False
         self.shapes.set_rows([])
         self.heat_map.show([], relayout=True)
@@ -113,7 +113,11 @@ class AutotuneView(KindView):
             self.candidates.set_rows([])
             return
         line = entry.line
-        cause = [Try({}, None, line.row.detail, line.job)] if line.row.status == "failed" else []
+        cause = (
+            [ConfigTiming({}, None, line.row.detail, line.job)]
+            if line.row.status == "failed"
+            else []
+        )
         self.candidates.empty = "Kept, not measured here." if line.row.has_winner else "None yet."
         tries = sorted(line.tries, key=lambda tried: tried.ms or math.inf)
         self.candidates.set_rows(tries or cause, candidate_columns(line))

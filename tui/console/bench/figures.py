@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, cycle
 
-from mpconsole.core.bench.plan import EntryPlan, Plan
+from mpconsole.core.bench.plan import EntryPlan, SweepPlan
 from mpconsole.core.bench.results import CaseResult, figure, parameters_text
-from mpconsole.core.units import byte_size
+from mpconsole.core.quantities import byte_size
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Series
 from mpconsole.tui.console.widgets.columns import Column
@@ -69,7 +69,7 @@ def _plan_column(index: int, title: str) -> Column[EntryPlan]:
     )
 
 
-PLAN_COLUMNS = [_plan_column(index, title) for index, title in enumerate(Plan.HEADER)]
+PLAN_COLUMNS = [_plan_column(index, title) for index, title in enumerate(SweepPlan.HEADER)]
 
 
 def chart_of(results: Sequence[CaseResult]) -> Chart:

@@ -5,10 +5,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from mpconsole.core.bench.sources import shipped_sweeps
+from mpconsole.core.bench.spec import shipped_sweeps
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import MAX_YAML_BYTES
-from mpconsole.core.files.text import read_text
+from mpconsole.core.files.reading import read_text
 from mpconsole.tui.console import look
 from mpconsole.tui.console.dialogs.picker import Picker
 from mpconsole.tui.console.widgets.columns import Column

@@ -5,14 +5,14 @@ from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from mpconsole.core.bench.comparison import compare
-from mpconsole.core.bench.plan import EntryPlan, Plan, plan_sweep
-from mpconsole.core.bench.reruns import failed_cases, rerun_cases
-from mpconsole.core.bench.results import CaseResult, sweep_in, tally
+from mpconsole.core.bench.kind import failed_cases, rerun_cases
+from mpconsole.core.bench.plan import EntryPlan, SweepPlan, plan_sweep
+from mpconsole.core.bench.results import CaseResult, case_counts, sweep_in
 from mpconsole.core.bench.spec import BenchSpec
 from mpconsole.core.bench.sweep import Sweep
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
@@ -32,7 +32,7 @@ _HINTS = {"output_path": "as the sweep says", "devices": "this host", "python": 
 _RUN_COLUMNS: list[Column[RunState]] = [
     Column("run", lambda state: state.id, right=True),
     Column("sweep", lambda state: state.folder.name or results.title(state), flexible=True),
-    Column("result", tally, flexible=True),
+    Column("result", case_counts, flexible=True),
 ]
 
 
@@ -110,7 +110,7 @@ class BenchView(KindView):
         sweep = Field("sweep", spec.config, edit=self.pick_sweep)
         self.settings.set_rows([sweep, *(spec_field(spec, *hint) for hint in _HINTS.items())])
 
-        def work() -> Plan | str:
+        def work() -> SweepPlan | str:
             try:
                 return plan_sweep(spec)
             except InputError as error:
@@ -118,13 +118,13 @@ class BenchView(KindView):
 
         self.app.in_background(work, lambda plan: self._show_plan(spec, plan))
 
-    def _show_plan(self, spec: BenchSpec, plan: Plan | str) -> None:
+    def _show_plan(self, spec: BenchSpec, plan: SweepPlan | str) -> None:
         if spec is not self._draft:
             return
         self.plan.empty = printable(plan) if isinstance(plan, str) else ""
         self.plan.set_title("Plan" if isinstance(plan, str) else f"Plan · {plan.total()}")
         self.plan.set_rows([])  # so that the columns fit the new rows alone
-        if isinstance(plan, Plan):
+        if isinstance(plan, SweepPlan):
             self.plan.set_rows(plan.entries)
 
     def _show_plan_alone(self, alone: bool) -> None:

@@ -7,12 +7,12 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.exports import ExportFile
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs import results
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
-from mpconsole.core.units import byte_size
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from textual.app import ComposeResult
 
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.journal import Trial
 from mpconsole.tui.console.dialogs.dialog import Dialog
 from mpconsole.tui.console.widgets.log_view import LogView
 

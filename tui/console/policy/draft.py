@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.text import user_path
+from mpconsole.core.files.home import user_folder
+from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import check_writable, write_atomically
-from mpconsole.core.policies.files import load_policy, policy_text
-from mpconsole.core.policies.library import user_folder
-from mpconsole.core.policies.policy import Policy, Rule
-from mpconsole.core.policies.precision import Precision
-from mpconsole.core.targets.exporting import render
-from mpconsole.core.targets.plan import Plan
+from mpconsole.core.precision.exports.convert import render
+from mpconsole.core.precision.exports.policy_file import load_policy, policy_text
+from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.policy import Policy, Rule
 
 UNSAVED = "unsaved"
 

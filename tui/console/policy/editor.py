@@ -7,18 +7,17 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Container, Vertical
 
-from mpconsole.core.emulation.coverage import emulation_notes
 from mpconsole.core.errors import InputError, RunError
-from mpconsole.core.models.inspection import inspect_model
-from mpconsole.core.models.inventory import Inventory
-from mpconsole.core.policies.files import load_policy, policy_names
-from mpconsole.core.policies.policy import Policy
+from mpconsole.core.measure.preflight import inspect_model
+from mpconsole.core.measure.protocol import emulation_notes
+from mpconsole.core.precision.exports.convert import misfit, plan_from_policy
+from mpconsole.core.precision.exports.policy_file import load_policy, policy_names
+from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.policy import Policy
+from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.targets.exporting import misfit
-from mpconsole.core.targets.importing import plan_from_policy
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.target import load_target
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from mpconsole.core.emulation.spec import ModelSpec
-from mpconsole.core.evaluation.kind import EvalSpec
-from mpconsole.core.policies.policy import Policy
+from mpconsole.core.measure.spec import ModelSpec
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.policy import Policy
+from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.evaluation import EvalSpec
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.units import byte_size
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.table import Rows
 

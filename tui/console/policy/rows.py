@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from mpconsole.core.models.inventory import Weight
-from mpconsole.core.policies.policy import Policy
-from mpconsole.core.policies.precision import Precision
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.review import reach, rule_warnings
-from mpconsole.core.units import byte_size
+from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.inventory import Weight
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.policy import Policy, reach, rule_warnings
+from mpconsole.core.quantities import byte_size
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import Column
 

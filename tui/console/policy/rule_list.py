@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from mpconsole.core.policies.policy import Policy
+from mpconsole.core.precision.policy import Policy
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.policy.draft import Draft
 from mpconsole.tui.console.policy.rows import RULE_COLUMNS, RuleRow

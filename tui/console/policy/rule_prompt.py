@@ -7,8 +7,8 @@ from textual.app import ComposeResult
 from textual.widgets import Input
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.policies.policy import Policy
-from mpconsole.core.policies.precision import FIDELITIES, FLAGS, PRESETS
+from mpconsole.core.precision.formats import FIDELITIES, FLAGS, PRESETS
+from mpconsole.core.precision.policy import Policy
 from mpconsole.tui.console import look
 from mpconsole.tui.console.dialogs.prompt import Prompt
 from mpconsole.tui.console.widgets.scrolling import TextPane

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from textual.app import ComposeResult
 
+from mpconsole.core.quantities import clock
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.units import clock
 from mpconsole.tui.console import look
 from mpconsole.tui.console.dialogs.dialog import Dialog
 from mpconsole.tui.console.widgets.columns import Column

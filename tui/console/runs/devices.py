@@ -1,12 +1,12 @@
 """The devices of this host: who holds each, with load and memory where they are known."""
 
-from mpconsole.core.devices.survey import Device
+from mpconsole.core.devices.host import DeviceStatus
 from mpconsole.tui.console import look
 from mpconsole.tui.console.device_watch import DeviceWatch
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.table import Rows
 
-_COLUMNS: list[Column[Device]] = [
+_COLUMNS: list[Column[DeviceStatus]] = [
     Column("device", lambda device: device.name),
     Column("model", lambda device: device.model, style=look.MUTED, flexible=True),
     Column(
@@ -19,7 +19,7 @@ _COLUMNS: list[Column[Device]] = [
 ]
 
 
-class DevicePane(Rows[Device]):
+class DevicePane(Rows[DeviceStatus]):
     CURSOR_OUTLASTS_FOCUS = False
 
     def __init__(self) -> None:

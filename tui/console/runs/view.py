@@ -5,12 +5,12 @@ from datetime import datetime
 
 from textual.app import ComposeResult
 
-from mpconsole.core import cache
-from mpconsole.core.home import private_folder
+from mpconsole.core.files import cache
+from mpconsole.core.files.home import private_folder
+from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs import control
 from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.units import byte_size, clock
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.prompt import Confirm

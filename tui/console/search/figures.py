@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from mpconsole.core.search.ladder import Point as Config
-from mpconsole.core.search.record import SearchRecord, TrialRow
-from mpconsole.core.search.strategies.share import SHARE_SLACK
-from mpconsole.core.units import byte_size, clock
+from mpconsole.core.quantities import byte_size, clock
+from mpconsole.core.search.ladder import SHARE_SLACK
+from mpconsole.core.search.ladder import LadderPoint as Config
+from mpconsole.core.search.results import SearchResults, TrialRow
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Rule, Series
 from mpconsole.tui.console.widgets.columns import Column
@@ -47,7 +47,7 @@ def percent(share: float) -> str:
     return f"{100 * share:.1f} %"
 
 
-def lines_of(record: SearchRecord) -> list[Line]:
+def lines_of(record: SearchResults) -> list[Line]:
     ladder = record.ladder
     lines = [
         Line(
@@ -89,7 +89,7 @@ def columns_for(metric: str, emulated: bool) -> list[Column[Line]]:
     ]
 
 
-def chart_of(record: SearchRecord, lines: list[Line]) -> Chart:
+def chart_of(record: SearchResults, lines: list[Line]) -> Chart:
     groups: dict[str, list[Point]] = {"pass": [], "fail": [], "best": []}
     for line in lines:
         if line.row and (reading := line.row.reading):

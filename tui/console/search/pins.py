@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.precision.targets import Group
 from mpconsole.core.search.space import pinned_groups
-from mpconsole.core.targets.target import Group
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 

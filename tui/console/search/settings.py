@@ -9,13 +9,13 @@ from textual.app import ComposeResult
 from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.models.catalog import CatalogEntry, catalog
-from mpconsole.core.models.naming import presets
-from mpconsole.core.policies.dtypes import number_format
+from mpconsole.core.measure.models import CatalogEntry, catalog
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.inventory import presets
+from mpconsole.core.precision.targets import load_target, target_names
+from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.targets.target import load_target, target_names
-from mpconsole.core.units import byte_size
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field

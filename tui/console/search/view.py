@@ -6,12 +6,12 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.timer import Timer
 
-from mpconsole.core.models.catalog import default_model
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.measure.models import default_model
+from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.ladder import Point as Config
-from mpconsole.core.search.record import SearchRecord
+from mpconsole.core.search.ladder import LadderPoint as Config
+from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.kind_view import KindView
@@ -53,7 +53,7 @@ class SearchView(KindView):
             "Trials", [], lambda line: line.number, empty="None yet.", follow=True, id="trials"
         )
         self.map = WeightMap(self._toggle_pins)
-        self._record: SearchRecord | None = None
+        self._record: SearchResults | None = None
         self._picked: figures.Pick | None = None
         self._nudge: tuple[SearchSpec, Timer] | None = None
 
@@ -73,7 +73,7 @@ class SearchView(KindView):
         return line.row.trial if line and line.row and self._picked else None
 
     def show(self, state: RunState | None) -> None:
-        before, record = self._record, SearchRecord(state) if state else None
+        before, record = self._record, SearchResults(state) if state else None
         self._record = record
         if not (before and before.state is state):
             self._open(record)
@@ -88,7 +88,7 @@ class SearchView(KindView):
             self.plot.show(figures.chart_of(record, lines))
         self._show_map()
 
-    def _open(self, record: SearchRecord | None) -> None:
+    def _open(self, record: SearchResults | None) -> None:
         self._picked = None
         self.trials.set_rows([])
         self.plot.show(Chart())

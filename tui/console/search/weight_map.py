@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from rich.text import Text
 from textual import events
 
-from mpconsole.core.policies.dtypes import number_format
-from mpconsole.core.targets.plan import Plan
-from mpconsole.core.targets.target import Group
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import Group
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.widgets.pane import Pane

@@ -3,7 +3,7 @@
 import math
 import re
 
-from mpconsole.core.layers.stats_log import Row, Series, StatsLog
+from mpconsole.core.streams.stats_log import Statistic, StatsLog, TensorStats
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import Column
 
@@ -14,10 +14,10 @@ _NOT_FINITE = "!"
 class _Reading(float):
     """Sorts as the latest value, and carries the series to draw."""
 
-    series: Series
+    series: Statistic
 
 
-def sparkline(series: Series, width: int) -> str:
+def sparkline(series: Statistic, width: int) -> str:
     """The series from its start, each bar the highest of its stretch, on a scale of its own."""
     values = [value for _, value in series.points]
     bars, span = min(width, len(values)), series.high - series.low
@@ -32,10 +32,10 @@ def sparkline(series: Series, width: int) -> str:
     return line.rjust(width)
 
 
-def stats_columns(log: StatsLog, *, wide: bool) -> list[Column[Row]]:
+def stats_columns(log: StatsLog, *, wide: bool) -> list[Column[TensorStats]]:
     prefix = log.shared_prefix()
 
-    def layer(row: Row) -> str:
+    def layer(row: TensorStats) -> str:
         name = row.layer.removeprefix(prefix)
         return name if wide else re.sub(r"\..*\.", "…", name)
 
@@ -46,15 +46,15 @@ def stats_columns(log: StatsLog, *, wide: bool) -> list[Column[Row]]:
     ]
 
 
-def _statistic(name: str, trend_width: int) -> Column[Row]:
-    def reading(row: Row) -> _Reading | None:
+def _statistic(name: str, trend_width: int) -> Column[TensorStats]:
+    def reading(row: TensorStats) -> _Reading | None:
         if name not in row.series:
             return None
         value = _Reading(row.series[name].latest)
         value.series = row.series[name]
         return value
 
-    def style(row: Row) -> str:
+    def style(row: TensorStats) -> str:
         return look.BAD if name in row.series and row.series[name].not_finite else ""
 
     def text(value: _Reading) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 from textual.app import ComposeResult
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.text import user_path
-from mpconsole.core.layers.stats_log import Row, StatsLog
+from mpconsole.core.files.reading import user_path
+from mpconsole.core.streams.stats_log import StatsLog, TensorStats
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
 from mpconsole.tui.console.dialogs.prompt import Prompt
@@ -31,7 +31,7 @@ class StatsScreen(Dialog[None]):
         self._plotted = 0
         self._shown_at = 0.0
         self._stale = False
-        self.table: Table[Row] = Table(
+        self.table: Table[TensorStats] = Table(
             "Stats",
             [],
             key=lambda row: (row.layer, row.tensor),

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from rich.text import Text
 
+from mpconsole.core.quantities import clock, plural
 from mpconsole.core.runs import results
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState, Stage
 from mpconsole.core.streams.lines import last_lines, printable
-from mpconsole.core.units import clock, plural
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.scrolling import TextPane
 

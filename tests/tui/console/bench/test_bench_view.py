@@ -3,7 +3,7 @@ import pytest
 from mpconsole.core.bench.metrics import Headline
 from mpconsole.core.bench.results import CaseResult
 from mpconsole.core.bench.sweep import parse_sweep
-from mpconsole.core.runs.records import Trial
+from mpconsole.core.runs.journal import Trial
 from mpconsole.tui.console.bench.figures import chart_of
 from support.console import console
 from support.sweeps import calls, entry, own_sweep

@@ -1,6 +1,6 @@
 import math
 
-from mpconsole.core.layers.stats_log import Series
+from mpconsole.core.streams.stats_log import Statistic
 from mpconsole.tui.console.stats.cells import sparkline
 from mpconsole.tui.console.stats.screen import StatsScreen
 from support.console import console
@@ -8,7 +8,7 @@ from support.stats_logs import stats_line
 
 
 def test_a_trend_keeps_spikes_and_marks_what_is_not_finite():
-    series = Series()
+    series = Statistic()
     for iteration, value in enumerate([0, 0, 7, 0, 3, 1, math.nan, 2]):
         series.add(iteration, value)
     assert sparkline(series, 4) == "▁█▄!"

@@ -1,0 +1,165 @@
+"""Compiling candidates ahead, in parallel, to learn which are not worth launching.
+
+A helper process does it, into Triton's cache on disk. It never runs a kernel, so it can fork
+safely, and a compiler crash costs one candidate. Kernels go through Triton's usual launch path, so
+the worker's own launch finds them in the cache.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mpconsole.backends.autotune.device import INTERPRET
+from mpconsole.backends.autotune.kernel import Case
+from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel, one_line
+from mpconsole.core.autotune.protocol import Architecture, TimeKernel
+from mpconsole.core.devices.jobs import module_command
+from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.points import Point, key_of
+
+_COMPILE_SECONDS = 300
+
+
+class CompileRequest(msgspec.Struct, frozen=True):
+    kernel: str
+    shape: Point
+    configs: Sequence[Point]
+    architecture: Architecture
+
+
+class Compiled(msgspec.Struct, frozen=True):
+    shared: int = 0  # bytes
+    error: str = ""  # an exception, which a launch would raise too
+    crash: str = ""
+
+
+class Precompiler:
+    def __init__(self) -> None:
+        self._helper: subprocess.Popen[bytes] | None = None
+        self._known: dict[Hashable, tuple[Point, Compiled]] = {}
+
+    def compile(self, request: TimeKernel, case: Case, architecture: Architecture) -> Compiled:
+        """The request's config. If that takes compiling, idle cores take the likely next ones."""
+        variant = request.kernel, architecture, _specialisation(case)
+
+        def known(config: Point) -> Compiled | None:
+            shape, compiled = self._known.get((variant, key_of(config)), (None, None))
+            # A shape may set constants too, so only this shape's own build may rule a config out.
+            fits = compiled and compiled.shared <= architecture.shared_memory and not compiled.error
+            return compiled if fits or shape == request.shape else None
+
+        if compiled := known(request.config):
+            return compiled
+        wanted = [config for config in (request.config, *request.likely_next) if not known(config)]
+        configs = wanted[: len(os.sched_getaffinity(0))]
+        outcomes = self._ask(CompileRequest(request.kernel, request.shape, configs, architecture))
+        for config, outcome in zip(configs, outcomes, strict=True):
+            self._known[variant, key_of(config)] = request.shape, outcome
+        return outcomes[0]
+
+    def _ask(self, batch: CompileRequest) -> list[Compiled]:
+        if self._helper is None:
+            self._helper = subprocess.Popen(
+                module_command("mpconsole.backends.autotune.precompile"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={name: value for name, value in os.environ.items() if name != INTERPRET},
+            )
+        assert self._helper.stdin is not None and self._helper.stdout is not None
+        with suppress(OSError, msgspec.DecodeError):
+            self._helper.stdin.write(msgspec.json.encode(batch) + b"\n")
+            self._helper.stdin.flush()
+            return msgspec.json.decode(self._helper.stdout.readline(), type=list[Compiled])
+        return [Compiled(error="the compiling helper has stopped")] * len(batch.configs)
+
+
+def _specialisation(case: Case) -> Hashable:
+    """Triton compiles anew when a dtype changes, or whether an integer is 1 or a multiple of 16."""
+
+    def traits(value: object) -> Hashable:
+        if isinstance(value, torch.Tensor):
+            return value.dtype
+        return (value == 1, value % 16 == 0) if type(value) is int else repr(value)
+
+    return tuple(map(traits, case.args)), repr(case.keywords)
+
+
+@dataclass(frozen=True)
+class _AbsentDriver:
+    """All that Triton asks of a driver in order to compile."""
+
+    target: Any
+
+    def get_current_target(self) -> Any:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_batch(batch: CompileRequest) -> list[Compiled]:
+    kernel = load_kernel(batch.kernel)
+    try:
+        case = kernel.declared.case(dict(batch.shape), "meta")  # sizes and strides, no memory
+    except Exception:
+        case = kernel.declared.case(dict(batch.shape), "cpu")
+    context = multiprocessing.get_context("fork")
+    triton.runtime.driver.set_active(_AbsentDriver(_target(batch.architecture)))
+    children = []
+    for config in batch.configs:
+        answers, answer = context.Pipe(duplex=False)
+        child = context.Process(target=_compile, args=(kernel, case, config, answer))
+        child.start()
+        answer.close()
+        children.append((child, answers))
+    return [_outcome(child, answers) for child, answers in children]
+
+
+def _target(architecture: Architecture) -> Any:
+    return GPUTarget(architecture.backend, architecture.arch, architecture.warp_size)
+
+
+def _compile(kernel: LoadedKernel, case: Case, config: Point, answer: Connection) -> None:
+    signal.alarm(_COMPILE_SECONDS)
+    try:
+        compiled = Compiled(shared=kernel.launch(case, config, warmup=True).metadata.shared)
+    except Exception as error:
+        compiled = Compiled(error=one_line(error))
+    answer.send_bytes(msgspec.json.encode(compiled))
+
+
+def _outcome(child: multiprocessing.process.BaseProcess, answers: Connection) -> Compiled:
+    child.join()
+    with answers:
+        if child.exitcode == 0:
+            return msgspec.json.decode(answers.recv_bytes(), type=Compiled)
+    if child.exitcode == -signal.SIGALRM:
+        return Compiled(crash=f"the compiler was still at it after {_COMPILE_SECONDS} s")
+    return Compiled(crash=f"the compiler crashed: {describe_exit(child.exitcode or 0)}")
+
+
+def main() -> None:
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0) as replies:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what kernels print is no reply
+        for line in sys.stdin.buffer:
+            compiled = compile_batch(msgspec.json.decode(line, type=CompileRequest))
+            replies.write(msgspec.json.encode(compiled) + b"\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Finding a network's layers and matrices, whatever its architecture."""
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from mpconsole.backends.model import experts
+from mpconsole.core.errors import InputError
+from mpconsole.core.precision.inventory import (
+    Inventory,
+    Layout,
+    Objective,
+    Unlowerable,
+    Weight,
+    is_expert,
+    reason_to_keep,
+    role_of,
+)
+
+
+def find_layers(network: Any) -> tuple[str, list[nn.Module]]:
+    """The name and members of the stack of transformer layers. Empty if it has no such list."""
+    count = getattr(network.config.get_text_config(), "num_hidden_layers", None)
+    stacks = [
+        (name, list(module))
+        for name, module in network.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == count and not reason_to_keep(name)
+    ]
+    return max(stacks, key=lambda stack: sum(map(_elements, stack[1])), default=("", []))
+
+
+def take_inventory(network: Any, model: str, revision: str, task: Objective) -> Inventory:
+    """Needs only shapes, so the network may be an empty one."""
+    stack, layers = find_layers(network)
+    head = network.get_output_embeddings()
+    # Embeddings come first, so that a tied head is found to be theirs and not the reverse.
+    owners = {
+        id(module.weight): f"{name}.weight"
+        for name, module in reversed(list(network.named_modules()))
+        if isinstance(module, nn.Embedding)
+    }
+    weights, kept, tied_head = [], [], None
+    for path, module in network.named_modules():
+        for attribute, parameter in module.named_parameters(recurse=False):
+            name = f"{path}.{attribute}".removeprefix(".")
+            elements = parameter.numel()
+            layout = _layout(module, attribute)
+            if (owner := owners.setdefault(id(parameter), name)) != name:
+                kept.append(Unlowerable(name, elements, 0, f"tied to {owner}"))
+                if module is head and layout:
+                    tied_head = Weight(name, path, tuple(parameter.shape), layout, role="head")
+            elif (reason := reason_to_keep(path)) or layout is None:
+                reason = reason or _kind(module, attribute, parameter)
+                kept.append(Unlowerable(name, elements, parameter.nbytes, reason))
+            else:
+                matched = name.removesuffix(".weight")
+                role = "head" if module is head else role_of(matched)
+                layer = layer_of(name, stack)
+                shape = tuple(parameter.shape)
+                weights.append(Weight(name, matched, shape, layout, layer, role, is_expert(path)))
+    if not weights:
+        raise InputError(f"{model} has no matrices whose format can be chosen")
+    dtype = str(network.dtype).removeprefix("torch.")
+    architecture = type(network).__name__
+    return Inventory(
+        model,
+        revision,
+        task,
+        len(layers),
+        tuple(weights),
+        tuple(kept),
+        architecture,
+        dtype,
+        tied_head,
+    )
+
+
+def _layout(module: Any, attribute: str) -> Layout | None:
+    if attribute == "weight" and isinstance(module, nn.Linear):
+        return "out_in"
+    if attribute == "weight" and isinstance(module, Conv1D):
+        return "in_out"
+    if attribute in experts.projections(module):
+        return "in_out" if module.is_transposed else "out_in"
+    return None
+
+
+def _kind(module: nn.Module, attribute: str, parameter: nn.Parameter) -> str:
+    if isinstance(module, nn.Embedding):
+        return "an embedding"
+    if "norm" in type(module).__name__.lower():
+        return "a norm"
+    if attribute.endswith("bias"):
+        return "a bias"
+    return "not a matrix" if parameter.ndim < 2 else "not in a kind of layer that is emulated"
+
+
+def layer_of(name: str, stack: str) -> int | None:
+    if stack and name.startswith(f"{stack}."):
+        return int(name.removeprefix(f"{stack}.").partition(".")[0])
+    return None
+
+
+def _elements(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,81 @@
+"""How much the model's predictions depend on each matmul's outputs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from mpconsole.backends.model.matrix import Matrix
+from mpconsole.backends.model.model import LOGIT_ROWS, LoadedModel
+from mpconsole.backends.model.windows import Batch
+
+# Told of each matmul: the matrix, the expert (0 if it has none), its inputs [tokens, in] and the
+# gradient at its outputs [tokens, out]. Either may be bfloat16.
+Observer = Callable[[Matrix, int, Tensor, Tensor], None]
+
+
+@contextmanager
+def unrounded_for_gradients(model: LoadedModel) -> Iterator[None]:
+    """The unrounded model, in bfloat16 where the hardware is quick at it.
+
+    That is precise enough for statistics of gradients, and it frees the float32 working copy.
+    """
+    model.restore(torch.bfloat16 if _has_bfloat16(model.device) else torch.float32)
+    try:
+        yield
+    finally:
+        model.restore()
+
+
+def backpropagate(
+    model: LoadedModel,
+    batch: Batch,
+    chance: torch.Generator,
+    observe: Observer,
+    matrices: Iterable[Matrix] | None = None,
+) -> None:
+    """One pass forward and one back, observing these matrices or all. No weight gets a gradient.
+
+    The gradients have the covariance of those from labels sampled at the scored positions, so the
+    mean of (gradient . change in outputs)^2 / 2 is the KL divergence that the change causes.
+    """
+
+    def tap(matrix: Matrix, expert: int, inputs: Tensor, outputs: Tensor) -> None:
+        kept = inputs.detach().to(outputs.dtype)
+        if outputs.requires_grad:
+            outputs.register_hook(lambda gradient: observe(matrix, expert, kept, gradient))
+
+    def halved() -> torch.autocast:
+        is_bfloat16 = next(iter(model.matrices.values())).values.dtype == torch.bfloat16
+        return torch.autocast(model.device.type, torch.bfloat16, enabled=is_bfloat16)
+
+    origin = torch.zeros((), device=model.device, requires_grad=True)
+    embeddings = model.network.get_input_embeddings()
+    with torch.enable_grad(), model.tapping(tap, matrices):
+        with halved(), embeddings.register_forward_hook(lambda _m, _i, output: output + origin):
+            hidden = model.head_inputs(batch)
+        pieces = [piece.requires_grad_() for piece in hidden.detach().split(LOGIT_ROWS)]
+        for piece in pieces:
+            with halved():
+                logits = model.logits(piece)
+            logits.backward(_label_noise(logits.detach(), chance))
+        hidden.backward(torch.cat([piece.grad for piece in pieces if piece.grad is not None]))
+
+
+def _label_noise(logits: Tensor, chance: torch.Generator) -> Tensor:
+    """Noise with the covariance of (a sampled label, one-hot) - p, which is diag(p) - p p'.
+
+    Random signs reach that with every token of the vocabulary at once, where a sampled label
+    reaches it through rare large values, so far less text is needed.
+    """
+    probabilities = logits.float().softmax(-1)
+    bits = torch.randint(0, 2, logits.shape, generator=chance, dtype=torch.int8)
+    noise = probabilities.sqrt().mul_(bits.mul_(2).sub_(1).to(logits.device))
+    return noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1).to(logits.dtype)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())

@@ -1,0 +1,181 @@
+"""A loaded model that can be rounded, tapped, and run whole or in parts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpconsole.backends.model import arithmetic, experts
+from mpconsole.backends.model.anatomy import find_layers
+from mpconsole.backends.model.matrix import Matrix, Tap
+from mpconsole.backends.model.windows import Batch
+from mpconsole.core.errors import InputError
+from mpconsole.core.precision.inventory import Inventory
+
+# What a layer returns: its hidden states, or in some architectures a tuple that starts with them.
+LayerOutput = Any
+
+LOGIT_ROWS = 128  # tokens whose logits are held at once
+_PROBE_TOKENS = 4
+
+
+class _Reached(BaseException):
+    """Ends a forward pass early. Not an Exception, which a model's own code might catch."""
+
+
+class LoadedModel:
+    def __init__(
+        self, network: Any, inventory: Inventory, folder: Path, device: torch.device
+    ) -> None:
+        self.network = network
+        self.inventory = inventory
+        self.folder = folder  # holds the checkpoint, config and tokenizer
+        self.device = device
+        self.layers = find_layers(network)[1]
+        self.matrices = {
+            weight.name: Matrix(weight, network.get_parameter(weight.name), device)
+            for weight in inventory.weights
+        }
+        self._head = network.get_output_embeddings()
+        self._embedding: Tensor | None = self._head.weight if inventory.tied_head else None
+        self._head_matrix = self._find_head_matrix()
+        # Those that can be lowered, and a tied head.
+        self.matmuls = self.matrices | {self._head_matrix.weight.name: self._head_matrix}
+        self.restore()
+        network.to(device, torch.float32)
+        self._route_matmuls()
+        tokens = torch.arange(_PROBE_TOKENS)[None] + self._head.out_features // 2
+        self._probe = Batch(tokens, torch.ones_like(tokens, dtype=torch.bool))
+        self._probe_outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
+        # False where layers pass each other more than their outputs, such as shared keys.
+        self.can_resume = self._resumes_exactly()
+
+    def restore(self, dtype: torch.dtype = torch.float32) -> None:
+        """Undo all rounding."""
+        for matrix in self.matmuls.values():
+            matrix.precision = None
+            matrix.restore(dtype)
+
+    @contextmanager
+    def tapping(self, tap: Tap | None, matrices: Iterable[Matrix] | None = None) -> Iterator[None]:
+        """Tell `tap` of each matmul of these matrices, or of all."""
+        before = {m: m.tap for m in (self.matrices.values() if matrices is None else matrices)}
+        for matrix in before:
+            matrix.tap = tap
+        try:
+            yield
+        finally:
+            for matrix, earlier in before.items():
+                matrix.tap = earlier
+
+    def head_inputs(
+        self,
+        batch: Batch,
+        start: int = 0,
+        before: LayerOutput = None,
+        keep: dict[int, LayerOutput] | None = None,
+    ) -> Tensor:
+        """What reaches the head at the scored positions: [scored tokens, width].
+
+        Begins at layer `start`, given `before`, the output of the layer before that one.
+        Each layer whose index is a key of `keep` leaves a copy of its output there.
+        """
+        reached: list[Tensor] = []
+
+        def stop(hidden: Tensor) -> None:
+            reached.append(hidden[batch.scored.to(self.device)])
+            raise _Reached
+
+        with ExitStack() as stack:
+            stack.enter_context(_replaced(self._head, stop))
+            for index in keep or ():
+                record = partial(_record, keep, index)
+                stack.enter_context(self.layers[index].register_forward_hook(record))
+            self._run(batch, start, before)
+        if not reached:
+            raise InputError(f"cannot emulate {self.inventory.model}: it bypasses its own head")
+        return reached[0]
+
+    def logits(self, head_inputs: Tensor, head: Tensor | None = None) -> Tensor:
+        """[tokens, vocabulary]. With `head`, that matrix stands in for the model's own."""
+        if head is None:
+            products = self._head_matrix.multiply(head_inputs, self._head.bias)
+        else:
+            products = arithmetic.multiply(head_inputs, head)
+            if self._head.bias is not None:
+                products = products.add_(self._head.bias)
+        # Models scale, cap or shift their logits in their own ways, so the network's own code
+        # finishes them, in a pass that skips every layer.
+        last = self._probe_outputs.get(len(self.layers) - 1)
+        with _replaced(self._head, lambda _: products[None]), self.tapping(None):
+            finished: Tensor = self._run(self._probe, len(self.layers), last).logits[0]
+        return finished
+
+    def unrounded_head(self) -> Tensor:
+        """[vocabulary, width], for `logits`."""
+        return self._head_matrix.original()[0] if self._embedding is None else self._embedding.data
+
+    def _run(self, batch: Batch, start: int, before: LayerOutput) -> Any:
+        tokens = batch.tokens.to(self.device)
+        options = {"use_cache": False} if self.inventory.task == "causal" else {}
+        before = _copy(before) if start else None  # a layer may write into its input
+        with ExitStack() as stack, suppress(_Reached):
+            for layer in self.layers[:start]:
+                stack.enter_context(_replaced(layer, lambda *_, **__: before))
+            return self.network(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
+
+    def _resumes_exactly(self) -> bool:
+        whole = self.head_inputs(self._probe, keep=self._probe_outputs)
+        last = len(self.layers) - 1
+        if last < 1:
+            return last == 0
+        try:
+            resumed = self.head_inputs(self._probe, last, self._probe_outputs[last - 1])
+        except Exception:  # whatever a layer raises on missing what a skipped one leaves for it
+            return False
+        return torch.equal(whole, resumed)
+
+    def _find_head_matrix(self) -> Matrix:
+        if weight := self.inventory.tied_head:
+            # Untied, so that rounding the head leaves the embedding as it is.
+            self._head.weight = nn.Parameter(self._head.weight.data, requires_grad=False)
+            return Matrix(weight, self._head.weight, self.device)
+        return next(m for m in self.matrices.values() if self._module_of(m) is self._head)
+
+    def _module_of(self, matrix: Matrix) -> Any:
+        return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])
+
+    def _route_matmuls(self) -> None:
+        fused: dict[Any, dict[str, experts.Multiply]] = {}
+        for name, matrix in self.matrices.items():
+            module = self._module_of(matrix)
+            if matrix.weight.fused:
+                fused.setdefault(module, {})[name.rpartition(".")[2]] = matrix.multiply
+            else:
+                module.forward = partial(matrix.multiply, bias=module.bias)
+        for module, multiply in fused.items():
+            module.forward = experts.expert_forward(module, multiply)
+
+
+@contextmanager
+def _replaced(module: Any, forward: Callable[..., object]) -> Iterator[None]:
+    earlier = module.forward
+    module.forward = forward
+    try:
+        yield
+    finally:
+        module.forward = earlier
+
+
+def _record(outputs: Any, index: int, _module: nn.Module, _inputs: object, output: object) -> None:
+    outputs[index] = _copy(output)
+
+
+def _copy(output: LayerOutput) -> LayerOutput:
+    if isinstance(output, tuple | list):
+        return type(output)(map(_copy, output))
+    return output.clone() if isinstance(output, Tensor) else output

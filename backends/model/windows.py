@@ -1,0 +1,163 @@
+"""A corpus as windows of tokens, dealt into splits that never overlap."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.corpus import Corpus, read_corpus
+from mpconsole.core.measure.protocol import Setup
+from mpconsole.core.precision.inventory import Objective
+
+_MIN_CALIBRATION_WINDOWS = 8
+_MAX_UNKNOWN_SHARE = 0.2
+_MASKED_SHARE = 0.15  # of a window in one pass, as masked models are trained
+_SAMPLE_CHARACTERS = 1 << 19  # a longer corpus is sampled, not tokenised whole
+_CHARACTERS_PER_TOKEN = 8  # generously
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # [rows, window_tokens]
+    scored: Tensor  # the same shape: True where the model's prediction counts
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A window is one row; for a masked model, a few in a row, each with other tokens masked."""
+
+    tokens: Tensor
+    scored: Tensor
+    rows_each: int = 1
+
+    def __len__(self) -> int:
+        return len(self.tokens) // self.rows_each
+
+    def __getitem__(self, part: slice) -> "Windows":
+        start, stop, _ = part.indices(len(self))
+        rows = slice(start * self.rows_each, stop * self.rows_each)
+        return Windows(self.tokens[rows], self.scored[rows], self.rows_each)
+
+    def batches(self, tokens: int = 1024) -> list[Batch]:
+        """In order, each of about this many tokens."""
+        rows = max(1, tokens // self.tokens.shape[1])
+        pairs = zip(self.tokens.split(rows), self.scored.split(rows), strict=True)
+        return [Batch(*pair) for pair in pairs]
+
+    def most_unusual(self, count: int) -> "Windows":
+        """Those whose tokens the fewest other windows have, in their present order."""
+        left = {
+            index: set(rows.flatten().tolist())
+            for index, rows in enumerate(self.tokens.split(self.rows_each))
+        }
+        holders = Counter(chain.from_iterable(left.values()))
+        chosen = torch.zeros(len(self), dtype=torch.bool)
+        for _ in range(min(count, len(self))):
+            rarest = min(left, key=lambda index: geometric_mean(holders[t] for t in left[index]))
+            chosen[rarest] = True
+            # Its tokens now count as common, so that the next is unusual in another way.
+            holders.update(dict.fromkeys(left.pop(rarest), len(self)))
+        rows = chosen.repeat_interleave(self.rows_each)
+        return Windows(self.tokens[rows], self.scored[rows], self.rows_each)
+
+
+@dataclass(frozen=True)
+class Splits:
+    search: Windows
+    holdout: Windows
+    calibration: Windows
+
+
+def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
+    corpus = read_corpus(setup.corpus)
+    before, after = _special_tokens(tokenizer, task)
+    length = setup.window_tokens - len(before) - len(after)
+    if task == "masked" and tokenizer.mask_token_id is None:
+        raise InputError(f"the tokenizer of {setup.model} has no mask token")
+    if length < (setup.scored_tokens if task == "masked" else 1):
+        raise InputError(
+            f"a window of {setup.window_tokens} tokens holds only {max(length, 0)} of text, "
+            f"too few to score {setup.scored_tokens}: make the windows longer"
+        )
+    chance = random.Random(setup.seed)
+    measured = 2 * setup.windows
+    wanted = measured + setup.calibration_windows
+    pieces = _pieces(corpus, tokenizer, length, wanted, chance)
+    needed = measured + min(_MIN_CALIBRATION_WINDOWS, setup.calibration_windows)
+    if len(pieces) < needed:
+        source = ", each within one sequence" if corpus.sequences else ""
+        raise InputError(
+            f"{corpus.name} is too short: it gives {len(pieces)} different windows of "
+            f"{setup.window_tokens} tokens{source}, and {needed} are needed; give a longer corpus"
+        )
+    chance.shuffle(pieces)
+    tokens = torch.tensor([[*before, *piece, *after] for piece in pieces[:wanted]])
+    if task == "masked":
+        text = range(len(before), len(before) + length)
+        windows = _masked(tokens, text, setup.scored_tokens, tokenizer.mask_token_id, chance)
+    else:
+        last = torch.arange(setup.window_tokens) >= setup.window_tokens - setup.scored_tokens
+        windows = Windows(tokens, last.expand_as(tokens))
+    return Splits(windows[: setup.windows], windows[setup.windows : measured], windows[measured:])
+
+
+def _special_tokens(tokenizer: Any, task: Objective) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before a text and, unless the text is to go on, after it."""
+    bare = tokenizer.encode("A", add_special_tokens=False)
+    whole = tokenizer.encode("A")
+    start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+    return whole[:start], whole[start + len(bare) :] if task == "masked" else []
+
+
+def _pieces(
+    corpus: Corpus, tokenizer: Any, length: int, wanted: int, chance: random.Random
+) -> list[tuple[int, ...]]:
+    """Different runs of `length` tokens, of which no two share a place in the corpus."""
+    budget = max(_SAMPLE_CHARACTERS, wanted * length * _CHARACTERS_PER_TOKEN)
+    if corpus.sequences:
+        texts = _sample([text for text in corpus.documents if len(text) >= length], budget, chance)
+    else:
+        whole = "\n\n".join(corpus.documents)
+        step = 4 * length * _CHARACTERS_PER_TOKEN if len(whole) > budget else len(whole) + 1
+        texts = _sample(
+            [whole[at : at + step] for at in range(0, len(whole), step)], budget, chance
+        )
+    encoded = tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
+    total = sum(map(len, encoded))
+    unknown = sum(ids.count(tokenizer.unk_token_id) for ids in encoded)
+    if unknown > _MAX_UNKNOWN_SHARE * total:
+        raise InputError(
+            f"the model's tokenizer does not know {unknown / total:.0%} of {corpus.name}: "
+            "give --corpus a text of the kind that it reads (FASTA for a protein model)"
+        )
+    pieces = (
+        tuple(ids[at : at + length])
+        for ids in encoded
+        for at in range(0, len(ids) - length + 1, length)
+    )
+    return list(dict.fromkeys(pieces))
+
+
+def _sample(texts: list[str], budget: int, chance: random.Random) -> list[str]:
+    total = sum(map(len, texts))
+    return (
+        texts if total <= budget else chance.sample(texts, math.ceil(len(texts) * budget / total))
+    )
+
+
+def _masked(tokens: Tensor, text: range, count: int, mask: int, chance: random.Random) -> Windows:
+    """`count` of each window's positions, masked a few at a time."""
+    passes = min(count, math.ceil(count / (_MASKED_SHARE * len(text))))
+    scored = torch.zeros(len(tokens), passes, tokens.shape[1], dtype=torch.bool)
+    turns = torch.arange(count) % passes
+    for window in scored:
+        window[turns, chance.sample(text, count)] = True
+    rows = tokens[:, None].masked_fill(scored, mask)
+    return Windows(rows.flatten(0, 1), scored.flatten(0, 1), passes)

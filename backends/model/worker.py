@@ -1,0 +1,90 @@
+"""The requests of `core.emulation.protocol`, answered by one warm model."""
+
+import gc
+from collections.abc import Hashable
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from mpconsole.backends.model import hub, networks
+from mpconsole.backends.model.checkpoint import write_checkpoint
+from mpconsole.backends.model.compensation import round_weights
+from mpconsole.backends.model.loading import load_model
+from mpconsole.backends.model.lowering import apply_precisions
+from mpconsole.backends.model.measuring import measure, result_lines
+from mpconsole.backends.model.model import LoadedModel
+from mpconsole.backends.model.reference import reference_head_inputs
+from mpconsole.backends.model.scoring import score_weights
+from mpconsole.backends.model.shortcuts import Shortcuts
+from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model.windows import Splits, Windows, cut_splits
+from mpconsole.core.measure import protocol
+from mpconsole.core.measure.models import local_revision, weight_bytes
+from mpconsole.core.measure.preflight import setup_key
+from mpconsole.core.measure.protocol import Setup, Split, emulation_notes
+from mpconsole.core.precision.formats import Precision
+
+
+class Emulator:
+    def __init__(self) -> None:
+        self._loaded: tuple[Hashable, LoadedModel] | None = None
+        self._splits: dict[str, Splits] = {}
+        self._shortcuts: Shortcuts | None = None
+
+    @torch.no_grad()
+    def handle(self, request: protocol.Request) -> object:
+        setup = request.setup
+        match request:
+            case protocol.Download():
+                folder = hub.fetch_model(setup)
+                return protocol.Downloaded(str(folder), weight_bytes(folder) or 0)
+            case protocol.Measure():
+                return self._measure(request)
+            case protocol.Score():
+                model, calibration = self.model(setup), self.splits(setup).calibration
+                return score_weights(model, calibration, request, _rounded(request.rounded))
+            case protocol.Round():
+                return round_weights(self.model(setup), self.splits(setup).calibration, request)
+            case protocol.WriteCheckpoint():
+                return write_checkpoint(request)
+
+    def model(self, setup: Setup) -> LoadedModel:
+        """Loaded once. Its matrices are as the last request left them."""
+        if self._loaded is None or self._loaded[0] != _identity(setup):
+            self._loaded, self._shortcuts = None, None
+            gc.collect()  # a model refers to itself, and two may not fit
+            model = load_model(setup)
+            self._loaded = (_identity(setup), model)
+        return self._loaded[1]
+
+    def splits(self, setup: Setup) -> Splits:
+        model = self.model(setup)
+        key = setup_key(setup)
+        if key not in self._splits:
+            tokenizer = networks.load_tokenizer(setup, model.folder)
+            self._splits[key] = cut_splits(setup, tokenizer, model.inventory.task)
+        return self._splits[key]
+
+    def _windows(self, setup: Setup, split: Split) -> Windows:
+        splits = self.splits(replace(setup, corpus="") if split == "general" else setup)
+        return splits.search if split == "search" else splits.holdout
+
+    def _measure(self, request: protocol.Measure) -> protocol.Measurement:
+        precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
+        model, windows = self.model(request.setup), self._windows(request.setup, request.split)
+        if self._shortcuts is None or self._shortcuts.windows is not windows:
+            self._shortcuts = Shortcuts(model, windows)
+        reference = reference_head_inputs(model, windows)
+        apply_precisions(model, precisions, request.setup.block_axis, _rounded(request.rounded))
+        measurement = measure(model, self._shortcuts, reference)
+        print(result_lines(measurement), *emulation_notes(precisions.values()), sep="\n")
+        return measurement
+
+
+def _identity(setup: Setup) -> Hashable:
+    return (setup.model, setup.revision or local_revision(setup.model), setup.trust_remote_code)
+
+
+def _rounded(folder: str | None) -> RoundedWeights | None:
+    return RoundedWeights(Path(folder)) if folder else None

@@ -1,0 +1,235 @@
+"""What all ways of tuning share: which shapes to tune, the table on disk, and how a run ends."""
+
+import asyncio
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from mpconsole.core.autotune.grid import points_of, read_grids
+from mpconsole.core.autotune.plan import PLAN, TableRow, Task, TuningPlan
+from mpconsole.core.autotune.results import TuningResults
+from mpconsole.core.autotune.spec import TuneSpec
+from mpconsole.core.autotune.strategies import Exhaustive, TuningSpace, TuningStrategy
+from mpconsole.core.autotune.table import TunedTable, format_of
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files.writing import write_atomically
+from mpconsole.core.points import key_of, label, value_of
+from mpconsole.core.runs.folder import find_folder
+from mpconsole.core.runs.journal import Ended
+from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.user_files import replace_file
+
+FAILED = "failed"
+
+_WRITING_SHARE = 0.1  # of the run's time, at most: a large table is rewritten less often
+
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+
+
+class Tuner(ABC):
+    def __init__(self, spec: TuneSpec) -> None:
+        self.spec = spec
+        # On a cluster the user's interpreter is another host's, and cannot be looked up here.
+        self.python = spec.python if spec.ray and spec.python else spec.interpreter
+
+    @abstractmethod
+    def draft(self) -> TuningPlan:
+        """The plan as far as it can be known with no device. Raises InputError for a bad spec."""
+
+    async def plan(self, run: Run) -> TuningPlan:
+        return self.draft()
+
+    @abstractmethod
+    async def tune(self, run: Run, tally: "TableWriter") -> None:
+        """Finish the tasks that are unfinished."""
+
+
+def grid_tasks(spec: TuneSpec, kernel: str = "") -> list[Task]:
+    return [Task(kernel, shape) for shape in points_of(read_grids(spec.grid, "--grid", spec.path))]
+
+
+def selector(task: Task) -> str:
+    """The value of `only` that picks this task."""
+    return label({"kernel": task.kernel, **task.shape} if task.kernel else task.shape)
+
+
+def table_of(spec: TuneSpec, plan: TuningPlan) -> TunedTable | None:
+    if plan.table is None:
+        return None
+    path = spec.path(plan.table)
+    format = format_of(path, [task.shape for task in plan.tasks])
+    # Interpreted times that are not written cannot be mixed with anything.
+    return TunedTable(
+        format, path, plan.tasks, plan.origin, force=spec.force or not writes(spec, plan)
+    )
+
+
+def writes(spec: TuneSpec, plan: TuningPlan) -> bool:
+    return plan.origin.timing != "interpreted" or spec.force
+
+
+def settle_plan(spec: TuneSpec, run: Run, plan: TuningPlan) -> TuningPlan:
+    """Decide what to skip, and put the plan in the journal."""
+    table = table_of(spec, plan)
+    held = {
+        number: [replace(row, status="kept", detail="already in the table") for row in rows]
+        for number, rows in (table.held_rows() if table else {}).items()
+    }
+    tasks = [replace(task, kept=tuple(held.get(n, ()))) for n, task in enumerate(plan.tasks)]
+    if spec.only:
+        tasks = _only_chosen(spec.only, tasks, _parent_rows(run, plan))
+    if table and not writes(spec, plan):
+        run.warn(f"{plan.table} is left as it is: interpreted times go in only with --force")
+    plan = replace(plan, tasks=tuple(tasks))
+    run.note(PLAN, plan)
+    return plan
+
+
+def chosen_tasks(only: Sequence[str], tasks: Sequence[Task]) -> set[int]:
+    """The tasks that have all the values of any one selector, such as `m=8 n=64`."""
+    exact = {selector(task): number for number, task in enumerate(tasks)}
+    chosen = set()
+    for text in only:
+        if text in exact:
+            chosen.add(exact[text])
+        elif text != FAILED:
+            pairs = (pair.partition("=") for pair in text.replace(",", " ").split())
+            wanted = {(name, value_of(value)) for name, _, value in pairs}
+            described = ({"kernel": task.kernel, **task.shape} for task in tasks)
+            matches = {n for n, point in enumerate(described) if wanted <= key_of(point)}
+            if not matches:
+                raise InputError(f"--only {text} picks no shape: they are like {tasks[0].label}")
+            chosen |= matches
+    return chosen
+
+
+def _only_chosen(
+    only: Sequence[str], tasks: list[Task], before: dict[str, list[TableRow]]
+) -> list[Task]:
+    """The others are carried over from the parent run, so that the table stays whole."""
+    chosen = chosen_tasks(only, tasks)
+    narrowed = []
+    for number, task in enumerate(tasks):
+        rows = before.get(selector(task), [])
+        if number in chosen or (FAILED in only and any(row.status == FAILED for row in rows)):
+            narrowed.append(replace(task, kept=()))
+        elif kept := tuple(rows) or task.kept:
+            narrowed.append(replace(task, kept=kept))
+    if all(task.kept for task in narrowed):
+        raise InputError("--only failed is for a rerun of a run in which some shape failed")
+    return narrowed
+
+
+def _parent_rows(run: Run, plan: TuningPlan) -> dict[str, list[TableRow]]:
+    sheet = None
+    with suppress(InputError):  # it may have been deleted
+        sheet = TuningResults(RunState.load(find_folder(run.state.parent or "")))
+    if sheet is None:
+        return {}
+    same_device = not sheet.plan.origin.clashes_with(plan.origin)
+    if not same_device:
+        run.warn(f"run {sheet.state.id} was {sheet.plan.origin.label}: its winners are left out")
+    kept = f"from run {sheet.state.id}"
+    return {
+        selector(task): [
+            replace(line.row, status="kept", detail=kept) if line.row.status == "done" else line.row
+            for line in lines
+            if line.row.status == FAILED or (line.row.has_winner and same_device)
+        ]
+        for task, lines in zip(sheet.plan.tasks, sheet.by_task, strict=True)
+    }
+
+
+class TableWriter:
+    def __init__(self, spec: TuneSpec, run: Run) -> None:
+        self.sheet = TuningResults(run.state)
+        self._spec, self._run = spec, run
+        self._written: set[Path] = set()
+        self._next_write = 0.0
+        self._pending: asyncio.TimerHandle | None = None
+        self._trouble = ""
+
+    def unfinished(self) -> list[int]:
+        self.sheet.update()
+        lines = self.sheet.by_task
+        return [
+            n for n in self.sheet.plan.to_tune if lines[n][0].row.status in ("waiting", "tuning")
+        ]
+
+    def shape_finished(self) -> None:
+        if self._pending is None:
+            delay = max(0.0, self._next_write - time.monotonic())
+            self._pending = asyncio.get_running_loop().call_later(delay, self._write_pending)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """However the work ends, the table gets every finished shape."""
+        try:
+            yield
+        finally:
+            if self._pending:
+                self._pending.cancel()
+            self._write_table()
+
+    def ending(self) -> Ended:
+        if self._trouble:
+            raise RunError(f"{self._trouble}. The results are in the run: export them")
+        plan = self.sheet.plan
+        failed = [task for task in self.sheet.failed_tasks() if not plan.tasks[task].kept]
+        if not failed:
+            return Ended(status="done")
+        first = next(line.row for line in self.sheet.by_task[failed[0]] if line.row.detail)
+        count = f"{len(failed)} of {len(plan.to_tune)} shapes failed"
+        return Ended(
+            status="failed", reason=f"{count}; {plan.tasks[failed[0]].label}: {first.detail}"
+        )
+
+    def _write_pending(self) -> None:
+        self._pending, started = None, time.monotonic()
+        self._write_table()
+        self._next_write = started + (time.monotonic() - started) / _WRITING_SHARE
+
+    def _write_table(self) -> None:
+        """Trouble with the file stops no tuning: it is tried again after the next shape."""
+        self.sheet.update()
+        spec, plan = self._spec, self.sheet.plan
+        rows = [row for row in self.sheet.rows if row.status == "done"]
+        try:
+            table = table_of(spec, plan) if writes(spec, plan) else None
+            files = (
+                table.extended(rows, self._run.state.id, retuned=bool(spec.only)) if table else []
+            )
+            for file in files:
+                if file.path in self._written:
+                    write_atomically(file.path, file.text)
+                else:
+                    replace_file(self._run.folder, file.path, file.text)
+                    self._written.add(file.path)
+                if file.warning:
+                    self._run.warn(file.warning)
+            self._trouble = ""
+        except (InputError, OSError) as error:
+            self._trouble = f"the table could not be extended: {error}"
+            self._run.warn(self._trouble)
+
+
+def make_strategy(
+    name: str | None, space: TuningSpace, share: float | None = None
+) -> TuningStrategy:
+    if name == "exhaustive":
+        return Exhaustive(space)
+    # NumPy loads only now. Its matrices here are so small that more threads would only spin, on
+    # cores that the compilers need. Children must not inherit the setting.
+    unset = _BLAS_THREADS not in os.environ
+    os.environ.setdefault(_BLAS_THREADS, "1")
+    from mpconsole.core.autotune.guided import GuidedTuning
+
+    if unset:
+        del os.environ[_BLAS_THREADS]
+    return GuidedTuning(space, share)

@@ -1,0 +1,267 @@
+"""A tuning run's table, worked out from its journal: as data, in words and as JSON."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from mpconsole.core.autotune.plan import (
+    HINDSIGHT,
+    PLAN,
+    Hindsight,
+    Origin,
+    Result,
+    Step,
+    TableRow,
+    TuningPlan,
+)
+from mpconsole.core.autotune.table_formats import essentials
+from mpconsole.core.points import Point, label
+from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.streams.autotuning import Tuning
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigTiming:
+    config: Point
+    ms: float | None
+    failure: str = ""
+    job: int | None = None
+
+
+@dataclass
+class RowHistory:
+    """A row, with what led to it."""
+
+    task: int
+    row: TableRow
+    tries: list[ConfigTiming] = field(default_factory=list)
+    job: int | None = None  # whose log best explains the row
+    baselines: dict[str, float] = field(default_factory=dict)
+
+
+class TuningResults:
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.plan = TuningPlan(Origin(), ())
+        self.by_task: list[list[RowHistory]] = []
+        self._trials: list[Trial] | None = None
+        self._read = 0
+        self._running: set[int] = set()
+        self._changed: set[int] = set()
+        self.update()
+
+    @property
+    def lines(self) -> list[RowHistory]:
+        return [line for lines in self.by_task for line in lines]
+
+    @property
+    def rows(self) -> list[TableRow]:
+        return [line.row for line in self.lines]
+
+    @property
+    def measurements(self) -> int:
+        """Every config that was tried, failed ones too."""
+        return sum(len(line.tries) for line in self.lines)
+
+    def counts(self) -> Counter[str]:
+        return Counter(line.row.status for line in self.lines)
+
+    def failed_tasks(self) -> list[int]:
+        return list(dict.fromkeys(line.task for line in self.lines if line.row.status == "failed"))
+
+    def update(self) -> None:
+        """Take in what the state has gained."""
+        # A resume that retries failures gives the state a new list of trials.
+        if self._trials is not self.state.trials or not self.plan.tasks:
+            self._start_again()
+            self._changed = set(range(len(self.by_task)))
+        for trial in self.state.trials[self._read :]:
+            self._changed.add(self._take(trial))
+        self._read = len(self.state.trials)
+        self._changed |= self._mark_running()
+
+    def take_changes(self) -> set[int]:
+        """The tasks that changed since the last call, whoever updated the sheet meanwhile."""
+        self.update()
+        changed, self._changed = self._changed, set()
+        return changed
+
+    def _start_again(self) -> None:
+        self.plan = self.state.fact(PLAN, TuningPlan) or self.plan
+        self._trials, self._read, self._running = self.state.trials, 0, set()
+        self.by_task = [
+            [
+                RowHistory(number, row)
+                for row in task.kept or [TableRow(kernel=task.kernel, shape=task.shape)]
+            ]
+            for number, task in enumerate(self.plan.tasks)
+        ]
+
+    def _mark_running(self) -> set[int]:
+        jobs = {job.point["task"]: job.job for job in self.state.running.values() if job.point}
+        changed, self._running = self._running ^ jobs.keys(), set(jobs)
+        for task in changed | self._running:
+            line = self.by_task[task][0]
+            if line.row.status in ("waiting", "tuning"):
+                line.row.status = "tuning" if task in jobs or line.tries else "waiting"
+                line.job = line.job if line.tries else jobs.get(task, line.job)
+        return changed
+
+    def _take(self, trial: Trial) -> int:
+        step = msgspec.convert(trial.point, Step)
+        result = msgspec.convert(trial.result or {}, Result)
+        line = self.by_task[step.task][0]
+        if step.config is not None:
+            line.row.status = "tuning"
+            line.baselines |= result.baselines
+            _add(
+                line,
+                ConfigTiming(self.plan.configs[step.config], result.ms, trial.detail, trial.job),
+            )
+        elif result.tunings and not self._is_our_device(trial.hardware):
+            line.row.status, line.job = "failed", trial.job
+            line.row.detail = f"ran on {trial.hardware}, and the rest on {self.plan.origin.device}"
+        elif result.tunings:
+            shape = line.row.shape
+            self.by_task[step.task] = [
+                _history_of(tuning, step.task, shape, trial.job) for tuning in result.tunings
+            ]
+        else:
+            for config, ms in result.timings:
+                _add(
+                    line,
+                    ConfigTiming(self.plan.configs[config], ms, "" if ms else "recorded as failed"),
+                )
+            line.row.status = "done" if trial.measured else "failed"
+            line.row.detail, line.job = trial.detail, trial.job or line.job
+        return step.task
+
+    def _is_our_device(self, hardware: str) -> bool:
+        """A command's device is the first one named. A cluster, or a resume, may bring another."""
+        origin = self.plan.origin
+        if hardware and not origin.device:
+            self.plan = replace(self.plan, origin=replace(origin, device=hardware))
+        return origin.timing != "measured" or hardware in ("", self.plan.origin.device)
+
+
+def tuning_results(state: RunState) -> TuningResults:
+    """Up to date. A follower asks after each trial, and pays only for that one."""
+    sheet = state.derived(TuningResults)
+    sheet.update()
+    return sheet
+
+
+def _add(line: RowHistory, tried: ConfigTiming) -> None:
+    line.tries.append(tried)
+    row = line.row
+    if tried.ms and (row.ms is None or tried.ms < row.ms):
+        row.config, row.ms, line.job = tried.config, tried.ms, tried.job
+    if row.ms is None:
+        line.job = tried.job
+    elif line.baselines:
+        row.speedups = {name: ms / row.ms for name, ms in line.baselines.items()}
+
+
+def _history_of(tuning: Tuning, task: int, shape: Point, job: int | None) -> RowHistory:
+    tries = [
+        ConfigTiming(tried.config, tried.ms, tried.failure, job) for tried in tuning.candidates
+    ]
+    row = TableRow(
+        kernel=tuning.kernel, shape=shape, key=tuning.key, config=tuning.config, ms=tuning.ms
+    )
+    if tuning.config is None:
+        row.status, row.detail = "failed", every_candidate_failed(tries)
+    else:
+        row.status = "done"
+        tries = tries or [ConfigTiming(tuning.config, tuning.ms, job=job)]
+    return RowHistory(task, row, tries, job)
+
+
+def every_candidate_failed(tries: list[ConfigTiming]) -> str:
+    causes = Counter(tried.failure for tried in tries if tried.failure).most_common(1)
+    return f"all {len(tries)} candidates failed" + "".join(f": {cause}" for cause, _ in causes)
+
+
+def milliseconds(ms: float | None) -> str:
+    return "" if ms is None else f"{ms:.4g}" if ms < 1000 else f"{ms:.0f}"
+
+
+def document(sheet: TuningResults) -> dict[str, Any]:
+    origin, hindsight = sheet.plan.origin, sheet.state.fact(HINDSIGHT, Hindsight)
+    known = bool(sheet.plan.tasks)
+    return {
+        "timing": origin.timing if known else None,
+        "device": origin.device or None,
+        "measurements": sheet.measurements,
+        "shapes": len(sheet.plan.tasks),
+        "table": [_winner(line) for line in sheet.lines if line.row.has_winner],
+        "failed": [
+            {"kernel": row.kernel or None, "shape": row.shape, "cause": row.detail}
+            for row in sheet.rows
+            if row.status == "failed"
+        ],
+        "table_path": sheet.plan.table,
+        "recorded": hindsight.recorded if hindsight else None,
+        "over_best": hindsight.over_best if hindsight else None,
+    }
+
+
+def summary(sheet: TuningResults) -> list[str]:
+    if not sheet.plan.tasks:
+        return []
+    counts, plan = sheet.counts(), sheet.plan
+    tallies = [f"{counts['done']} of {counts.total()} tuned"]
+    tallies += [f"{counts[status]} {status}" for status in ("kept", "failed") if counts[status]]
+    lines = [f"{', '.join(tallies)}; {sheet.measurements:,} measurements, {plan.origin.label}"]
+    hindsight = sheet.state.fact(HINDSIGHT, Hindsight)
+    if hindsight and hindsight.over_best:
+        share = sheet.measurements / hindsight.recorded
+        lines.append(
+            f"{hindsight.over_best - 1:.2%} slower than the best recorded (geometric mean), "
+            f"with {share:.2%} of the {hindsight.recorded:,} recorded measurements"
+        )
+    if speedups := _mean_speedups(sheet.rows):
+        lines.append(f"speed-up (geometric mean, {plan.origin.timing}): {speedups}")
+    if plan.table:
+        lines.append(f"table: {plan.table}")
+    return lines
+
+
+def winner_text(row: TableRow) -> str:
+    time = f"{milliseconds(row.ms)} ms with " if row.ms else ""
+    winner = f"best is {time}{label(essentials(row.config))}" if row.config else row.detail
+    return f"{' '.join(filter(None, (row.kernel, row.key)))}: {winner}"
+
+
+def _winner(line: RowHistory) -> dict[str, Any]:
+    row = line.row
+    return {
+        "kernel": row.kernel or None,
+        "shape": row.shape,
+        "key": row.key or None,
+        "config": row.config,
+        "ms": row.ms,
+        "speedups": row.speedups,
+        "status": row.status,
+        "measurements": len(line.tries),
+        "failures": [
+            {"config": tried.config, "cause": tried.failure}
+            for tried in line.tries
+            if tried.failure
+        ],
+    }
+
+
+def _mean_speedups(rows: list[TableRow]) -> str:
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        for name, ratio in row.speedups.items():
+            ratios.setdefault(name, []).append(ratio)
+    return ", ".join(
+        f"{statistics.geometric_mean(values):.3g}x over {name}" for name, values in ratios.items()
+    )

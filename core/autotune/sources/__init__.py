@@ -1,1 +1,0 @@
-"""Where timings come from: a command, a warm worker, or a recording."""

@@ -1,1 +1,0 @@
-"""Which config to time next. A strategy sees only the timings that it asked for."""

@@ -1,1 +1,0 @@
-"""Tuned tables in the formats that their consumers load, extended and never clobbered."""

@@ -1,0 +1,99 @@
+"""This host as it is now: its memory, who holds each device, and how busy each is."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from mpconsole.core.devices import locks
+from mpconsole.core.devices.cards import Card, find_cards
+from mpconsole.core.devices.locks import Holder
+from mpconsole.core.devices.slots import CPU, STAND_IN
+from mpconsole.core.quantities import byte_size
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+_USABLE_SHARE = 0.8  # of free host memory; the rest is for everything else that runs
+_CONTAINER_USE = ("/sys/fs/cgroup/memory.stat", "/sys/fs/cgroup/memory/memory.stat")
+
+
+class DeviceStatus(msgspec.Struct, frozen=True):
+    name: str
+    model: str
+    lock: str
+    load: float | None = None  # percent
+    memory_used: int | None = None  # bytes
+    memory_total: int | None = None
+    holder: Holder | None = None
+
+    @property
+    def memory(self) -> str:
+        sizes = (self.memory_used, self.memory_total)
+        return " of ".join(byte_size(size) for size in sizes if size is not None)
+
+
+class HostStatus(msgspec.Struct, frozen=True):
+    devices: list[DeviceStatus]
+    problems: list[str]
+
+
+def host_status() -> HostStatus:
+    """The visible cards, or else the CPU. It blocks while the vendors' tools run."""
+    cards = find_cards(os.environ)
+    hidden = [f"{card.name} is hidden by {setting}" for card, setting in cards.hidden]
+    devices = [_card(card) for card in cards.visible] or [_cpu()]
+    return HostStatus(with_holders(devices), cards.problems + hidden)
+
+
+def with_holders(devices: list[DeviceStatus]) -> list[DeviceStatus]:
+    """The devices with their holders as of now, which is cheap to learn.
+
+    The CPU of a host with cards, and stand-ins, are listed for as long as a run holds them.
+    """
+    lasting = [d for d in devices if d.name != CPU and not d.name.startswith(STAND_IN)]
+    cpu = next((device for device in devices if device.name == CPU), None) or _cpu()
+    stand_ins = [DeviceStatus(name, "no card", name) for name in locks.names(f"{STAND_IN}:")]
+    now = [
+        msgspec.structs.replace(device, holder=locks.holder_of(device.lock))
+        for device in (*lasting, cpu, *stand_ins)
+    ]
+    return [
+        device for place, device in enumerate(now) if device.holder or place < (len(lasting) or 1)
+    ]
+
+
+def _card(card: Card) -> DeviceStatus:
+    now = card.reading
+    return DeviceStatus(
+        card.name, card.model, card.lock, now.load, now.memory_used, now.memory_total
+    )
+
+
+def _cpu() -> DeviceStatus:
+    cores, memory = os.cpu_count() or 1, psutil.virtual_memory()
+    load = min(100, round(100 * os.getloadavg()[0] / cores))
+    return DeviceStatus(
+        CPU, f"{cores} cores", CPU, load, memory.total - memory.available, memory.total
+    )
+
+
+def host_bytes() -> int:
+    """All of this host's memory, or its container's share."""
+    limits = [psutil.virtual_memory().total]
+    for path in map(Path, _CONTAINER_LIMITS):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def usable_host_memory() -> float:
+    """Counts a container's limit, which the kernel enforces but does not show as free memory."""
+    used = 0
+    for path in map(Path, _CONTAINER_USE):
+        with suppress(OSError):
+            if found := re.search(r"^(?:anon|total_rss) (\d+)", path.read_text(), re.MULTILINE):
+                used = int(found[1])
+    return _USABLE_SHARE * max(0, min(psutil.virtual_memory().available, host_bytes() - used))

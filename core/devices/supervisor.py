@@ -1,0 +1,137 @@
+"""Runs jobs on this host, one at a time, and keeps the last worker warm."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.devices import processes
+from mpconsole.core.devices.jobs import DEVICE, SCRATCH, Exit, Job
+from mpconsole.core.devices.processes import Child, ProcessId
+from mpconsole.core.devices.vendors import Pins
+
+_MAX_REPLY_BYTES = 1 << 28
+_LEAVING_SECONDS = 0.2
+
+
+class _NotStarted(Exception):
+    pass
+
+
+@dataclass
+class _Worker:
+    started_as: object
+    child: Child
+    replies: asyncio.StreamReader
+    requests: asyncio.StreamWriter
+
+
+class Supervisor:
+    """Its children are pinned to the cards with these `ids`, and inherit the `locks` on them."""
+
+    def __init__(
+        self,
+        ids: str,
+        pins: Pins,
+        locks: Sequence[int],
+        on_spawn: Callable[[ProcessId], None] = lambda _: None,
+    ) -> None:
+        self._ids = ids
+        self._pins = {name: value and value.format(ids=ids) for name, value in pins.items()}
+        self._locks = locks
+        self._on_spawn = on_spawn
+        self._worker: _Worker | None = None
+
+    async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
+        """Cancelling this ends the child and all that it started."""
+        if job.names(SCRATCH):
+            scratch.mkdir(parents=True, exist_ok=True)
+        for name, content in job.inputs.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_bytes(content)
+        job = job.rewritten({SCRATCH: str(scratch), DEVICE: self._ids})
+        try:
+            return await (self._run(job, log) if job.request is None else self._call(job, log))
+        except _NotStarted as error:
+            return Exit(error=str(error))
+
+    async def close(self) -> None:
+        """End the warm worker, which frees the device's memory."""
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.requests.close()
+            try:
+                with suppress(TimeoutError):  # an idle worker leaves by itself, in good order
+                    await asyncio.wait_for(worker.child.process.wait(), _LEAVING_SECONDS)
+            finally:
+                await processes.end(worker.child)
+
+    async def _run(self, job: Job, log: Path) -> Exit:
+        await self.close()
+        child = await self._spawn(job, log, asyncio.subprocess.DEVNULL)
+        try:
+            return Exit(code=await child.process.wait())
+        finally:
+            await processes.end(child)
+
+    async def _call(self, job: Job, log: Path) -> Exit:
+        worker = await self._warm_worker(job, log)
+        ended = Exit(error="cancelled")
+        try:
+            message = msgspec.to_builtins({"log": str(log), "request": job.request})
+            worker.requests.write(json.dumps(message).encode() + b"\n")
+            ended = await _answer(worker)
+            return ended
+        finally:
+            if not (ended.ok or ended.bad_input):  # a CUDA error poisons its process for good
+                await self.close()
+
+    async def _warm_worker(self, job: Job, log: Path) -> _Worker:
+        started_as = (job.argv, job.env, job.cwd)
+        worker = self._worker
+        if worker and worker.started_as == started_as and worker.child.process.returncode is None:
+            return worker
+        await self.close()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            streams = await asyncio.open_unix_connection(sock=ours.dup(), limit=_MAX_REPLY_BYTES)
+            self._worker = _Worker(
+                started_as, await self._spawn(job, log, theirs.fileno()), *streams
+            )
+        return self._worker
+
+    async def _spawn(self, job: Job, log: Path, stdin: int) -> Child:
+        env = {**job.env, **self._pins, "MPCONSOLE_DEVICE": self._ids}
+        try:
+            child = await processes.spawn(
+                job.argv, cwd=job.cwd, env=env, log=log, locks=self._locks, stdin=stdin
+            )
+        except OSError as error:
+            where = error.filename or job.argv[0]
+            raise _NotStarted(f"cannot start {where}: {error.strerror}") from None
+        except ValueError as error:  # a null byte in an argument
+            raise _NotStarted(f"cannot start {job.argv[0]}: {error}") from None
+        self._on_spawn(ProcessId.of(child.process.pid))
+        return child
+
+
+async def _answer(worker: _Worker) -> Exit:
+    # A grandchild may keep the socket open, so the worker's death is watched for too.
+    reply = asyncio.ensure_future(worker.replies.readline())
+    death = asyncio.ensure_future(worker.child.process.wait())
+    try:
+        await asyncio.wait([reply, death], return_when=asyncio.FIRST_COMPLETED)
+        if reply.done() and isinstance(reply.exception(), ValueError):
+            return Exit(error=f"the worker's answer is over {_MAX_REPLY_BYTES >> 20} MiB")
+        if reply.done() and not reply.exception() and reply.result().endswith(b"\n"):
+            return Exit(**json.loads(reply.result()))  # json, unlike msgspec, reads NaN
+        code = await death
+        return Exit(code=code, error="" if code else "the worker ended without an answer")
+    finally:
+        reply.cancel()
+        death.cancel()

@@ -1,0 +1,202 @@
+"""The vendors of `configs/devices.yaml`, and asking their tools for cards.
+
+A tool may hang, as it does when a card has.
+"""
+
+import csv
+import functools
+import json
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.files.documents import convert, read_yaml
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.quantities import number
+from mpconsole.core.streams.lines import printable
+
+# Variables for a child. `{ids}` stands for its cards, and None removes a variable.
+Pins = Mapping[str, str | None]
+
+_JSON_START = re.compile(r"^\s*(\{|\[\s*[{\]])", re.M)  # warnings and progress bars come first
+_NUMBER = re.compile(r"\d+(\.\d+)?")
+
+# A process stuck in a driver survives SIGKILL. It must not get company at every poll.
+_stuck: dict[str, subprocess.Popen[bytes]] = {}
+
+
+class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A program that lists cards: as CSV with these `columns`, or else as JSON with `fields`."""
+
+    command: str
+    timeout: float = 10.0
+    reports_load: bool = True
+    columns: tuple[str, ...] = ()
+    cards_under: str = ""
+    fields: dict[str, str] = {}
+    memory_unit: int = 1
+
+    @property
+    def program(self) -> str:
+        return self.command.split()[0]
+
+
+class Vendor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    model: str  # for cards whose tool gives none
+    aliases: tuple[str, ...]
+    visible: tuple[tuple[str, ...], ...]
+    pins: Pins
+    tools: tuple[Tool, ...]
+    lock_by_serial: bool = False
+    nodes: str = ""
+
+
+class Resource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A Ray resource, of which `units` make one slot."""
+
+    resource: str
+    aliases: tuple[str, ...] = ()  # among them, the vendors whose cards it counts
+    units: int = 1
+    pins: Pins = {}
+
+
+class DeviceConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    vendors: dict[str, Vendor]
+    cpu_pins: Pins
+    stand_in_pins: Pins
+    ray: tuple[Resource, ...]
+
+
+@functools.cache
+def device_config() -> DeviceConfig:
+    path = CONFIGS / "devices.yaml"
+    return convert(read_yaml(path), DeviceConfig, path)
+
+
+class ToolError(Exception):
+    """One line on why a tool gave no list of cards."""
+
+
+class ToolTimeout(ToolError):
+    pass
+
+
+class CardReport(msgspec.Struct, frozen=True):
+    """What a tool says of one card."""
+
+    index: int
+    serial: str = ""
+    model: str = ""
+    load: float | None = None  # percent
+    memory_used: int | None = None  # bytes
+    memory_total: int | None = None
+
+
+def read_cards(tool: Tool) -> list[CardReport]:
+    text = _output(tool)
+    try:
+        rows = _csv_rows(tool, text) if tool.columns else _json_rows(tool, text)
+    except (ValueError, csv.Error):
+        raise ToolError(f"{tool.program} printed no list of cards: {_first_line(text)}") from None
+    rows = [{name: value for name, value in row.items() if "N/A" not in value} for row in rows]
+    if "index" not in (tool.columns or tool.fields):
+        on_bus = sorted((row for row in rows if row.get("serial")), key=lambda row: row["serial"])
+        rows = [row | {"index": str(index)} for index, row in enumerate(on_bus)]
+    return [reading for row in rows if (reading := _reading(row, tool.memory_unit))]
+
+
+def _output(tool: Tool) -> str:
+    variable = "MPCONSOLE_TOOL_TIMEOUT"
+    seconds = number(os.environ.get(variable) or tool.timeout, variable)
+    hung = ToolTimeout(f"{tool.program} gave no answer in {seconds:g} s")
+    if tool.command in _stuck and _stuck[tool.command].poll() is None:
+        raise hung
+    try:
+        process = subprocess.Popen(
+            tool.command.split(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ToolError(f"cannot start {tool.program}: {error.strerror}") from None
+    try:
+        out, errors = (part.decode(errors="replace") for part in process.communicate(None, seconds))
+    except subprocess.TimeoutExpired:
+        raise hung from None
+    finally:
+        if process.returncode is None:
+            _abandon(tool, process)
+    if process.returncode:
+        cause = _first_line(errors + "\n" + out)
+        raise ToolError(f"{tool.program} failed ({describe_exit(process.returncode)}): {cause}")
+    return out
+
+
+def _abandon(tool: Tool, process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    for pipe in filter(None, (process.stdout, process.stderr)):
+        pipe.close()
+    try:
+        process.wait(0.5)
+    except subprocess.TimeoutExpired:
+        _stuck[tool.command] = process
+
+
+def _csv_rows(tool: Tool, text: str) -> list[dict[str, str]]:
+    lines = csv.reader(text.splitlines(), skipinitialspace=True)
+    rows = [cells for cells in lines if len(cells) == len(tool.columns)]
+    if text.strip() and not rows:
+        raise ValueError
+    return [dict(zip(tool.columns, cells, strict=True)) for cells in rows]
+
+
+def _json_rows(tool: Tool, text: str) -> list[dict[str, str]]:
+    if not (start := _JSON_START.search(text)):
+        raise ValueError
+    cards, _ = json.JSONDecoder().raw_decode(text, start.start(1))
+    if isinstance(cards, dict):
+        cards = cards.get(tool.cards_under, cards)
+    if isinstance(cards, dict):
+        cards = [card | {"key": key} for key, card in cards.items() if isinstance(card, dict)]
+    if not isinstance(cards, list):
+        raise ValueError
+    return [{name: _at(card, path) for name, path in tool.fields.items()} for card in cards]
+
+
+def _at(value: Any, path: str) -> str:
+    """A path may stop short at a plain value: older tools leave out the `value` level."""
+    for step in path.lower().split("."):
+        if isinstance(value, dict):
+            value = {key.lower(): item for key, item in value.items()}.get(step)
+    return "" if value is None else str(value)
+
+
+def _reading(row: dict[str, str], memory_unit: int) -> CardReport | None:
+    index, load, used, total = (
+        float(found[0]) if (found := _NUMBER.search(row.get(name, ""))) else None
+        for name in ("index", "load", "memory_used", "memory_total")
+    )
+    if index is None:
+        return None
+    return CardReport(
+        int(index),
+        printable(row.get("serial", "")).strip(),
+        printable(row.get("model", "")).strip(),
+        load,
+        None if used is None else round(used * memory_unit),
+        None if total is None else round(total * memory_unit),
+    )
+
+
+def _first_line(text: str) -> str:
+    return printable(text.strip().partition("\n")[0])[:200] or "it printed nothing"

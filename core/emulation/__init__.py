@@ -1,1 +1,0 @@
-"""The emulator as its callers see it: requests, replies and the checks before a run."""

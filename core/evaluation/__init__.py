@@ -1,1 +1,0 @@
-"""Measuring one config on the emulator."""

@@ -1,0 +1,102 @@
+"""The text to measure on: the default one, or the user's text, JSONL or FASTA."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.documents import convert, parse_json
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.files.reading import read_bytes, read_text, user_path
+
+_JSONL_SUFFIXES = (".jsonl", ".ndjson")
+_FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fna")
+_JSONL_START = re.compile(r'\s*\{\s*".*\}[ \t]*\n\s*\{')
+_LIST_START = re.compile(r"\s*\[[ \t]*\n")
+_FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
+_NOT_A_RESIDUE = re.compile(r"[^A-Z.-]")
+_TEXT_FIELDS = ("text", "content", "messages", "prompt", "sequence")
+
+
+class Corpus(msgspec.Struct, frozen=True):
+    name: str  # for messages
+    documents: tuple[str, ...]
+    sequences: bool = False  # from FASTA: no window may span two of them
+
+
+def read_corpus(corpus: str) -> Corpus:
+    """The file at `corpus`, or the default text if that is empty."""
+    if not corpus:
+        return Corpus("the default text", tuple(read_text(path) for path in _files(corpus)))
+    path = user_path(corpus)
+    text, suffix = read_text(path), path.suffix.lower()
+    if not text.strip():
+        raise InputError(f"{path} is empty: give a corpus with some text in it")
+    if suffix in _FASTA_SUFFIXES or _FASTA_START.match(text):
+        return Corpus(str(path), _sequences(text, path), sequences=True)
+    is_list = _LIST_START.match(text)
+    if _JSONL_START.match(text) or (suffix in _JSONL_SUFFIXES and not is_list):
+        return Corpus(str(path), _records(text, path))
+    if suffix in (".json", *_JSONL_SUFFIXES):
+        records = convert(parse_json(text, path), list[object], path)
+        items = (_text_of(record, f"{path}, item {n}") for n, record in enumerate(records, 1))
+        return Corpus(str(path), tuple(items))
+    return Corpus(str(path), (text,))
+
+
+def corpus_digest(corpus: str) -> str:
+    """Names the content, wherever the file lies. The suffix counts: it says how to read it."""
+    digest = hashlib.sha256()
+    for path in _files(corpus):
+        digest.update(path.suffix.lower().encode())
+        digest.update(read_bytes(path))
+    return digest.hexdigest()
+
+
+def _files(corpus: str) -> list[Path]:
+    return [user_path(corpus)] if corpus else sorted((CONFIGS / "text").glob("*.txt"))
+
+
+def _sequences(text: str, path: Path) -> tuple[str, ...]:
+    records: list[list[str]] = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line.startswith(">"):
+            records.append([])
+        elif line and not line.startswith((";", "#")):
+            residues = "".join(line.split()).upper().rstrip("*")
+            if not records:
+                raise InputError(f"{path}, line {number}: FASTA starts with a >NAME line")
+            if wrong := _NOT_A_RESIDUE.search(residues):
+                raise InputError(f"{path}, line {number}: {wrong[0]!r} is not a residue's letter")
+            records[-1].append(residues)
+    return tuple("".join(lines) for lines in records)
+
+
+def _records(text: str, path: Path) -> tuple[str, ...]:
+    documents = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            place = f"{path}, line {number}"
+            try:
+                record = parse_json(line, place)
+            except InputError as error:
+                raise InputError(str(error).replace(f"{place}, line 1,", f"{place},")) from None
+            documents.append(_text_of(record, place))
+    return tuple(documents)
+
+
+def _text_of(record: object, place: str) -> str:
+    """A string; an object's text field; or a chat's messages, one a line."""
+    if isinstance(record, str):
+        return record.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+    if isinstance(record, list) and all(isinstance(part, dict) for part in record):
+        return "\n".join(_text_of(part, place) for part in record)
+    if isinstance(record, dict):
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        for field in _TEXT_FIELDS:
+            if field in fields:
+                value = fields[field]
+                return "" if value is None else _text_of(value, place)
+    raise InputError(f"{place}: expected an object with text in one of {', '.join(_TEXT_FIELDS)}")

@@ -1,0 +1,88 @@
+"""The emulator as a run uses it: each request a job, and each answer cached across runs."""
+
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from mpconsole.core.devices.jobs import Job, module_command
+from mpconsole.core.files import cache
+from mpconsole.core.measure import protocol
+from mpconsole.core.measure.models import local_folder, weight_bytes
+from mpconsole.core.measure.preflight import setup_key
+from mpconsole.core.measure.protocol import Measurement, Request, Rounding, Setup, Split
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.targets import Target
+from mpconsole.core.runs.run import Run
+
+T = TypeVar("T")
+
+_SECTION = "emulated"
+
+
+class EmulatorClient:
+    def __init__(self, run: Run, setup: Setup) -> None:
+        self._run = run
+        self._setup = setup
+        # A CPU and a GPU round their sums differently, so the place is part of the key.
+        place = [socket.gethostname(), run.state.values["devices"], run.state.values["ray"]]
+        self._key = cache.digest(setup_key(setup), place)
+
+    def measure_request(
+        self, plan: Plan, rounding: Rounding | None = None, split: Split = "search"
+    ) -> protocol.Measure:
+        rounded = rounding.folder if rounding else None
+        return protocol.Measure(self._setup, plan.labels, split, rounded)
+
+    def job(self, label: str, request: Request) -> Job:
+        return Job(
+            label=label,
+            argv=module_command(protocol.WORKER),
+            request=msgspec.to_builtins(request),
+            attachments=tuple(filter(os.path.isabs, (self._setup.corpus, self._setup.model))),
+        )
+
+    def recall(self, request: Request, reply: type[T]) -> T | None:
+        return cache.load(_SECTION, self._entry(request, reply), reply)
+
+    def remember(self, request: Request, reply: object) -> None:
+        cache.store(_SECTION, self._entry(request, type(reply)), reply)
+
+    async def download(self) -> None:
+        """Apart from the trials, so that a slow link does not time one out."""
+        folder = local_folder(self._setup.model, self._setup.revision)
+        if folder is None or weight_bytes(folder) is None:
+            job = self.job("download", protocol.Download(self._setup))
+            await self._run.call(job, protocol.Downloaded)
+
+    async def measure(self, plan: Plan, rounding: Rounding | None, split: Split) -> Measurement:
+        return await self._ask(split, self.measure_request(plan, rounding, split), Measurement)
+
+    async def scores(self, target: Target) -> dict[str, float]:
+        request = protocol.Score(self._setup, target.high.label, target.low.label)
+        return (await self._ask("scoring", request, protocol.Scores)).scores
+
+    async def round(self, target: Target, weights: Iterable[str]) -> Rounding:
+        """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
+        high, low = target.high.label, target.low.label
+        request = protocol.Round(self._setup, high, low, tuple(weights), target.reorders_heads)
+        return await self._run.call(self.job("rounding", request), Rounding)
+
+    async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
+        lowered = tuple(weight.name for weight in plan.lowered)
+        request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
+        await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
+
+    async def _ask(self, label: str, request: Request, reply: type[T]) -> T:
+        answer = self.recall(request, reply)
+        if answer is None:
+            answer = await self._run.call(self.job(label, request), reply)
+            self.remember(request, answer)
+        return answer
+
+    def _entry(self, request: Request, reply: type) -> str:
+        asked = msgspec.to_builtins(request) | {"setup": None}  # the key has its content instead
+        return cache.digest(self._key, asked, reply.__name__)

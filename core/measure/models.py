@@ -1,0 +1,154 @@
+"""The models of this host: in a folder of their own, or in the Hugging Face cache."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
+from mpconsole.core.files.documents import convert, read_json
+from mpconsole.core.files.reading import user_path
+from mpconsole.core.precision.inventory import presets
+
+CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_DESCRIPTION = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+)
+
+# Class names of checkpoints that hold a head for predicting tokens.
+LANGUAGE_MODEL = re.compile("CausalLM|LMHead|MaskedLM|PreTraining|ConditionalGeneration")
+
+
+def model_source(model: str, workdir: str | Path = "") -> str:
+    """What a person typed, as an absolute folder or a hub name. A folder that exists wins."""
+    model = model.strip()
+    if not model:
+        raise InputError("no model is named: give a Hugging Face name or a folder")
+    folder = user_path(model, workdir)
+    if (folder / CONFIG).is_file():
+        return str(folder)
+    if folder.is_file():
+        raise InputError(f"{folder} is a file: give the folder that holds the model's {CONFIG}")
+    if folder.is_dir():
+        raise InputError(f"{folder} holds no {CONFIG}, so it is not a Hugging Face model")
+    if not _HUB_NAME.fullmatch(model) or "--" in model or ".." in model:
+        raise InputError(f"unknown model {model!r}: it is neither a folder nor an OWNER/NAME")
+    return model
+
+
+def is_folder(source: str) -> bool:
+    return Path(source).is_absolute()
+
+
+def describes_model(file_name: str) -> bool:
+    """Whether this is one of a model's small files: its config, or part of its tokenizer."""
+    return "/" not in file_name and any(fnmatchcase(file_name, glob) for glob in _DESCRIPTION)
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def local_revision(source: str) -> str:
+    """The revision that this host has, found without the network. Empty if it has none."""
+    if is_folder(source):
+        files = [
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+            for path in sorted(Path(source).iterdir())
+            if path.is_file()
+            and (describes_model(path.name) or path.suffix in (".safetensors", ".py"))
+        ]
+        return cache.digest(files)
+    reference = _repository(source) / "refs" / "main"
+    return reference.read_text().strip() if reference.is_file() else ""
+
+
+def local_folder(source: str, revision: str = "") -> Path | None:
+    """The folder with the model's config, if this host has it."""
+    if is_folder(source):
+        folder = Path(source)
+    else:
+        folder = _repository(source) / "snapshots" / (revision or local_revision(source))
+    return folder if (folder / CONFIG).is_file() else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's safetensors files, which need not all have been downloaded."""
+    index = folder / SHARD_INDEX
+    if (folder / SINGLE_FILE).is_file() or not index.is_file():
+        return [folder / SINGLE_FILE]
+    document = convert(read_json(index), dict[str, object], index)
+    shards = sorted(set(convert(document.get("weight_map"), dict[str, str], index).values()))
+    for shard in shards:
+        if Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise InputError(f"{index} names {shard!r}, which is not a safetensors file beside it")
+    return [folder / shard for shard in shards]
+
+
+def weight_bytes(folder: Path) -> int | None:
+    """The size of the checkpoint, or None unless all of it is there."""
+    files = weight_files(folder)
+    return sum(path.stat().st_size for path in files) if all(map(Path.is_file, files)) else None
+
+
+def _repository(name: str) -> Path:
+    return hub_cache() / f"models--{name.replace('/', '--')}"
+
+
+class CatalogEntry(msgspec.Struct, frozen=True):
+    model: str
+    bytes: int  # of the checkpoint
+    cached: bool  # whether its weights are on this host
+    about: str = ""
+
+
+class _ModelConfig(msgspec.Struct):
+    architectures: list[str] = []
+    is_encoder_decoder: bool = False
+
+
+def default_model() -> str:
+    return presets()[0].model
+
+
+def catalog() -> list[CatalogEntry]:
+    """Reads a few small files a model, and never the network."""
+    folders = sorted(hub_cache().glob("models--*"), key=lambda path: path.name.lower())
+    names = (folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
+    cached = {name: entry for name in names if (entry := _cached(name))}
+    offered = [
+        CatalogEntry(preset.model, preset.bytes, bool(cached.pop(preset.model, None)), preset.about)
+        for preset in presets()
+    ]
+    return [*offered, *cached.values()]
+
+
+def _cached(name: str) -> CatalogEntry | None:
+    try:
+        folder = local_folder(name)
+        if folder is None or (size := weight_bytes(folder)) is None:
+            return None
+        config = convert(read_json(folder / CONFIG), _ModelConfig, name)
+    except (InputError, OSError):  # the cache is other programs' too
+        return None
+    usable = [kind for kind in config.architectures if LANGUAGE_MODEL.search(kind)]
+    if not usable or config.is_encoder_decoder:
+        return None
+    return CatalogEntry(name, size, True, usable[0])

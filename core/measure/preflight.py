@@ -1,0 +1,204 @@
+"""What is learnt and checked before a model is loaded: its inventory, memory, disk and formats.
+
+A subprocess inspects the model, so that this one never imports torch.
+"""
+
+import shutil
+import socket
+import subprocess
+import sys
+from functools import cache as remembered
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from mpconsole.core.devices.host import host_bytes
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files import cache
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.files.writing import check_writable
+from mpconsole.core.measure.corpus import corpus_digest, read_corpus
+from mpconsole.core.measure.models import local_revision, model_source
+from mpconsole.core.measure.protocol import Findings, Setup
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.inventory import Inventory
+
+_INSPECTOR = "mpconsole.backends.model.inspector"
+_TIMEOUT_SECONDS = 600
+_INVENTORIES = "inventories"
+
+_PREFLIGHTS = "preflights"
+
+GIB = 1 << 30
+
+_WORKING_BYTES = 4  # float32
+_KEPT_SHARE = 0.2  # of the working copy
+_KEPT_AT_LEAST = 64 << 20
+_OVERHEAD = GIB  # the libraries, and one batch's activations
+
+ROUNDABLE = ("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4")
+
+# Its presence says that the weights in a folder are ours to replace.
+CHECKPOINT_MARKER = ".mpconsole-checkpoint"
+
+
+class Inspect(msgspec.Struct, frozen=True):
+    setup: Setup
+    emulate: bool  # also check that the emulator can run this model on this corpus
+
+
+def inspect_model(model: str, trust_remote_code: bool = False, workdir: str = "") -> Inventory:
+    """Blocks for some seconds on a model's first use. No weights are downloaded or loaded."""
+    source = model_source(model, workdir)
+    key = _inventory_key(source, local_revision(source), trust_remote_code)
+    if known := cache.load(_INVENTORIES, key, Inventory):
+        return known
+    setup = Setup(model=source, trust_remote_code=trust_remote_code)
+    return ask_inspector(Inspect(setup, emulate=False)).inventory
+
+
+def ask_inspector(question: Inspect) -> Findings:
+    model = question.setup.model
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", _INSPECTOR],
+            input=msgspec.json.encode(question),
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise RunError(f"inspecting {model} took over {_TIMEOUT_SECONDS} s") from None
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise RunError(f"inspecting {model} failed: {last or f'exit code {done.returncode}'}")
+    # Only the last line: a model's own code may print.
+    answer: Findings | str = msgspec.json.decode(done.stdout.splitlines()[-1], type=Findings | str)
+    if isinstance(answer, str):
+        raise InputError(answer)
+    key = _inventory_key(model, answer.inventory.revision, question.setup.trust_remote_code)
+    cache.store(_INVENTORIES, key, answer.inventory)
+    return answer
+
+
+@remembered
+def software_key() -> str:
+    """Changes with anything installed that could change an inventory or a measurement."""
+    from importlib import metadata  # too slow for the console's first frame
+
+    versions = [metadata.version(name) for name in ("mpconsole", "torch", "transformers")]
+    return cache.digest(versions, (CONFIGS / "models.yaml").read_text(encoding="utf-8"))
+
+
+def _inventory_key(source: str, revision: str, trust_remote_code: bool) -> str:
+    return cache.digest(source, revision, trust_remote_code, software_key())
+
+
+def preflight(setup: Setup, *, runs_here: bool = True) -> Inventory:
+    """The model's inventory, or an InputError if the emulator could not run this setup.
+
+    Blocks for some seconds the first time. Memory is checked only if the worker `runs_here`;
+    a worker elsewhere checks its own.
+    """
+    setup = replace(setup, model=model_source(setup.model))
+    if setup.scored_tokens > setup.window_tokens:
+        raise InputError(
+            f"cannot score {setup.scored_tokens} tokens of a window of {setup.window_tokens}: "
+            "score fewer, or make the windows longer"
+        )
+    findings = cache.load(_PREFLIGHTS, _preflight_key(setup), Findings)
+    if findings is None:
+        read_corpus(setup.corpus)  # a malformed one need not wait for the subprocess
+        findings = ask_inspector(Inspect(setup, emulate=True))
+        cache.store(
+            _PREFLIGHTS,
+            _preflight_key(replace(setup, revision=findings.inventory.revision)),
+            findings,
+        )
+    if runs_here:
+        on_gpu = findings.gpu_bytes > host_bytes()
+        check_fits(findings.inventory, max(findings.gpu_bytes, host_bytes()), on_gpu=on_gpu)
+    return findings.inventory
+
+
+def setup_key(setup: Setup) -> str:
+    """A cache key for all that a result depends on: the model's revision, the text's content,
+    the settings and the libraries."""
+    revision = setup.revision or local_revision(setup.model)
+    content = replace(setup, revision=revision, corpus=corpus_digest(setup.corpus))
+    return cache.digest(content, software_key())
+
+
+def _preflight_key(setup: Setup) -> str:
+    # Hosts that share a home do not share their GPUs; and scoring reads no more text than is cut.
+    checked = replace(setup, block_axis="output", score_windows=1)
+    return cache.digest(setup_key(checked), socket.gethostname())
+
+
+def kept_output_bytes(inventory: Inventory) -> int:
+    """The bound on the layer outputs that a worker keeps between trials."""
+    return max(_KEPT_AT_LEAST, int(inventory.parameters * _WORKING_BYTES * _KEPT_SHARE))
+
+
+def needed_bytes(inventory: Inventory, *, on_gpu: bool = False) -> int:
+    """An estimate. The checkpoint is mapped from disk, so it does not count, with one exception:
+    transformers builds fused experts in the host's memory as it loads them."""
+    fused = sum(weight.elements for weight in inventory.weights if weight.fused)
+    built = 0 if on_gpu else fused * (4 if inventory.dtype == "float32" else 2)
+    # A measurement holds the head twice, rounded and not.
+    matmuls = [*inventory.weights, *filter(None, [inventory.tied_head])]
+    heads = sum(weight.elements for weight in matmuls if weight.role == "head")
+    return (
+        (inventory.parameters + heads) * _WORKING_BYTES
+        + kept_output_bytes(inventory)
+        + built
+        + _OVERHEAD
+    )
+
+
+def check_fits(inventory: Inventory, available: int, *, on_gpu: bool = False) -> None:
+    needed = needed_bytes(inventory, on_gpu=on_gpu)
+    if needed > available:
+        raise InputError(
+            f"{inventory.model} needs about {needed / GIB:.1f} GiB to emulate, and "
+            f"{'the GPU' if on_gpu else 'this host'} has {available / GIB:.1f} GiB: "
+            "use a smaller model or a larger machine"
+        )
+
+
+def check_roundable(dtype: str) -> None:
+    """Refuse a format whose cast would move weights that we had put on its grid."""
+    low = number_format(dtype)
+    if low.name in ROUNDABLE:
+        return
+    reason = (
+        "a checkpoint already holds that precision"
+        if low.bits >= 16
+        else "its scales are not powers of two, so the toolchain's own cast would work out new "
+        "ones and round the weights a second time"
+    )
+    choices = ", ".join(number_format(name).short for name in ROUNDABLE)
+    raise InputError(
+        f"--round cannot round to {low.short}: {reason}; drop --round, or lower to one of {choices}"
+    )
+
+
+def check_checkpoint_folder(folder: Path) -> None:
+    """Refuse a folder that cannot be written, or that holds someone else's files."""
+    check_writable(folder, folder=True)
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / CHECKPOINT_MARKER).exists():
+        raise InputError(
+            f"{folder} holds files that mpconsole did not write: "
+            "move them, or name another folder for the checkpoint"
+        )
+
+
+def check_space(folder: Path, needed: int, what: str) -> None:
+    """Refuse to start on `needed` bytes that the disk of `folder` has no room for."""
+    folder = folder.resolve()
+    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    if needed > free:
+        raise InputError(
+            f"{what} needs {needed / 1e6:,.0f} MB in {folder}, which has {free / 1e6:,.0f} MB "
+            "free: make room, or use another disk"
+        )

@@ -1,0 +1,44 @@
+"""The settings shared by all runs that may use the emulator."""
+
+from mpconsole.core.measure.models import model_source
+from mpconsole.core.measure.preflight import preflight
+from mpconsole.core.measure.protocol import Count, Setup
+from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.targets import Target
+from mpconsole.core.runs.spec import RunSpec
+
+_DEFAULTS = Setup(model="")
+
+
+class ModelSpec(RunSpec, frozen=True, kw_only=True):
+    model: str
+    corpus: str | None = None
+    windows: Count = _DEFAULTS.windows
+    window_tokens: Count = _DEFAULTS.window_tokens
+    scored_tokens: Count = _DEFAULTS.scored_tokens
+    score_windows: Count = _DEFAULTS.score_windows
+    seed: int = _DEFAULTS.seed
+    trust_remote_code: bool = False
+
+    @property
+    def model_name(self) -> str:
+        """The last part of the model's name, as default paths use it."""
+        return self.path(self.model).name
+
+    def setup(self, target: Target, revision: str = "") -> Setup:
+        return Setup(
+            model=model_source(self.model, self.workdir),
+            revision=revision,
+            corpus=str(self.path(self.corpus)) if self.corpus else "",
+            windows=self.windows,
+            window_tokens=self.window_tokens,
+            scored_tokens=self.scored_tokens,
+            score_windows=self.score_windows,
+            block_axis=target.block_axis,
+            trust_remote_code=self.trust_remote_code,
+            seed=self.seed,
+        )
+
+    def emulable_inventory(self, target: Target) -> Inventory:
+        """The model's inventory, once the emulator is known to cope with model and corpus."""
+        return preflight(self.setup(target), runs_here=self.ray is None)

@@ -1,1 +1,0 @@
-"""What a model is made of, known without loading its weights."""

@@ -1,0 +1,1 @@
+"""Formats, policies, inventories, targets and plans: what precision each weight gets."""

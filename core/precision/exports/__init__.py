@@ -1,0 +1,1 @@
+"""The files that toolchains load. Each module writes a plan as one kind, and reads it back."""

@@ -1,0 +1,158 @@
+"""A plan as any consumer's files, or why it does not fit; and the plan that such a file gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mpconsole.core.errors import InputError, located, unknown
+from mpconsole.core.files.documents import YAML_SUFFIXES, parse_json, parse_yaml
+from mpconsole.core.files.reading import read_text
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.precision.exports import bionemo, tt_transformers, tt_xla, vllm
+from mpconsole.core.precision.exports.options import ExportOptions
+from mpconsole.core.precision.exports.policy_file import (
+    load_policy,
+    policy_file,
+    render_for_ttnn,
+    render_policy,
+)
+from mpconsole.core.precision.formats import Precision, number_format
+from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.plan import Plan, some_of
+from mpconsole.core.precision.policy import Policy, rule_warnings
+from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target, target_names
+
+ANY_PLAN = "policy"
+
+MAX_CONFIG_BYTES = 16 << 20
+
+# A top-level key that tells whose file it is.
+_READERS = {
+    "decoders": ("tt-transformers", tt_transformers.read),
+    "fp8_config": ("bionemo", bionemo.read),
+    "fp4_config": ("bionemo", bionemo.read),
+    "quant_stage": ("vllm", vllm.read),
+}
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    suffix: str
+    about: str
+    render: Callable[[Plan, Path, ExportOptions], list[ExportFile]]
+
+
+_FORMATS = {
+    "tt-xla": ExportFormat(".json", "tt-xla weight dtype config", tt_xla.render),
+    "tt-transformers": ExportFormat(".json", "decoder precision config", tt_transformers.render),
+    "ttnn": ExportFormat(".yaml", "policy YAML, rule text, shell line", render_for_ttnn),
+    "bionemo": ExportFormat(".yaml", "Hydra YAML, overrides, stats config", bionemo.render),
+    "vllm": ExportFormat(".yaml", "llm-compressor recipe", vllm.render),
+    ANY_PLAN: ExportFormat(".yaml", "mpconsole policy", render_policy),
+}
+
+
+def export_formats() -> dict[str, ExportFormat]:
+    return dict(_FORMATS)
+
+
+def render(
+    plan: Plan, export: str, to: Path, options: ExportOptions | None = None
+) -> list[ExportFile]:
+    """The files of an export. The first is at `to`, and any others are beside it."""
+    if export not in _FORMATS:
+        raise unknown("export format", export, _FORMATS)
+    with located(f"cannot export for {export}"):
+        if export not in plan.target.exports:
+            plan = replace(plan, target=load_target(export))
+        if export != ANY_PLAN:
+            _check_fit(plan)
+        files = _FORMATS[export].render(plan, to, options or ExportOptions())
+    return files[:1] if to.is_char_device() or to.is_fifo() else files
+
+
+def misfit(plan: Plan) -> str | None:
+    """Why the plan cannot be exported for its own target, if it cannot."""
+    try:
+        render(plan, plan.target.export, Path("plan"), ExportOptions(globs=False))
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _check_fit(plan: Plan) -> None:
+    target = plan.target
+    if not plan.groups:
+        raise InputError(f"it can set the format of none of {plan.inventory.name}'s weights")
+    for weight in plan.weights:
+        precision = plan.precisions[weight.name]
+        if reason := target.format_misfit(precision):
+            raise InputError(f"{weight.module} does not fit, as {reason}")
+        block = number_format(precision.weights).block
+        inputs = weight.shape[-1 if weight.layout == "out_in" else -2]
+        if target.whole_blocks and block and inputs % block:
+            raise InputError(
+                f"{weight.module} has {inputs} input features, and {precision.weights} needs a"
+                f" multiple of {block}: pin it to another format"
+            )
+    for group in plan.split_groups():
+        kinds = {plan.precisions[name] for name in group.names}
+        if len({kind.dtypes for kind in kinds}) > 1 or not target.fixed_math:
+            raise InputError(
+                f"{group.name} is one group there, but its weights are"
+                f" {' and '.join(sorted(kind.short for kind in kinds))}:"
+                f" give them one precision, or search with --target {target.name}"
+            )
+    if stray := plan.out_of_reach():
+        raise InputError(
+            f"it cannot set the format of {some_of([weight.module for weight in stray])},"
+            f" which always runs as {target.rest.short}"
+        )
+
+
+def plan_from_source(source: str, inventory: Inventory, target: Target | None = None) -> Plan:
+    """What the device runs, given a file, a policy's name or rule text."""
+    if path := policy_file(source):
+        return plan_from_file(path, inventory, target)
+    return plan_from_policy(load_policy(source), inventory, target)
+
+
+def plan_from_file(path: Path, inventory: Inventory, target: Target | None = None) -> Plan:
+    """What the device runs, given any file that we export. See the plan's warnings.
+
+    With no target, or one that does not load this kind of file, the file's own is used.
+    """
+
+    def loading(export: str) -> Target:
+        return target if target and target.export == export else load_target(export)
+
+    text = read_text(path, MAX_CONFIG_BYTES)
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    is_yaml = path.suffix.lower() in YAML_SUFFIXES and any(key in text for key in _READERS)
+    document = parse_yaml(text, path) if is_yaml else parse_json(text, path) if is_json else None
+    for key, (export, read) in _READERS.items():
+        if isinstance(document, dict) and key in document:
+            return read(document, path, inventory, loading(export)).as_run()
+    if is_json and not is_yaml:
+        return tt_xla.read(document, path, inventory, loading("tt-xla")).as_run()
+    return plan_from_policy(load_policy(path), inventory, target)
+
+
+def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None = None) -> Plan:
+    """What the device runs, given a policy. With no target, the first that has its formats."""
+    plan = Plan.from_policy(inventory, target or target_for(policy), policy)
+    plan = plan.warning(*rule_warnings(policy, inventory).values()).as_run()
+    if target and any(target.with_own_math(p) != p for p in set(plan.precisions.values())):
+        return plan.warning(
+            f"{target.name} cannot set fidelity or flags: they count in a measurement of this"
+            " policy, but a search and an export leave them out"
+        )
+    return plan
+
+
+def target_for(policy: Policy) -> Target:
+    precisions: set[Precision] = {policy.default, *(rule.precision for rule in policy.rules)}
+    # Of the NVIDIA targets, vllm's groups are the smaller, so it changes a policy less.
+    names = sorted(target_names(), key=lambda name: name not in (DEFAULT_TARGET, "ttnn", "vllm"))
+    targets = [load_target(name) for name in names]
+    return min(targets, key=lambda t: sum(bool(t.format_misfit(p)) for p in precisions))

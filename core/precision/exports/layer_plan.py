@@ -1,0 +1,169 @@
+"""Which whole layers, numbered from 1, run in FP8, FP4 or BF16, and BioNeMo's keys for that."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from mpconsole.core.errors import InputError, located
+from mpconsole.core.files.documents import convert
+from mpconsole.core.quantities import plural
+
+LayerFormat = Literal["fp8", "fp4"]
+
+FORMATS: tuple[LayerFormat, ...] = ("fp8", "fp4")
+DEFAULT_PREFIX = "model.esm.encoder.layers"
+MAX_LAYERS = 10_000
+
+_LINEAR_MODULES = "layernorm_qkv|proj|fc1|fc2"
+_MATCHES_NOTHING = "(?!)"
+
+
+class LayerPlan(msgspec.Struct, frozen=True):
+    layer_precision: tuple[LayerFormat | None, ...]  # layer 1 first; None is BF16
+    warnings: tuple[str, ...] = ()
+
+    def layers(self, wanted: LayerFormat | None) -> list[int]:
+        return [n for n, found in enumerate(self.layer_precision, 1) if found == wanted]
+
+
+def resolve_layers(
+    num_layers: int,
+    *,
+    fp8_enabled: bool = False,
+    fp4_enabled: bool = False,
+    fp8_layers: Iterable[int] | None = None,
+    fp4_layers: Iterable[int] | None = None,
+) -> LayerPlan:
+    """An enabled format with no list takes the layers that the other's list does not name."""
+    if not 1 <= num_layers <= MAX_LAYERS:
+        raise InputError(f"the number of layers must be from 1 to {MAX_LAYERS}, not {num_layers}")
+    enabled = {"fp8": fp8_enabled, "fp4": fp4_enabled}
+    listed = {
+        "fp8": _checked(fp8_layers, "fp8", num_layers),
+        "fp4": _checked(fp4_layers, "fp4", num_layers),
+    }
+    if fp8_enabled and fp4_enabled and fp8_layers is None and fp4_layers is None:
+        raise InputError("fp8 and fp4 are both enabled with no layers: list those of at least one")
+    everything = range(1, num_layers + 1)
+    chosen: dict[int, LayerFormat] = {}
+    warnings = []
+    for name, other in zip(FORMATS, reversed(FORMATS), strict=True):
+        if not enabled[name]:
+            continue
+        layers = listed[name]
+        if layers is None:
+            claimed = listed[other] or set()
+            layers = set(everything) - claimed
+            if claimed and not enabled[other]:
+                warnings.append(
+                    f"{other} is disabled, but its list keeps {name} off layers"
+                    f" {layer_ranges(claimed)}: they stay in BF16"
+                )
+        if overlap := layers & chosen.keys():
+            raise InputError(
+                f"fp8 and fp4 overlap at {plural('layer', len(overlap))} {layer_ranges(overlap)}:"
+                " keep each layer in one list"
+            )
+        chosen |= dict.fromkeys(layers, name)
+    return LayerPlan(tuple(map(chosen.get, everything)), tuple(warnings))
+
+
+def layer_regex(layers: Iterable[int] | None, prefix: str = DEFAULT_PREFIX) -> str:
+    """A pattern for the linear modules of these layers, as nvdlfw_inspect names them."""
+    numbers = "|".join(map(str, sorted(set(layers or ()))))
+    if not numbers:
+        return _MATCHES_NOTHING
+    return rf"{re.escape(prefix.rstrip('.'))}\.({numbers})\..*({_LINEAR_MODULES})"
+
+
+def parse_layers(text: str, name: str) -> list[int]:
+    """`1,2,5-8` or `[1, 2]`; empty text or `[]` is no layers."""
+    inside = re.sub(r"\s*-\s*", "-", text.strip().removeprefix("[").removesuffix("]"))
+    layers: list[int] = []
+    for part in inside.replace(",", " ").split():
+        span = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part)
+        if not span or int(span[1]) > int(span[2] or span[1]):
+            raise InputError(f"{name}: {part!r} is not a layer or a rising range, as in 1,2,5-8")
+        layers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return layers
+
+
+def layer_ranges(layers: Iterable[int]) -> str:
+    """The form that `parse_layers` reads: `1-3,7`."""
+    spans: list[list[int]] = []
+    for layer in sorted(layers):
+        if spans and spans[-1][1] == layer - 1:
+            spans[-1][1] = layer
+        else:
+            spans.append([layer, layer])
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
+
+
+def _checked(layers: Iterable[int] | None, name: str, num_layers: int) -> set[int] | None:
+    if layers is None:
+        return None
+    numbers = list(layers)
+    for layer in numbers:
+        if isinstance(layer, bool) or layer not in range(1, num_layers + 1):
+            raise InputError(
+                f"{name} layer {layer!r} is out of range: layers are numbered 1 to {num_layers}"
+            )
+    return set(map(int, numbers))
+
+
+class _FormatConfig(msgspec.Struct, frozen=True):
+    enabled: bool = False
+    fp8_recipe: str = ""
+
+
+class _HydraConfig(msgspec.Struct):
+    fp8_config: _FormatConfig | None = None
+    fp4_config: _FormatConfig | None = None
+    fp8_layers: list[int] | None = None
+    fp4_layers: list[int] | None = None
+
+
+def hydra_text(plan: LayerPlan, fp8_recipe: str = "") -> str:
+    nested: dict[str, Any] = {}
+    for key, value in _values(plan, fp8_recipe).items():
+        section, dot, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if dot else nested)[name] = value
+    body = yaml.safe_dump(nested, sort_keys=False, default_flow_style=None, width=1000)
+    return f"# @package _global_\n{body}"
+
+
+def hydra_overrides(plan: LayerPlan, fp8_recipe: str = "") -> list[str]:
+    """Arguments for a recipe's training script."""
+    return [
+        f"{key}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
+        for key, value in _values(plan, fp8_recipe).items()
+    ]
+
+
+def parse_hydra(document: object, source: Path, num_layers: int) -> tuple[LayerPlan, str]:
+    """The plan and the FP8 recipe of one config file. Its `defaults` list is not followed."""
+    config = convert(document, _HydraConfig, source)
+    if config == _HydraConfig():
+        raise InputError(f"{source} has none of fp8_config, fp4_config, fp8_layers, fp4_layers")
+    fp8, fp4 = config.fp8_config or _FormatConfig(), config.fp4_config or _FormatConfig()
+    with located(source):
+        plan = resolve_layers(
+            num_layers,
+            fp8_enabled=fp8.enabled,
+            fp4_enabled=fp4.enabled,
+            fp8_layers=config.fp8_layers,
+            fp4_layers=config.fp4_layers,
+        )
+    return plan, fp8.fp8_recipe
+
+
+def _values(plan: LayerPlan, fp8_recipe: str) -> dict[str, object]:
+    values: dict[str, object] = {f"{n}_config.enabled": bool(plan.layers(n)) for n in FORMATS}
+    if fp8_recipe:
+        values["fp8_config.fp8_recipe"] = fp8_recipe
+    # Both lists always: a missing one would take every layer that the other leaves.
+    return values | {f"{name}_layers": plan.layers(name) for name in FORMATS}

@@ -1,0 +1,189 @@
+"""Policies from a name, a file or rule text; and a policy or a plan as each kind of policy file."""
+
+import os
+import re
+import shlex
+from glob import escape
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.errors import InputError, located, unknown
+from mpconsole.core.files.documents import (
+    MAX_YAML_BYTES,
+    YAML_SUFFIXES,
+    convert,
+    parse_json,
+    parse_yaml,
+    to_yaml,
+)
+from mpconsole.core.files.home import named_files
+from mpconsole.core.files.reading import read_text, user_path
+from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.precision.exports import tt_xla
+from mpconsole.core.precision.exports.options import ExportOptions
+from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.globs import shortest_globs
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.policy import (
+    DEFAULT_PRESET,
+    EVERYTHING,
+    Policy,
+    Rule,
+    environment_variable,
+)
+
+VERSION = 1
+
+_BARE_STAR = re.compile(r"^[^#\n]*\bmatch: +\*", re.MULTILINE)
+_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?\w+_PRECISION=(.*)", re.DOTALL)
+
+_TTNN_SUFFIXES = (".yaml", ".txt", ".env")
+
+
+class _RuleEntry(msgspec.Struct, forbid_unknown_fields=True):
+    match: str
+    precision: str
+
+
+class _PolicyFile(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    version: int
+    about: str | None = ""
+    default: str | None = None
+    rules: list[_RuleEntry] | None = None
+
+
+def policy_names() -> list[str]:
+    return list(named_files("policies"))
+
+
+def load_policy(
+    source: str | Path, default: str | Precision = DEFAULT_PRESET, base: str | Path = ""
+) -> Policy:
+    """A policy from its name, a file (relative to `base`) or rule text.
+
+    `default` applies where the source names none.
+    """
+    path = user_path(source, base) if isinstance(source, Path) else policy_file(source, base)
+    return _read(path, default) if path else _from_text(str(source), default)
+
+
+def policy_file(source: str, base: str | Path = "") -> Path | None:
+    """The file that a policy's name or a path stands for, or None for rule text."""
+    source = source.strip()
+    named = {name.lower(): path for name, path in named_files("policies").items()}
+    if source.lower() in named:
+        return named[source.lower()]
+    # Unlike Path.is_file, this does not raise on text too long to be a file name.
+    if not os.path.isfile(user_path(source, base)):  # noqa: PTH113
+        if not source or set(source) & set("=*;"):
+            return None
+        if not set(source) & set("./"):
+            raise unknown("policy", source, policy_names())
+    return user_path(source, base)
+
+
+def save_policy(policy: Policy, path: str | Path, env_prefix: str = "MODEL") -> None:
+    """Write the kind of file that the suffix names; see `policy_text`."""
+    path = user_path(path)
+    text = policy_text(policy, path.suffix, env_prefix)
+    check_writable(path)
+    write_atomically(path, text)
+
+
+def policy_text(policy: Policy, suffix: str, env_prefix: str = "MODEL") -> str:
+    """Policy YAML, a tt-xla config (.json), rule text (.txt) or a shell line (.env)."""
+    match suffix.lower():
+        case ".yaml" | ".yml":
+            rules = [_RuleEntry(rule.glob, rule.precision.short) for rule in policy.rules]
+            return to_yaml(_PolicyFile(VERSION, policy.about, policy.default.short, rules))
+        case ".json":
+            return tt_xla.from_policy(policy).text
+        case ".txt":
+            return policy.text + "\n"
+        case ".env":
+            return f"{environment_variable(env_prefix)}={shlex.quote(policy.text)}\n"
+    raise InputError(f"a policy file ends in .yaml, .json, .txt or .env, not {suffix!r}")
+
+
+def _read(path: Path, default: str | Precision) -> Policy:
+    text = read_text(path, MAX_YAML_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    if path.suffix.lower() in YAML_SUFFIXES or re.search(r"^version:", text, re.MULTILINE):
+        return _from_yaml(text, path, default)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        return tt_xla.to_policy(tt_xla.parse_config(parse_json(text, path), path))
+    with located(path):
+        return _from_text(re.sub(r"(?m)^\s*#.*$", "", text), default)
+
+
+def _from_yaml(text: str, path: Path, default: str | Precision) -> Policy:
+    if bare := _BARE_STAR.search(text):
+        line = text.count("\n", 0, bare.end()) + 1
+        raise InputError(
+            f"{path}, line {line}: YAML reads a bare * as an alias: put the glob in quotes"
+        )
+    document = parse_yaml(text, path)
+    if not isinstance(document, dict) or "version" not in document:
+        raise InputError(f"{path} is not a policy file: one starts with 'version: {VERSION}'")
+    if (version := convert(document["version"], int, f"{path}, version")) != VERSION:
+        raise InputError(
+            f"{path} has version {version}, and this mpconsole reads {VERSION}: upgrade it"
+        )
+    file = convert(document, _PolicyFile, path)
+    with located(path):
+        rules = [(entry.match, entry.precision) for entry in file.rules or ()]
+        return Policy(rules, file.default or default, about=file.about or "")
+
+
+def _from_text(text: str, default: str | Precision) -> Policy:
+    if assignment := _ASSIGNMENT.fullmatch(text):
+        try:
+            text = " ".join(shlex.split(assignment[1]))
+        except ValueError:
+            raise InputError("the shell line opens a quote that it never closes") from None
+    policy = Policy(text, default)
+    if policy.rules and policy.rules[-1].glob == EVERYTHING:
+        return Policy(policy.rules[:-1], policy.rules[-1].precision)
+    return policy
+
+
+def as_policy(plan: Plan, globs: bool = True) -> Policy:
+    """The default is the target's high precision, so a search from it pins only the rest."""
+    inventory = plan.inventory
+    default = plan.target.high
+    if default not in plan.precisions.values() and plan.target.low not in plan.precisions.values():
+        default = plan.commonest()
+    modules: dict[Precision, list[str]] = {}
+    for weight in inventory.weights:
+        if (precision := plan.precisions[weight.name]) != default:
+            modules.setdefault(precision, []).append(weight.module)
+    if inventory.tied_head and plan.raised_head and plan.raised_head != default:
+        modules.setdefault(plan.raised_head, []).append(inventory.tied_head.module)
+    universe = [weight.module for weight in inventory.weights]
+    universe += [other.name.removesuffix(".weight") for other in inventory.unlowerable]
+    rules = [
+        Rule(glob, precision)
+        for precision, members in modules.items()
+        for glob in (shortest_globs(members, universe) if globs else map(escape, members))
+    ]
+    return Policy(rules, default, about=f"{inventory.name} on {plan.target.name}")
+
+
+def render_policy(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
+    return [ExportFile(to, policy_text(as_policy(plan, options.globs), ".yaml"))]
+
+
+def render_for_ttnn(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
+    """`to` gets the form that its suffix names (else YAML), and the other two go beside it."""
+    policy = as_policy(plan, options.globs)
+    prefix = options.env_prefix or _prefix(plan.inventory.name)
+    first = to.suffix.lower() if to.suffix.lower() in _TTNN_SUFFIXES else ".yaml"
+    paths = {first: to} | {s: to.with_suffix(s) for s in _TTNN_SUFFIXES if s != first}
+    return [ExportFile(path, policy_text(policy, form, prefix)) for form, path in paths.items()]
+
+
+def _prefix(model: str) -> str:
+    word = re.match(r"[A-Za-z][A-Za-z0-9]*", model)
+    return word[0].upper() if word else "MODEL"

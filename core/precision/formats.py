@@ -1,0 +1,189 @@
+"""Number formats, and one matmul's precision: `FIDELITY[+flag...][:w=DTYPE][:a=DTYPE]`."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import msgspec
+
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.documents import convert, read_yaml
+from mpconsole.core.files.home import CONFIGS
+
+FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+FLAGS = ("fp32", "approx", "l1acc", "fullsync")
+PRESETS = {"accurate": "HiFi4+fp32", "balanced": "HiFi2+fp32", "fast": "LoFi:w=bfp8"}
+
+_PLAIN_DTYPE = "bfloat16"
+_FIDELITY_BY_LOWER = {fidelity.lower(): fidelity for fidelity in FIDELITIES}
+_OPTIONS = {
+    "w": "weights",
+    "weights": "weights",
+    "a": "activations",
+    "act": "activations",
+    "activations": "activations",
+}
+
+
+class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    bits: float
+    short: str
+    about: str
+    block: int = 0
+    aliases: tuple[str, ...] = ()
+    ttnn: bool = False
+    tt_xla: str = ""
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        names = (self.name, self.short, self.tt_xla, *self.aliases)
+        return tuple(dict.fromkeys(name for name in names if name))
+
+    def bytes_of(self, elements: int) -> float:
+        return elements * self.bits / 8
+
+
+@cache
+def number_formats() -> tuple[NumberFormat, ...]:
+    path = CONFIGS / "formats.yaml"
+    entries = read_yaml(path).items()
+    return tuple(convert({"name": name, **entry}, NumberFormat, path) for name, entry in entries)
+
+
+def number_format(name: str) -> NumberFormat:
+    try:
+        return _by_spelling()[name.strip().lower()]
+    except KeyError:
+        raise unknown("dtype", name, _by_spelling()) from None
+
+
+@cache
+def _by_spelling() -> dict[str, NumberFormat]:
+    return {spelling: entry for entry in number_formats() for spelling in entry.spellings}
+
+
+class Precision(msgspec.Struct, frozen=True, cache_hash=True):
+    """Math fidelity, kernel flags and two dtypes. Any spelling is stored as the canonical one."""
+
+    fidelity: str
+    fp32: bool = False
+    approx: bool = False
+    l1acc: bool = False
+    fullsync: bool = False
+    weights: str = _PLAIN_DTYPE
+    activations: str = _PLAIN_DTYPE
+
+    def __post_init__(self) -> None:
+        if self.fidelity.lower() not in _FIDELITY_BY_LOWER:
+            raise unknown("fidelity", self.fidelity, FIDELITIES)
+        store = msgspec.structs.force_setattr
+        store(self, "fidelity", _FIDELITY_BY_LOWER[self.fidelity.lower()])
+        store(self, "weights", number_format(self.weights).name)
+        store(self, "activations", number_format(self.activations).name)
+
+    @staticmethod
+    def parse(text: "str | Precision") -> "Precision":
+        """A preset, or a fidelity with flags and options. A preset may take both too."""
+        return text if isinstance(text, Precision) else _parse(text)
+
+    def replace(self, **changes: Any) -> "Precision":
+        return Precision(**msgspec.structs.asdict(self) | changes)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return tuple(flag for flag in FLAGS if getattr(self, flag))
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.weights, self.activations
+
+    @property
+    def label(self) -> str:
+        """The canonical text, which parses back to this value."""
+        return f"{'+'.join((self.fidelity, *self.flags))}:w={self.weights}:a={self.activations}"
+
+    @property
+    def short(self) -> str:
+        """The text that a person would type. It parses back too."""
+        text = "+".join((self.fidelity, *self.flags))
+        for key, dtype in (("w", self.weights), ("a", self.activations)):
+            if dtype != _PLAIN_DTYPE:
+                text += f":{key}={number_format(dtype).short}"
+        return text
+
+    def __str__(self) -> str:
+        return self.label
+
+    def weight_dtype(self) -> Any:
+        """The weights' `ttnn.DataType`."""
+        return _ttnn_dtype(self.weights)
+
+    def activation_dtype(self) -> Any:
+        """The activations' `ttnn.DataType`."""
+        return _ttnn_dtype(self.activations)
+
+    def kernel_config(self) -> Any:
+        """A cached `ttnn.WormholeComputeKernelConfig`, with every field set."""
+        return _ttnn_kernel_config(self.fidelity, self.fp32, self.approx, self.l1acc, self.fullsync)
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> Precision:
+    head, *options = (part.strip() for part in text.split(":"))
+    name, *flags = (part.strip() for part in head.split("+"))
+    changes: dict[str, str | bool] = {}
+    for flag in flags:
+        if flag.lower() not in FLAGS:
+            raise unknown("flag", flag, FLAGS)
+        changes[flag.lower()] = True
+    for option in filter(None, options):
+        key, equals, dtype = (part.strip() for part in option.partition("="))
+        if not equals:
+            raise InputError(f"option {option!r} needs a key and a dtype, as in w=bfp8 or a=bf16")
+        if key.lower() not in _OPTIONS:
+            raise unknown("option", key, _OPTIONS)
+        field, canonical = _OPTIONS[key.lower()], number_format(dtype).name
+        if changes.setdefault(field, canonical) != canonical:
+            raise InputError(f"{text.strip()!r} gives the {field} two dtypes; keep one")
+    return _base(name).replace(**changes)
+
+
+def _base(name: str) -> Precision:
+    if name.lower() in PRESETS:
+        return _parse(PRESETS[name.lower()])
+    if name.lower() in _FIDELITY_BY_LOWER:
+        return Precision(name)
+    if not name:
+        raise InputError("a precision starts with a fidelity or preset, as in LoFi:w=bfp4")
+    try:
+        dtype = number_format(name.rpartition("=")[2])
+    except InputError:
+        raise unknown("fidelity or preset", name, (*FIDELITIES, *PRESETS)) from None
+    raise InputError(
+        f"{name!r} is not a fidelity or preset: put one first, as in HiFi2+fp32:w={dtype.short}"
+    )
+
+
+def _ttnn_dtype(name: str) -> Any:
+    if not number_format(name).ttnn:
+        known = ", ".join(entry.name for entry in number_formats() if entry.ttnn)
+        raise InputError(f"ttnn has no dtype {name}: choose from {known}")
+    import ttnn
+
+    return getattr(ttnn, name)
+
+
+@cache
+def _ttnn_kernel_config(
+    fidelity: str, fp32: bool, approx: bool, l1acc: bool, fullsync: bool
+) -> Any:
+    import ttnn
+
+    # No field is left to ttnn: its default fidelity is Invalid, which a matmul may run as LoFi.
+    return ttnn.WormholeComputeKernelConfig(
+        math_fidelity=getattr(ttnn.MathFidelity, fidelity),
+        math_approx_mode=approx,
+        fp32_dest_acc_en=fp32,
+        packer_l1_acc=l1acc,
+        dst_full_sync_en=fullsync,
+    )

@@ -1,0 +1,84 @@
+"""Globs on dotted names: checking them, moving them from parameters to modules, finding few."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase, translate
+from functools import lru_cache
+from glob import escape
+from itertools import groupby
+
+from mpconsole.core.errors import InputError
+
+MAX_GLOB_LENGTH = 512
+
+_TOKEN = re.compile(r"\[!?+\]?+[^\]]*\]|.", re.DOTALL)
+_OUT_OF_PLACE = re.compile(r"[\s;=:\x00-\x1f\x7f]")
+
+_FIRST_INDEX = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.|$)")
+_ANY_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
+
+
+def check_glob(glob: str) -> None:
+    if not glob:
+        raise InputError("the glob is empty: use * to match every module")
+    if len(glob) > MAX_GLOB_LENGTH:
+        raise InputError(f"the glob is longer than the limit of {MAX_GLOB_LENGTH} characters")
+    if stray := _OUT_OF_PLACE.search(glob):
+        raise InputError(f"the glob {glob!r} holds {stray[0]!r}, which no module name does")
+    if "[" in _TOKEN.findall(glob):
+        raise InputError(f"the glob {glob!r} opens a [ that it never closes")
+
+
+@lru_cache(maxsize=8192)
+def matcher(glob: str) -> Callable[[str], object]:
+    """A case-sensitive test of a whole name, in which `*` crosses dots."""
+    return re.compile(translate(glob)).match
+
+
+def without_suffix(glob: str, suffix: str) -> list[str]:
+    """Globs that, together, match a name exactly when `glob` matches that name plus `suffix`."""
+    tokens = _TOKEN.findall(glob)
+    heads = []
+    for cut in range(len(tokens) + 1):
+        if fnmatchcase(suffix, "".join(tokens[cut:])):
+            # A star at the cut may stretch over the end of the name as well as the suffix.
+            end = cut + 1 if tokens[cut : cut + 1] == ["*"] else cut
+            heads.append("".join(tokens[:end]))
+    heads = [head for head in dict.fromkeys(heads) if head]
+    return ["*"] if "*" in heads else heads
+
+
+def shortest_globs(names: Iterable[str], universe: Collection[str]) -> list[str]:
+    """Globs that match exactly `names` among `universe`. Only indices are generalised."""
+    chosen = dict.fromkeys(names)
+    others = [name for name in universe if name not in chosen]
+    families: dict[str, list[str]] = {}
+    for name in chosen:
+        families.setdefault(_ANY_INDEX.sub("*", escape(name)), []).append(name)
+    globs = []
+    for glob, members in families.items():
+        if len(members) > 1 and not any(map(matcher(glob), others)):
+            globs.append(glob)
+        else:
+            globs += _by_digit_classes(members)
+    return globs
+
+
+def _by_digit_classes(names: list[str]) -> list[str]:
+    """Names that differ only in a layer's last digit, as `layers.1[0-35].mlp`."""
+    digits: dict[tuple[str, str], list[int]] = {}
+    for name in map(escape, names):
+        if index := _FIRST_INDEX.search(name):
+            last = index.end() - 1
+            digits.setdefault((name[:last], name[last + 1 :]), []).append(int(name[last]))
+        else:
+            digits[name, ""] = []
+    return [before + _digit_class(found) + after for (before, after), found in digits.items()]
+
+
+def _digit_class(digits: list[int]) -> str:
+    text = ""
+    for _, run in groupby(enumerate(sorted(digits)), lambda pair: pair[1] - pair[0]):
+        span = [str(digit) for _, digit in run]
+        text += f"{span[0]}-{span[-1]}" if len(span) > 2 else "".join(span)
+    return f"[{text}]" if len(digits) > 1 else text

@@ -1,0 +1,116 @@
+"""A model's parameters: those that can be lowered, the rest, and what their names mean."""
+
+import math
+from functools import cache
+from typing import Literal
+
+import msgspec
+
+from mpconsole.core.files.documents import convert, read_yaml
+from mpconsole.core.files.home import CONFIGS
+
+Role = Literal["q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down", "head", "other"]
+Objective = Literal["causal", "masked"]
+
+# The order of the last two axes as stored. nn.Linear and Mixtral's experts are "out_in";
+# GPT-2's Conv1D and gpt-oss's experts are "in_out". Fused experts have one more axis in front.
+Layout = Literal["out_in", "in_out"]
+
+
+class Weight(msgspec.Struct, frozen=True):
+    """A matrix, or a stack of experts' matrices, whose format can be chosen."""
+
+    name: str  # the parameter's: model.layers.0.mlp.up_proj.weight
+    module: str  # what policies match: the name without ".weight"; for fused experts, the name
+    shape: tuple[int, ...]
+    layout: Layout = "out_in"
+    layer: int | None = None  # from 0; None outside the stack of layers
+    role: Role = "other"
+    expert: bool = False  # a routed expert's, fused or not
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def fused(self) -> bool:
+        """Whether this is one 3-D parameter for all of a layer's experts."""
+        return len(self.shape) == 3
+
+
+class Unlowerable(msgspec.Struct, frozen=True):
+    """A parameter that keeps its format. A tied one has no bytes of its own."""
+
+    name: str
+    elements: int
+    bytes: int
+    reason: str
+
+
+class Inventory(msgspec.Struct, frozen=True):
+    model: str  # a hub name, or an absolute folder
+    revision: str  # the hub's commit, or a digest of a folder's file sizes and times
+    task: Objective
+    layers: int
+    weights: tuple[Weight, ...]  # in the model's own order
+    unlowerable: tuple[Unlowerable, ...] = ()
+    architecture: str = ""  # the class that transformers builds
+    dtype: str = "bfloat16"  # the checkpoint's
+    # A head that shares the embedding's values. No config can lower it, but it is a matmul like
+    # any other, so a device runs it at whatever precision it gives to the rest.
+    tied_head: Weight | None = None
+
+    @property
+    def name(self) -> str:
+        """The last part of the model's name, as used in file names."""
+        return self.model.rstrip("/").rpartition("/")[2]
+
+    @property
+    def elements(self) -> int:
+        """Of the weights that can be lowered."""
+        return sum(weight.elements for weight in self.weights)
+
+    @property
+    def parameters(self) -> int:
+        """Of the whole model, counting tied ones once."""
+        return self.elements + sum(other.elements for other in self.unlowerable if other.bytes)
+
+
+class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    model: str
+    bytes: int
+    about: str
+
+
+class _Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    presets: tuple[Preset, ...]
+    roles: dict[Role, tuple[str, ...]]
+    experts: frozenset[str]
+    kept: dict[str, frozenset[str]]
+
+
+def presets() -> tuple[Preset, ...]:
+    return _known().presets
+
+
+def role_of(module: str) -> Role:
+    for role, endings in _known().roles.items():
+        if any(f".{module}".endswith(f".{ending}") for ending in endings):
+            return role
+    return "other"
+
+
+def is_expert(module: str) -> bool:
+    return not _known().experts.isdisjoint(module.split("."))
+
+
+def reason_to_keep(module: str) -> str | None:
+    """Why this module's parameters are never lowered, if its name says so."""
+    parts = module.split(".")
+    return next((why for why, names in _known().kept.items() if not names.isdisjoint(parts)), None)
+
+
+@cache
+def _known() -> _Known:
+    path = CONFIGS / "models.yaml"
+    return convert(read_yaml(path), _Known, path)

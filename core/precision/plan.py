@@ -1,0 +1,183 @@
+"""The precision of every weight of one model on one target: what is shown, measured, exported."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import msgspec
+
+from mpconsole.core.precision.formats import FIDELITIES, Precision, number_format
+from mpconsole.core.precision.inventory import Inventory, Weight
+from mpconsole.core.precision.policy import Policy
+from mpconsole.core.precision.targets import Group, Target
+from mpconsole.core.quantities import byte_size
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes and shares count only the weights that the target can lower."""
+
+    inventory: Inventory
+    target: Target
+    precisions: Mapping[str, Precision]  # by parameter name, for each of the inventory's weights
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    raised_head: Precision | None = None  # a tied head's, where it is above the target's rest
+
+    @staticmethod
+    def all_high(inventory: Inventory, target: Target) -> "Plan":
+        precisions = dict.fromkeys((weight.name for weight in inventory.weights), target.rest)
+        for group in target.groups(inventory):
+            precisions |= dict.fromkeys(group.names, target.high)
+        return Plan(inventory, target, precisions)
+
+    @staticmethod
+    def from_policy(inventory: Inventory, target: Target, policy: Policy) -> "Plan":
+        """As the policy is written; `as_run` gives what a device makes of it."""
+        plan = Plan.all_high(inventory, target).warning(*policy.warnings)
+        reached = plan.weights + [w for w in plan.unreachable if policy.pins(w.module)]
+        plan = plan.setting({weight.name: policy.resolve(weight.module) for weight in reached})
+        head = inventory.tied_head
+        return plan.raising_head(policy.resolve(head.module)) if head else plan
+
+    def setting(self, precisions: Mapping[str, Precision]) -> "Plan":
+        return replace(self, precisions={**self.precisions, **precisions})
+
+    def lowering(self, names: Iterable[str]) -> "Plan":
+        """This plan with the named parameters at the target's low precision."""
+        return self.setting(dict.fromkeys(names, self.target.low))
+
+    def raising_head(self, asked: Precision) -> "Plan":
+        """A tied head is never lowered, but where a target sets heads it can be kept higher."""
+        can_set = self.inventory.tied_head is not None and "head" in self.target.alone
+        higher = can_set and _rank(asked) > _rank(self.target.rest)
+        return replace(self, raised_head=asked if higher else None)
+
+    def warning(self, *warnings: str) -> "Plan":
+        return replace(self, warnings=(*self.warnings, *warnings))
+
+    def as_run(self) -> "Plan":
+        """What the device runs: a group at its highest member, and unreachable weights at rest."""
+        changes: dict[str, Precision] = {}
+        warnings = []
+        if split := self.split_groups():
+            for group in split:
+                highest = max((self.precisions[name] for name in group.names), key=_rank)
+                changes |= dict.fromkeys(group.names, highest)
+            warnings.append(
+                f"{self.target.name} runs each group at the highest precision in it, which raises"
+                f" {some_of([group.name for group in split])}"
+            )
+        if stray := self.out_of_reach():
+            warnings.append(
+                f"{self.target.name} cannot set the format of {some_of([w.module for w in stray])}:"
+                f" it runs as {self.target.rest.short}"
+            )
+        changes |= dict.fromkeys((weight.name for weight in self.unreachable), self.target.rest)
+        return self.setting(changes).warning(*warnings)
+
+    def split_groups(self) -> list[Group]:
+        """The groups whose members differ."""
+        return [g for g in self.groups if len({self.precisions[name] for name in g.names}) > 1]
+
+    def out_of_reach(self) -> list[Weight]:
+        """Weights with dtypes of their own, which the target has no way to give them."""
+        rest = self.target.rest.dtypes
+        return [w for w in self.unreachable if self.precisions[w.name].dtypes != rest]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return self.target.groups(self.inventory)
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        """Those that the target can lower, in the model's order."""
+        names = {name for group in self.groups for name in group.names}
+        return [weight for weight in self.inventory.weights if weight.name in names]
+
+    @property
+    def unreachable(self) -> list[Weight]:
+        """The matrices that the target cannot lower."""
+        names = {weight.name for weight in self.weights}
+        return [weight for weight in self.inventory.weights if weight.name not in names]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Of every matmul that the emulator is to round."""
+        labels = {name: precision.label for name, precision in self.precisions.items()}
+        if head := self.inventory.tied_head:
+            labels[head.name] = (self.raised_head or self.target.rest).label
+        return labels
+
+    @property
+    def lowered(self) -> list[Weight]:
+        """The weights with fewer bits than the low format, or as few."""
+        low = number_format(self.target.low.weights).bits
+        return [w for w in self.weights if _rank(self.precisions[w.name])[0] <= low]
+
+    @property
+    def elements(self) -> int:
+        return sum(weight.elements for weight in self.weights)
+
+    @property
+    def lowered_share(self) -> float:
+        return sum(weight.elements for weight in self.lowered) / (self.elements or 1)
+
+    def bytes_of(self, weight: Weight) -> float:
+        return number_format(self.precisions[weight.name].weights).bytes_of(weight.elements)
+
+    @property
+    def bytes(self) -> int:
+        return round(sum(map(self.bytes_of, self.weights)))
+
+    @property
+    def high_bytes(self) -> int:
+        return round(number_format(self.target.high.weights).bytes_of(self.elements))
+
+    @property
+    def saving(self) -> float:
+        """The share of bytes saved against all-high; negative if the plan is larger."""
+        return (self.high_bytes - self.bytes) / (self.high_bytes or 1)
+
+    @property
+    def size_summary(self) -> str:
+        change = f"{abs(self.saving):.1%} {'more' if self.saving < 0 else 'less'} than"
+        high = number_format(self.target.high.weights).short
+        return f"{byte_size(self.bytes)}, {change if self.saving else 'the same as'} all {high}"
+
+    def by_dtype(self) -> dict[str, list[Weight]]:
+        """The weights in each weight dtype, widest first."""
+        members: dict[str, list[Weight]] = {}
+        for weight in sorted(self.weights, key=lambda w: -_rank(self.precisions[w.name])[0]):
+            members.setdefault(self.precisions[weight.name].weights, []).append(weight)
+        return members
+
+    def commonest(self) -> Precision:
+        counts = Counter(self.precisions.values())
+        return max(counts, key=counts.__getitem__, default=self.target.high)
+
+
+def some_of(names: list[str]) -> str:
+    """The first name, and how many more there are."""
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _rank(precision: Precision) -> tuple[float, float, int, bool]:
+    weights, activations = (number_format(dtype).bits for dtype in precision.dtypes)
+    return weights, activations, FIDELITIES.index(precision.fidelity), precision.fp32
+
+
+class StoredPlan(msgspec.Struct, frozen=True):
+    inventory: Inventory
+    target: Target
+    labels: dict[str, str]
+
+    @staticmethod
+    def of(plan: Plan) -> "StoredPlan":
+        return StoredPlan(plan.inventory, plan.target, plan.labels)
+
+    def plan(self) -> Plan:
+        precisions = {name: Precision.parse(label) for name, label in self.labels.items()}
+        tied = self.inventory.tied_head
+        head = precisions.pop(tied.name, self.target.rest) if tied else self.target.rest
+        return Plan(self.inventory, self.target, precisions).raising_head(head)

@@ -1,0 +1,193 @@
+"""Glob-to-precision rules, of which the first match wins, and what they reach in a model."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+
+from mpconsole.core.errors import InputError, located
+from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.globs import check_glob, matcher
+from mpconsole.core.precision.inventory import Inventory, Weight
+from mpconsole.core.quantities import plural
+
+DEFAULT_PRESET = "balanced"
+EVERYTHING = "*"
+
+WEIGHT = ".weight"
+# Any fused expert tensor, but not the numbered modules of experts that are kept apart.
+FUSED_EXPERTS = "*.experts.[!0-9]*"
+
+
+class Rule(msgspec.Struct, frozen=True):
+    glob: str
+    precision: Precision
+
+    def __post_init__(self) -> None:
+        check_glob(self.glob)
+
+    @staticmethod
+    def parse(text: str) -> "Rule":
+        glob, equals, precision = (part.strip() for part in text.partition("="))
+        if not equals or ":" in glob:
+            raise InputError("a rule is GLOB=PRECISION, as in *.mlp.*=LoFi:w=bfp4")
+        return Rule(glob, Precision.parse(precision))
+
+    def matches(self, module: str) -> bool:
+        return bool(matcher(self.glob)(module))
+
+    @property
+    def text(self) -> str:
+        return f"{self.glob}={self.precision.short}"
+
+
+Rules = str | Mapping[str, str | Precision] | Iterable[Rule | tuple[str, str | Precision]]
+
+
+class Policy:
+    """Rules and a default. They never change: `override` makes a new policy."""
+
+    def __init__(
+        self,
+        rules: Rules = (),
+        default: str | Precision = DEFAULT_PRESET,
+        *,
+        about: str = "",
+        warnings: Iterable[str] = (),
+    ) -> None:
+        self.rules = tuple(_rules(rules))
+        with located("default"):
+            self.default = Precision.parse(default)
+        self.about = about
+        self.warnings = tuple(warnings)
+        self._used: dict[str, Precision] = {}
+
+    def first_match(self, module: str) -> int | None:
+        """The position of the rule that reaches `module`, or None if the default does."""
+        return next((i for i, rule in enumerate(self.rules) if rule.matches(module)), None)
+
+    def pins(self, module: str) -> bool:
+        """Whether a rule names `module`. A `*` rule is only a default."""
+        position = self.first_match(module)
+        return position is not None and self.rules[position].glob != EVERYTHING
+
+    def resolve(self, module: str) -> Precision:
+        position = self.first_match(module)
+        precision = self.default if position is None else self.rules[position].precision
+        self._used[module] = precision
+        return precision
+
+    def override(self, rules: Rules) -> "Policy":
+        """A new policy with `rules` in front of these."""
+        combined = (*_rules(rules), *self.rules)
+        return Policy(combined, self.default, about=self.about, warnings=self.warnings)
+
+    def with_environment(self, prefix: str) -> "Policy":
+        """A new policy with the rules of `$PREFIX_PRECISION`, if it is set, in front."""
+        variable = environment_variable(prefix)
+        with located(f"${variable}"):
+            return self.override(os.environ.get(variable, ""))
+
+    def describe(self) -> dict[str, Any]:
+        """The default, the rules, and each module resolved so far, as JSON-ready labels."""
+        return {
+            "default": self.default.label,
+            "rules": [{"match": r.glob, "precision": r.precision.label} for r in self.rules],
+            "used": {module: precision.label for module, precision in self._used.items()},
+        }
+
+    @property
+    def text(self) -> str:
+        """Rule text that stands alone: the default comes last, as a `*` rule."""
+        rules = self.rules
+        if not rules or rules[-1].glob != EVERYTHING:
+            rules += (Rule(EVERYTHING, self.default),)
+        return ";".join(rule.text for rule in rules)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Policy):
+            return NotImplemented
+        return (self.rules, self.default) == (other.rules, other.default)
+
+    def __hash__(self) -> int:
+        return hash((self.rules, self.default))
+
+    def __repr__(self) -> str:
+        return f"Policy({';'.join(rule.text for rule in self.rules)!r}, {self.default.short!r})"
+
+
+def environment_variable(prefix: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", prefix):
+        raise InputError(f"the prefix {prefix!r} cannot start a variable's name: try MODEL")
+    return f"{prefix}_PRECISION"
+
+
+def _rules(rules: Rules) -> Iterator[Rule]:
+    entries: Iterable[str | Rule | tuple[str, str | Precision]]
+    if isinstance(rules, str):
+        entries = filter(None, (part.strip() for part in re.split(r"[;\n]", rules)))
+    else:
+        entries = rules.items() if isinstance(rules, Mapping) else rules
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, Rule):
+            yield entry
+        elif isinstance(entry, str):
+            with located(f"rule {number} ({entry[:80]!r})"):
+                rule = Rule.parse(entry)
+            yield rule
+        else:
+            with located(f"rule {number} ({entry[0][:80]!r})"):
+                rule = Rule(entry[0].strip(), Precision.parse(entry[1]))
+            yield rule
+
+
+def reach(policy: Policy, inventory: Inventory) -> list[list[Weight]]:
+    """The weights that each rule decides, and last those left to the default."""
+    reached: list[list[Weight]] = [[] for _ in range(len(policy.rules) + 1)]
+    for weight in inventory.weights:
+        position = policy.first_match(weight.module)
+        reached[-1 if position is None else position].append(weight)
+    return reached
+
+
+def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
+    """By the rule's position: it matches nothing, or earlier rules take all that it matches."""
+    reached = reach(policy, inventory)
+    warnings = {}
+    for position, rule in enumerate(policy.rules):
+        # An imported tt-xla config has that glob whether or not the model has experts.
+        if reached[position] or rule.glob == FUSED_EXPERTS:
+            continue
+        earlier = [
+            number
+            for number, weights in enumerate(reached, 1)
+            if any(rule.matches(weight.module) for weight in weights)
+        ]
+        if earlier:
+            rules = f"{plural('rule', len(earlier))} {', '.join(map(str, earlier))}"
+            problem = f"is shadowed by {rules}: move it up"
+        else:
+            problem = f"matches nothing{_hint(rule, inventory)}"
+        warnings[position] = f"rule {position + 1} ({rule.glob}) {problem}"
+    return warnings
+
+
+def _hint(rule: Rule, inventory: Inventory) -> str:
+    modules = [weight.module for weight in inventory.weights]
+    if any(rule.matches(weight.name) for weight in inventory.weights):
+        return f": rules match module names, which do not end in {WEIGHT}"
+    for other in inventory.unlowerable:
+        if rule.matches(other.name.removesuffix(WEIGHT)):
+            return f" that can be lowered: {other.name} cannot ({other.reason})"
+    wider = [form.format(rule.glob) for form in ("*.{}", "{}.*", "*.{}.*", "{}*")]
+    for glob in (*wider, rule.glob.lower()):
+        if any(map(matcher(glob), modules)):
+            return f": did you mean {glob}?"
+    leaves = {module.rpartition(".")[2] for module in modules}
+    head, dot, leaf = rule.glob.rpartition(".")
+    for near in get_close_matches(leaf, sorted(leaves - {leaf}), n=1, cutoff=0.75):
+        return f": did you mean {head}{dot}{near}?"
+    return f" in {inventory.name}"

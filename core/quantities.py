@@ -1,0 +1,112 @@
+"""Quantities as people type them (`90%`, `1e6`, `3,7-9`) and as they read them."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from mpconsole.core.errors import InputError
+
+
+def number(value: object, name: str) -> float:
+    try:
+        parsed = float(str(value))
+    except ValueError:
+        parsed = math.nan
+    if not math.isfinite(parsed):
+        raise InputError(f"{name} must be a number, not {value!r}")
+    return parsed
+
+
+def whole_number(value: object, name: str) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    parsed = number(value, name)
+    if not parsed.is_integer():
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    return int(parsed)
+
+
+def percentage(value: object, name: str) -> float:
+    """`90` or `90%`, as 90."""
+    parsed = number(str(value).strip().removesuffix("%"), name)
+    if not 0 <= parsed <= 100:
+        raise InputError(f"{name} must be a percentage from 0 to 100, not {parsed:g}")
+    return parsed
+
+
+def fraction(value: object, name: str) -> float:
+    """`0.9` or `90%`, as 0.9."""
+    if str(value).strip().endswith("%"):
+        return percentage(value, name) / 100
+    parsed = number(value, name)
+    if not 0 <= parsed <= 1:
+        raise InputError(f"{name} must be from 0 to 1, or a percentage with %, not {parsed:g}")
+    return parsed
+
+
+@dataclass(frozen=True)
+class Ranges:
+    spans: tuple[range, ...]  # in order, and apart
+
+    @classmethod
+    def parse(cls, text: str | None, count: int) -> "Ranges":
+        """No text selects all `count` cases."""
+        if text is None:
+            return cls((range(count),))
+        spans = []
+        for part in text.split(","):
+            if not (found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)):
+                raise InputError(f"cases must look like 3,7-9, not {text!r}")
+            first, last = int(found[1]), int(found[2] or found[1])
+            if not first <= last < count:
+                raise InputError(f"no cases {part.strip()}: the sweep's are 0 to {count - 1}")
+            spans.append(range(first, last + 1))
+        return cls.joining(spans)
+
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> "Ranges":
+        return cls.joining(range(number, number + 1) for number in numbers)
+
+    @classmethod
+    def joining(cls, spans: Iterable[range]) -> "Ranges":
+        joined: list[range] = []
+        for span in sorted(spans, key=lambda span: span.start):
+            if joined and span.start <= joined[-1].stop:
+                joined[-1] = range(joined[-1].start, max(joined[-1].stop, span.stop))
+            else:
+                joined.append(span)
+        return cls(tuple(joined))
+
+    def within(self, first: int, count: int) -> "Ranges":
+        cut = (range(max(s.start, first), min(s.stop, first + count)) for s in self.spans)
+        return Ranges(tuple(span for span in cut if span))
+
+    def __iter__(self) -> Iterator[int]:
+        return (number for span in self.spans for number in span)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.spans))
+
+    def __str__(self) -> str:
+        return ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in self.spans)
+
+
+def clock(seconds: float) -> str:
+    """`01:12`, or `2:01:12` from an hour on."""
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute:02}:{second:02}"
+
+
+def byte_size(count: float) -> str:
+    """In powers of 1,000, to three digits or so."""
+    units = ["B", "kB", "MB", "GB", "TB"]
+    while count >= 999.5 and len(units) > 1:
+        count /= 1000
+        del units[0]
+    return f"{count:.{1 if count < 99.95 and units[0] != 'B' else 0}f} {units[0]}"
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"

@@ -1,0 +1,312 @@
+"""What a kind of run gets from the engine: slots, retries, logs and the journal."""
+
+import asyncio
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from mpconsole.core.devices import locks
+from mpconsole.core.devices.jobs import DEVICE, Executor, Exit, Job, Lease
+from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files import cache
+from mpconsole.core.runs.attempt import Report, Watch, attempt
+from mpconsole.core.runs.journal import (
+    Advanced,
+    JournalWriter,
+    Launched,
+    Noted,
+    Outcome,
+    Queued,
+    Record,
+    Returned,
+    Spawned,
+    Trial,
+    Warned,
+)
+from mpconsole.core.runs.recovery import evict_orphans, recover_all
+from mpconsole.core.runs.secrets import masked
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.user_files import remove_torn_writes
+from mpconsole.core.streams.events import Event, Progress
+from mpconsole.core.streams.parser import parse_file
+
+R = TypeVar("R", bound=Record)
+
+_PROGRESS_SECONDS = 0.5
+
+T = TypeVar("T")
+
+_MAX_LOST_HOSTS = 5
+_PROBE_BYTES = 1 << 14
+_PLAIN_WATCH = Watch()
+
+
+class RunWriter:
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.holder = locks.Holder.this_process(state.id, state.folder.mark)
+        self._locked_files: set[str] = set()
+        self._journal = JournalWriter(state.folder.journal)
+        self._last_progress: dict[str, float] = {}
+
+    def write(self, record: R, *, durable: bool = False) -> R:
+        written = self._journal.append(record)
+        if durable:
+            self._journal.sync()
+        self.state.apply(written)
+        return cast(R, written)
+
+    def note(self, name: str, value: object) -> None:
+        """Keep a fact with the run, for `RunState.fact`."""
+        self.write(Noted(name=name, value=msgspec.Raw(msgspec.json.encode(value))))
+
+    def warn(self, text: str) -> None:
+        if masked(text) not in self.state.warnings:
+            self.write(Warned(text=text))
+
+    def progress(self, label: str, done: float, total: float) -> None:
+        """Move the progress bar. Call it as often as you like."""
+        now, stage = time.monotonic(), self.state.stage
+        due = now - self._last_progress.get(label, 0.0) >= _PROGRESS_SECONDS
+        if due or done >= total or stage is None or stage.label != label:
+            self._last_progress[label] = now
+            self.write(Advanced(label=label, done=done, total=total))
+
+    def spawned(self, child: ProcessId) -> None:
+        self.write(Spawned(child=child))
+
+    def waiting(self, reason: str) -> None:
+        if reason != self.state.reason:
+            self.write(Queued(reason=reason))
+
+    async def lock(self, names: Mapping[str, str]) -> dict[str, int]:
+        async def meanwhile(name: str, holder: locks.Holder | None) -> None:
+            self.waiting(locks.wait_reason(names[name], holder))
+            if holder:
+                await asyncio.to_thread(evict_orphans, holder)
+
+        descriptors = await locks.acquire(names, self.holder, meanwhile)
+        self.waiting("")
+        return descriptors
+
+    async def lock_file(self, path: Path) -> None:
+        """Queue behind other runs that write this file. Call it before the first job."""
+        if (name := f"file-{cache.digest(str(path.resolve()))}") not in self._locked_files:
+            await self.lock({name: str(path)})
+            self._locked_files.add(name)
+            await asyncio.to_thread(recover_all)  # a killed run's trial may still be in it
+            remove_torn_writes(path)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A judge's own account of a trial without a result. It is final: no retry follows."""
+
+    detail: str
+    outcome: Outcome = "no_result"
+    result: Any = None
+
+
+# Gives a job's result as JSON-like data or a struct, a Failure, or None to leave the cause and
+# the retry to the engine. It raises InputError or RunError to stop the whole run.
+Judge = Callable[[Report], Any]
+
+
+class Run:
+    def __init__(self, spec: RunSpec, recorder: RunWriter, executor: Executor) -> None:
+        self.state = recorder.state
+        self.folder = recorder.state.folder
+        self.note = recorder.note
+        self.warn = recorder.warn
+        self.progress = recorder.progress
+        self.lock_file = recorder.lock_file
+        self._spec = spec
+        self._mark = self.folder.mark
+        self._recorder = recorder
+        self._executor = executor
+        self._last_job = max(self.state.jobs, default=0)
+        # A job that was cut short by a cancel or a kill may have left its card hung too.
+        self._suspect = {launch.device for launch in self.state.abandoned}
+
+    @property
+    def width(self) -> int:
+        """How many one-slot jobs can run at once."""
+        return self._executor.width
+
+    @property
+    def widest(self) -> int:
+        """The most slots that one job can have: they are all on one host."""
+        return self._executor.widest
+
+    async def trial(
+        self, job: Job, point: object, judge: Judge, watch: Watch = _PLAIN_WATCH
+    ) -> Trial:
+        """Measure a point, with the run's timeout, retries and reset. It is on disk on return."""
+        if job.timeout is None:
+            job = msgspec.structs.replace(job, timeout=self._spec.timeout)
+        point = msgspec.json.decode(msgspec.json.encode(point))
+
+        def conclude(trial: Trial) -> Trial:
+            return self._recorder.write(trial, durable=True)
+
+        if salvaged := self._salvage(point, judge, watch):
+            return conclude(salvaged)
+        if detail := self._misfit(job):
+            return conclude(Trial(label=job.label, point=point, outcome="no_result", detail=detail))
+        return await self._persist(job, point, judge, watch, conclude)
+
+    async def call(self, job: Job, reply: type[T], watch: Watch = _PLAIN_WATCH) -> T:
+        """Have a worker prepare something. This is no trial, and the run stops if it fails."""
+
+        def judge(report: Report) -> Any:
+            if report.exit.bad_input:
+                raise InputError(report.exit.error)
+            return [report.exit.reply] if report.ok else None
+
+        def conclude(trial: Trial) -> Trial:
+            self._recorder.write(Returned(job=trial.job or 0, failure=trial.detail))
+            return trial
+
+        if detail := self._misfit(job):
+            raise InputError(f"{job.label}: {detail}")
+        ended = await self._persist(job, None, judge, watch, conclude)
+        if not ended.measured:
+            raise RunError(f"{job.label} failed: {ended.detail}")
+        return msgspec.convert(ended.result[0], reply)
+
+    def record(self, trial: Trial) -> Trial:
+        """Add a trial that needed no process: replayed, reused or skipped."""
+        return self._recorder.write(trial)
+
+    def _misfit(self, job: Job) -> str:
+        fits = job.slots <= self.widest
+        return "" if fits else f"it needs {job.slots} devices on one host, and has {self.widest}"
+
+    async def _persist(
+        self,
+        job: Job,
+        point: object,
+        judge: Judge,
+        watch: Watch,
+        conclude: Callable[[Trial], Trial],
+    ) -> Trial:
+        """Attempt a job until it gives a result, or may not be tried again."""
+        retries = self._spec.retries if job.retries is None else job.retries
+        attempts = losses = 0
+        while True:
+            async with self._executor.lease(job.slots) as lease:
+                if lease.name in self._suspect:
+                    self._suspect.remove(lease.name)
+                    await self._reset(lease)
+                number, report = await self._attempt(lease, job, point, watch)
+                if report.exit.lost and losses < _MAX_LOST_HOSTS:
+                    losses += 1
+                    self._recorder.write(Returned(job=number, failure="its host was lost"))
+                    continue
+                attempts += 1
+                verdict = self._judged(number, judge, report)
+                trial = _trial(self.state.jobs[number], report, verdict, attempts)
+                if not trial.measured:
+                    self._check_room()
+                final = verdict is not None or report.exit.bad_input or attempts > retries
+                if final:
+                    trial = conclude(trial)
+                else:
+                    self._recorder.write(Returned(job=number, failure=trial.detail))
+                if not (report.ok or report.exit.bad_input or report.exit.lost):
+                    await self._reset(lease)
+                if final:
+                    return trial
+
+    async def _attempt(
+        self, lease: Lease, job: Job, point: object, watch: Watch
+    ) -> tuple[int, Report]:
+        number = self._last_job = self._last_job + 1
+        self._recorder.write(
+            Launched(
+                job=number, label=job.label, device=lease.name, hardware=lease.hardware, point=point
+            )
+        )
+
+        def on_event(event: Event) -> None:
+            if watch.moves_bar and isinstance(event, Progress):
+                self.progress(event.label, event.done, event.total)
+            watch.on_event(event)
+
+        env = {**self._spec.env, **job.env, RUN_MARKER: self._mark}
+        placed = msgspec.structs.replace(job, env=env, cwd=job.cwd or self._spec.workdir)
+        report = Report(self.folder.log(number), self.folder.scratch(number))
+        await attempt(lease, placed, report, replace(watch, on_event=on_event))
+        return number, report
+
+    def _judged(self, number: int, judge: Judge, report: Report) -> Any:
+        try:
+            return judge(report)
+        except (InputError, RunError) as error:
+            self._recorder.write(Returned(job=number, failure=str(error)))
+            raise
+        finally:
+            shutil.rmtree(report.scratch, ignore_errors=True)
+
+    async def _reset(self, lease: Lease) -> None:
+        """A job that crashed or was killed may have left its card hung."""
+        if self._spec.reset_command is None:
+            return
+        words = self._spec.words(self._spec.reset_command)
+        argv = tuple(word.replace("{device}", DEVICE) for word in words)
+        job = Job(label="reset", argv=argv, timeout=self._spec.reset_timeout)
+        number, report = await self._attempt(lease, job, None, _PLAIN_WATCH)
+        self._recorder.write(Returned(job=number))
+        if not report.ok:
+            self.warn(f"the reset command failed: {report.failure()[1]}")
+
+    def _check_room(self) -> None:
+        """A job that could not write its log has not failed. Raises OSError on a full disk."""
+        probe = self.folder.path / "probe"
+        try:
+            probe.write_bytes(bytes(_PROBE_BYTES))
+        finally:
+            probe.unlink(missing_ok=True)
+
+    def _salvage(self, point: object, judge: Judge, watch: Watch) -> Trial | None:
+        """The result that an attempt printed before its runner could record it."""
+        for launch in self.state.abandoned if watch.settled_by else ():
+            log = self.folder.log(launch.job)
+            if launch.point != point or not log.exists():
+                continue
+            events = list(parse_file(log, watch.recognisers()))
+            if not any(isinstance(event, watch.settled_by) for event in events):
+                continue
+            seconds = max(0.0, min(log.stat().st_mtime, time.time()) - launch.at)
+            report = Report(log, self.folder.scratch(launch.job), Exit(), events, seconds=seconds)
+            with suppress(InputError, RunError):  # the user may have mended the cause since
+                if (trial := _trial(launch, report, judge(report), 1)).measured:
+                    return trial
+        return None
+
+
+def _trial(launch: Launched, report: Report, verdict: Any, attempts: int) -> Trial:
+    if verdict is None:
+        outcome, detail = report.failure()
+        verdict = Failure(detail, outcome)
+    failed = isinstance(verdict, Failure)
+    return Trial(
+        label=launch.label,
+        point=launch.point,
+        outcome=verdict.outcome if failed else "measured",
+        result=verdict.result if failed else verdict,
+        detail=verdict.detail if failed else "",
+        seconds=round(report.seconds, 4),
+        job=launch.job,
+        device=launch.device,
+        hardware=launch.hardware,
+        attempts=attempts,
+    )

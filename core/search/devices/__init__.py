@@ -1,1 +1,0 @@
-"""Where a config gets its accuracy: the emulator, or the user's own test."""

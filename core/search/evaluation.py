@@ -1,0 +1,127 @@
+"""`eval`: a run that measures one config or policy."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.reading import read_text
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.protocol import Measurement, Summary, emulation_notes
+from mpconsole.core.measure.spec import ModelSpec
+from mpconsole.core.precision.exports.convert import (
+    export_formats,
+    plan_from_file,
+    plan_from_policy,
+    render,
+)
+from mpconsole.core.precision.exports.policy_file import load_policy
+from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.precision.targets import DEFAULT_TARGET, load_target
+from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.journal import Ended
+from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.scores import EXPERIMENTS
+
+
+class EvalSpec(ModelSpec, frozen=True, kw_only=True, tag="eval"):
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("config", "rules"),)
+
+    config: str | None = None
+    rules: str | None = None
+    target: str | None = None  # else the config or the rules tell
+
+
+class Evaluation(msgspec.Struct, frozen=True):
+    """An eval run's fact "evaluation"."""
+
+    measurement: Measurement
+    lowered_share: float
+    saving: float
+    bytes: int
+
+
+class EvalKind(Kind[EvalSpec]):
+    spec_type = EvalSpec
+
+    def check(self, spec: EvalSpec) -> EvalSpec:
+        if spec.config is not None and spec.rules is not None:
+            raise InputError("--config and --rules both say what to measure: give one")
+        _plan(spec)
+        return spec
+
+    async def drive(self, spec: EvalSpec, run: Run) -> Ended:
+        plan = _plan(spec)
+        run.note("plan", StoredPlan.of(plan))
+        for warning in (*plan.warnings, *emulation_notes(plan.precisions.values())):
+            run.warn(warning)
+        emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
+        await emulator.download()
+        measurement = await emulator.measure(plan, None, "search")
+        run.note("evaluation", Evaluation(measurement, plan.lowered_share, plan.saving, plan.bytes))
+        return Ended(status="done")
+
+    def title(self, spec: EvalSpec) -> str:
+        measured = Path(spec.config).name if spec.config else spec.rules or "nothing lowered"
+        return f"{spec.model_name}, {measured[:60]}"
+
+    def document(self, state: RunState) -> dict[str, Any]:
+        document: dict[str, Any] = {"model": state.values["model"], "emulated": True}
+        if found := state.fact("evaluation", Evaluation):
+            for rank in ("top1", "top5"):
+                figures = msgspec.structs.asdict(getattr(found.measurement, rank))
+                document |= {f"{rank}_{name}": round(value, 2) for name, value in figures.items()}
+            document |= {"kl": found.measurement.kl, "lowered_share": found.lowered_share}
+            document |= {"saving": found.saving, "bytes": found.bytes}
+        return dict.fromkeys(("top1_p5", "top1_mean", "kl")) | document
+
+    def summary(self, state: RunState) -> list[str]:
+        if not (found := state.fact("evaluation", Evaluation)):
+            return []
+        measured = found.measurement
+        return [
+            f"TOP1 mean {measured.top1.mean:.2f}, KL {measured.kl:.4f}, emulated",
+            _line("TOP1", measured.top1),
+            _line("TOP5", measured.top5),
+            f"{100 * found.lowered_share:.1f} % lowered; {byte_size(found.bytes)} "
+            "in the weights that can be lowered",
+        ]
+
+    def export_formats(self, state: RunState) -> dict[str, Path]:
+        if not (stored := state.fact("plan", StoredPlan)):
+            return {}
+        spec, formats = state.spec(EvalSpec), export_formats()
+        folder = spec.path(EXPERIMENTS / "configs")
+        names = dict.fromkeys([stored.target.export, *formats])
+        return {name: folder / f"{spec.model_name}.{name}{formats[name].suffix}" for name in names}
+
+    def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
+        stored = state.fact("plan", StoredPlan)
+        assert stored is not None
+        return render(stored.plan(), format, to)
+
+
+def _plan(spec: EvalSpec) -> Plan:
+    named = load_target(spec.target, spec.workdir) if spec.target else None
+    target = named or load_target(DEFAULT_TARGET)
+    policy = None if spec.rules is None else load_policy(spec.rules, base=spec.workdir)
+    if spec.config is not None:
+        read_text(spec.path(spec.config))  # a missing file need not wait for the inspection
+    inventory = spec.emulable_inventory(target)
+    if spec.config is not None:
+        return plan_from_file(spec.path(spec.config), inventory, named)
+    return (
+        plan_from_policy(policy, inventory, named) if policy else Plan.all_high(inventory, target)
+    )
+
+
+def _line(rank: str, summary: Summary) -> str:
+    figures = msgspec.structs.asdict(summary).items()
+    return "  ".join([rank, *(f"{name} {value:.2f}" for name, value in figures)])
+
+
+KIND = EvalKind()

@@ -1,0 +1,153 @@
+"""A search as its journal tells it, and what a reader should know before trusting it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+
+from mpconsole.core.measure.figures import PRINTED_STEP, Reading, Validation, metric_step, passes
+from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.ladder import Ladder, LadderPoint
+from mpconsole.core.search.paths import Paths
+from mpconsole.core.search.spec import SearchSpec
+
+
+class Predicted(msgspec.Struct, frozen=True, array_like=True):
+    """A point of the forecast. `rerun --set share=...` measures and exports it."""
+
+    share: float
+    accuracy: float
+    spread: float  # one standard deviation
+
+
+@dataclass(frozen=True)
+class TrialRow:
+    trial: Trial
+    point: LadderPoint
+    reading: Reading | None
+    passed: bool | None  # None without a reading, or without a threshold
+
+    @property
+    def verdict(self) -> str:
+        if self.reading is None:
+            return self.trial.outcome.replace("_", " ")
+        if self.point.role == "baseline" and self.passed is not False:
+            return "base"
+        return {True: "PASS", False: "FAIL", None: ""}[self.passed]
+
+
+class SearchResults:
+    """A snapshot: make a new one when the state changes. Each part is decoded on first use."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.spec = state.spec(SearchSpec)
+
+    @cached_property
+    def baseline(self) -> float | None:
+        for trial in self.state.trials:
+            if trial.measured and not msgspec.convert(trial.point, LadderPoint).rungs:
+                return msgspec.convert(trial.result, Reading).accuracy
+        return None
+
+    @property
+    def threshold(self) -> float | None:
+        return self.spec.threshold_given(self.baseline)
+
+    @cached_property
+    def rows(self) -> list[TrialRow]:
+        return [self.row(trial) for trial in self.state.trials]
+
+    def row(self, trial: Trial) -> TrialRow:
+        reading = msgspec.convert(trial.result, Reading) if trial.measured else None
+        threshold = self.threshold
+        passed = passes(reading.accuracy, threshold) if reading and threshold is not None else None
+        return TrialRow(trial, msgspec.convert(trial.point, LadderPoint), reading, passed)
+
+    @cached_property
+    def best(self) -> TrialRow | None:
+        """The result or, while the search goes on, the best pass so far."""
+        point = self.state.fact("best", LadderPoint)
+        return next((row for row in self.rows if row.point == point and row.reading), None)
+
+    @cached_property
+    def start(self) -> Plan | None:
+        """Every weight's precision before the search lowers any."""
+        stored = self.state.fact("start", StoredPlan)
+        return stored.plan() if stored else None
+
+    @cached_property
+    def ladder(self) -> Ladder | None:
+        """None until the model is scored. A group that is not on it is pinned."""
+        return self.state.fact("ladder", Ladder)
+
+    def plan(self, point: LadderPoint) -> Plan:
+        assert self.start and self.ladder
+        return self.start.lowering(self.ladder.weights(point))
+
+    @property
+    def curve(self) -> list[Predicted]:
+        """The latest forecast, by rising share."""
+        return self.state.fact("curve", list[Predicted]) or []
+
+    @property
+    def validation(self) -> Validation | None:
+        """The winner on text that the search never saw. Only the emulator has it."""
+        return self.state.fact("validation", Validation)
+
+    @property
+    def written(self) -> Paths | None:
+        """The files of a search that has ended with a result."""
+        return self.state.fact("paths", Paths) if self.state.status == "done" else None
+
+
+def cautions(record: SearchResults) -> Iterator[str]:
+    yield from _coarse_metric(record)
+    yield from _odd_trials(record)
+    spec, threshold, held_out = record.spec, record.threshold, record.validation
+    if spec.threshold and spec.threshold < 1 < (record.baseline or 0):
+        yield (
+            f"--threshold is in percent, so {spec.threshold:g} lets nearly anything pass: "
+            f"for a share of the baseline, use --relative {spec.threshold:g}"
+        )
+    if held_out and threshold is not None and not passes(held_out.accuracy, threshold):
+        yield (
+            f"on hold-out windows {spec.metric_name} is {held_out.accuracy:.2f}, which misses the "
+            f"threshold of {threshold:.2f}: raise the threshold, or measure more --windows"
+        )
+
+
+def _coarse_metric(record: SearchResults) -> Iterator[str]:
+    spec, threshold, baseline = record.spec, record.threshold, record.baseline
+    if threshold is None:
+        return
+    accuracies = {row.reading.accuracy for row in record.rows if row.reading}
+    if spec.emulated:
+        step = 100 / spec.scored_tokens / (spec.windows if spec.metric.endswith("mean") else 1)
+    else:
+        step = metric_step(accuracies, spec.scored_tokens)
+    acts_as = step * math.ceil((threshold - PRINTED_STEP / 2) / step)
+    said = f"the threshold is finer than the metric, which moves in steps of {step:.2f}"
+    if step <= PRINTED_STEP:
+        return
+    if baseline is not None and 0 <= baseline - threshold < step - PRINTED_STEP:
+        yield f"{said}: it allows a loss of {baseline - threshold:.2f}, less than one token"
+    elif spec.threshold is not None and threshold % 1 and acts_as - threshold > PRINTED_STEP:
+        yield said if spec.emulated else f"{said}: {threshold:g} acts as {acts_as:.2f}"
+
+
+def _odd_trials(record: SearchResults) -> Iterator[str]:
+    readings = [row.reading for row in record.rows if row.reading]
+    alike = all(reading.figures == readings[0].figures for reading in readings)
+    spanned = max(r.lowered_share for r in readings) - min(r.lowered_share for r in readings)
+    if alike and spanned > 0.5 and not record.spec.emulated:
+        yield "every trial gave the same figures: check that the test loads the config"
+    best = record.best.reading if record.best else None
+    for row in record.rows:
+        larger = best and row.reading and row.reading.lowered_share > best.lowered_share
+        if row.point.role == "mlp" and row.passed and larger:
+            yield "lowering every mlp passes and saves more: the scores rank this model poorly"

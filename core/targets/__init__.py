@@ -1,1 +1,0 @@
-"""Toolchains as data, the plan for a model on one, and the files that they load."""

@@ -1,0 +1,110 @@
+"""Downloads, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+COMMIT = "c" * 40
+INDEX = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+NEEDED = {
+    "config.json": b"{}",
+    "tokenizer.json": b"{}",
+    "model.safetensors.index.json": json.dumps(INDEX).encode(),
+    "one.safetensors": b"1" * (2 << 20),
+    "two.safetensors": b"2" * (1 << 20),
+}
+EXTRAS = dict.fromkeys(["pytorch_model.bin", "modeling.py", "onnx/config.json"], b"unwanted")
+FILES = NEEDED | EXTRAS
+
+# In a process of its own, because the hub client reads its settings once, on import.
+FETCH = """
+import sys
+from mpconsole.backends.model.hub import InputError, Setup, fetch_model
+try:
+    print(fetch_model(Setup(model=sys.argv[1])))
+except InputError as error:
+    print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        path = urlsplit(self.path).path
+        self.server.asked.append(path)
+        status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
+        if "/lab/gated/resolve" in path:
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif "/lab/" not in path:
+            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+        elif path.startswith("/api/"):
+            files = [{"rfilename": name, "size": len(data)} for name, data in FILES.items()]
+            body = json.dumps({"id": "lab/tiny", "sha": COMMIT, "siblings": files}).encode()
+        else:
+            body = FILES[path.split("/", 5)[5]]
+        headers |= {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.asked = []
+    settings = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path),
+        "no_proxy": "127.0.0.1",
+    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+
+    def fetch(model, **more):
+        command, env = [sys.executable, "-c", FETCH, model], inherited | settings | more
+        return subprocess.check_output(command, env=env, text=True, timeout=300).splitlines()
+
+    server.fetch = fetch
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path):
+    *progress, folder = hub.fetch("lab/tiny")
+    snapshot = tmp_path / "hub" / "models--lab--tiny" / "snapshots" / COMMIT
+    assert folder == str(snapshot)
+    assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == NEEDED
+    assert progress[-1] == "[progress] downloading, MiB 3/3"
+    hub.asked.clear()
+    assert hub.fetch("lab/tiny") == [folder]
+    assert hub.asked == []
+
+
+def test_a_gated_model_says_what_to_do(hub):
+    (line,) = hub.fetch("lab/gated")
+    assert line.startswith("lab/gated is gated: accept its terms")
+
+
+def test_an_unknown_model_suggests_the_nearest(hub):
+    (line,) = hub.fetch("distilbert/distilgtp2")
+    assert line == "unknown model 'distilbert/distilgtp2': did you mean 'distilbert/distilgpt2'?"
+
+
+def test_offline_with_nothing_cached_is_not_called_unknown(hub):
+    (line,) = hub.fetch("lab/tiny", HF_HUB_OFFLINE="1")
+    assert line.startswith("cannot download lab/tiny")

@@ -1,0 +1,221 @@
+import copy
+import math
+
+import numpy
+import pytest
+import torch
+import transformers
+from msgspec.structs import replace
+
+from mpconsole.backends.formats import quantize
+from mpconsole.backends.model import lowering
+from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model.worker import Emulator
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files import cache
+from mpconsole.core.measure.protocol import Measure
+from mpconsole.core.streams.parser import parse_file
+from support import tiny_models
+
+KINDS = ["llama", "gpt2", "mixtral", "gpt_oss", "bert", "esm"]
+HIGH, LOW = "accurate:w=bfp8", "accurate:w=bfp4"
+
+
+def everything(emulator, setup, label):
+    return dict.fromkeys(emulator.model(setup).matrices, label)
+
+
+def plain_network(setup, task):
+    auto = getattr(transformers, f"AutoModelFor{task.title()}LM")
+    return auto.from_pretrained(setup.model, dtype=torch.float32).eval()
+
+
+def assert_agrees(measurement, network, rounded, windows):
+    """Against figures worked out from two whole forward passes of plain transformers."""
+    with torch.no_grad():
+        expected, got = (
+            model(windows.tokens, attention_mask=torch.ones_like(windows.tokens))
+            .logits[windows.scored]
+            .log_softmax(-1)
+            for model in (network, rounded)
+        )
+    hits = got.topk(5).indices == expected.argmax(-1, keepdim=True)
+    top1 = 100 * hits[:, 0].view(len(windows), -1).double().mean(1).numpy()
+    assert measurement.window_top1 == pytest.approx(top1)
+    assert measurement.top1.p5 == pytest.approx(numpy.percentile(top1, 5))
+    assert measurement.top5.mean == pytest.approx(100 * hits.any(-1).double().mean().item())
+    kl = (expected.exp() * (expected - got)).sum(-1).mean().item()
+    assert measurement.kl == pytest.approx(kl, rel=2e-3)
+    assert kl > 1e-4
+
+
+@pytest.mark.parametrize("axis", ["output", "input"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_equals_plain_transformers_with_rounded_weights(emulator, tiny, kind, axis):
+    setup = replace(tiny(kind), block_axis=axis)
+    measurement = emulator.handle(Measure(setup, everything(emulator, setup, LOW)))
+
+    inventory = emulator.model(setup).inventory
+    network = plain_network(setup, inventory.task)
+    rounded = copy.deepcopy(network)
+    for weight in inventory.weights:
+        values = rounded.get_parameter(weight.name).data
+        outputs_last = kind == "gpt2" or (kind == "gpt_oss" and values.ndim == 3)
+        blocks_last = values if outputs_last == (axis == "output") else values.mT
+        blocks_last.copy_(quantize(blocks_last, "bfp_bf4"))
+    assert_agrees(measurement, network, rounded, emulator.splits(setup).search)
+
+
+def test_a_tied_head_is_rounded_without_its_embedding(emulator, tiny):
+    setup = tiny("llama")
+    measurement = emulator.handle(Measure(setup, {"lm_head.weight": LOW}))
+    network = plain_network(setup, "causal")
+    rounded = copy.deepcopy(network)
+    rounded.lm_head.weight = torch.nn.Parameter(quantize(network.lm_head.weight.T, "bfp4").T)
+    assert_agrees(measurement, network, rounded, emulator.splits(setup).search)
+
+
+def test_logits_are_capped_as_the_model_does_it(emulator, tiny, tmp_path):
+    settings = tiny_models.DECODER | {"head_dim": 8, "final_logit_softcapping": 1.0}
+    setup = replace(tiny("llama"), model=str(tiny_models.save_model(tmp_path, "gemma2", settings)))
+    model, (batch,) = emulator.model(setup), emulator.splits(setup).search.batches()
+    logits = model.logits(model.head_inputs(batch))
+    expected = plain_network(setup, "causal")(batch.tokens).logits[batch.scored]
+    assert logits.abs().max() <= 1
+    torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_unrounded_is_perfect_again_after_a_trial(emulator, tiny, kind):
+    setup = tiny(kind)
+    emulator.handle(Measure(setup, everything(emulator, setup, "LoFi:w=bfp4:a=bfp8")))
+    measurement = emulator.handle(Measure(setup, {}))
+    assert (measurement.top1.min, measurement.kl) == (100, 0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_skipping_layers_changes_nothing(emulator, tiny, kind):
+    setup = tiny(kind)
+    model = emulator.model(setup)
+    high = everything(emulator, setup, HIGH)
+    last = [w.name for w in model.inventory.weights if w.layer == len(model.layers) - 1]
+    changed = high | dict.fromkeys(last, LOW)
+    emulator.handle(Measure(setup, high))
+    ran = set()
+    with model.tapping(lambda matrix, *_: ran.add(matrix.weight.layer)):
+        warm = emulator.handle(Measure(setup, changed))
+    assert ran - {None} == {len(model.layers) - 1}
+    assert warm == Emulator().handle(Measure(setup, changed))
+
+    # A change of arithmetic alone, in the first layer, is a change too.
+    changed[model.inventory.weights[0].name] = "LoFi:w=bfp8"
+    again = emulator.handle(Measure(setup, changed))
+    assert again == Emulator().handle(Measure(setup, changed)) != warm
+
+
+def test_kept_outputs_stay_within_their_bound(emulator, tiny, monkeypatch):
+    setup = tiny("llama", num_hidden_layers=6)
+    two_layers = 2 * setup.windows * setup.window_tokens * 32 * 4
+    monkeypatch.setattr(
+        "mpconsole.backends.model.shortcuts.kept_output_bytes", lambda _: two_layers
+    )
+    high = everything(emulator, setup, HIGH)
+    emulator.handle(Measure(setup, high))
+    ran = set()
+    with emulator.model(setup).tapping(lambda matrix, *_: ran.add(matrix.weight.layer)):
+        emulator.handle(Measure(setup, high | {"model.layers.3.mlp.up_proj.weight": LOW}))
+    assert ran == {2, 3, 4, 5}
+
+
+def test_layers_that_share_keys_are_never_skipped(emulator, tiny, tmp_path):
+    sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 8}
+    sharing |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    sharing |= {"vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8}
+    folder = tiny_models.save_model(tmp_path, "gemma3n_text", tiny_models.DECODER | sharing)
+    setup = replace(tiny("llama"), model=str(folder))
+    late = {"model.layers.3.mlp.up_proj.weight": LOW}
+    assert not emulator.model(setup).can_resume
+    emulator.handle(Measure(setup, {}))
+    assert emulator.handle(Measure(setup, late)) == Emulator().handle(Measure(setup, late))
+
+
+def test_only_changed_weights_are_rounded_again(emulator, tiny, monkeypatch):
+    setup = tiny("llama")
+    high = everything(emulator, setup, HIGH)
+    emulator.handle(Measure(setup, high))
+    casts, cast = [], lowering.cast_weights
+    monkeypatch.setattr(lowering, "cast_weights", lambda *a: casts.append(a[1]) or cast(*a))
+    emulator.handle(Measure(setup, high | {"model.layers.1.mlp.up_proj.weight": LOW}))
+    assert casts == ["bfloat4_b"]
+
+
+def test_references_are_reused_and_a_corrupt_one_is_remade(tiny, capsys):
+    request = Measure(tiny("llama"), {"model.layers.0.mlp.up_proj.weight": LOW})
+
+    def computes_reference():
+        assert Emulator().handle(request) == first
+        return "[progress] reference" in capsys.readouterr().out
+
+    first = Emulator().handle(request)
+    capsys.readouterr()
+    assert not computes_reference()
+    (entry,) = cache.entry("references", "any").parent.iterdir()
+    stored = entry.read_bytes()
+    entry.write_bytes(stored[:500] + stored[500:600].swapcase() + stored[600:])
+    assert computes_reference()
+    assert not computes_reference()
+
+
+def test_coarser_arithmetic_costs_more(emulator, tiny):
+    setup = tiny("llama")
+    labels = ["HiFi4+fp32", "HiFi3+fp32", "HiFi2+fp32", "LoFi+fp32", "LoFi+fp32:a=bfp4"]
+    kls = [emulator.handle(Measure(setup, everything(emulator, setup, p))).kl for p in labels]
+    assert kls[0] == 0
+    assert kls == sorted(set(kls))
+
+
+def test_rounded_weights_replace_those_at_their_format(emulator, tiny, tmp_path):
+    setup, name = tiny("gpt2"), "transformer.h.1.mlp.c_fc.weight"
+    store = RoundedWeights(tmp_path / "bfloat4_b-key")
+    stored = quantize(torch.randn(32, 128), "bfp4")
+    store.save(name, stored)
+    emulator.handle(Measure(setup, {name: LOW}))
+    emulator.handle(Measure(setup, {name: LOW}, rounded=str(store.folder)))
+    assert torch.equal(emulator.model(setup).network.get_parameter(name), stored)
+    at_high = emulator.handle(Measure(setup, {name: HIGH}, rounded=str(store.folder)))
+    assert at_high == emulator.handle(Measure(setup, {name: HIGH}))
+
+
+def test_general_is_the_default_texts_holdout(emulator, tiny):
+    setup = tiny("llama")
+    low = everything(emulator, setup, LOW)
+    general = emulator.handle(Measure(setup, low, "general"))
+    assert general == emulator.handle(Measure(replace(setup, corpus=""), low, "holdout"))
+    assert general != emulator.handle(Measure(setup, low, "holdout"))
+
+
+def test_prints_the_lines_of_a_real_device(emulator, tiny, capsys, tmp_path):
+    setup = tiny("llama")
+    precisions = everything(emulator, setup, "LoFi+approx:w=bfp4")
+    measurement = emulator.handle(Measure(setup, precisions))
+    printed = capsys.readouterr().out
+    (tmp_path / "log").write_text(printed)
+    events = {type(event).__name__: event for event in parse_file(tmp_path / "log")}
+    assert events["Top1"].p5 == pytest.approx(measurement.top1.p5, abs=0.0051)
+    assert events["Top5"].mean == pytest.approx(measurement.top5.mean, abs=0.0051)
+    assert events["Progress"].done == events["Progress"].total
+    assert "Token accuracy over 8 users:" in printed
+    assert "does not model approx" in printed
+
+
+def test_a_weight_of_another_model_is_refused(emulator, tiny):
+    with pytest.raises(InputError, match=r"unknown weight 'model\.layers\.9"):
+        emulator.handle(Measure(tiny("llama"), {"model.layers.9.mlp.up_proj.weight": LOW}))
+
+
+def test_a_model_that_overflows_gives_no_figure(emulator, tiny):
+    setup = tiny("llama")
+    emulator.handle(Measure(setup, {}))
+    emulator.model(setup).network.model.norm.weight.fill_(math.nan)
+    with pytest.raises(RunError, match="not finite"):
+        emulator.handle(Measure(setup, {}))

@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from mpconsole.backends.model.networks import load_tokenizer
+from mpconsole.backends.model.windows import Windows, cut_splits
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.corpus import read_corpus
+
+
+def tokenizer_of(setup):
+    return load_tokenizer(setup, Path(setup.model))
+
+
+def cut(setup, task="causal", **changes):
+    return cut_splits(replace(setup, **changes), tokenizer_of(setup), task)
+
+
+@pytest.mark.parametrize("numbers", [2_000, 200_000], ids=["whole", "sampled"])
+def test_splits_never_overlap(tiny, tmp_path, numbers):
+    text = "".join(f"{number:06} " for number in range(numbers))
+    (tmp_path / "numbers.txt").write_text(text)
+    setup = tiny("llama")
+    splits = cut(setup, corpus=str(tmp_path / "numbers.txt"))
+    parts = (splits.search, splits.holdout, splits.calibration)
+    assert list(map(len, parts)) == [8, 8, 32]
+    windows = tokenizer_of(setup).batch_decode(torch.cat([part.tokens for part in parts]))
+    starts = [text.index(window) for window in windows]
+    assert torch.tensor(sorted(starts)).diff().min() >= 32
+    assert max(starts[:8]) - min(starts[:8]) > len(text) / 4
+
+
+def test_the_seed_alone_decides_the_windows(tiny):
+    first = cut(tiny("llama")).search
+    assert torch.equal(first.tokens, cut(tiny("llama"), calibration_windows=9).search.tokens)
+    assert not torch.equal(first.tokens, cut(tiny("llama"), seed=1).search.tokens)
+    assert first.scored.tolist() == [[False] * 16 + [True] * 16] * 8
+
+
+@pytest.mark.parametrize("rows_each", [1, 2])
+def test_the_most_unusual_windows_are_unusual_in_different_ways(rows_each):
+    prose, twins, other = [[1, 2, 3]] * 4, [[7, 8, 20], [7, 8, 21]], [[1, 30, 31]] * 2
+    tokens = torch.tensor([*other, *prose, *twins]).repeat_interleave(rows_each, 0)
+    windows = Windows(tokens, torch.ones_like(tokens, dtype=torch.bool), rows_each)
+    assert windows.most_unusual(1).tokens.tolist() == [twins[0]] * rows_each
+    assert windows.most_unusual(2).tokens[::rows_each].tolist() == [other[0], twins[0]]
+    assert torch.equal(windows.most_unusual(99).tokens, tokens)
+
+
+def test_masked_windows_hide_each_scored_position_once(tiny):
+    setup = tiny("esm")
+    tokenizer, windows = tokenizer_of(setup), cut(setup, "masked").search
+    assert torch.equal(windows.tokens == tokenizer.mask_token_id, windows.scored)
+    assert windows.scored.sum(1).max() <= 0.15 * 32
+    times = windows.scored.view(8, -1, 32).sum(1)
+    assert (times.max(), times.sum(1).tolist()) == (1, [16] * 8)
+    sequences = read_corpus(setup.corpus).documents
+    for window in windows.tokens.view(8, -1, 32).amin(1):  # the mask has the largest id
+        first, *residues, last = tokenizer.convert_ids_to_tokens(window)
+        assert (first, last) == ("<cls>", "<eos>")
+        assert any("".join(residues) in sequence for sequence in sequences)
+
+
+@pytest.mark.parametrize(("text", "windows"), [("Too short.", 0), ("sixteen letters " * 999, 1)])
+def test_a_short_or_repetitive_corpus_is_refused(tiny, tmp_path, text, windows):
+    (tmp_path / "short.txt").write_text(text)
+    with pytest.raises(InputError, match=f"too short: it gives {windows} different .* 24 are"):
+        cut(tiny("llama"), corpus=str(tmp_path / "short.txt"))
+
+
+def test_a_protein_model_refuses_prose(tiny):
+    with pytest.raises(InputError, match=r"does not know .* the default text.*FASTA"):
+        cut(tiny("esm"), "masked", corpus="")

@@ -1,0 +1,62 @@
+import pytest
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.corpus import corpus_digest, read_corpus
+
+LONG = "MKTAYIAKQRQISFVKSHFSRQ"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, text, encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text", "documents"),
+    [
+        ("a.txt", "Café\r\nau lait", ("Café\nau lait",)),
+        ("a.md", "> quoted\nprose that goes on", ("> quoted\nprose that goes on",)),
+        ("a.JSONL", '{"id": 1, "Text": "a"}\r\n\r\n"b"\r\n', ("a", "b")),
+        ("a.json", '{"text": "a"}\n{"content": "b"}', ("a", "b")),
+        ("a.json", '[\n {"text": "a"},\n "b"\n]', ("a", "b")),
+        ("a.jsonl", '[\n {"text": "a"},\n "b"\n]', ("a", "b")),
+        ("a.jsonl", '{"messages": [{"content": "a"}, {"content": "b"}]}', ("a\nb",)),
+        ("a.jsonl", '{"text": "a\u2028b \\ud83d"}', ("a\u2028b ?",)),
+        ("a.fa", "; note\n>one\nmk t\r\nAY*\n\n>two\nGG", ("MKTAY", "GG")),
+        ("proteins.txt", f">one\n{LONG}\n", (LONG,)),
+    ],
+)
+def test_files_as_people_save_them(saved, name, text, documents, encoding):
+    assert read_corpus(saved(name, text, encoding)).documents == documents
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", " \n", "is empty"),
+        ("a.txt", "PK\x03\x04\x00\x00", "not a text file"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', r"a\.jsonl, line 2, column 10: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: expected an object with text"),
+        ("a.jsonl", '{"text": 7}', "line 1: expected an object with text"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "appears twice"),
+        ("a.fasta", "MKT\n", "line 1: FASTA starts with"),
+        ("a.fasta", ">one\nMK7\n", "line 2: '7' is not"),
+    ],
+)
+def test_a_bad_corpus_names_the_place(saved, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read_corpus(saved(name, text))
+
+
+def test_the_default_text_ships():
+    assert sum(map(len, read_corpus("").documents)) > 100_000
+
+
+def test_the_digest_follows_content_and_not_place(saved):
+    digest = corpus_digest(saved("a.txt", "same"))
+    assert digest == corpus_digest(saved("b.txt", "same")) != corpus_digest(saved("a.txt", "new"))
