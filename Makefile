@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint wheel-check ttnn
+# A CPU build of torch brings no Triton. Other builds bring their own, which must stay.
+ENSURE_TRITON := $(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) '.[triton]'
+
+.PHONY: run test lint wheel-check ttnn oldest newest
 
 run: .venv/.runtime
 	$(BIN)/mpconsole
@@ -20,6 +23,9 @@ lint: .venv/.development
 wheel-check: .venv/.development
 	.ci/check-wheel
 
+oldest newest:
+	PYTHON=$(PYTHON) .ci/check-range $@ $(ARGS)
+
 # ttnn needs Python 3.12 and NumPy 1, so the test of our ttnn export has its own environment.
 ttnn: .venv-ttnn/.installed
 
@@ -34,8 +40,10 @@ $(BIN)/python:
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing mpconsole into .venv. The first time, this takes a few minutes."
 	$(INSTALL) .
+	$(ENSURE_TRITON)
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,ray]'
+	$(ENSURE_TRITON)
 	touch $@ .venv/.runtime

@@ -1,6 +1,6 @@
 """The worker's side of a warm job.
 
-It uses the standard library alone, so a worker under the user's own interpreter can load it by
+It imports the standard library alone, so a worker under the user's own interpreter can load it by
 path. Standard input is a socket to the runner: one JSON line in, one JSON line out.
 """
 
@@ -37,6 +37,18 @@ def serve(handle: Callable[[Any], object], bad_input: "tuple[type[Exception], ..
             sys.stderr.flush()
             replies.write(answer.encode() + b"\n")
             replies.flush()
+
+
+def serve_typed(
+    handle: Callable[[Any], object], request_type: Any, *bad_input: "type[Exception]"
+) -> None:
+    """`serve` for our own workers, whose requests and replies are structs."""
+    import msgspec
+
+    def converted(request: object) -> object:
+        return msgspec.to_builtins(handle(msgspec.convert(request, request_type)))
+
+    serve(converted, bad_input)
 
 
 def progress(label: str, done: int, total: int) -> None:

@@ -1,4 +1,4 @@
-"""Points, each a few named values such as a shape or a config, and grids of them."""
+"""Points: a few named values each, such as a shape or a config."""
 
 import math
 import re

@@ -45,24 +45,26 @@ def fraction(value: object, name: str) -> float:
     return parsed
 
 
+def span_of(text: str) -> range:
+    """`3`, `7-9` or `7..9`, with both ends. Empty for any other text."""
+    found = re.fullmatch(r"([0-9]{1,9})(?:(?:-|\.\.)([0-9]{1,9}))?", text)
+    return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+
+
 @dataclass(frozen=True)
 class Ranges:
+    """A set of whole numbers, written as `3,7-9`."""
+
     spans: tuple[range, ...]  # in order, and apart
 
     @classmethod
-    def parse(cls, text: str | None, count: int) -> "Ranges":
-        """No text selects all `count` cases."""
-        if text is None:
-            return cls((range(count),))
-        spans = []
-        for part in text.split(","):
-            if not (found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)):
-                raise InputError(f"cases must look like 3,7-9, not {text!r}")
-            first, last = int(found[1]), int(found[2] or found[1])
-            if not first <= last < count:
-                raise InputError(f"no cases {part.strip()}: the sweep's are 0 to {count - 1}")
-            spans.append(range(first, last + 1))
-        return cls.joining(spans)
+    def parse(cls, text: str, what: str) -> "Ranges":
+        """`3,7-9`, `3 7-9` or `[3, 7-9]`. `what` names one of the numbers, for the error."""
+        inside = re.sub(r"\s*-\s*", "-", text.strip().removeprefix("[").removesuffix("]"))
+        spans = {part: span_of(part) for part in inside.replace(",", " ").split()}
+        for part in (part for part, span in spans.items() if not span):
+            raise InputError(f"{part!r} is not a {what} or a rising range, as in 3,7-9")
+        return cls.joining(spans.values())
 
     @classmethod
     def of(cls, numbers: Iterable[int]) -> "Ranges":

@@ -1,28 +1,26 @@
 """The warm tuning worker's entry point."""
 
-from typing import Any
-
-import msgspec
+import importlib.util
+import sys
 
 from mpconsole.backends.autotune.device import open_device
-from mpconsole.backends.serving import serve
+from mpconsole.backends.serving import serve, serve_typed
 from mpconsole.core.autotune.protocol import Describe, TimeKernel
 from mpconsole.core.errors import InputError
 
 
+def _refuse(request: object) -> None:
+    raise InputError(f"tuning needs Triton, which {sys.executable} lacks: pip install triton")
+
+
 def main() -> None:
+    if importlib.util.find_spec("triton") is None:
+        serve(_refuse, (InputError,))
+        return
     device = open_device()
     from mpconsole.backends.autotune.worker import KernelTimer  # only now may Triton be imported
 
-    worker = KernelTimer(device)
-
-    def handle(message: Any) -> object:
-        request: Describe | TimeKernel = msgspec.convert(message, Describe | TimeKernel)
-        if isinstance(request, Describe):
-            return msgspec.to_builtins(worker.describe(request))
-        return msgspec.to_builtins(worker.measure(request))
-
-    serve(handle, bad_input=(InputError,))
+    serve_typed(KernelTimer(device).handle, Describe | TimeKernel, InputError)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,7 @@ the worker's own launch finds them in the cache.
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,9 +21,10 @@ from triton.backends.compiler import GPUTarget
 from mpconsole.backends.autotune.device import INTERPRET
 from mpconsole.backends.autotune.kernel import Case
 from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel, one_line
+from mpconsole.backends.serving import serve_typed
 from mpconsole.core.autotune.protocol import Architecture, TimeKernel
-from mpconsole.core.devices.jobs import module_command
 from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.devices.workers import Worker, own_log
 from mpconsole.core.points import Point, key_of
 
 _COMPILE_SECONDS = 300
@@ -47,7 +45,7 @@ class Compiled(msgspec.Struct, frozen=True):
 
 class Precompiler:
     def __init__(self) -> None:
-        self._helper: subprocess.Popen[bytes] | None = None
+        self._helper: Worker | None = None
         self._known: dict[Hashable, tuple[Point, Compiled]] = {}
 
     def compile(self, request: TimeKernel, case: Case, architecture: Architecture) -> Compiled:
@@ -71,18 +69,12 @@ class Precompiler:
 
     def _ask(self, batch: CompileRequest) -> list[Compiled]:
         if self._helper is None:
-            self._helper = subprocess.Popen(
-                module_command("mpconsole.backends.autotune.precompile"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={name: value for name, value in os.environ.items() if name != INTERPRET},
-            )
-        assert self._helper.stdin is not None and self._helper.stdout is not None
-        with suppress(OSError, msgspec.DecodeError):
-            self._helper.stdin.write(msgspec.json.encode(batch) + b"\n")
-            self._helper.stdin.flush()
-            return msgspec.json.decode(self._helper.stdout.readline(), type=list[Compiled])
-        return [Compiled(error="the compiling helper has stopped")] * len(batch.configs)
+            env = {name: value for name, value in os.environ.items() if name != INTERPRET}
+            self._helper = Worker("mpconsole.backends.autotune.precompile", env)
+        answer = self._helper.ask(batch, own_log()).result()
+        if not answer.ok:
+            return [Compiled(error="the compiling helper failed: see the log")] * len(batch.configs)
+        return msgspec.convert(answer.reply, list[Compiled])
 
 
 def _specialisation(case: Case) -> Hashable:
@@ -153,13 +145,5 @@ def _outcome(child: multiprocessing.process.BaseProcess, answers: Connection) ->
     return Compiled(crash=f"the compiler crashed: {describe_exit(child.exitcode or 0)}")
 
 
-def main() -> None:
-    with os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0) as replies:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what kernels print is no reply
-        for line in sys.stdin.buffer:
-            compiled = compile_batch(msgspec.json.decode(line, type=CompileRequest))
-            replies.write(msgspec.json.encode(compiled) + b"\n")
-
-
 if __name__ == "__main__":
-    main()
+    serve_typed(compile_batch, CompileRequest)

@@ -23,6 +23,9 @@ class KernelTimer:
         self._compiler = Precompiler()
         self._last: tuple[tuple[str, Point], Case] | None = None
 
+    def handle(self, request: Describe | TimeKernel) -> Description | KernelTiming:
+        return self.describe(request) if isinstance(request, Describe) else self.measure(request)
+
     def describe(self, request: Describe) -> Description:
         kernel = load_kernel(request.kernel)
         return Description(kernel.name, kernel.candidates(), self._device.origin)

@@ -4,23 +4,20 @@ It never loads PyTorch itself: its ranks do, so it can outlive one that crashes,
 that would wait for it for ever.
 """
 
-import json
 import math
 import os
-import selectors
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 
-from mpconsole.backends.serving import serve
+from mpconsole.backends.serving import serve_typed
 from mpconsole.core.bench.plan import Capacity
 from mpconsole.core.bench.problems import Unfit
 from mpconsole.core.bench.protocol import (
@@ -34,8 +31,8 @@ from mpconsole.core.bench.protocol import (
 )
 from mpconsole.core.bench.sweep import builtins
 from mpconsole.core.devices.host import usable_host_memory
-from mpconsole.core.devices.jobs import module_command
 from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.devices.workers import Worker, own_log
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -44,24 +41,10 @@ class RankDied(RuntimeError):
     pass
 
 
-class _Rank:
-    def __init__(self) -> None:
-        self.channel, theirs = socket.socketpair()
-        # The ranks share a host, so they listen on nothing but loopback.
-        env = os.environ | {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
-        with theirs:
-            self.process = subprocess.Popen(
-                module_command("mpconsole.backends.bench.rank"),
-                stdin=theirs.fileno(),
-                env=env,
-                close_fds=False,  # it holds the device's lock too
-            )
-
-
 class RankPool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._ranks: list[_Rank] = []
+        self._ranks: list[Worker] = []
         self._meetings = 0
         self._group_size = 0
 
@@ -73,51 +56,32 @@ class RankPool:
 
     def ask(self, requests: Sequence[object], reply_type: Any) -> list[Any]:
         """One request for each rank. If one gives up, its reply comes last, and all are ended."""
+        # The ranks share a host, so they listen on nothing but loopback.
+        env = os.environ | {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         while len(self._ranks) < len(requests):
-            self._ranks.append(_Rank())
-        log = _own_log()
-        replies: list[Any] = []
-        with selectors.DefaultSelector() as waiting:
-            for number, request in enumerate(requests):
-                channel = self._ranks[number].channel
-                channel.sendall(msgspec.json.encode({"log": log, "request": request}) + b"\n")
-                waiting.register(channel, selectors.EVENT_READ, number)
-            while len(replies) < len(requests):
-                ready, _ = waiting.select()[0]
-                waiting.unregister(ready.fileobj)
-                replies.append(self._reply(ready.data, reply_type))
-                if isinstance(replies[-1], Raised | Skipped):
-                    self.dismiss()
-                    break
+            self._ranks.append(Worker("mpconsole.backends.bench.rank", env))
+        log = own_log()
+        asked = {self._ranks[rank].ask(request, log): rank for rank, request in enumerate(requests)}
+        replies = []
+        for future in as_completed(asked):
+            answer = future.result()
+            if answer.code is not None:
+                raise RankDied(f"rank {asked[future]}: {describe_exit(answer.code)}")
+            raised = Raised(answer.error.strip().partition("\n")[0])
+            replies.append(raised if answer.error else msgspec.convert(answer.reply, reply_type))
+            if isinstance(replies[-1], Raised | Skipped):
+                self.close()
+                break
         return replies
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for rank in self._ranks:
-            rank.process.kill()
-        for rank in self._ranks:
-            rank.process.wait()
-            rank.channel.close()
+            rank.close()
         self._ranks, self._group_size = [], 0
 
-    def _reply(self, number: int, reply_type: Any) -> Any:
-        rank = self._ranks[number]
-        try:
-            with rank.channel.makefile("rb") as replies:
-                answer = json.loads(replies.readline())
-        except (ConnectionError, ValueError):
-            raise RankDied(f"rank {number}: {describe_exit(rank.process.wait())}") from None
-        if "error" in answer:
-            return Raised(answer["error"].strip().partition("\n")[0])
-        return msgspec.convert(answer["reply"], reply_type)
 
-
-def _own_log() -> str:
-    files = psutil.Process().open_files()
-    return next((file.path for file in files if file.fd == sys.stdout.fileno()), os.devnull)
-
-
-def run_case(crew: RankPool, request: BuiltinRequest) -> Reply:
-    (gpus,) = crew.ask([CountGpus()], tuple[int, int] | Raised)
+def run_case(pool: RankPool, request: BuiltinRequest) -> Reply:
+    (gpus,) = pool.ask([CountGpus()], tuple[int, int] | Raised)
     if isinstance(gpus, Raised):
         return gpus
     capacity = Capacity(usable_host_memory() / request.sharers, *gpus)
@@ -129,16 +93,16 @@ def run_case(crew: RankPool, request: BuiltinRequest) -> Reply:
         print(f"skipped: {reason}")
         return Skipped(str(reason))
     arguments = builtin.arguments(request.parameters)
-    order = RankRequest(
+    shared = RankRequest(
         problem=problem,
         runs=arguments.get("n_repeats", arguments["num_runs"]),
         warmups=arguments["warmup_tries"],
         trace=request.trace,
-        meeting_file=crew.meeting_file(work.ranks),
+        meeting_file=pool.meeting_file(work.ranks),
         allowance=int(capacity.host_memory / work.ranks),
         neighbours=math.ceil(work.ranks / request.slots),
     )
-    replies = crew.ask([msgspec.structs.replace(order, rank=r) for r in range(work.ranks)], Reply)
+    replies = pool.ask([msgspec.structs.replace(shared, rank=r) for r in range(work.ranks)], Reply)
     timed = [reply for reply in replies if isinstance(reply, Timed)]
     return _slowest(timed) if len(timed) == work.ranks else replies[-1]
 
@@ -153,11 +117,11 @@ def _slowest(ranks: list[Timed]) -> Timed:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the folder is removed
     with tempfile.TemporaryDirectory(prefix="mpconsole-ranks-") as folder:
-        crew = RankPool(Path(folder))
+        pool = RankPool(Path(folder))
         try:
-            serve(lambda r: msgspec.to_builtins(run_case(crew, msgspec.convert(r, BuiltinRequest))))
+            serve_typed(partial(run_case, pool), BuiltinRequest)
         finally:
-            crew.dismiss()
+            pool.close()
 
 
 if __name__ == "__main__":

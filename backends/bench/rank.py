@@ -16,40 +16,39 @@ import torch
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.families.collectives import join_group
 from mpconsole.backends.bench.timing import measured_peaks, time_workload, write_trace
-from mpconsole.backends.bench.workload import Place
-from mpconsole.backends.serving import serve
+from mpconsole.backends.bench.workload import Place, is_out_of_memory
+from mpconsole.backends.serving import serve_typed
 from mpconsole.core.bench.problems import Work
 from mpconsole.core.bench.protocol import CountGpus, Peaks, RankRequest, Skipped, Timed
 
 _ALL_THREADS = torch.get_num_threads()
 
 
-def handle(message: object) -> object:
-    order: RankRequest | CountGpus = msgspec.convert(message, RankRequest | CountGpus)
-    return msgspec.to_builtins(_survey() if isinstance(order, CountGpus) else _carry_out(order))
+def handle(request: RankRequest | CountGpus) -> object:
+    return _count_gpus() if isinstance(request, CountGpus) else _run(request)
 
 
-def _survey() -> tuple[int, int]:
+def _count_gpus() -> tuple[int, int]:
     if not torch.cuda.is_available():
         return 0, 0
     return torch.cuda.device_count(), torch.cuda.mem_get_info(0)[0]
 
 
-def _carry_out(order: RankRequest) -> Timed | Skipped:
-    work = order.problem.work()
+def _run(request: RankRequest) -> Timed | Skipped:
+    work = request.problem.work()
     on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", order.rank) if on_gpu else torch.device("cpu")
-    place = Place(device, order.rank, work.ranks)
+    device = torch.device("cuda", request.rank) if on_gpu else torch.device("cpu")
+    place = Place(device, request.rank, work.ranks)
     if on_gpu:
         torch.cuda.set_device(device)
     else:
-        torch.set_num_threads(max(1, _ALL_THREADS // order.neighbours))
+        torch.set_num_threads(max(1, _ALL_THREADS // request.neighbours))
     if work.ranks > 1:
-        join_group(order.meeting_file, place)
+        join_group(request.meeting_file, place)
     try:
         # CUDA's own mappings would count against the limit.
-        with nullcontext() if on_gpu else host_memory_limit(order.allowance):
-            timed = measure(order, place)
+        with nullcontext() if on_gpu else host_memory_limit(request.allowance):
+            timed = measure(request, place)
             _free_memory()
             return msgspec.structs.replace(timed, peaks=_peaks(work, device))
     except (RuntimeError, MemoryError) as error:
@@ -61,15 +60,15 @@ def _carry_out(order: RankRequest) -> Timed | Skipped:
         _free_memory()
 
 
-def measure(order: RankRequest, place: Place) -> Timed:
+def measure(request: RankRequest, place: Place) -> Timed:
     torch.manual_seed(0)
-    workload = build(order.problem, place)
+    workload = build(request.problem, place)
     error = workload.check()
     name = workload.implementation + " (emulated)" * workload.emulated
     print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
-    times = time_workload(workload, place, order.runs, order.warmups)
-    if order.trace:
-        write_trace(workload, place, Path(f"{order.trace}.rank{place.rank}.pt.trace.json"))
+    times = time_workload(workload, place, request.runs, request.warmups)
+    if request.trace:
+        write_trace(workload, place, Path(f"{request.trace}.rank{place.rank}.pt.trace.json"))
     return Timed(
         times_ms=times,
         implementation=workload.implementation,
@@ -120,14 +119,8 @@ def host_memory_limit(allowance: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "bad_alloc")
-    known = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
-    return known or any(sign in str(error) for sign in signs)
-
-
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32, as it does for products
     gc.freeze()  # PyTorch's own objects would make each collection slow
-    serve(handle)
+    serve_typed(handle, RankRequest | CountGpus)

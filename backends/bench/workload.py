@@ -63,3 +63,9 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
         raise WrongResult(f"the result has shape {actual.shape}, not {expected.shape}")
     actual, expected = actual.double().cpu(), expected.double().cpu()
     return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "bad_alloc")
+    known = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+    return known or any(sign in str(error) for sign in signs)

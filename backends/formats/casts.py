@@ -1,28 +1,28 @@
-"""Each number format's cast, by name."""
+"""Each number format's cast, by name.
+
+Where scales are floating-point, the order of operations is torchao's, to match its bits.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from mpconsole.backends.formats import scaled
-from mpconsole.backends.formats.blocks import SHARED_EXPONENT
+from mpconsole.backends.formats.blocks import (
+    E2M1,
+    E4M3,
+    SHARED_EXPONENT,
+    SMALLEST_NORMAL,
+    by_blocks,
+)
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.formats import number_format
 
-_CASTS: dict[str, Callable[[Tensor], Tensor]] = {
-    "float32": Tensor.float,
-    "bfloat16": Tensor.bfloat16,
-    # A Tenstorrent device is handed bfloat16, so wider inputs are rounded twice.
-    "bfloat8_b": lambda values: SHARED_EXPONENT["bfloat8_b"].cast(values.bfloat16()),
-    "bfloat4_b": lambda values: SHARED_EXPONENT["bfloat4_b"].cast(values.bfloat16()),
-    "fp8_tensor": scaled.fp8_tensor,
-    "fp8_row": scaled.fp8_row,
-    "fp8_block": scaled.fp8_block,
-    "mxfp8": SHARED_EXPONENT["mxfp8"].cast,
-    "mxfp4": SHARED_EXPONENT["mxfp4"].cast,
-    "nvfp4": scaled.nvfp4,
-}
+_FP8_TILE = 128
+_NVFP4_BLOCK = 16
+# Low enough to touch only all-zero tensors, high enough that no reciprocal overflows.
+_SMALLEST_TENSOR_SCALE = 2.0**-120
 
 
 def quantize(tensor: Tensor, name: str) -> Tensor:
@@ -38,3 +38,56 @@ def quantize(tensor: Tensor, name: str) -> Tensor:
     rounded = cast(torch.atleast_1d(tensor.detach())).reshape(tensor.shape)
     shares_memory = rounded.data_ptr() == tensor.data_ptr()
     return rounded.to(tensor.dtype, copy=shares_memory)
+
+
+def fp8_tensor(values: Tensor) -> Tensor:
+    return _fp8(values, tuple(range(values.ndim)))
+
+
+def fp8_row(values: Tensor) -> Tensor:
+    return _fp8(values, (-1,))
+
+
+def fp8_block(values: Tensor) -> Tensor:
+    matrices = torch.atleast_2d(values)
+    rows, columns = matrices.shape[-2:]
+    padded = pad(matrices, (0, -columns % _FP8_TILE, 0, -rows % _FP8_TILE))
+    tiles = padded.unflatten(-1, (-1, _FP8_TILE)).unflatten(-3, (-1, _FP8_TILE))
+    rounded = _fp8(tiles, (-3, -1)).reshape(padded.shape)
+    return rounded[..., :rows, :columns].reshape(values.shape)
+
+
+def nvfp4(values: Tensor) -> Tensor:
+    tensor_scale = values.abs().amax().float() / (E4M3.largest * E2M1.largest)
+    tensor_scale = tensor_scale.clamp(min=_SMALLEST_TENSOR_SCALE)
+
+    def cast(blocks: Tensor) -> Tensor:
+        wanted = blocks.abs().amax(-1, keepdim=True) / E2M1.largest / tensor_scale
+        scale = E4M3.nearest(wanted.clamp(min=E4M3.smallest_normal))
+        return E2M1.nearest(blocks * (1 / tensor_scale / scale)).mul_(tensor_scale * scale)
+
+    return by_blocks(values.float(), _NVFP4_BLOCK, cast)
+
+
+def _fp8(values: Tensor, shared: tuple[int, ...]) -> Tensor:
+    """E4M3 with one scale across the `shared` axes, worked out in the tensor's own dtype."""
+    largest = values.abs().amax(shared, keepdim=True)
+    if largest.dtype != torch.bfloat16:  # float16 has too little range for a scale
+        largest = largest.float()
+    scale = (largest / E4M3.largest).float().clamp_(min=SMALLEST_NORMAL)
+    return E4M3.nearest(values.float() / scale).mul_(scale)
+
+
+_CASTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "float32": Tensor.float,
+    "bfloat16": Tensor.bfloat16,
+    # A Tenstorrent device is handed bfloat16, so wider inputs are rounded twice.
+    "bfloat8_b": lambda values: SHARED_EXPONENT["bfloat8_b"].cast(values.bfloat16()),
+    "bfloat4_b": lambda values: SHARED_EXPONENT["bfloat4_b"].cast(values.bfloat16()),
+    "fp8_tensor": fp8_tensor,
+    "fp8_row": fp8_row,
+    "fp8_block": fp8_block,
+    "mxfp8": SHARED_EXPONENT["mxfp8"].cast,
+    "mxfp4": SHARED_EXPONENT["mxfp4"].cast,
+    "nvfp4": nvfp4,
+}

@@ -1,28 +1,54 @@
+"""The worker's entry point. Importing torch and ending it are much of a small model's wait."""
+
+import gc
+import importlib
 import io
+import os
 import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, cast
 
-import msgspec
-
-from mpconsole.backends.model.startup import exit_at_once, import_libraries
-from mpconsole.backends.serving import serve
+from mpconsole.backends.model import hub
+from mpconsole.backends.serving import serve_typed
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.protocol import Request
+from mpconsole.core.measure.protocol import Inspect, Request
+
+# transformers imports these wherever they are installed, for work that the emulator never does:
+# quantised checkpoints, object detection, assisted generation, images and sound.
+_UNUSED = ("torchao", "scipy", "sklearn", "torchvision", "torchaudio")
 
 
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # the result lines have a dash, in any locale
+def import_libraries() -> None:
+    """Call before anything else imports transformers. A model's own code can still import all."""
+    hidden = [name for name in _UNUSED if name not in sys.modules]
+    sys.modules.update(cast(Any, dict.fromkeys(hidden)))  # None marks a module as absent
+    gc.disable()  # imports make many objects that last, and no garbage
+    try:
+        importlib.import_module("transformers.modeling_utils")
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
+
+
+@cache
+def _emulator() -> Callable[[Request], object]:
     import_libraries()
     from mpconsole.backends.model.worker import Emulator
 
-    emulator = Emulator()
+    return Emulator().handle
 
-    def handle(request: object) -> object:
-        return msgspec.to_builtins(emulator.handle(msgspec.convert(request, Request)))
 
-    serve(handle, bad_input=(InputError,))
-    exit_at_once()
+def _handle(request: Request) -> object:
+    if isinstance(request, Inspect):
+        hub.fetch_description(request.setup)  # a mistyped name need not wait for the imports
+    return _emulator()(request)
 
 
 if __name__ == "__main__":
-    main()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # the result lines have a dash, in any locale
+    serve_typed(_handle, Request, InputError)
+    os._exit(0)  # the libraries' teardown is slow, and reports frozen objects as leaks

@@ -15,9 +15,9 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from mpconsole.backends.model import hub, networks
-from mpconsole.backends.model.anatomy import find_layers, layer_of
-from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model import hub, loading
+from mpconsole.backends.model.inventory import find_layers, layer_of
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files import cache
@@ -40,7 +40,7 @@ def write_checkpoint(request: WriteCheckpoint) -> Checkpoint:
     if folder.resolve() == source.resolve():
         raise InputError(f"{folder} is the model itself: name another folder for the checkpoint")
     check_checkpoint_folder(folder)
-    network = networks.load_network(setup, source, networks.load_config(setup, source))
+    network = loading.load_network(setup, source, loading.load_config(setup, source))
     tensors: Tensors = remove_tied_weights_from_state_dict(network.state_dict(), network)
     if strangers := set(request.lowered) - tensors.keys():
         raise unknown("weight", min(strangers), tensors)

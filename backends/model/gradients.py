@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from mpconsole.backends.model.matrix import Matrix
+from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import LOGIT_ROWS, LoadedModel
 from mpconsole.backends.model.windows import Batch
 
@@ -31,7 +31,7 @@ def unrounded_for_gradients(model: LoadedModel) -> Iterator[None]:
 def backpropagate(
     model: LoadedModel,
     batch: Batch,
-    chance: torch.Generator,
+    generator: torch.Generator,
     observe: Observer,
     matrices: Iterable[Matrix] | None = None,
 ) -> None:
@@ -59,18 +59,18 @@ def backpropagate(
         for piece in pieces:
             with halved():
                 logits = model.logits(piece)
-            logits.backward(_label_noise(logits.detach(), chance))
+            logits.backward(_label_noise(logits.detach(), generator))
         hidden.backward(torch.cat([piece.grad for piece in pieces if piece.grad is not None]))
 
 
-def _label_noise(logits: Tensor, chance: torch.Generator) -> Tensor:
+def _label_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
     """Noise with the covariance of (a sampled label, one-hot) - p, which is diag(p) - p p'.
 
     Random signs reach that with every token of the vocabulary at once, where a sampled label
     reaches it through rare large values, so far less text is needed.
     """
     probabilities = logits.float().softmax(-1)
-    bits = torch.randint(0, 2, logits.shape, generator=chance, dtype=torch.int8)
+    bits = torch.randint(0, 2, logits.shape, generator=generator, dtype=torch.int8)
     noise = probabilities.sqrt().mul_(bits.mul_(2).sub_(1).to(logits.device))
     return noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1).to(logits.dtype)
 
@@ -78,4 +78,4 @@ def _label_noise(logits: Tensor, chance: torch.Generator) -> Tensor:
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return bool(torch.cpu._is_avx512_bf16_supported())

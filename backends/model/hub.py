@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import errors, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from mpconsole.backends.serving import progress
@@ -16,10 +16,10 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import MIB, read_text
 from mpconsole.core.measure.models import (
     CONFIG,
+    DESCRIPTION,
     SHARD_INDEX,
     SINGLE_FILE,
     catalog,
-    describes_model,
     hub_cache,
     is_folder,
     local_folder,
@@ -31,7 +31,6 @@ from mpconsole.core.measure.preflight import GIB
 from mpconsole.core.measure.protocol import Setup
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
-_TIMEOUT_SECONDS = 30
 
 
 def fetch_description(setup: Setup) -> Path:
@@ -46,16 +45,12 @@ def fetch_description(setup: Setup) -> Path:
     if folder and _is_described(folder, setup.trust_remote_code):
         return folder
     revision = folder.name if folder else setup.revision or None
-    with _explained(setup.model):
-        files = _remote_files(setup.model, revision)
-        if CONFIG not in files:
-            raise InputError(f"{setup.model} has no {CONFIG}, so transformers cannot load it")
-        for name in files.keys() - {CONFIG}:
-            is_code = name.endswith(".py") and "/" not in name
-            if describes_model(name) or (is_code and setup.trust_remote_code):
-                hf_hub_download(setup.model, name, revision=revision)
-        # Last, so that a download that was cut short is not taken for a whole one.
-        return Path(hf_hub_download(setup.model, CONFIG, revision=revision)).parent
+    others = [glob for glob in DESCRIPTION if glob != CONFIG] + ["*.py"] * setup.trust_remote_code
+    folder = _download(setup.model, revision, others)
+    _download(setup.model, folder.name, [CONFIG])  # last, since it marks the folder as whole
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{setup.model} has no {CONFIG}, so transformers cannot load it")
+    return folder
 
 
 def revision_of(model: str, folder: Path) -> str:
@@ -69,9 +64,10 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
     files: dict[str, int] = {}
     if not is_folder(model):
         with _explained(model):
-            files = _remote_files(model, folder.name)
-            if SHARD_INDEX in files and SINGLE_FILE not in files:
-                hf_hub_download(model, SHARD_INDEX, revision=folder.name)
+            info = model_info(model, revision=folder.name, files_metadata=True, timeout=30)
+        files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        if SINGLE_FILE not in files:
+            _download(model, folder.name, [SHARD_INDEX])
     missing = [path.name for path in weight_files(folder) if not path.is_file()]
     if absent := [name for name in missing if name not in files]:
         raise InputError(
@@ -91,14 +87,19 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
 def fetch_model(setup: Setup) -> Path:
     """The model's folder, with its weights too."""
     folder = fetch_description(setup)
-    missing = missing_weights(setup.model, folder)
-    done, total = 0, sum(missing.values())
-    for name, size in missing.items():
-        with _explained(setup.model):
-            bar = _reporting_bar(done, total)
-            hf_hub_download(setup.model, name, revision=folder.name, tqdm_class=bar)
-        done += size
+    if missing := missing_weights(setup.model, folder):
+        _download(setup.model, folder.name, list(missing), sum(missing.values()))
     return folder
+
+
+def _download(model: str, revision: str | None, globs: list[str], size: int = 0) -> Path:
+    """With the files' `size`, it moves the run's progress bar."""
+    bar = _reporting_bar(size)
+    with _explained(model):
+        folder = snapshot_download(
+            model, revision=revision, allow_patterns=globs, ignore_patterns="*/*", tqdm_class=bar
+        )
+    return Path(folder)
 
 
 def _is_described(folder: Path, trust_remote_code: bool) -> bool:
@@ -107,25 +108,21 @@ def _is_described(folder: Path, trust_remote_code: bool) -> bool:
     return has_vocabulary and (not wants_code or any(folder.glob("*.py")))
 
 
-def _remote_files(model: str, revision: str | None) -> dict[str, int]:
-    info = HfApi().model_info(
-        model, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
-    )
-    return {file.rfilename: file.size or 0 for file in info.siblings or ()}
-
-
-def _reporting_bar(before: int, total: int) -> type[tqdm]:
-    """The hub client reports progress only to a progress bar, so this one draws nothing."""
+def _reporting_bar(total: int) -> type[tqdm]:
+    """The hub client reports progress only to its bars, so these draw nothing, and tell us."""
+    furthest = 0
 
     class Bar(tqdm):
-        def __init__(self, **options: Any) -> None:
+        def __init__(self, *counted: Any, **options: Any) -> None:
             unseen = options | {"disable": False, "file": io.StringIO()}
-            super().__init__(**unseen)  # type: ignore[no-untyped-call]
-            self.received = before + options.get("initial", 0)
+            super().__init__(*counted, **unseen)  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
-            self.received += int(n or 0)
-            progress("downloading, MiB", -(-self.received // MIB), -(-total // MIB))
+            nonlocal furthest
+            super().update(n)
+            if total and self.unit == "B":
+                furthest = min(max(furthest, int(self.n)), total)
+                progress("downloading, MiB", -(-furthest // MIB), -(-total // MIB))
 
     return Bar
 
@@ -141,7 +138,8 @@ def _explained(model: str) -> Iterator[None]:
             f"{model} is gated: accept its terms on its Hugging Face page, then run `hf auth login`"
         ) from None
     except Exception as error:  # the hub client lets its HTTP library's own errors through
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        status = next((each.status_code for each in responses if each is not None), None)
         if status in (401, 403, 404):
             nearest = difflib.get_close_matches(model, [entry.model for entry in catalog()], 1, 0.7)
             fix = "check the name, or run `hf auth login` if it is private"

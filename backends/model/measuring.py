@@ -1,33 +1,113 @@
 """Teacher-forced agreement of the rounded model with the unrounded one."""
 
+import hashlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
 import msgspec
 import numpy
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from mpconsole.backends.model.model import LOGIT_ROWS, LoadedModel
-from mpconsole.backends.model.shortcuts import Shortcuts
+from mpconsole.backends.model.model import LOGIT_ROWS, LayerOutput, LoadedModel
+from mpconsole.backends.model.windows import Windows
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
+from mpconsole.core.files import cache
+from mpconsole.core.measure.preflight import kept_output_bytes, software_key
 from mpconsole.core.measure.protocol import Measurement, Summary
 
 _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
 
 
-def measure(model: LoadedModel, shortcuts: Shortcuts, reference: Tensor) -> Measurement:
+class LayerCache:
+    """Runs the model over one set of windows, keeping the outputs of evenly spaced layers.
+
+    So a trial starts near the first layer that differs from the trial before.
+    """
+
+    def __init__(self, model: LoadedModel, windows: Windows) -> None:
+        self.windows = windows
+        self._model = model
+        self._batches = windows.batches()
+        config: Any = model.network.config.get_text_config()
+        layer_bytes = windows.tokens.numel() * config.hidden_size * torch.float32.itemsize
+        count = len(model.layers)
+        room = min(count, kept_output_bytes(model.inventory) // layer_bytes)
+        spacing = -(-count // (room + 1))
+        self._stops = range(spacing - 1, count, spacing)[:room] if model.can_resume else range(0)
+        # By layer: what its outputs were computed from, and those outputs, a batch each.
+        self._kept: dict[int, tuple[Hashable, list[LayerOutput]]] = {}
+
+    def head_inputs(self) -> Iterator[Tensor]:
+        """For each batch, exactly what `LoadedModel.head_inputs` gives from the start."""
+        states = {stop: self._state_up_to(stop) for stop in self._stops}
+        self._kept = {stop: kept for stop, kept in self._kept.items() if kept[0] == states[stop]}
+        last = max(self._kept, default=-1)
+        outputs: dict[int, list[LayerOutput]] = {stop: [] for stop in self._stops if stop > last}
+        for number, batch in enumerate(self._batches):
+            before = self._kept[last][1][number] if self._kept else None
+            keep = dict.fromkeys(outputs)
+            yield self._model.head_inputs(batch, last + 1, before, keep)
+            for stop, output in keep.items():
+                outputs[stop].append(output)
+        self._kept |= {stop: (states[stop], made) for stop, made in outputs.items()}
+
+    def _state_up_to(self, layer: int) -> Hashable:
+        # A matrix outside the layers may come before them, unless it is part of the head.
+        return tuple(
+            (matrix.holds, matrix.precision)
+            for matrix in self._model.matrices.values()
+            if matrix.weight.role != "head" and (matrix.weight.layer or 0) <= layer
+        )
+
+
+def reference_head_inputs(model: LoadedModel, windows: Windows) -> Tensor:
+    """The unrounded model's predictions, as what reaches its head: [scored tokens, width].
+
+    That is a hundredth of the logits' size, and gives them back exactly. Unless the cache has
+    them, this leaves the model unrounded.
+    """
+    text = hashlib.sha256(windows.tokens.numpy().tobytes() + windows.scored.numpy().tobytes())
+    shape = list(windows.tokens.shape)
+    inventory = model.inventory
+    key = cache.digest(
+        inventory.model,
+        inventory.revision,
+        text.hexdigest(),
+        shape,
+        model.device.type,
+        software_key(),
+    )
+    if stored := cache.load("references", key, bytes):
+        return safetensors.torch.load(stored)["head_inputs"].to(model.device)
+    model.restore()
+    batches = windows.batches()
+    pieces = []
+    progress("reference", 0, len(batches))
+    for done, batch in enumerate(batches, 1):
+        pieces.append(model.head_inputs(batch))
+        progress("reference", done, len(batches))
+    head_inputs = torch.cat(pieces)
+    cache.store("references", key, safetensors.torch.save({"head_inputs": head_inputs.cpu()}))
+    return head_inputs
+
+
+def measure(model: LoadedModel, layer_cache: LayerCache, reference: Tensor) -> Measurement:
     """The model as it is now, against `reference`, the unrounded model's head inputs."""
     unrounded_head = model.unrounded_head()
     step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
     figures: list[Tensor] = []
     done = 0
     progress("measuring", 0, len(reference))
-    for head_inputs in shortcuts.head_inputs():
+    for head_inputs in layer_cache.head_inputs():
         for piece in head_inputs.split(LOGIT_ROWS):
             expected = model.logits(reference[done : done + len(piece)], unrounded_head)
             figures += map(_compare, model.logits(piece).split(step), expected.split(step))
             done += len(piece)
         progress("measuring", done, len(reference))
-    by_window = torch.cat(figures).cpu().double().view(len(shortcuts.windows), -1, 3).mean(1)
+    by_window = torch.cat(figures).cpu().double().view(len(layer_cache.windows), -1, 3).mean(1)
     if not by_window.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
     top1, top5, kl = by_window.T

@@ -1,6 +1,6 @@
 """A loaded model that can be rounded, tapped, and run whole or in parts."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -9,11 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mpconsole.backends.model import arithmetic, experts
-from mpconsole.backends.model.anatomy import find_layers
-from mpconsole.backends.model.matrix import Matrix, Tap
+from mpconsole.backends.model import arithmetic
+from mpconsole.backends.model.inventory import find_layers
+from mpconsole.backends.model.matrices import (
+    Matrix,
+    Multiply,
+    Tap,
+    device_values,
+    expert_forward,
+    rounded_source,
+)
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.windows import Batch
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.measure.protocol import BlockAxis
+from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.inventory import Inventory
 
 # What a layer returns: its hidden states, or in some architectures a tuple that starts with them.
@@ -54,6 +64,22 @@ class LoadedModel:
         # False where layers pass each other more than their outputs, such as shared keys.
         self.can_resume = self._resumes_exactly()
 
+    def set_precisions(
+        self, precisions: Mapping[str, Precision], axis: BlockAxis, rounded: RoundedWeights | None
+    ) -> None:
+        """Touches only the matrices that change. Those not named go back to being unrounded."""
+        if strangers := precisions.keys() - self.matmuls.keys():
+            raise unknown("weight", min(strangers), self.matmuls)
+        for name, matrix in self.matmuls.items():
+            matrix.precision = precision = precisions.get(name)
+            if precision is None:
+                matrix.restore()
+                continue
+            source = rounded_source(matrix, precision.weights, rounded)
+            wanted = (precision.weights, axis, source and source.folder)
+            if matrix.holds != wanted:
+                matrix.assign(device_values(matrix, precision.weights, axis, rounded), wanted)
+
     def restore(self, dtype: torch.dtype = torch.float32) -> None:
         """Undo all rounding."""
         for matrix in self.matmuls.values():
@@ -93,8 +119,8 @@ class LoadedModel:
         with ExitStack() as stack:
             stack.enter_context(_replaced(self._head, stop))
             for index in keep or ():
-                record = partial(_record, keep, index)
-                stack.enter_context(self.layers[index].register_forward_hook(record))
+                hook = partial(_keep_output, keep, index)
+                stack.enter_context(self.layers[index].register_forward_hook(hook))
             self._run(batch, start, before)
         if not reached:
             raise InputError(f"cannot emulate {self.inventory.model}: it bypasses its own head")
@@ -150,7 +176,7 @@ class LoadedModel:
         return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])
 
     def _route_matmuls(self) -> None:
-        fused: dict[Any, dict[str, experts.Multiply]] = {}
+        fused: dict[Any, dict[str, Multiply]] = {}
         for name, matrix in self.matrices.items():
             module = self._module_of(matrix)
             if matrix.weight.fused:
@@ -158,7 +184,7 @@ class LoadedModel:
             else:
                 module.forward = partial(matrix.multiply, bias=module.bias)
         for module, multiply in fused.items():
-            module.forward = experts.expert_forward(module, multiply)
+            module.forward = expert_forward(module, multiply)
 
 
 @contextmanager
@@ -171,7 +197,9 @@ def _replaced(module: Any, forward: Callable[..., object]) -> Iterator[None]:
         module.forward = earlier
 
 
-def _record(outputs: Any, index: int, _module: nn.Module, _inputs: object, output: object) -> None:
+def _keep_output(
+    outputs: Any, index: int, _module: nn.Module, _inputs: object, output: object
+) -> None:
     outputs[index] = _copy(output)
 
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from mpconsole.backends.model import arithmetic
 from mpconsole.backends.model.gradients import backpropagate, unrounded_for_gradients
-from mpconsole.backends.model.lowering import device_values, rounded_source
-from mpconsole.backends.model.matrix import Matrix
+from mpconsole.backends.model.matrices import Matrix, device_values, rounded_source
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.windows import Batch, Windows
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
@@ -36,12 +35,12 @@ def score_weights(
     if count > len(typical):
         unusual = calibration[len(typical) :].most_unusual(count - len(typical))
         batches += unusual.batches(_BATCH_TOKENS)
-    harm = _harm(model, batches, request, rounded)
-    if not harm.isfinite().all():
+    squares = _damage(model, batches, request, rounded)
+    if not squares.isfinite().all():
         raise RunError(f"{model.inventory.model} gave gradients that are not finite")
     # All windows share out the damage, but only a fair sample can tell how much there is.
-    typical_part = (harm[:for_scale].sum() / harm.sum()).nan_to_num()
-    damages = harm.sum(0) * typical_part / (2 * typical.scored.sum())
+    typical_part = (squares[:for_scale].sum() / squares.sum()).nan_to_num()
+    damages = squares.sum(0) * typical_part / (2 * typical.scored.sum())
     scores = {
         name: damage / matrix.weight.elements
         for (name, matrix), damage in zip(model.matrices.items(), damages.tolist(), strict=True)
@@ -49,13 +48,13 @@ def score_weights(
     return Scores(dict(sorted(scores.items(), key=lambda item: -item[1])))
 
 
-def _harm(
+def _damage(
     model: LoadedModel, batches: list[Batch], request: Score, rounded: RoundedWeights | None
 ) -> Tensor:
     """The formula's sum of squares: [batch, matrix]."""
-    chance = torch.Generator().manual_seed(request.setup.seed)
+    generator = torch.Generator().manual_seed(request.setup.seed)
     columns = {matrix: column for column, matrix in enumerate(model.matrices.values())}
-    harm = torch.zeros(len(batches), len(columns), device=model.device)
+    squares = torch.zeros(len(batches), len(columns), device=model.device)
     progress("scoring", 0, len(batches))
     with unrounded_for_gradients(model):
         changes = {matrix: _change(matrix, request, rounded) for matrix in columns}
@@ -69,13 +68,13 @@ def _harm(
                 effects = effects.unflatten(
                     0, batch.tokens.shape if whole else (1, len(effects))
                 ).mT
-            harm[row, columns[matrix]] += effects.sum(-1, dtype=torch.float32).square().sum()
+            squares[row, columns[matrix]] += effects.sum(-1, dtype=torch.float32).square().sum()
 
         for row, batch in enumerate(batches):
-            backpropagate(model, batch, chance, observe)
+            backpropagate(model, batch, generator, observe)
             progress("scoring", row + 1, len(batches))
         changes.clear()  # before the working copy comes back
-    return harm.cpu().double()
+    return squares.cpu().double()
 
 
 def _errs_by_token(matrix: Matrix, request: Score, rounded: RoundedWeights | None) -> bool:

@@ -86,10 +86,10 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
             f"a window of {setup.window_tokens} tokens holds only {max(length, 0)} of text, "
             f"too few to score {setup.scored_tokens}: make the windows longer"
         )
-    chance = random.Random(setup.seed)
+    generator = random.Random(setup.seed)
     measured = 2 * setup.windows
     wanted = measured + setup.calibration_windows
-    pieces = _pieces(corpus, tokenizer, length, wanted, chance)
+    pieces = _pieces(corpus, tokenizer, length, wanted, generator)
     needed = measured + min(_MIN_CALIBRATION_WINDOWS, setup.calibration_windows)
     if len(pieces) < needed:
         source = ", each within one sequence" if corpus.sequences else ""
@@ -97,11 +97,11 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
             f"{corpus.name} is too short: it gives {len(pieces)} different windows of "
             f"{setup.window_tokens} tokens{source}, and {needed} are needed; give a longer corpus"
         )
-    chance.shuffle(pieces)
+    generator.shuffle(pieces)
     tokens = torch.tensor([[*before, *piece, *after] for piece in pieces[:wanted]])
     if task == "masked":
         text = range(len(before), len(before) + length)
-        windows = _masked(tokens, text, setup.scored_tokens, tokenizer.mask_token_id, chance)
+        windows = _masked(tokens, text, setup.scored_tokens, tokenizer.mask_token_id, generator)
     else:
         last = torch.arange(setup.window_tokens) >= setup.window_tokens - setup.scored_tokens
         windows = Windows(tokens, last.expand_as(tokens))
@@ -117,17 +117,19 @@ def _special_tokens(tokenizer: Any, task: Objective) -> tuple[list[int], list[in
 
 
 def _pieces(
-    corpus: Corpus, tokenizer: Any, length: int, wanted: int, chance: random.Random
+    corpus: Corpus, tokenizer: Any, length: int, wanted: int, generator: random.Random
 ) -> list[tuple[int, ...]]:
     """Different runs of `length` tokens, of which no two share a place in the corpus."""
     budget = max(_SAMPLE_CHARACTERS, wanted * length * _CHARACTERS_PER_TOKEN)
     if corpus.sequences:
-        texts = _sample([text for text in corpus.documents if len(text) >= length], budget, chance)
+        texts = _sample(
+            [text for text in corpus.documents if len(text) >= length], budget, generator
+        )
     else:
         whole = "\n\n".join(corpus.documents)
         step = 4 * length * _CHARACTERS_PER_TOKEN if len(whole) > budget else len(whole) + 1
         texts = _sample(
-            [whole[at : at + step] for at in range(0, len(whole), step)], budget, chance
+            [whole[at : at + step] for at in range(0, len(whole), step)], budget, generator
         )
     encoded = tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
     total = sum(map(len, encoded))
@@ -145,19 +147,23 @@ def _pieces(
     return list(dict.fromkeys(pieces))
 
 
-def _sample(texts: list[str], budget: int, chance: random.Random) -> list[str]:
+def _sample(texts: list[str], budget: int, generator: random.Random) -> list[str]:
     total = sum(map(len, texts))
     return (
-        texts if total <= budget else chance.sample(texts, math.ceil(len(texts) * budget / total))
+        texts
+        if total <= budget
+        else generator.sample(texts, math.ceil(len(texts) * budget / total))
     )
 
 
-def _masked(tokens: Tensor, text: range, count: int, mask: int, chance: random.Random) -> Windows:
+def _masked(
+    tokens: Tensor, text: range, count: int, mask: int, generator: random.Random
+) -> Windows:
     """`count` of each window's positions, masked a few at a time."""
     passes = min(count, math.ceil(count / (_MASKED_SHARE * len(text))))
     scored = torch.zeros(len(tokens), passes, tokens.shape[1], dtype=torch.bool)
     turns = torch.arange(count) % passes
     for window in scored:
-        window[turns, chance.sample(text, count)] = True
+        window[turns, generator.sample(text, count)] = True
     rows = tokens[:, None].masked_fill(scored, mask)
     return Windows(rows.flatten(0, 1), scored.flatten(0, 1), passes)

@@ -1,4 +1,4 @@
-"""The requests of `core.emulation.protocol`, answered by one warm model."""
+"""The requests of core/measure/protocol.py, answered by one warm model."""
 
 import gc
 from collections.abc import Hashable
@@ -7,17 +7,19 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from mpconsole.backends.model import hub, networks
+from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.checkpoint import write_checkpoint
-from mpconsole.backends.model.compensation import round_weights
 from mpconsole.backends.model.loading import load_model
-from mpconsole.backends.model.lowering import apply_precisions
-from mpconsole.backends.model.measuring import measure, result_lines
+from mpconsole.backends.model.measuring import (
+    LayerCache,
+    measure,
+    reference_head_inputs,
+    result_lines,
+)
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.reference import reference_head_inputs
+from mpconsole.backends.model.rounded import RoundedWeights
+from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.shortcuts import Shortcuts
-from mpconsole.backends.model.store import RoundedWeights
 from mpconsole.backends.model.windows import Splits, Windows, cut_splits
 from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
@@ -30,12 +32,14 @@ class Emulator:
     def __init__(self) -> None:
         self._loaded: tuple[Hashable, LoadedModel] | None = None
         self._splits: dict[str, Splits] = {}
-        self._shortcuts: Shortcuts | None = None
+        self._layer_cache: LayerCache | None = None
 
     @torch.no_grad()
     def handle(self, request: protocol.Request) -> object:
         setup = request.setup
         match request:
+            case protocol.Inspect():
+                return loading.inspect(request)
             case protocol.Download():
                 folder = hub.fetch_model(setup)
                 return protocol.Downloaded(str(folder), weight_bytes(folder) or 0)
@@ -52,7 +56,7 @@ class Emulator:
     def model(self, setup: Setup) -> LoadedModel:
         """Loaded once. Its matrices are as the last request left them."""
         if self._loaded is None or self._loaded[0] != _identity(setup):
-            self._loaded, self._shortcuts = None, None
+            self._loaded, self._layer_cache = None, None
             gc.collect()  # a model refers to itself, and two may not fit
             model = load_model(setup)
             self._loaded = (_identity(setup), model)
@@ -62,7 +66,7 @@ class Emulator:
         model = self.model(setup)
         key = setup_key(setup)
         if key not in self._splits:
-            tokenizer = networks.load_tokenizer(setup, model.folder)
+            tokenizer = loading.load_tokenizer(setup, model.folder)
             self._splits[key] = cut_splits(setup, tokenizer, model.inventory.task)
         return self._splits[key]
 
@@ -73,11 +77,11 @@ class Emulator:
     def _measure(self, request: protocol.Measure) -> protocol.Measurement:
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
         model, windows = self.model(request.setup), self._windows(request.setup, request.split)
-        if self._shortcuts is None or self._shortcuts.windows is not windows:
-            self._shortcuts = Shortcuts(model, windows)
+        if self._layer_cache is None or self._layer_cache.windows is not windows:
+            self._layer_cache = LayerCache(model, windows)
         reference = reference_head_inputs(model, windows)
-        apply_precisions(model, precisions, request.setup.block_axis, _rounded(request.rounded))
-        measurement = measure(model, self._shortcuts, reference)
+        model.set_precisions(precisions, request.setup.block_axis, _rounded(request.rounded))
+        measurement = measure(model, self._layer_cache, reference)
         print(result_lines(measurement), *emulation_notes(precisions.values()), sep="\n")
         return measurement
 

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks
-from mpconsole.core.autotune.plan import Origin, Result, Step, TuningPlan
+from mpconsole.core.autotune.plan import CommandResult, Origin, Step, TuningPlan
 from mpconsole.core.devices.jobs import SCRATCH, Job
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
@@ -66,8 +66,8 @@ class CommandTuner(Tuner):
         origin = Origin("interpreted", "cpu") if interpreted else Origin(device=self._hardware())
         return TuningPlan(origin, tuple(tasks), table=spec.table)
 
-    async def tune(self, run: Run, tally: TableWriter) -> None:
-        plan, unfinished = tally.sheet.plan, tally.unfinished()
+    async def tune(self, run: Run, writer: TableWriter) -> None:
+        plan, unfinished = writer.results.plan, writer.unfinished()
         # Shapes that follow each other share compiled kernels. Those that run together must not
         # share a cache: one's result would silence the other.
         lanes = run.folder.path / "triton"
@@ -84,7 +84,7 @@ class CommandTuner(Tuner):
             caches.append(cache)
             done += 1
             run.progress("shapes", done, total)
-            tally.shape_finished()
+            writer.shape_finished()
             return trial
 
         run.progress("shapes", done, total)
@@ -93,9 +93,9 @@ class CommandTuner(Tuner):
 
     def _hardware(self) -> str:
         """A cluster's is known only once a trial has run."""
-        slots = (
-            [] if self.spec.ray else slots_for(self.spec.devices, os.environ | self.spec.env).slots
-        )
+        if self.spec.remote:
+            return ""
+        slots = slots_for(self.spec.devices, os.environ | self.spec.env).slots
         if len(models := sorted({slot.hardware for slot in slots})) > 1:
             raise InputError(f"--devices must be of one kind, not {' and '.join(models)}")
         return "".join(models)
@@ -103,22 +103,22 @@ class CommandTuner(Tuner):
     @property
     def _command(self) -> str:
         return re.sub(
-            r"^\s*\{python\}", lambda _: shlex.quote(self.python), self.spec.command or ""
+            r"^\s*\{python\}", lambda _: shlex.quote(self.spec.interpreter), self.spec.command or ""
         )
 
     def _job(self, label: str, shape: Point, cache: Path) -> Job:
-        values = {"python": self.python, **shape}
+        values = {"python": self.spec.interpreter, **shape}
 
         def filled(text: str) -> str:
             """After the split into words, so a value is never read as anything but text."""
             return _PLACEHOLDER.sub(lambda found: found[1] or str(values[found[2]]), text)
 
-        env = {**_ENVIRONMENT, _CACHE: SCRATCH if self.spec.ray else str(cache)}
+        env = {**_ENVIRONMENT, _CACHE: SCRATCH if self.spec.remote else str(cache)}
         env |= {name: filled(value) for name, value in self.spec.env.items()}
         return Job(label=label, argv=tuple(map(filled, self.spec.words(self._command))), env=env)
 
-    def _judge(self, report: Report, cache: Path) -> Result | Failure | None:
-        folder = report.scratch if self.spec.ray else cache
+    def _judge(self, report: Report, cache: Path) -> CommandResult | Failure | None:
+        folder = report.scratch if self.spec.remote else cache
         if _CACHE in self.spec.env:
             folder = self.spec.path(self.spec.env[_CACHE])
         tunings = with_cached_timings(_one_per_key(report.all(Tuning)), folder)
@@ -127,10 +127,10 @@ class CommandTuner(Tuner):
         if failed:  # Triton goes on to launch the failed config, so the script crashes too
             shown = tunings if report.ok else failed
             detail = f"every candidate of {failed[0].kernel} failed"
-            return Failure(detail, result=Result(tunings=tuple(shown)))
+            return Failure(detail, result=CommandResult(tunings=tuple(shown)))
         if not report.ok:
             return None
-        return Result(tunings=tuple(tunings)) if tunings else Failure(_SILENCE)
+        return CommandResult(tunings=tuple(tunings)) if tunings else Failure(_SILENCE)
 
 
 def _one_per_key(tunings: list[Tuning]) -> list[Tuning]:

@@ -5,7 +5,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,10 +19,8 @@ from mpconsole.core.autotune.table import TunedTable, format_of
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.points import key_of, label, value_of
-from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.run import Run
-from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
 
 FAILED = "failed"
@@ -35,8 +33,6 @@ _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 class Tuner(ABC):
     def __init__(self, spec: TuneSpec) -> None:
         self.spec = spec
-        # On a cluster the user's interpreter is another host's, and cannot be looked up here.
-        self.python = spec.python if spec.ray and spec.python else spec.interpreter
 
     @abstractmethod
     def draft(self) -> TuningPlan:
@@ -46,7 +42,7 @@ class Tuner(ABC):
         return self.draft()
 
     @abstractmethod
-    async def tune(self, run: Run, tally: "TableWriter") -> None:
+    async def tune(self, run: Run, writer: "TableWriter") -> None:
         """Finish the tasks that are unfinished."""
 
 
@@ -83,7 +79,7 @@ def settle_plan(spec: TuneSpec, run: Run, plan: TuningPlan) -> TuningPlan:
     }
     tasks = [replace(task, kept=tuple(held.get(n, ()))) for n, task in enumerate(plan.tasks)]
     if spec.only:
-        tasks = _only_chosen(spec.only, tasks, _parent_rows(run, plan))
+        tasks = _only_chosen(spec.only, tasks, _inherited_rows(run, plan))
     if table and not writes(spec, plan):
         run.warn(f"{plan.table} is left as it is: interpreted times go in only with --force")
     plan = replace(plan, tasks=tuple(tasks))
@@ -126,40 +122,40 @@ def _only_chosen(
     return narrowed
 
 
-def _parent_rows(run: Run, plan: TuningPlan) -> dict[str, list[TableRow]]:
-    sheet = None
-    with suppress(InputError):  # it may have been deleted
-        sheet = TuningResults(RunState.load(find_folder(run.state.parent or "")))
-    if sheet is None:
+def _inherited_rows(run: Run, plan: TuningPlan) -> dict[str, list[TableRow]]:
+    if (parent := run.parent()) is None:
         return {}
-    same_device = not sheet.plan.origin.clashes_with(plan.origin)
+    results = TuningResults(parent)
+    same_device = not results.plan.origin.clashes_with(plan.origin)
     if not same_device:
-        run.warn(f"run {sheet.state.id} was {sheet.plan.origin.label}: its winners are left out")
-    kept = f"from run {sheet.state.id}"
+        run.warn(f"run {parent.id} was {results.plan.origin.label}: its winners are left out")
+    kept = f"from run {parent.id}"
     return {
         selector(task): [
             replace(line.row, status="kept", detail=kept) if line.row.status == "done" else line.row
             for line in lines
             if line.row.status == FAILED or (line.row.has_winner and same_device)
         ]
-        for task, lines in zip(sheet.plan.tasks, sheet.by_task, strict=True)
+        for task, lines in zip(results.plan.tasks, results.by_task, strict=True)
     }
 
 
 class TableWriter:
+    """Follows the run's results, and extends the table on disk as shapes finish."""
+
     def __init__(self, spec: TuneSpec, run: Run) -> None:
-        self.sheet = TuningResults(run.state)
+        self.results = TuningResults(run.state)
         self._spec, self._run = spec, run
         self._written: set[Path] = set()
         self._next_write = 0.0
         self._pending: asyncio.TimerHandle | None = None
-        self._trouble = ""
+        self._write_error = ""
 
     def unfinished(self) -> list[int]:
-        self.sheet.update()
-        lines = self.sheet.by_task
+        self.results.update()
+        lines = self.results.by_task
         return [
-            n for n in self.sheet.plan.to_tune if lines[n][0].row.status in ("waiting", "tuning")
+            n for n in self.results.plan.to_tune if lines[n][0].row.status in ("waiting", "tuning")
         ]
 
     def shape_finished(self) -> None:
@@ -178,13 +174,13 @@ class TableWriter:
             self._write_table()
 
     def ending(self) -> Ended:
-        if self._trouble:
-            raise RunError(f"{self._trouble}. The results are in the run: export them")
-        plan = self.sheet.plan
-        failed = [task for task in self.sheet.failed_tasks() if not plan.tasks[task].kept]
+        if self._write_error:
+            raise RunError(f"{self._write_error}. The results are in the run: export them")
+        plan = self.results.plan
+        failed = [task for task in self.results.failed_tasks() if not plan.tasks[task].kept]
         if not failed:
             return Ended(status="done")
-        first = next(line.row for line in self.sheet.by_task[failed[0]] if line.row.detail)
+        first = next(line.row for line in self.results.by_task[failed[0]] if line.row.detail)
         count = f"{len(failed)} of {len(plan.to_tune)} shapes failed"
         return Ended(
             status="failed", reason=f"{count}; {plan.tasks[failed[0]].label}: {first.detail}"
@@ -197,9 +193,9 @@ class TableWriter:
 
     def _write_table(self) -> None:
         """Trouble with the file stops no tuning: it is tried again after the next shape."""
-        self.sheet.update()
-        spec, plan = self._spec, self.sheet.plan
-        rows = [row for row in self.sheet.rows if row.status == "done"]
+        self.results.update()
+        spec, plan = self._spec, self.results.plan
+        rows = [row for row in self.results.rows if row.status == "done"]
         try:
             table = table_of(spec, plan) if writes(spec, plan) else None
             files = (
@@ -213,10 +209,10 @@ class TableWriter:
                     self._written.add(file.path)
                 if file.warning:
                     self._run.warn(file.warning)
-            self._trouble = ""
+            self._write_error = ""
         except (InputError, OSError) as error:
-            self._trouble = f"the table could not be extended: {error}"
-            self._run.warn(self._trouble)
+            self._write_error = f"the table could not be extended: {error}"
+            self._run.warn(self._write_error)
 
 
 def make_strategy(

@@ -1,13 +1,14 @@
 """Grids of shapes or of configs: `m=1,2,4`, `n=256..4096*2`, or a YAML file."""
 
-import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
+from mpconsole.core.grids import Grid, Listed, Progression
 from mpconsole.core.points import Point, Scalar, key_of, scalar_of
 from mpconsole.core.quantities import whole_number
 
@@ -51,17 +52,11 @@ def grids_of(document: object, source: str | Path) -> list[Axes]:
 
 
 def points_of(grids: Sequence[Axes]) -> list[Point]:
-    """Every combination within each sub-grid, once, the last axis changing fastest."""
-    count = sum(math.prod(map(len, axes.values())) for axes in grids)
-    if count > MAX_POINTS:
+    """Every point of each sub-grid, once."""
+    parts = [Grid({name: Listed(values) for name, values in axes.items()}) for axes in grids]
+    if (count := sum(part.count for part in parts)) > MAX_POINTS:
         raise InputError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
-    return distinct(
-        [
-            dict(zip(axes, values, strict=True))
-            for axes in grids
-            for values in itertools.product(*axes.values())
-        ]
-    )
+    return distinct([part.at(index) for part in parts for index in range(part.count)])
 
 
 def distinct(points: Sequence[Point]) -> list[Point]:
@@ -104,10 +99,8 @@ def _values(item: object, where: str) -> Sequence[Scalar]:
     return [scalar_of(text)] if text else []
 
 
-def _range(start: int, stop: int, step: int, multiply: bool, where: str) -> Sequence[int]:
+def _range(start: int, stop: int, step: int, multiply: bool, where: str) -> list[Scalar]:
     if start > stop or step < (2 if multiply else 1) or (multiply and start < 1):
         raise InputError(f"{where} never gets from its start to its end")
-    if not multiply:
-        return range(start, min(stop, start + MAX_POINTS * step) + 1, step)
-    powers = (start * step**power for power in itertools.count())
-    return list(itertools.takewhile(lambda value: value <= stop, powers))
+    values = Progression(Fraction(start), Fraction(stop), Fraction(step), multiply)
+    return [values.at(index) for index in range(min(values.count, MAX_POINTS + 1))]

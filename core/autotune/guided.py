@@ -42,7 +42,7 @@ class GuidedTuning(TuningStrategy):
     def budget(self) -> int:
         return self._budget
 
-    def tell(self, shape: int, config: int, ms: float | None) -> None:
+    def _learn(self, shape: int, config: int, ms: float | None) -> None:
         had_winner = self._model.has_winner(shape)
         self._model.add(shape, config, ms)
         self._tries[shape] += 1
@@ -51,7 +51,6 @@ class GuidedTuning(TuningStrategy):
             self._spent += 1 if had_winner else self._tries[shape]
         elif self._tries[shape] >= patience:
             self._finish(shape)
-        super().tell(shape, config, ms)
 
     def _choose(self) -> Proposal | None:
         return self._next_in_survey() or self._most_promising()

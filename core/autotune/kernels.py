@@ -8,7 +8,7 @@ from mpconsole.core.autotune import gather
 from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks, make_strategy
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.grid import distinct, points_of, read_grids
-from mpconsole.core.autotune.plan import Origin, Result, Step, Task, TuningPlan
+from mpconsole.core.autotune.plan import KernelResult, Origin, Step, Task, TuningPlan
 from mpconsole.core.autotune.protocol import (
     WORKER,
     Architecture,
@@ -17,8 +17,7 @@ from mpconsole.core.autotune.protocol import (
     KernelTiming,
     TimeKernel,
 )
-from mpconsole.core.autotune.results import every_candidate_failed
-from mpconsole.core.autotune.spec import TuneSpec
+from mpconsole.core.autotune.results import RowHistory, every_candidate_failed
 from mpconsole.core.autotune.strategies import TuningSpace
 from mpconsole.core.devices.jobs import Job, module_command
 from mpconsole.core.errors import InputError, RunError, unknown
@@ -60,23 +59,30 @@ class KernelTuner(Tuner):
             )
         return plan
 
-    async def tune(self, run: Run, tally: TableWriter) -> None:
-        plan, architecture = tally.sheet.plan, self._architecture()
-        if not tally.unfinished():
+    async def tune(self, run: Run, writer: TableWriter) -> None:
+        plan, architecture = writer.results.plan, self._architecture()
+        if not writer.unfinished():
             return
-        steering = Steering(self.spec, run, tally)
+        strategy = make_strategy(self.spec.strategy, _space(plan), self.spec.budget)
         fields = varying_names(list(plan.configs))
         seconds = min(self.spec.timeout, self.spec.candidate_timeout)
 
         async def measure(step: Step) -> Trial:
-            task, config = plan.tasks[step.task], plan.configs[step.config or 0]
+            writer.results.update()
+            task, (line,) = plan.tasks[step.task], writer.results.by_task[step.task]
+            if step.config is None:
+                trial = run.add_trial(_last_trial(line, task.label))
+                writer.shape_finished()
+                return trial
+            done, config = strategy.measurements, plan.configs[step.config]
+            run.progress("measurements", done, max(strategy.budget, done + 1))
             request = TimeKernel(
                 self._reference(task.kernel),
                 task.shape,
                 config,
                 seconds,
-                tuple(plan.configs[number] for number in steering.likely_next(step)),
-                not tally.sheet.by_task[step.task][0].baselines,
+                tuple(plan.configs[number] for number in strategy.likely_next(step)),
+                not line.baselines,
                 architecture,
             )
             name = f"{task.label} with {label({f: config[f] for f in config if f in fields})}"
@@ -84,7 +90,7 @@ class KernelTuner(Tuner):
             job = msgspec.structs.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
             return await run.trial(job, step, lambda report: _judge(report, plan.origin, seconds))
 
-        await explore(run, steering, Step, measure)
+        await explore(run, strategy, Step, measure)
 
     def _built_in(self, origin: Origin) -> TuningPlan:
         interpreted = origin.timing == "interpreted"
@@ -115,7 +121,7 @@ class KernelTuner(Tuner):
         _, *arguments = module_command(WORKER)
         return Job(
             label=name,
-            argv=(self.python, *arguments),
+            argv=(self.spec.interpreter, *arguments),
             request=request,
             attachments=self._file_and_name()[:1] if self.spec.kernel else (),
         )
@@ -138,7 +144,7 @@ def _plan(origin: Origin, tasks: list[Task], configs: list[Point], table: str | 
     return TuningPlan(origin, tuple(tasks), tuple(configs), table)
 
 
-def _judge(report: Report, origin: Origin, seconds: float) -> Result | Failure | None:
+def _judge(report: Report, origin: Origin, seconds: float) -> KernelResult | Failure | None:
     if report.exit.bad_input:
         raise InputError(report.exit.error)
     if not report.ok:
@@ -151,65 +157,22 @@ def _judge(report: Report, origin: Origin, seconds: float) -> Result | Failure |
             "give --devices cards of one kind"
         )
     if measurement.failure:
-        return Failure(measurement.failure, result=Result(whole_shape=measurement.whole_shape))
-    return Result(ms=measurement.ms, baselines=measurement.baselines)
-
-
-class Steering:
-    def __init__(self, spec: TuneSpec, run: Run, tally: TableWriter) -> None:
-        self._run, self._tally = run, tally
-        plan = tally.sheet.plan
-        self._tasks = plan.to_tune
-        self._shape_of = {task: shape for shape, task in enumerate(self._tasks)}
-        # As one more trait of a shape, the kernel lets the row and col kernels teach each other.
-        shapes = [{"": plan.tasks[n].kernel, **plan.tasks[n].shape} for n in self._tasks]
-        space = TuningSpace(shapes, plan.configs, [range(len(plan.configs))] * len(shapes))
-        self._strategy = make_strategy(spec.strategy, space, spec.budget)
-        self._likely_next: dict[int, tuple[int, ...]] = {}
-        self._hopeless: dict[int, str] = {}
-        self._measurements = 0
-
-    def ask(self) -> Step | None:
-        proposal = self._strategy.ask()
-        for shape in self._strategy.take_finished():
-            self._record_end(self._tasks[shape])
-        while self._hopeless:
-            self._record_end(*self._hopeless.popitem())
-        if proposal is None:
-            return None
-        self._tally.sheet.update()
-        budget = max(self._strategy.budget, self._measurements + 1)
-        self._run.progress("measurements", self._measurements, budget)
-        task = self._tasks[proposal.shape]
-        self._likely_next[task] = proposal.likely_next
-        return Step(task, proposal.config)
-
-    def tell(self, point: Step, trial: Trial) -> None:
-        shape, result = self._shape_of[point.task], msgspec.convert(trial.result or {}, Result)
-        if point.config is None:
-            self._hopeless.pop(point.task, None)
-            self._strategy.close(shape)
-            return
-        self._measurements += 1
-        self._strategy.tell(shape, point.config, result.ms)
-        if result.whole_shape:
-            self._hopeless[point.task] = trial.detail
-            self._strategy.close(shape)
-
-    def likely_next(self, step: Step) -> tuple[int, ...]:
-        return self._likely_next.pop(step.task)
-
-    def _record_end(self, task: int, cause: str = "") -> None:
-        sheet = self._tally.sheet
-        sheet.update()
-        (line,) = sheet.by_task[task]
-        won = line.row.ms is not None
-        self._run.record(
-            Trial(
-                label=sheet.plan.tasks[task].label,
-                point=Step(task),
-                outcome="measured" if won else "no_result",
-                detail="" if won else cause or every_candidate_failed(line.tries),
-            )
+        return Failure(
+            measurement.failure, result=KernelResult(whole_shape=measurement.whole_shape)
         )
-        self._tally.shape_finished()
+    return KernelResult(ms=measurement.ms, baselines=measurement.baselines)
+
+
+def _space(plan: TuningPlan) -> TuningSpace:
+    tasks = plan.to_tune
+    # As one more trait of a shape, the kernel lets the row and col kernels teach each other.
+    shapes = [{"": plan.tasks[number].kernel, **plan.tasks[number].shape} for number in tasks]
+    return TuningSpace(shapes, plan.configs, [range(len(plan.configs))] * len(tasks), tasks)
+
+
+def _last_trial(line: RowHistory, label: str) -> Trial:
+    """Says that a shape is finished, and whether it has a winner."""
+    if line.row.ms is not None:
+        return Trial(label=label, point=Step(line.task), outcome="measured")
+    cause = line.row.detail or every_candidate_failed(line.tries)
+    return Trial(label=label, point=Step(line.task), outcome="no_result", detail=cause)

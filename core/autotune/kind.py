@@ -10,7 +10,7 @@ from mpconsole.core.autotune.command import CommandTuner
 from mpconsole.core.autotune.driver import TableWriter, Tuner, chosen_tasks, settle_plan, table_of
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.kernels import KernelTuner
-from mpconsole.core.autotune.plan import PLAN, Result, Step, TuningPlan
+from mpconsole.core.autotune.plan import PLAN, KernelResult, Step, TuningPlan
 from mpconsole.core.autotune.replay import ReplayTuner
 from mpconsole.core.autotune.results import (
     document,
@@ -26,6 +26,7 @@ from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.state import RunState
 
 _FILE_NAMES = {
@@ -48,16 +49,16 @@ class TuneKind(Kind[TuneSpec]):
         return spec
 
     async def drive(self, spec: TuneSpec, run: Run) -> Ended:
-        source, plan = _tuner(spec), run.state.fact(PLAN, TuningPlan)
-        table = table_of(spec, plan or source.draft())
+        tuner, plan = _tuner(spec), run.state.fact(PLAN, TuningPlan)
+        table = table_of(spec, plan or tuner.draft())
         for path in sorted(table.files()) if table else ():
             await run.lock_file(path)
         if plan is None:
-            settle_plan(spec, run, await source.plan(run))
-        tally = TableWriter(spec, run)
-        with tally.saving():
-            await source.tune(run, tally)
-        return tally.ending()
+            settle_plan(spec, run, await tuner.plan(run))
+        writer = TableWriter(spec, run)
+        with writer.saving():
+            await tuner.tune(run, writer)
+        return writer.ending()
 
     def title(self, spec: TuneSpec) -> str:
         if spec.in_features:
@@ -74,47 +75,44 @@ class TuneKind(Kind[TuneSpec]):
         return summary(tuning_results(state))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
-        sheet, step = tuning_results(state), msgspec.convert(trial.point, Step)
+        results, step = tuning_results(state), msgspec.convert(trial.point, Step)
         if step.config is None:
-            winners = (winner_text(line.row) for line in sheet.by_task[step.task])
+            winners = (winner_text(line.row) for line in results.by_task[step.task])
             return f"{trial.label}: {'; '.join(winners)}"
-        ms = milliseconds(msgspec.convert(trial.result, Result).ms)
-        return f"{trial.label}: {ms} ms, {sheet.plan.origin.timing}"
+        ms = milliseconds(msgspec.convert(trial.result, KernelResult).ms)
+        return f"{trial.label}: {ms} ms, {results.plan.origin.timing}"
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        sheet, spec = tuning_results(state), state.spec(TuneSpec)
-        if not any(row.has_winner for row in sheet.rows):
+        results, spec = tuning_results(state), state.spec(TuneSpec)
+        if not any(row.has_winner for row in results.rows):
             return {}
-        fitting = fitting_formats([task.shape for task in sheet.plan.tasks])
+        fitting = fitting_formats([task.shape for task in results.plan.tasks])
         names = _FILE_NAMES | {"polar": Gather(spec).default_table}
         return {name: spec.path(names[name]) for name in [*fitting, *TABLE_FORMATS]}
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
-        sheet, spec = tuning_results(state), state.spec(TuneSpec)
-        origin = sheet.plan.origin
+        results, spec = tuning_results(state), state.spec(TuneSpec)
+        origin = results.plan.origin
         if origin.timing == "interpreted" and not (force or spec.force):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
-        table = TunedTable(format, to, sheet.plan.tasks, origin, force=force)
-        winners = [row for row in sheet.rows if row.has_winner]
+        table = TunedTable(format, to, results.plan.tasks, origin, force=force)
+        winners = [row for row in results.rows if row.has_winner]
         return table.extended(winners, state.id, retuned=bool(spec.only))
 
 
 def _tuner(spec: TuneSpec) -> Tuner:
+    flags = {name: setting.flag for name, setting in settings_of(TuneSpec).items()}
     given = [field for field in SOURCE_FIELDS if getattr(spec, field) is not None]
     if len(given) != 1:
-        raise InputError(f"give one of {', '.join(map(_flag, SOURCE_FIELDS))}")
+        raise InputError(f"give one of {', '.join(flags[field] for field in SOURCE_FIELDS)}")
     for field in chain(*SOURCE_FIELDS.values()):
         if getattr(spec, field) and field not in SOURCE_FIELDS[given[0]]:
-            raise InputError(f"{_flag(field)} does not go with {_flag(given[0])}")
+            raise InputError(f"{flags[field]} does not go with {flags[given[0]]}")
     if spec.command and spec.strategy == "guided":
         raise InputError("a command's own autotuner tries every config: for guided, use --kernel")
     if spec.budget and spec.strategy == "exhaustive":
         raise InputError("--budget is for the guided strategy")
     return {"command": CommandTuner, "replay": ReplayTuner}.get(given[0], KernelTuner)(spec)
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
 
 
 KIND = TuneKind()

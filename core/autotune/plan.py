@@ -11,6 +11,7 @@ PLAN = "plan"
 HINDSIGHT = "hindsight"
 
 Timing = Literal["measured", "interpreted", "replayed"]
+Timings = list[tuple[int, float | None]]  # by config; None for one that failed
 RowStatus = Literal["waiting", "tuning", "done", "kept", "failed"]
 
 
@@ -81,18 +82,28 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
     config: int | None = None
 
 
-class Result(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A trial's result. Each way of tuning fills in its own fields."""
+class KernelResult(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of one config on one shape."""
 
-    ms: float | None = None  # a warm kernel's
-    baselines: dict[str, float] = {}  # likewise, in ms
-    whole_shape: bool = False  # likewise: its failure is not the config's
-    timings: tuple[tuple[int, float | None], ...] = ()  # a replay's, by config
-    tunings: tuple[Winner | NoWinner, ...] = ()  # a command's
+    ms: float | None = None
+    baselines: dict[str, float] = {}  # in ms
+    whole_shape: bool = False  # its failure is not the config's
+
+
+class ReplayResult(msgspec.Struct, frozen=True):
+    """Of one shape: each config that was tried, with its time."""
+
+    timings: Timings = []
+
+
+class CommandResult(msgspec.Struct, frozen=True):
+    """Of one shape: all that the command tuned."""
+
+    tunings: tuple[Winner | NoWinner, ...]
 
 
 class Hindsight(msgspec.Struct, frozen=True):
-    """What a whole recording says of a replay that has ended."""
+    """What the whole file of timings says of a replay that has ended."""
 
     recorded: int  # measurements
     over_best: float | None  # the winners' time over the best recorded, as a geometric mean

@@ -1,10 +1,9 @@
 """`tune --replay`: a strategy on a CSV of timings, which it gets one at a time, as it asks."""
 
-import asyncio
 import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,10 +12,12 @@ from mpconsole.core.autotune.driver import TableWriter, Tuner, make_strategy
 from mpconsole.core.autotune.plan import (
     HINDSIGHT,
     Hindsight,
+    KernelResult,
     Origin,
-    Result,
+    ReplayResult,
     Step,
     Task,
+    Timings,
     TuningPlan,
 )
 from mpconsole.core.autotune.strategies import TuningSpace, TuningStrategy
@@ -25,6 +26,7 @@ from mpconsole.core.files.tables import is_time, timing_rows
 from mpconsole.core.points import Point, Value, is_number, key_of, value_of
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.strategy import run_trials
 
 _FAILURES = ("", "inf", "+inf", "infinity", "nan", "failed")
 _SHAPE_NAME = re.compile(
@@ -38,14 +40,16 @@ _CONFIG_NAME = re.compile(
     re.IGNORECASE,
 )
 
-Timings = list[tuple[int, float | None]]
-
 
 @dataclass(frozen=True)
 class TimingsFile:
     shapes: list[Point]
     configs: list[Point]
     timings: list[dict[int, float | None]]  # for each shape, ms by config; None if it failed
+
+    def space(self, tasks: Sequence[int] | None = None) -> TuningSpace:
+        offered = [list(row) for row in self.timings]
+        return TuningSpace(self.shapes, self.configs, offered, tasks or range(len(offered)))
 
     def best_ms(self, shape: int) -> float | None:
         return min(filter(None, self.timings[shape].values()), default=None)
@@ -135,65 +139,78 @@ def _ms(cell: str, path: Path, line: int) -> float:
     return ms
 
 
-def space_of(recording: TimingsFile) -> TuningSpace:
-    return TuningSpace(
-        recording.shapes, recording.configs, [list(row) for row in recording.timings]
-    )
+async def replay(
+    strategy: TuningStrategy,
+    file: TimingsFile,
+    finished: Callable[[int, Timings], object] = lambda task, timings: None,
+    advanced: Callable[[], object] = lambda: None,
+) -> dict[int, Timings]:
+    """Answer the strategy from the file. Gives what it tried for each task, as does `finished`."""
+    recorded = dict(zip(strategy.space.tasks, file.timings, strict=True))
+    tried: dict[int, Timings] = {task: [] for task in recorded}
+
+    async def look_up(step: Step) -> Trial:
+        ms = None
+        if step.config is None:
+            finished(step.task, tried[step.task])
+        else:
+            ms = recorded[step.task][step.config]
+            tried[step.task].append((step.config, ms))
+            advanced()
+        return Trial(label="", point=step, outcome="measured", result=KernelResult(ms))
+
+    await run_trials(strategy, look_up, lambda: 1)
+    return tried
 
 
-def play(strategy: TuningStrategy, recording: TimingsFile) -> Iterator[dict[int, Timings]]:
-    """After each measurement, the shapes that have just finished, with all that they were told."""
-    told: list[Timings] = [[] for _ in recording.shapes]
-    while proposal := strategy.ask():
-        ms = recording.timings[proposal.shape][proposal.config]
-        strategy.tell(proposal.shape, proposal.config, ms)
-        told[proposal.shape].append((proposal.config, ms))
-        yield {shape: told[shape] for shape in strategy.take_finished()}
-    yield {shape: told[shape] for shape in strategy.take_finished()}
+def fastest(timings: Timings) -> float | None:
+    return min((ms for _, ms in timings if ms), default=None)
 
 
-def over_best(found: Sequence[float | None], recording: TimingsFile) -> float | None:
+def over_best(found: Sequence[float | None], file: TimingsFile) -> float | None:
     """The geometric mean of each shape's time over the best recorded, where one was found."""
-    ratios = [ms / (recording.best_ms(shape) or ms) for shape, ms in enumerate(found) if ms]
+    ratios = [ms / (file.best_ms(shape) or ms) for shape, ms in enumerate(found) if ms]
     return statistics.geometric_mean(ratios) if ratios else None
 
 
 class ReplayTuner(Tuner):
     @cached_property
-    def _recording(self) -> TimingsFile:
+    def _file(self) -> TimingsFile:
         columns = (self.spec.shape_columns or "").replace(",", " ").split()
         return read_timings(self.spec.path(self.spec.replay or ""), columns)
 
     def draft(self) -> TuningPlan:
-        name, recording = self.spec.path(self.spec.replay or "").name, self._recording
+        name, file = self.spec.path(self.spec.replay or "").name, self._file
         return TuningPlan(
             Origin("replayed", name),
-            tuple(Task(name.partition(".")[0], shape) for shape in recording.shapes),
-            tuple(recording.configs),
+            tuple(Task(name.partition(".")[0], shape) for shape in file.shapes),
+            tuple(file.configs),
             self.spec.table,
         )
 
-    async def tune(self, run: Run, tally: TableWriter) -> None:
-        """It is deterministic, so a resume plays it again, and records the shapes that it lacks."""
-        plan, unfinished = tally.sheet.plan, set(tally.unfinished())
-        if not (numbers := plan.to_tune):
+    async def tune(self, run: Run, writer: TableWriter) -> None:
+        """The journal gets a trial a shape. A replay is deterministic, so a resume starts over."""
+        plan, unfinished = writer.results.plan, set(writer.unfinished())
+        if not plan.to_tune:
             return
-        recording = self._part_for(plan)
-        strategy = make_strategy(self.spec.strategy, space_of(recording), self.spec.budget)
-        found: list[float | None] = [None] * len(numbers)
-        for count, finished in enumerate(play(strategy, recording)):
-            for shape, timings in finished.items():
-                found[shape] = min((ms for _, ms in timings if ms), default=None)
-                if numbers[shape] in unfinished:
-                    run.record(_trial(plan, numbers[shape], timings, found[shape] is not None))
-                    tally.shape_finished()
-            run.progress("replaying", min(count, strategy.budget - 1), strategy.budget)
-            await asyncio.sleep(0)
-        possible = sum(map(len, recording.timings))
-        run.note(HINDSIGHT, Hindsight(possible, over_best(found, recording)))
+        file = self._part_for(plan)
+        strategy = make_strategy(self.spec.strategy, file.space(plan.to_tune), self.spec.budget)
+
+        def finished(task: int, timings: Timings) -> None:
+            if task in unfinished:
+                run.add_trial(_trial(plan, task, timings))
+                writer.shape_finished()
+
+        def advanced() -> None:
+            budget = strategy.budget
+            run.progress("replaying", min(strategy.measurements, budget - 1), budget)
+
+        tried = await replay(strategy, file, finished, advanced)
+        ratio = over_best([fastest(timings) for timings in tried.values()], file)
+        run.note(HINDSIGHT, Hindsight(sum(map(len, file.timings)), ratio))
 
     def _part_for(self, plan: TuningPlan) -> TimingsFile:
-        whole = self._recording
+        whole = self._file
         by_shape = dict(zip(map(key_of, whole.shapes), whole.timings, strict=True))
         shapes = [plan.tasks[number].shape for number in plan.to_tune]
         if whole.configs != list(plan.configs) or not by_shape.keys() >= set(map(key_of, shapes)):
@@ -201,11 +218,12 @@ class ReplayTuner(Tuner):
         return TimingsFile(shapes, whole.configs, [by_shape[key_of(shape)] for shape in shapes])
 
 
-def _trial(plan: TuningPlan, task: int, timings: Timings, ran: bool) -> Trial:
+def _trial(plan: TuningPlan, task: int, timings: Timings) -> Trial:
+    ran = fastest(timings) is not None
     return Trial(
         label=plan.tasks[task].label,
         point=Step(task),
         outcome="measured" if ran else "no_result",
-        result=Result(timings=tuple(timings)),
+        result=ReplayResult(timings),
         detail="" if ran else f"all {len(timings)} configs tried are recorded as failed",
     )

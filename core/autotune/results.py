@@ -11,9 +11,11 @@ from msgspec.structs import replace
 from mpconsole.core.autotune.plan import (
     HINDSIGHT,
     PLAN,
+    CommandResult,
     Hindsight,
+    KernelResult,
     Origin,
-    Result,
+    ReplayResult,
     Step,
     TableRow,
     TuningPlan,
@@ -86,7 +88,7 @@ class TuningResults:
         self._changed |= self._mark_running()
 
     def take_changes(self) -> set[int]:
-        """The tasks that changed since the last call, whoever updated the sheet meanwhile."""
+        """The tasks that changed since the last call, whoever called `update` meanwhile."""
         self.update()
         changed, self._changed = self._changed, set()
         return changed
@@ -114,32 +116,36 @@ class TuningResults:
 
     def _take(self, trial: Trial) -> int:
         step = msgspec.convert(trial.point, Step)
-        result = msgspec.convert(trial.result or {}, Result)
         line = self.by_task[step.task][0]
         if step.config is not None:
-            line.row.status = "tuning"
-            line.baselines |= result.baselines
-            _add(
-                line,
-                ConfigTiming(self.plan.configs[step.config], result.ms, trial.detail, trial.job),
-            )
-        elif result.tunings and not self._is_our_device(trial.hardware):
-            line.row.status, line.job = "failed", trial.job
-            line.row.detail = f"ran on {trial.hardware}, and the rest on {self.plan.origin.device}"
-        elif result.tunings:
-            shape = line.row.shape
-            self.by_task[step.task] = [
-                _history_of(tuning, step.task, shape, trial.job) for tuning in result.tunings
-            ]
+            self._take_timing(line, self.plan.configs[step.config], trial)
+        elif trial.result and self.plan.origin.timing != "replayed":
+            self._take_tunings(line, trial)
         else:
-            for config, ms in result.timings:
-                _add(
-                    line,
-                    ConfigTiming(self.plan.configs[config], ms, "" if ms else "recorded as failed"),
-                )
+            for config, ms in msgspec.convert(trial.result or {}, ReplayResult).timings:
+                failure = "" if ms else "recorded as failed"
+                _add(line, ConfigTiming(self.plan.configs[config], ms, failure))
             line.row.status = "done" if trial.measured else "failed"
             line.row.detail, line.job = trial.detail, trial.job or line.job
         return step.task
+
+    def _take_timing(self, line: RowHistory, config: Point, trial: Trial) -> None:
+        result = msgspec.convert(trial.result or {}, KernelResult)
+        line.row.status = "tuning"
+        line.baselines |= result.baselines
+        if result.whole_shape:
+            line.row.detail = trial.detail
+        _add(line, ConfigTiming(config, result.ms, trial.detail, trial.job))
+
+    def _take_tunings(self, line: RowHistory, trial: Trial) -> None:
+        if self._is_our_device(trial.hardware):
+            self.by_task[line.task] = [
+                _history_of(tuning, line.task, line.row.shape, trial.job)
+                for tuning in msgspec.convert(trial.result, CommandResult).tunings
+            ]
+        else:
+            line.row.status, line.job = "failed", trial.job
+            line.row.detail = f"ran on {trial.hardware}, and the rest on {self.plan.origin.device}"
 
     def _is_our_device(self, hardware: str) -> bool:
         """A command's device is the first one named. A cluster, or a resume, may bring another."""
@@ -151,9 +157,9 @@ class TuningResults:
 
 def tuning_results(state: RunState) -> TuningResults:
     """Up to date. A follower asks after each trial, and pays only for that one."""
-    sheet = state.derived(TuningResults)
-    sheet.update()
-    return sheet
+    results = state.derived(TuningResults)
+    results.update()
+    return results
 
 
 def _add(line: RowHistory, tried: ConfigTiming) -> None:
@@ -191,41 +197,41 @@ def milliseconds(ms: float | None) -> str:
     return "" if ms is None else f"{ms:.4g}" if ms < 1000 else f"{ms:.0f}"
 
 
-def document(sheet: TuningResults) -> dict[str, Any]:
-    origin, hindsight = sheet.plan.origin, sheet.state.fact(HINDSIGHT, Hindsight)
-    known = bool(sheet.plan.tasks)
+def document(results: TuningResults) -> dict[str, Any]:
+    origin, hindsight = results.plan.origin, results.state.fact(HINDSIGHT, Hindsight)
+    known = bool(results.plan.tasks)
     return {
         "timing": origin.timing if known else None,
         "device": origin.device or None,
-        "measurements": sheet.measurements,
-        "shapes": len(sheet.plan.tasks),
-        "table": [_winner(line) for line in sheet.lines if line.row.has_winner],
+        "measurements": results.measurements,
+        "shapes": len(results.plan.tasks),
+        "table": [_winner(line) for line in results.lines if line.row.has_winner],
         "failed": [
             {"kernel": row.kernel or None, "shape": row.shape, "cause": row.detail}
-            for row in sheet.rows
+            for row in results.rows
             if row.status == "failed"
         ],
-        "table_path": sheet.plan.table,
+        "table_path": results.plan.table,
         "recorded": hindsight.recorded if hindsight else None,
         "over_best": hindsight.over_best if hindsight else None,
     }
 
 
-def summary(sheet: TuningResults) -> list[str]:
-    if not sheet.plan.tasks:
+def summary(results: TuningResults) -> list[str]:
+    if not results.plan.tasks:
         return []
-    counts, plan = sheet.counts(), sheet.plan
-    tallies = [f"{counts['done']} of {counts.total()} tuned"]
-    tallies += [f"{counts[status]} {status}" for status in ("kept", "failed") if counts[status]]
-    lines = [f"{', '.join(tallies)}; {sheet.measurements:,} measurements, {plan.origin.label}"]
-    hindsight = sheet.state.fact(HINDSIGHT, Hindsight)
+    counts, plan = results.counts(), results.plan
+    parts = [f"{counts['done']} of {counts.total()} tuned"]
+    parts += [f"{counts[status]} {status}" for status in ("kept", "failed") if counts[status]]
+    lines = [f"{', '.join(parts)}; {results.measurements:,} measurements, {plan.origin.label}"]
+    hindsight = results.state.fact(HINDSIGHT, Hindsight)
     if hindsight and hindsight.over_best:
-        share = sheet.measurements / hindsight.recorded
+        share = results.measurements / hindsight.recorded
         lines.append(
             f"{hindsight.over_best - 1:.2%} slower than the best recorded (geometric mean), "
             f"with {share:.2%} of the {hindsight.recorded:,} recorded measurements"
         )
-    if speedups := _mean_speedups(sheet.rows):
+    if speedups := _mean_speedups(results.rows):
         lines.append(f"speed-up (geometric mean, {plan.origin.timing}): {speedups}")
     if plan.table:
         lines.append(f"table: {plan.table}")

@@ -1,12 +1,13 @@
 """What a tuning run is asked with."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
 import msgspec
 
 from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.quantities import fraction, whole_number
+from mpconsole.core.runs.settings import About, comma_separated
 from mpconsole.core.runs.spec import RunSpec, Seconds
 
 # Each field that picks where timings come from, with the optional fields that go with it.
@@ -23,36 +24,72 @@ def _grid_items(value: object, name: str) -> object:
     if isinstance(value, str) and value.startswith(("[", "{")):
         value = parse_yaml(value, name)
     if isinstance(value, Mapping):
-        return [f"{axis}={_joined(values)}" for axis, values in value.items()]
+        return [f"{axis}={comma_separated(values)}" for axis, values in value.items()]
     return [value] if isinstance(value, str) else value
 
 
-def _joined(values: object) -> str:
-    return ",".join(map(str, values)) if isinstance(values, list | tuple) else str(values)
-
-
 class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
-    readers: ClassVar[Mapping[str, Callable[[object, str], object]]] = {
-        "in_features": whole_number,
-        "budget": fraction,
-        "grid": _grid_items,
-        "candidates": _grid_items,
-        "shape_columns": lambda value, _: _joined(value),
-    }
     alternatives = (tuple(SOURCE_FIELDS),)
 
-    in_features: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
-    mode: Literal["row", "col", "auto"] = "auto"
-    command: str | None = None
-    kernel: str | None = None
-    replay: str | None = None
-    shape_columns: str | None = None
-    grid: tuple[str, ...] = ()
-    candidates: tuple[str, ...] = ()
-    strategy: Literal["guided", "exhaustive"] | None = None
-    budget: Annotated[float, msgspec.Meta(gt=0)] | None = None
-    table: str | None = None
-    force: bool = False
-    only: tuple[str, ...] = ()
-    arch: str | None = None
-    candidate_timeout: Seconds = 60.0
+    in_features: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None,
+        About(
+            "Tune the built-in gather matmuls at this width.",
+            "N",
+            example="4096",
+            read=whole_number,
+        ),
+    ] = None
+    mode: Annotated[Literal["row", "col", "auto"], About("Which of them; auto is both.")] = "auto"
+    command: Annotated[
+        str | None,
+        About("Or run a script for each shape: 'prog --m {m}'.", "COMMAND", example="prog --m {m}"),
+    ] = None
+    kernel: Annotated[
+        str | None,
+        About("Or tune your kernel in a warm worker.", "FILE.py[:NAME]", example="FILE.py"),
+    ] = None
+    replay: Annotated[
+        str | None, About("Or run the strategy on a CSV of timings.", "FILE", example="FILE.csv")
+    ] = None
+    shape_columns: Annotated[
+        str | None, About("Which columns of the CSV are the shape.", "NAMES", read=comma_separated)
+    ] = None
+    grid: Annotated[
+        tuple[str, ...],
+        About(
+            "An axis of shapes: m=1,2,4 or m=1..8 or m=16..64:16 or m=16..256*2; or a YAML file.",
+            "NAME=VALUES",
+            example="m=1,2 n=16..64*2",
+            read=_grid_items,
+        ),
+    ] = ()
+    candidates: Annotated[
+        tuple[str, ...],
+        About("An axis of configs, as for --grid.", "NAME=VALUES", read=_grid_items),
+    ] = ()
+    strategy: Annotated[
+        Literal["guided", "exhaustive"] | None,
+        About("How to choose configs. A command tries them all.", unset="guided"),
+    ] = None
+    budget: Annotated[
+        Annotated[float, msgspec.Meta(gt=0)] | None,
+        About("The share of all measurements that guided takes.", "SHARE", read=fraction),
+    ] = None
+    table: Annotated[str | None, About("A table to extend. Shapes in it are skipped.", "FILE")] = (
+        None
+    )
+    force: Annotated[bool, About("Put interpreted or another device's timings in it.")] = False
+    only: Annotated[
+        tuple[str, ...],
+        About(
+            "Tune just these again, in the table or not: 'm=8 n=64', or in a rerun, failed.",
+            "SHAPE",
+        ),
+    ] = ()
+    arch: Annotated[
+        str | None, About("With no GPU, drop configs that sm80, sm90... would.", "NAME")
+    ] = None
+    candidate_timeout: Annotated[
+        Seconds, About("A candidate that takes longer has hung.", "SECONDS")
+    ] = 60.0

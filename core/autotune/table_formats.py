@@ -78,7 +78,7 @@ def essentials(config: Point) -> Point:
     return {name: value for name, value in config.items() if _IDLE_OPTIONS.get(name, ...) != value}
 
 
-class _Keyed(TableFormat):
+class _KeyedFormat(TableFormat):
     title: str
     key_pattern: str
     _axes: list[str]
@@ -114,7 +114,7 @@ class _Keyed(TableFormat):
         return [[row] if row.config else [] for row in rows]
 
 
-class Polar(_Keyed):
+class Polar(_KeyedFormat):
     title = "Polar"
     key_pattern = r"\(\d{1,18}(,\d{1,18}){3}\)"
 
@@ -148,7 +148,7 @@ class Polar(_Keyed):
         return [name for name in essentials(config) if name not in (*TILE_FIELDS, *_POLAR_OPTIONS)]
 
 
-class Vllm(_Keyed):
+class Vllm(_KeyedFormat):
     title = "vLLM"
     key_pattern = rf"\d{{1,18}}|{_VERSION_KEY}"
 
@@ -205,7 +205,7 @@ class TableEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     device: str = ""
 
 
-class _Listed(TableFormat):
+class _OwnFormat(TableFormat):
     def name(self, row: TableRow | TableEntry) -> str:
         return " ".join(filter(None, (row.kernel, label(dict(sorted(row.shape.items()))), row.key)))
 
@@ -244,7 +244,7 @@ class _Listed(TableFormat):
         return entries
 
 
-class Json(_Listed):
+class Json(_OwnFormat):
     def read(self, path: Path) -> Entries:
         return self._named(convert(read_json(path), list[TableEntry], path), path)
 
@@ -253,7 +253,7 @@ class Json(_Listed):
         return "[\n" + ",\n".join(lines) + "\n]\n"
 
 
-class Python(_Listed):
+class Python(_OwnFormat):
     def entry(self, row: TableRow) -> TableEntry:
         return super().entry(msgspec.structs.replace(row, config=essentials(row.config or {})))
 
@@ -276,7 +276,7 @@ class Python(_Listed):
         return read_text(_MODULE_TEMPLATE).replace("WINNERS = []", f"WINNERS = [\n{lines}]")
 
 
-class Csv(_Listed):
+class Csv(_OwnFormat):
     """The shape's columns stand between `kernel` and `key`, and the config's from there to `ms`."""
 
     def read(self, path: Path) -> Entries:

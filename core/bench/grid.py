@@ -1,14 +1,12 @@
 """One item of a sweep as a grid: its lists, ranges and `SAME_AS_` links."""
 
 import graphlib
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.grids import Axis, Grid, Listed, Progression
 from mpconsole.core.quantities import number
 
 _RANGE_KEYS = ("start", "end", "multiplier", "increase_by")
@@ -17,45 +15,6 @@ _LARGEST = 2**63
 Parameters = dict[str, Any]
 
 _LINK = "SAME_AS_"
-
-
-@dataclass(frozen=True)
-class Listed:
-    values: tuple[Any, ...]
-
-    @property
-    def count(self) -> int:
-        return len(self.values)
-
-    def at(self, index: int) -> Any:
-        return self.values[index]
-
-    def telling_values(self) -> tuple[Any, ...]:
-        """Values that, if valid, show that all are."""
-        return self.values
-
-
-@dataclass(frozen=True)
-class Range:
-    start: Fraction
-    step: Fraction
-    multiplies: bool
-    count: int
-
-    def at(self, index: int) -> int | float:
-        if not self.multiplies:
-            value = self.start + index * self.step
-        elif index < 64:
-            value = self.start * self.step**index
-        else:  # an exact power would grow without bound
-            return float(self.start) * float(self.step) ** index
-        return int(value) if value.denominator == 1 else float(value)
-
-    def telling_values(self) -> tuple[Any, ...]:
-        return self.at(0), self.at(min(1, self.count - 1)), self.at(self.count - 1)
-
-
-Axis = Listed | Range
 
 
 def axis(value: object, name: str) -> Axis:
@@ -80,7 +39,7 @@ def _plain(value: object) -> object:
     return value
 
 
-def _range(fields: Mapping[str, object], name: str) -> Range:
+def _range(fields: Mapping[str, object], name: str) -> Progression:
     for key in fields:
         if key not in _RANGE_KEYS:
             raise InputError(f"{name}: {unknown('range key', str(key), _RANGE_KEYS)}")
@@ -95,10 +54,10 @@ def _range(fields: Mapping[str, object], name: str) -> Range:
             raise InputError(f"{name} never ends: multiplier must be above 1")
         if start <= 0:
             raise InputError(f"{name} never ends: with a multiplier, start must be above 0")
-        return Range(start, multiplier, True, _multiplications(end / start, multiplier) + 1)
+        return Progression(start, end, multiplier, multiplies=True)
     if (step := given.get("increase_by", 0)) <= 0:
         raise InputError(f"{name} never ends: give multiplier above 1 or increase_by above 0")
-    return Range(start, Fraction(step), False, (end - start) // step + 1)
+    return Progression(start, end, Fraction(step), multiplies=False)
 
 
 def _exact(value: object, name: str) -> Fraction:
@@ -110,34 +69,16 @@ def _exact(value: object, name: str) -> Fraction:
     return exact
 
 
-def _multiplications(ratio: Fraction, multiplier: Fraction) -> int:
-    """The largest n with multiplier**n <= ratio."""
-    estimate = math.log(ratio) / math.log1p(multiplier - 1)
-    if estimate > 1000:
-        return int(estimate)
-    nearest = round(estimate)
-    return nearest if multiplier**nearest <= ratio else nearest - 1
+class CaseGrid(Grid):
+    """A value may be a link to another axis."""
 
+    def at(self, index: int) -> Parameters:
+        chosen = super().at(index)
+        return {name: _followed(chosen, name) for name in chosen}
 
-@dataclass(frozen=True)
-class Grid:
-    axes: dict[str, Axis]
-
-    @cached_property
-    def count(self) -> int:
-        return math.prod(values.count for values in self.axes.values())
-
-    def case(self, index: int) -> Parameters:
-        """The last key changes fastest."""
-        chosen = {}
-        for name, values in reversed(self.axes.items()):
-            index, position = divmod(index, values.count)
-            chosen[name] = values.at(position)
-        return {name: _followed(chosen, name) for name in self.axes}
-
-    def telling_values(self) -> dict[str, list[Any]]:
-        """For each key, the values to check, links followed. Refuses a broken link or a cycle."""
-        own = {name: values.telling_values() for name, values in self.axes.items()}
+    def values_to_check(self) -> dict[str, list[Any]]:
+        """By key, with links followed. Refuses a broken link or a cycle."""
+        own = {name: _values_to_check(values) for name, values in self.axes.items()}
         links = {name: {t for v in values if (t := _target(v))} for name, values in own.items()}
         for name, targets in links.items():
             for target in sorted(targets - own.keys()):
@@ -155,12 +96,12 @@ class Grid:
         return {name: list(found[name].values()) for name in own}
 
 
-def literal_case(item: Mapping[str, object], defaults: Mapping[str, object]) -> Grid:
+def literal_case(item: Mapping[str, object], defaults: Mapping[str, object]) -> CaseGrid:
     """An item of `benchmark_params`: one case, whose lists and mappings are just values."""
     return _with_defaults({key: constant(value) for key, value in item.items()}, defaults)
 
 
-def swept_cases(item: Mapping[str, object], defaults: Mapping[str, object]) -> Grid:
+def swept_cases(item: Mapping[str, object], defaults: Mapping[str, object]) -> CaseGrid:
     """An item of `benchmark_sweep_params`."""
     axes: dict[str, Axis] = {}
     written: dict[str, str] = {}
@@ -173,9 +114,16 @@ def swept_cases(item: Mapping[str, object], defaults: Mapping[str, object]) -> G
     return _with_defaults(axes, defaults)
 
 
-def _with_defaults(axes: dict[str, Axis], defaults: Mapping[str, object]) -> Grid:
+def _with_defaults(axes: dict[str, Axis], defaults: Mapping[str, object]) -> CaseGrid:
     missing = {name: constant(value) for name, value in defaults.items() if name not in axes}
-    return Grid({**axes, **missing})
+    return CaseGrid({**axes, **missing})
+
+
+def _values_to_check(values: Axis) -> Sequence[Any]:
+    """Those that, if valid, show that all are."""
+    if isinstance(values, Listed):
+        return values.values
+    return values.at(0), values.at(min(1, values.count - 1)), values.at(values.count - 1)
 
 
 def _target(value: object) -> str:

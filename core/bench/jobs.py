@@ -86,7 +86,6 @@ class CaseJob:
     def _function_job(self) -> Job:
         spec, parameters = self.spec, self.case.parameters
         module, _, function = self.case.entry.function.rpartition(".")
-        python = spec.interpreter if spec.ray is None else _on_a_node(spec)
         # XLA reads its flags once. An argument that differs gets each case a process of its own.
         dump = [f"{SCRATCH}/dump/{self._folder}"] if self.to.dumps else []
         dtype = dtype_names().get(str(parameters.get("dtype")).lower())
@@ -99,7 +98,7 @@ class CaseJob:
             "trace_dir": self.to.traces and f"{SCRATCH}/trace/{self._folder}",
         }
         files = _module_files(module, Path(spec.workdir), sweep_path(spec).parent)
-        argv = (python, str(_FUNCTION_WORKER), module, files[0] if files else "", *dump)
+        argv = (spec.interpreter, str(_FUNCTION_WORKER), module, files[0] if files else "", *dump)
         return Job(label=self.label, argv=argv, request=request, attachments=files)
 
     @property
@@ -124,13 +123,6 @@ class CaseJob:
                 text = text.replace(_in_json(folder), _in_json(str(target)))
         metadata, metrics = json.loads(text)
         return Reported(metadata, metrics)
-
-
-def _on_a_node(spec: BenchSpec) -> str:
-    """The user's interpreter, which this host need not have."""
-    if spec.python is None:
-        return spec.interpreter
-    return str(spec.path(spec.python)) if "/" in spec.python else spec.python
 
 
 @cache

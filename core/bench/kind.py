@@ -45,7 +45,7 @@ class BenchKind(Kind[BenchSpec]):
 
     def check(self, spec: BenchSpec) -> BenchSpec:
         sweep = sweep_of(read_sweep_file(spec))
-        Ranges.parse(spec.cases, sweep.count)
+        sweep.select(spec.cases)
         if not (known := [entry for entry in sweep.entries if not entry.error]):
             raise InputError(f"{spec.config}: {sweep.entries[0].error}")
         check_destinations(spec, known)
@@ -60,7 +60,7 @@ class BenchKind(Kind[BenchSpec]):
     def document(self, state: RunState) -> dict[str, Any]:
         if not (sweep := sweep_in(state)):
             return {"benchmarks": []}
-        selection = Ranges.parse(state.values["cases"], sweep.count)
+        selection = sweep.select(state.values["cases"])
         results = results_by_entry(state)
         tables = dict(enumerate(entry.table for entry in outline_of(state)))
         rows = [
@@ -112,7 +112,7 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     if (source := run.state.fact("source", SweepFile)) is None:
         run.note("source", source := read_sweep_file(spec))
     sweep = sweep_of(source)
-    selection = Ranges.parse(spec.cases, sweep.count)
+    selection = sweep.select(spec.cases)
     wanted = [selection.within(entry.first, entry.count) for entry in sweep.entries]
     unknown = [e.error for e, cases in zip(sweep.entries, wanted, strict=True) if cases and e.error]
     for warning in (*sweep.warnings, *unknown):
@@ -157,11 +157,13 @@ async def _trial(run: Run, case_job: CaseJob) -> Trial:
         job = case_job.job()
     except Unfit as reason:
         detail = f"skipped: {reason}"
-        return run.record(
+        return run.add_trial(
             Trial(label=label, point=point, outcome="no_result", result=SKIPPED, detail=detail)
         )
     except InputError as error:  # values that are each valid, but not together
-        return run.record(Trial(label=label, point=point, outcome="no_result", detail=str(error)))
+        return run.add_trial(
+            Trial(label=label, point=point, outcome="no_result", detail=str(error))
+        )
     return await run.trial(job, point, case_job.judge)
 
 

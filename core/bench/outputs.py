@@ -76,9 +76,8 @@ class GrowingTable:
         row = result.row()
         if row.keys() - self._columns or not self._path.exists():
             self.rewrite()
-            return
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            file.write(table_text([_cells(row, self._columns)], "\t"))
+        else:
+            append_line(self._path, table_text([_cells(row, self._columns)], "\t"))
 
     def rewrite(self) -> None:
         if self._results:

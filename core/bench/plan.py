@@ -100,7 +100,7 @@ class SweepPlan:
 
 def plan_sweep(spec: BenchSpec) -> SweepPlan:
     sweep = sweep_of(read_sweep_file(spec))
-    selection = Ranges.parse(spec.cases, sweep.count)
+    selection = sweep.select(spec.cases)
     capacity, place = _capacity(spec)
     stride = -(-len(selection) // MAX_EXAMINED) | 1  # odd, so as not to fall in step with an axis
     plans = [EntryPlan(e, selection.within(e.first, e.count)) for e in sweep.entries]
@@ -111,7 +111,7 @@ def plan_sweep(spec: BenchSpec) -> SweepPlan:
 
 
 def _capacity(spec: BenchSpec) -> tuple[Capacity | None, str]:
-    if spec.ray is not None:
+    if spec.remote:
         return None, "the cluster, whose hosts each skip what they cannot fit"
     env = {**os.environ, **spec.env}
     names = {name for slot in slots_for(spec.devices, env).slots for name in slot.name.split(",")}

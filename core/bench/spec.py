@@ -9,14 +9,20 @@ import platformdirs
 from mpconsole.core.files.documents import MAX_YAML_BYTES, convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import read_text
+from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import RunSpec
 
 
 class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
-    config: str  # a sweep file, or the name of a sweep that ships
-    output_path: str | None = None
-    cases: str | None = None  # only these, such as `3,7-9`
-    ranks: Annotated[int, msgspec.Meta(ge=1)] | None = None  # for benchmarks over all devices
+    config: Annotated[str, About("A sweep file, or a shipped sweep such as quick.", "FILE")]
+    output_path: Annotated[
+        str | None, About("Put all output in FOLDER/NAME/.", "FOLDER", "as the sweep says")
+    ] = None
+    cases: Annotated[str | None, About("Only these cases, counted from 0: 3,7-9.", "LIST")] = None
+    ranks: Annotated[
+        Annotated[int, msgspec.Meta(ge=1)] | None,
+        About('Ranks for "all devices".', "N", "GPUs, or 2"),
+    ] = None
 
 
 class SweepFile(msgspec.Struct, frozen=True):

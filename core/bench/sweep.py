@@ -18,11 +18,12 @@ from mpconsole.core.bench.definitions import (
     definitions,
     parameter_value,
 )
-from mpconsole.core.bench.grid import Grid, Parameters, literal_case, swept_cases
+from mpconsole.core.bench.grid import CaseGrid, Parameters, literal_case, swept_cases
 from mpconsole.core.bench.problems import FAMILIES, Problem, Unfit
 from mpconsole.core.bench.spec import SweepFile
 from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert, parse_yaml
+from mpconsole.core.quantities import Ranges
 
 MAX_CASES = 1_000_000
 
@@ -104,7 +105,7 @@ class Entry:
     name: str
     builtin: Builtin | None
     function: str  # the user's own `module.function`
-    grids: tuple[Grid, ...]
+    grids: tuple[CaseGrid, ...]
     folders: Folders
 
     @cached_property
@@ -123,7 +124,7 @@ class Entry:
 
     def parameters(self, index: int) -> Parameters:
         grid = bisect.bisect_right(self._starts, index) - 1
-        return self.grids[grid].case(index - self._starts[grid])
+        return self.grids[grid].at(index - self._starts[grid])
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,16 @@ class Sweep:
     @property
     def count(self) -> int:
         return self.entries[-1].first + self.entries[-1].count
+
+    def select(self, cases: str | None) -> Ranges:
+        """The cases that `--cases` names, or all."""
+        if cases is None:
+            return Ranges((range(self.count),))
+        with located("cases"):
+            chosen = Ranges.parse(cases, "case number")
+        if not chosen or chosen.spans[-1].stop > self.count:
+            raise InputError(f"no cases {cases.strip()}: the sweep's are 0 to {self.count - 1}")
+        return chosen
 
     def entry_of(self, number: int) -> Entry:
         return self.entries[bisect.bisect_right(self.entries, number, key=lambda e: e.first) - 1]
@@ -218,8 +229,8 @@ def _resolve(name: str, functions: Mapping[str, str]) -> tuple[Builtin | None, s
     return (None, name) if _FUNCTION.fullmatch(name) else (builtins().get(name.lower()), "")
 
 
-def _check(grid: Grid, builtin: Builtin | None) -> None:
-    values = grid.telling_values()
+def _check(grid: CaseGrid, builtin: Builtin | None) -> None:
+    values = grid.values_to_check()
     if builtin:
         builtin.check_names(values)
     for name in values if builtin else values.keys() & REPEATS:
@@ -228,7 +239,7 @@ def _check(grid: Grid, builtin: Builtin | None) -> None:
     if builtin:
         for index in {0, grid.count - 1}:
             with suppress(Unfit):  # such a case is skipped, and the others run
-                builtin.problem(grid.case(index), devices=1).work()
+                builtin.problem(grid.at(index), devices=1).work()
 
 
 @lru_cache(maxsize=8)

@@ -18,10 +18,10 @@ from mpconsole.core.devices.supervisor import Supervisor
 class LocalLease:
     name: str
     hardware: str
-    station: Supervisor
+    supervisor: Supervisor
 
     async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
-        return await self.station.execute(job, log, scratch)
+        return await self.supervisor.execute(job, log, scratch)
 
 
 class LocalExecutor:
@@ -34,7 +34,7 @@ class LocalExecutor:
         self._free = set(range(len(slots)))
         self._freed = asyncio.Event()
         self._turn = asyncio.Lock()  # first come, first served: a wide job is never starved
-        self._stations: dict[frozenset[int], Supervisor] = {}
+        self._supervisors: dict[frozenset[int], Supervisor] = {}
 
     @property
     def width(self) -> int:
@@ -58,24 +58,24 @@ class LocalExecutor:
         try:
             chosen = [self._slots[index] for index in sorted(taken)]
             name, models = ",".join(slot.name for slot in chosen), (s.hardware for s in chosen)
-            yield LocalLease(name, hardware(models), await self._station(taken))
+            yield LocalLease(name, hardware(models), await self._supervisor(taken))
         finally:
             self._free |= taken
             self._freed.set()
 
     async def close(self) -> None:
-        await asyncio.gather(*(station.close() for station in self._stations.values()))
+        await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors.values()))
 
-    async def _station(self, taken: frozenset[int]) -> Supervisor:
-        overlapping = [other for other in self._stations if other & taken and other != taken]
-        for station in [self._stations.pop(other) for other in overlapping]:
-            await station.close()
-        if taken not in self._stations:
+    async def _supervisor(self, taken: frozenset[int]) -> Supervisor:
+        overlapping = [other for other in self._supervisors if other & taken and other != taken]
+        for supervisor in [self._supervisors.pop(other) for other in overlapping]:
+            await supervisor.close()
+        if taken not in self._supervisors:
             slots = [self._slots[index] for index in sorted(taken)]
             ids = ",".join(slot.id for slot in slots)
             locks = sorted({self._locks[name] for slot in slots for name in slot.locks})
-            self._stations[taken] = Supervisor(ids, slots[0].pins, locks, self._client.spawned)
-        return self._stations[taken]
+            self._supervisors[taken] = Supervisor(ids, slots[0].pins, locks, self._client.spawned)
+        return self._supervisors[taken]
 
 
 def check_placement(devices: str | None, ray: str | None, env: Mapping[str, str]) -> None:
@@ -91,9 +91,8 @@ async def open_executor(
     devices: str | None, ray: str | None, env: Mapping[str, str], client: Client
 ) -> Executor:
     if ray is not None:
-        from mpconsole.core.devices.remote.ray_executor import (
-            connect,
-        )  # Ray is an extra, and slow to load
+        # Ray is an extra, and slow to load.
+        from mpconsole.core.devices.remote.ray_executor import connect
 
         return await connect(ray, read_demand(devices), client)
     found = await asyncio.to_thread(slots_for, devices, {**os.environ, **env})

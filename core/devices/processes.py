@@ -1,4 +1,4 @@
-"""Child processes: naming them for good, starting them, and ending them whole."""
+"""Child processes: an id that outlives a pid; starting and ending them."""
 
 import asyncio
 import functools

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from mpconsole.core.devices.cards import Card, Cards, find_cards, hardware
 from mpconsole.core.devices.vendors import Pins, device_config
 from mpconsole.core.errors import InputError
+from mpconsole.core.quantities import span_of
 
 CPU = "cpu"
 STAND_IN = "stand-in"
 MAX_SLOTS = 1024
 
 _CPUS = re.compile(r"cpus?(?:[*x](\d{1,9})|:?\d{1,9})?|(\d{1,9})[*x]cpus?")
-_CARDS = re.compile(
-    r"(?P<vendor>[a-z]+)?[:/]?(?:(?P<first>\d{1,9})(?:(?:-|\.\.)(?P<last>\d{1,9}))?|all|\*)?"
-)
+_CARDS = re.compile(r"(?P<vendor>[a-z]+)?[:/]?(?:(?P<span>\d[\d.-]*)|all|\*)?")
 _ANY_VENDOR = (None, "all", "auto", "gpu", "gpus")
 _SPELLINGS = "write all, 0,1, 0-3, cuda:0, rocm:0, tt:1, cpu or cpu*4"
 
@@ -117,11 +116,11 @@ def _wanted(words: list[str]) -> Iterator[tuple[str | None, int | None]]:
         if not found or found["vendor"] not in (*vendors, *_ANY_VENDOR):
             raise InputError(f"cannot read the device {word!r}: {_SPELLINGS}")
         vendor = vendors.get(found["vendor"], vendor)
-        if found["first"] is None:
+        if found["span"] is None:
             yield vendor, None
             continue
-        first, last = int(found["first"]), int(found["last"] or found["first"])
-        yield from ((vendor, first + step) for step in range(_checked(last - first + 1)))
+        _checked(len(span := span_of(found["span"])))
+        yield from ((vendor, index) for index in span)
 
 
 def _matching(vendor: str | None, index: int | None, cards: Cards) -> list[Card]:

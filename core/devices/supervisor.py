@@ -1,21 +1,18 @@
 """Runs jobs on this host, one at a time, and keeps the last worker warm."""
 
 import asyncio
-import json
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from mpconsole.core.devices import processes
 from mpconsole.core.devices.jobs import DEVICE, SCRATCH, Exit, Job
 from mpconsole.core.devices.processes import Child, ProcessId
 from mpconsole.core.devices.vendors import Pins
+from mpconsole.core.devices.workers import HUNG_UP, Channel, unanswered
 
-_MAX_REPLY_BYTES = 1 << 28
 _LEAVING_SECONDS = 0.2
 
 
@@ -24,11 +21,10 @@ class _NotStarted(Exception):
 
 
 @dataclass
-class _Worker:
+class _WarmWorker:
     started_as: object
     child: Child
-    replies: asyncio.StreamReader
-    requests: asyncio.StreamWriter
+    channel: Channel
 
 
 class Supervisor:
@@ -45,7 +41,7 @@ class Supervisor:
         self._pins = {name: value and value.format(ids=ids) for name, value in pins.items()}
         self._locks = locks
         self._on_spawn = on_spawn
-        self._worker: _Worker | None = None
+        self._worker: _WarmWorker | None = None
 
     async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
         """Cancelling this ends the child and all that it started."""
@@ -64,7 +60,7 @@ class Supervisor:
         """End the warm worker, which frees the device's memory."""
         worker, self._worker = self._worker, None
         if worker:
-            worker.requests.close()
+            worker.channel.close()
             try:
                 with suppress(TimeoutError):  # an idle worker leaves by itself, in good order
                     await asyncio.wait_for(worker.child.process.wait(), _LEAVING_SECONDS)
@@ -83,26 +79,26 @@ class Supervisor:
         worker = await self._warm_worker(job, log)
         ended = Exit(error="cancelled")
         try:
-            message = msgspec.to_builtins({"log": str(log), "request": job.request})
-            worker.requests.write(json.dumps(message).encode() + b"\n")
-            ended = await _answer(worker)
+            ended = await _answer(worker, job.request, log)
             return ended
         finally:
             if not (ended.ok or ended.bad_input):  # a CUDA error poisons its process for good
                 await self.close()
 
-    async def _warm_worker(self, job: Job, log: Path) -> _Worker:
+    async def _warm_worker(self, job: Job, log: Path) -> _WarmWorker:
         started_as = (job.argv, job.env, job.cwd)
         worker = self._worker
         if worker and worker.started_as == started_as and worker.child.process.returncode is None:
             return worker
         await self.close()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            streams = await asyncio.open_unix_connection(sock=ours.dup(), limit=_MAX_REPLY_BYTES)
-            self._worker = _Worker(
-                started_as, await self._spawn(job, log, theirs.fileno()), *streams
-            )
+        channel = Channel()
+        with channel.theirs:
+            try:
+                child = await self._spawn(job, log, channel.theirs.fileno())
+            except BaseException:
+                channel.close()
+                raise
+        self._worker = _WarmWorker(started_as, child, channel)
         return self._worker
 
     async def _spawn(self, job: Job, log: Path, stdin: int) -> Child:
@@ -120,18 +116,17 @@ class Supervisor:
         return child
 
 
-async def _answer(worker: _Worker) -> Exit:
+async def _answer(worker: _WarmWorker, request: object, log: Path) -> Exit:
     # A grandchild may keep the socket open, so the worker's death is watched for too.
-    reply = asyncio.ensure_future(worker.replies.readline())
+    reply = asyncio.wrap_future(worker.channel.ask(request, log))
     death = asyncio.ensure_future(worker.child.process.wait())
     try:
-        await asyncio.wait([reply, death], return_when=asyncio.FIRST_COMPLETED)
-        if reply.done() and isinstance(reply.exception(), ValueError):
-            return Exit(error=f"the worker's answer is over {_MAX_REPLY_BYTES >> 20} MiB")
-        if reply.done() and not reply.exception() and reply.result().endswith(b"\n"):
-            return Exit(**json.loads(reply.result()))  # json, unlike msgspec, reads NaN
-        code = await death
-        return Exit(code=code, error="" if code else "the worker ended without an answer")
+        either: list[asyncio.Future[Any]] = [reply, death]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():  # it may have answered just before it ended
+            await asyncio.wait([reply], timeout=_LEAVING_SECONDS)
+        answer = reply.result() if reply.done() else HUNG_UP
+        return unanswered(await death) if answer is HUNG_UP else answer
     finally:
         reply.cancel()
         death.cancel()

@@ -1,6 +1,6 @@
 """The paths that people type, and their text files as they save them."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
@@ -8,15 +8,6 @@ from mpconsole.core.errors import InputError
 
 MIB = 1 << 20
 MAX_TEXT_BYTES = 256 * MIB
-
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def user_path(path: str | Path, base: str | Path = "") -> Path:
@@ -29,19 +20,6 @@ def user_file(path: str | Path, base: str | Path = "") -> Path:
     if str(path).endswith("/"):
         raise InputError(f"{path} names a folder: give a file in it")
     return user_path(path, base)
-
-
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes show: its mark, UTF-16's zeros, or else UTF-8."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[0:64:2], start[1:64:2]
-    if odd and 0 not in even and odd.count(0) > len(odd) // 2:
-        return "utf-16-le"
-    if odd and 0 not in odd and even.count(0) > len(even) // 2:
-        return "utf-16-be"
-    return "utf-8"
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -58,7 +36,7 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
 
 def decode(data: bytes, source: str | Path) -> str:
     """Text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
-    encoding = encoding_of(data)
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -6,6 +6,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
@@ -15,7 +16,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 _TIME_COLUMNS = ("ms", "time_ms", "latency_ms", "median_ms")
-_HEADER_WITHIN = 20
+_HEADER_WITHIN = 20  # lines
+_SNIFFED_CHARACTERS = 2000
 
 
 def table_text(rows: Iterable[Sequence[object]], delimiter: str = ",") -> str:
@@ -33,30 +35,35 @@ def _inert(cell: object) -> object:
 
 def timing_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The header and all that follows it, with line numbers, and without blank rows."""
-    text = decode(_inflated(read_bytes(path), path), path)
-    for start, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
-        delimiter = max(",;\t|", key=line.count)
-        if delimiter in line and any(is_time(cell.strip(' "')) for cell in line.split(delimiter)):
-            body = io.StringIO(text.split("\n", start)[-1])
-            reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-            try:
-                for row in reader:
-                    if any(cells := [cell.strip() for cell in row]):
-                        yield start + reader.line_num, cells
-            except csv.Error as error:
-                raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
-            return
+    lines = decode(_unzipped(path), path).split("\n")
+    start, delimiter = _header(lines, path)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield start + reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
+
+
+def _header(lines: list[str], path: Path) -> tuple[int, str]:
+    """Its place, since a spreadsheet may have a title above it, and its delimiter."""
+    for place, line in enumerate(lines[:_HEADER_WITHIN]):
+        with suppress(csv.Error):
+            delimiter = csv.Sniffer().sniff(line[:_SNIFFED_CHARACTERS], ",;\t|").delimiter
+            if any(map(is_time, line.split(delimiter))):
+                return place, delimiter
     raise InputError(f"{path} is not a CSV of timings: it needs a header with an `ms` column")
 
 
-def _inflated(data: bytes, path: Path) -> bytes:
-    if not data.startswith(b"\x1f\x8b"):
-        return data
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+def _unzipped(path: Path) -> bytes:
+    data = read_bytes(path)
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+        try:
             data = file.read(MAX_TEXT_BYTES + 1)
-    except (OSError, EOFError, zlib.error):
-        raise InputError(f"{path} is a damaged gzip file") from None
+        except (OSError, EOFError, zlib.error):
+            if file.mtime is not None:  # else it has no gzip header: it is a plain file
+                raise InputError(f"{path} is a damaged gzip file") from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES // MIB} MiB")
     return data

@@ -11,6 +11,7 @@ import msgspec
 from mpconsole.core.devices.jobs import SCRATCH, Job
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
+from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import Reading, figures_of
 from mpconsole.core.measure.protocol import Measurement, Rounding
@@ -18,10 +19,8 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.attempt import Report, Watch
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.user_files import borrow_file
-from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.paths import config_files
-from mpconsole.core.search.spec import SearchSpec
 from mpconsole.core.streams.accuracy import Matched, Overrides, PatternRecogniser, Top1, Top5
 
 CONFIG = "{config}"
@@ -34,13 +33,9 @@ _PYTEST_FOUND_NOTHING = (4, 5)
 class Candidate:
     """A point, with the config that it stands for."""
 
-    point: LadderPoint
+    point: object
+    label: str
     plan: Plan
-
-    @property
-    def label(self) -> str:
-        named = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
-        return named.get(self.point.role, f"{len(self.plan.lowered)} weights")
 
     @property
     def digest(self) -> str:
@@ -87,7 +82,7 @@ def reused_trial(candidate: Candidate, reading: Reading) -> Trial:
     )
 
 
-class _Answer(msgspec.Struct, frozen=True):
+class _EmulatedTrial(msgspec.Struct, frozen=True):
     figures: dict[str, float]
     kl: float
 
@@ -105,16 +100,16 @@ class EmulatedDevice(Device):
 
     async def measure(self, candidate: Candidate) -> Trial:
         request = self.emulator.measure_request(candidate.plan, self.rounding)
-        if known := self.emulator.recall(request, _Answer):
+        if known := self.emulator.recall(request, _EmulatedTrial):
             reading = candidate.reading(known.figures, self.metric, known.kl)
-            return self.run.record(reused_trial(candidate, reading))
+            return self.run.add_trial(reused_trial(candidate, reading))
 
         def judge(report: Report) -> Reading | None:
             if report.exit.bad_input:
                 raise InputError(report.exit.error)
             if not (report.ok and (figures := printed_figures(report))):
                 return None
-            answer = _Answer(figures, msgspec.convert(report.exit.reply, Measurement).kl)
+            answer = _EmulatedTrial(figures, msgspec.convert(report.exit.reply, Measurement).kl)
             self.emulator.remember(request, answer)
             return candidate.reading(answer.figures, self.metric, answer.kl)
 
@@ -131,12 +126,25 @@ class TrialCheckpoint:
 
 
 @dataclass(frozen=True)
+class UserTest:
+    """The user's own trial, a pytest id or else a command, and how to read what it prints."""
+
+    pytest_id: str | None
+    command: str
+    pattern: str | None
+    metric: str
+    linger: float
+
+
+@dataclass(frozen=True)
 class CommandDevice(Device):
     """With `{config}`, each trial gets a file of its own. Without, we borrow the user's."""
 
     run: Run
-    spec: SearchSpec
+    spec: RunSpec
+    test: UserTest
     config: Path
+    render: Callable[[Plan, Path], list[ExportFile]]
     checkpoint: TrialCheckpoint | None
 
     @property
@@ -146,7 +154,7 @@ class CommandDevice(Device):
         return None if self._private else f"one config file; a --command with {CONFIG} would not"
 
     async def measure(self, candidate: Candidate) -> Trial:
-        files = config_files(self.spec, candidate.plan, self.config)
+        files = self.render(candidate.plan, self.config)
         if self.checkpoint:
             await self.checkpoint.write(candidate.plan, self.checkpoint.folder)
         for file in [] if self._private else files:
@@ -164,20 +172,20 @@ class CommandDevice(Device):
 
     @property
     def _private(self) -> bool:
-        return CONFIG in (self.spec.command or "")
+        return CONFIG in self.test.command
 
     def _argv(self) -> tuple[str, ...]:
-        if self.spec.test is not None:
-            test = os.path.expanduser(self.spec.test)  # noqa: PTH111
+        if self.test.pytest_id is not None:
+            test = os.path.expanduser(self.test.pytest_id)  # noqa: PTH111
             return (self.spec.interpreter, "-m", "pytest", test, "--accuracy-testing", "-s")
         checkpoint = str(self.checkpoint.folder) if self.checkpoint else ""
         return tuple(
             word.replace(CONFIG, f"{SCRATCH}/{self.config.name}").replace(CHECKPOINT, checkpoint)
-            for word in self.spec.words(self.spec.command or "")
+            for word in self.spec.words(self.test.command)
         )
 
     def _env(self) -> dict[str, str]:
-        if self.spec.test is None:
+        if self.test.pytest_id is None:
             return {}
         inherited = self.spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         return {
@@ -185,31 +193,33 @@ class CommandDevice(Device):
         }
 
     def _watch(self) -> Watch:
-        pattern, linger = self.spec.pattern, self.spec.linger
+        pattern, linger = self.test.pattern, self.test.linger
         if pattern:
             # The user's line may be a running figure, so only the command's end settles it.
             return Watch(recognisers=lambda: [PatternRecogniser(pattern)])
-        return Watch(settled_by=(Top5 if "top5" in self.spec.metric else Top1,), linger=linger)
+        return Watch(settled_by=(Top5 if "top5" in self.test.metric else Top1,), linger=linger)
 
     def _judge(self, report: Report, candidate: Candidate) -> Reading | None:
         self._check_config_was_loaded(report)
-        if self.spec.pattern:
+        if self.test.pattern:
             matches = report.all(Matched) if report.ok else []
-            figures = {self.spec.metric: matches[-1].value} if matches else {}
+            figures = {self.test.metric: matches[-1].value} if matches else {}
         else:
             figures = printed_figures(report)
             if "min" in figures and "p5" not in figures:  # tt-xla's line, cut short or garbled
                 return None
         if not figures:
-            if self.spec.test and report.exit.code in _PYTEST_FOUND_NOTHING:
-                raise InputError(f"pytest could not run {self.spec.test}: {report.failure()[1]}")
+            if self.test.pytest_id and report.exit.code in _PYTEST_FOUND_NOTHING:
+                raise InputError(
+                    f"pytest could not run {self.test.pytest_id}: {report.failure()[1]}"
+                )
             return None
         if len(set(report.all(Top1))) > 1:
             self.run.warn("a trial printed several TOP1 lines, and the last one counts")
         if not report.ok:
             ending = "hung" if report.stopped else "failed"
             self.run.warn(f"a trial {ending} after printing its result, which still counts")
-        return candidate.reading(figures, self.spec.metric)
+        return candidate.reading(figures, self.test.metric)
 
     def _check_config_was_loaded(self, report: Report) -> None:
         applied = report.all(Overrides)
@@ -222,7 +232,7 @@ class CommandDevice(Device):
 
     def _names(self, printed: str, ours: Path) -> bool:
         path = Path(printed.strip("'\"").removesuffix("."))
-        if self.spec.ray is not None:  # the scratch folder was another host's
+        if self.spec.remote:  # the scratch folder was another host's
             return path.name == ours.name
         # A test may change its folder before it prints a relative path.
         same_ending = not path.is_absolute() and ours.parts[-len(path.parts) :] == path.parts

@@ -17,7 +17,7 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_DESCRIPTION = (
+DESCRIPTION = (
     CONFIG,
     "generation_config.json",
     "tokenizer*",
@@ -57,7 +57,7 @@ def is_folder(source: str) -> bool:
 
 def describes_model(file_name: str) -> bool:
     """Whether this is one of a model's small files: its config, or part of its tokenizer."""
-    return "/" not in file_name and any(fnmatchcase(file_name, glob) for glob in _DESCRIPTION)
+    return "/" not in file_name and any(fnmatchcase(file_name, glob) for glob in DESCRIPTION)
 
 
 def hub_cache() -> Path:

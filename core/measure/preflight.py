@@ -5,30 +5,42 @@ A subprocess inspects the model, so that this one never imports torch.
 
 import shutil
 import socket
-import subprocess
-import sys
+from contextlib import closing
 from functools import cache as remembered
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import msgspec
 from msgspec.structs import replace
 
 from mpconsole.core.devices.host import host_bytes
+from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.devices.workers import Worker
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.writing import check_writable
 from mpconsole.core.measure.corpus import corpus_digest, read_corpus
 from mpconsole.core.measure.models import local_revision, model_source
-from mpconsole.core.measure.protocol import Findings, Setup
+from mpconsole.core.measure.protocol import WORKER, Findings, Inspect, Setup
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.streams.lines import last_lines
 
-_INSPECTOR = "mpconsole.backends.model.inspector"
 _TIMEOUT_SECONDS = 600
 _INVENTORIES = "inventories"
 
 _PREFLIGHTS = "preflights"
+# Not all of our code, so that a change to the console does not cost hours of rounding.
+_EMULATOR_SOURCE = (
+    "backends/model/*.py",
+    "backends/formats/*.py",
+    "core/measure/*.py",
+    "core/precision/*.py",
+    "core/streams/accuracy.py",
+    "configs/formats.yaml",
+    "configs/models.yaml",
+)
 
 GIB = 1 << 30
 
@@ -43,11 +55,6 @@ ROUNDABLE = ("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4")
 CHECKPOINT_MARKER = ".mpconsole-checkpoint"
 
 
-class Inspect(msgspec.Struct, frozen=True):
-    setup: Setup
-    emulate: bool  # also check that the emulator can run this model on this corpus
-
-
 def inspect_model(model: str, trust_remote_code: bool = False, workdir: str = "") -> Inventory:
     """Blocks for some seconds on a model's first use. No weights are downloaded or loaded."""
     source = model_source(model, workdir)
@@ -60,34 +67,30 @@ def inspect_model(model: str, trust_remote_code: bool = False, workdir: str = ""
 
 def ask_inspector(question: Inspect) -> Findings:
     model = question.setup.model
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", _INSPECTOR],
-            input=msgspec.json.encode(question),
-            capture_output=True,
-            timeout=_TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise RunError(f"inspecting {model} took over {_TIMEOUT_SECONDS} s") from None
-    if done.returncode:
-        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RunError(f"inspecting {model} failed: {last or f'exit code {done.returncode}'}")
-    # Only the last line: a model's own code may print.
-    answer: Findings | str = msgspec.json.decode(done.stdout.splitlines()[-1], type=Findings | str)
-    if isinstance(answer, str):
-        raise InputError(answer)
-    key = _inventory_key(model, answer.inventory.revision, question.setup.trust_remote_code)
-    cache.store(_INVENTORIES, key, answer.inventory)
-    return answer
+    with NamedTemporaryFile("ab") as log, closing(Worker(WORKER, output=log.file)) as worker:
+        try:
+            answer = worker.ask(question, Path(log.name)).result(_TIMEOUT_SECONDS)
+        except TimeoutError:
+            raise RunError(f"inspecting {model} took over {_TIMEOUT_SECONDS} s") from None
+        if answer.bad_input:
+            raise InputError(answer.error)
+        if not answer.ok:
+            cause = "".join(last_lines(Path(log.name), 1)) or describe_exit(answer.code or 0)
+            raise RunError(f"inspecting {model} failed: {cause}")
+    findings = msgspec.convert(answer.reply, Findings)
+    key = _inventory_key(model, findings.inventory.revision, question.setup.trust_remote_code)
+    cache.store(_INVENTORIES, key, findings.inventory)
+    return findings
 
 
 @remembered
 def software_key() -> str:
-    """Changes with anything installed that could change an inventory or a measurement."""
+    """Changes with any code that could change an inventory or a measurement, ours or not."""
     from importlib import metadata  # too slow for the console's first frame
 
-    versions = [metadata.version(name) for name in ("mpconsole", "torch", "transformers")]
-    return cache.digest(versions, (CONFIGS / "models.yaml").read_text(encoding="utf-8"))
+    versions = [metadata.version(name) for name in ("torch", "transformers", "tokenizers")]
+    source = (path for glob in _EMULATOR_SOURCE for path in sorted(CONFIGS.parent.glob(glob)))
+    return cache.digest(versions, [path.read_bytes() for path in source])
 
 
 def _inventory_key(source: str, revision: str, trust_remote_code: bool) -> str:

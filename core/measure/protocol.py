@@ -35,6 +35,18 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0
 
 
+class Inspect(msgspec.Struct, frozen=True, tag=True):
+    """Take the model's inventory, without its weights. Replies with Findings."""
+
+    setup: Setup
+    emulate: bool  # also check that the emulator can run this model on this corpus
+
+
+class Findings(msgspec.Struct, frozen=True):
+    inventory: Inventory
+    gpu_bytes: int = 0  # the memory of this host's largest GPU
+
+
 class Download(msgspec.Struct, frozen=True, tag=True):
     """Fetch the files that the model needs. Other requests do so too, within their own timeout."""
 
@@ -131,12 +143,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     folder: str
 
 
-Request = Download | Measure | Score | Round | WriteCheckpoint
-
-
-class Findings(msgspec.Struct, frozen=True):
-    inventory: Inventory
-    gpu_bytes: int = 0  # the memory of this host's largest GPU
+Request = Inspect | Download | Measure | Score | Round | WriteCheckpoint
 
 
 def has_exact_products(precision: Precision) -> bool:

@@ -1,24 +1,33 @@
 """The settings shared by all runs that may use the emulator."""
 
+from typing import Annotated
+
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.preflight import preflight
 from mpconsole.core.measure.protocol import Count, Setup
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.targets import Target
+from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import RunSpec
 
 _DEFAULTS = Setup(model="")
 
 
 class ModelSpec(RunSpec, frozen=True, kw_only=True):
-    model: str
-    corpus: str | None = None
-    windows: Count = _DEFAULTS.windows
-    window_tokens: Count = _DEFAULTS.window_tokens
-    scored_tokens: Count = _DEFAULTS.scored_tokens
-    score_windows: Count = _DEFAULTS.score_windows
-    seed: int = _DEFAULTS.seed
-    trust_remote_code: bool = False
+    model: Annotated[str, About("A Hugging Face name, or a folder.", "NAME")]
+    corpus: Annotated[
+        str | None, About("Your own text, JSONL or FASTA for the emulator.", "PATH", "default text")
+    ] = None
+    windows: Annotated[Count, About("Windows of text to measure.", "N")] = _DEFAULTS.windows
+    window_tokens: Annotated[Count, About("Tokens in a window.", "N")] = _DEFAULTS.window_tokens
+    scored_tokens: Annotated[Count, About("Those of them that count.", "N")] = (
+        _DEFAULTS.scored_tokens
+    )
+    score_windows: Annotated[Count, About("Windows that scoring reads.", "N")] = (
+        _DEFAULTS.score_windows
+    )
+    seed: Annotated[int, About("Chooses the windows.", "N")] = _DEFAULTS.seed
+    trust_remote_code: Annotated[bool, About("Run the code that comes with the model.")] = False
 
     @property
     def model_name(self) -> str:
@@ -41,4 +50,4 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
 
     def emulable_inventory(self, target: Target) -> Inventory:
         """The model's inventory, once the emulator is known to cope with model and corpus."""
-        return preflight(self.setup(target), runs_here=self.ray is None)
+        return preflight(self.setup(target), runs_here=not self.remote)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
 from glob import escape
-from itertools import groupby
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.quantities import Ranges
 
 MAX_GLOB_LENGTH = 512
 
@@ -77,8 +77,6 @@ def _by_digit_classes(names: list[str]) -> list[str]:
 
 
 def _digit_class(digits: list[int]) -> str:
-    text = ""
-    for _, run in groupby(enumerate(sorted(digits)), lambda pair: pair[1] - pair[0]):
-        span = [str(digit) for _, digit in run]
-        text += f"{span[0]}-{span[-1]}" if len(span) > 2 else "".join(span)
+    spans = Ranges.of(digits).spans
+    text = "".join(f"{s[0]}-{s[-1]}" if len(s) > 2 else "".join(map(str, s)) for s in spans)
     return f"[{text}]" if len(digits) > 1 else text

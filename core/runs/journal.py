@@ -22,31 +22,31 @@ RunStatus = Literal["queued", "running", "done", "unmet", "failed", "cancelled",
 Outcome = Literal["measured", "crashed", "timed_out", "no_result"]
 
 
-class _Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="record"):
+class _Timestamped(msgspec.Struct, frozen=True, kw_only=True, tag_field="record"):
     at: float = msgspec.field(default_factory=time.time)
 
 
-class Created(_Record, frozen=True, kw_only=True, tag="created"):
+class Created(_Timestamped, frozen=True, kw_only=True, tag="created"):
     version: int
     spec: dict[str, Any]  # for showing: tokens are masked here, so runs start from spec.yaml
     creator: ProcessId
     parent: str | None = None  # the run that this one is a rerun of
 
 
-class Started(_Record, frozen=True, kw_only=True, tag="started"):
+class Started(_Timestamped, frozen=True, kw_only=True, tag="started"):
     runner: ProcessId
     toolchain: dict[str, str]
 
 
-class Queued(_Record, frozen=True, kw_only=True, tag="queued"):
+class Queued(_Timestamped, frozen=True, kw_only=True, tag="queued"):
     reason: str  # empty once the wait is over
 
 
-class Spawned(_Record, frozen=True, kw_only=True, tag="spawned"):
+class Spawned(_Timestamped, frozen=True, kw_only=True, tag="spawned"):
     child: ProcessId
 
 
-class Launched(_Record, frozen=True, kw_only=True, tag="launched"):
+class Launched(_Timestamped, frozen=True, kw_only=True, tag="launched"):
     """A job has its slot. It is a trial's attempt if it has a `point`, or else a preparation."""
 
     job: int
@@ -56,14 +56,14 @@ class Launched(_Record, frozen=True, kw_only=True, tag="launched"):
     point: Any = None
 
 
-class Returned(_Record, frozen=True, kw_only=True, tag="returned"):
+class Returned(_Timestamped, frozen=True, kw_only=True, tag="returned"):
     """A job has ended without making a trial."""
 
     job: int
     failure: str = ""
 
 
-class Trial(_Record, frozen=True, kw_only=True, tag="trial"):
+class Trial(_Timestamped, frozen=True, kw_only=True, tag="trial"):
     """What became of one point. `point` and `result` are the kind's own data."""
 
     label: str
@@ -83,24 +83,24 @@ class Trial(_Record, frozen=True, kw_only=True, tag="trial"):
         return self.outcome == "measured"
 
 
-class Advanced(_Record, frozen=True, kw_only=True, tag="progress"):
+class Advanced(_Timestamped, frozen=True, kw_only=True, tag="progress"):
     label: str
     done: float
     total: float
 
 
-class Noted(_Record, frozen=True, kw_only=True, tag="note"):
+class Noted(_Timestamped, frozen=True, kw_only=True, tag="note"):
     """A fact of the run, by name. A later one replaces it."""
 
     name: str
     value: msgspec.Raw  # decoded on demand, which keeps a list of many runs quick
 
 
-class Warned(_Record, frozen=True, kw_only=True, tag="warning"):
+class Warned(_Timestamped, frozen=True, kw_only=True, tag="warning"):
     text: str
 
 
-class Ended(_Record, frozen=True, kw_only=True, tag="ended"):
+class Ended(_Timestamped, frozen=True, kw_only=True, tag="ended"):
     status: RunStatus
     reason: str = ""
     bad_input: bool = False
@@ -123,7 +123,7 @@ Record = (
 _DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
 
-class _Header(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     version: int
 
 
@@ -182,7 +182,7 @@ class JournalReader:
     def _check_version(self, first_line: bytes) -> None:
         run = self._path.parent.name
         try:
-            version = msgspec.json.decode(first_line, type=_Header).version
+            version = msgspec.json.decode(first_line, type=_Versioned).version
         except (msgspec.MsgspecError, UnicodeDecodeError):
             raise InputError(f"run {run} has a damaged journal: {self._path}") from None
         if version > JOURNAL_VERSION:

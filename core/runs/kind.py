@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
-import msgspec
-
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import read_yaml, to_yaml
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import whole_number
 from mpconsole.core.runs.journal import Ended, Trial
+from mpconsole.core.runs.settings import settings_of, typed
 from mpconsole.core.runs.spec import SPEC_VERSION, RunSpec, S, build_spec, field_name, spec_values
 from mpconsole.core.runs.state import RunState
 
@@ -71,10 +70,9 @@ class Kind(ABC, Generic[S]):
     def command(self, spec: S) -> str:
         """The command that repeats a run, from its working folder."""
         words = ["mpconsole", spec.kind]
-        for field in msgspec.structs.fields(spec):
-            value = getattr(spec, field.name)
-            if field.name != "workdir" and value != _default(field):
-                words += _option(f"--{field.name.replace('_', '-')}", value)
+        for name, setting in settings_of(type(spec)).items():
+            if name != "workdir" and getattr(spec, name) != setting.default:
+                words += _option(setting.flag, getattr(spec, name))
         return shlex.join(words)
 
 
@@ -83,10 +81,6 @@ def kind_named(name: str) -> Kind[Any]:
         raise unknown("kind of run", name, _MODULES)
     kind: Kind[Any] = importlib.import_module(_MODULES[name]).KIND
     return kind
-
-
-def _default(field: msgspec.structs.FieldInfo) -> object:
-    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
 
 
 def _option(flag: str, value: object) -> Iterator[str]:
@@ -98,7 +92,7 @@ def _option(flag: str, value: object) -> Iterator[str]:
         for item in value:
             yield from _option(flag, item)
     else:
-        yield from (flag, str(value).removesuffix(".0") if isinstance(value, float) else str(value))
+        yield from (flag, typed(value))
 
 
 def spec_text(spec: RunSpec) -> str:

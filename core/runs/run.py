@@ -17,6 +17,7 @@ from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.runs.attempt import Report, Watch, attempt
+from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.journal import (
     Advanced,
     JournalWriter,
@@ -39,10 +40,10 @@ from mpconsole.core.streams.events import Event, Progress
 from mpconsole.core.streams.parser import parse_file
 
 R = TypeVar("R", bound=Record)
+T = TypeVar("T")
 
 _PROGRESS_SECONDS = 0.5
 
-T = TypeVar("T")
 
 _MAX_LOST_HOSTS = 5
 _PROBE_BYTES = 1 << 14
@@ -50,6 +51,8 @@ _PLAIN_WATCH = Watch()
 
 
 class RunWriter:
+    """Appends to the journal, and keeps `state` in step with it."""
+
     def __init__(self, state: RunState) -> None:
         self.state = state
         self.holder = locks.Holder.this_process(state.id, state.folder.mark)
@@ -121,16 +124,16 @@ Judge = Callable[[Report], Any]
 
 
 class Run:
-    def __init__(self, spec: RunSpec, recorder: RunWriter, executor: Executor) -> None:
-        self.state = recorder.state
-        self.folder = recorder.state.folder
-        self.note = recorder.note
-        self.warn = recorder.warn
-        self.progress = recorder.progress
-        self.lock_file = recorder.lock_file
+    def __init__(self, spec: RunSpec, writer: RunWriter, executor: Executor) -> None:
+        self.state = writer.state
+        self.folder = writer.state.folder
+        self.note = writer.note
+        self.warn = writer.warn
+        self.progress = writer.progress
+        self.lock_file = writer.lock_file
         self._spec = spec
         self._mark = self.folder.mark
-        self._recorder = recorder
+        self._writer = writer
         self._executor = executor
         self._last_job = max(self.state.jobs, default=0)
         # A job that was cut short by a cancel or a kill may have left its card hung too.
@@ -146,6 +149,13 @@ class Run:
         """The most slots that one job can have: they are all on one host."""
         return self._executor.widest
 
+    def parent(self) -> RunState | None:
+        """The run that this one is a rerun of, unless that has been deleted."""
+        try:
+            return RunState.load(find_folder(self.state.parent or ""))
+        except InputError:
+            return None
+
     async def trial(
         self, job: Job, point: object, judge: Judge, watch: Watch = _PLAIN_WATCH
     ) -> Trial:
@@ -155,13 +165,13 @@ class Run:
         point = msgspec.json.decode(msgspec.json.encode(point))
 
         def conclude(trial: Trial) -> Trial:
-            return self._recorder.write(trial, durable=True)
+            return self._writer.write(trial, durable=True)
 
         if salvaged := self._salvage(point, judge, watch):
             return conclude(salvaged)
         if detail := self._misfit(job):
             return conclude(Trial(label=job.label, point=point, outcome="no_result", detail=detail))
-        return await self._persist(job, point, judge, watch, conclude)
+        return await self._with_retries(job, point, judge, watch, conclude)
 
     async def call(self, job: Job, reply: type[T], watch: Watch = _PLAIN_WATCH) -> T:
         """Have a worker prepare something. This is no trial, and the run stops if it fails."""
@@ -172,25 +182,25 @@ class Run:
             return [report.exit.reply] if report.ok else None
 
         def conclude(trial: Trial) -> Trial:
-            self._recorder.write(Returned(job=trial.job or 0, failure=trial.detail))
+            self._writer.write(Returned(job=trial.job or 0, failure=trial.detail))
             return trial
 
         if detail := self._misfit(job):
             raise InputError(f"{job.label}: {detail}")
-        ended = await self._persist(job, None, judge, watch, conclude)
+        ended = await self._with_retries(job, None, judge, watch, conclude)
         if not ended.measured:
             raise RunError(f"{job.label} failed: {ended.detail}")
         return msgspec.convert(ended.result[0], reply)
 
-    def record(self, trial: Trial) -> Trial:
+    def add_trial(self, trial: Trial) -> Trial:
         """Add a trial that needed no process: replayed, reused or skipped."""
-        return self._recorder.write(trial)
+        return self._writer.write(trial)
 
     def _misfit(self, job: Job) -> str:
         fits = job.slots <= self.widest
         return "" if fits else f"it needs {job.slots} devices on one host, and has {self.widest}"
 
-    async def _persist(
+    async def _with_retries(
         self,
         job: Job,
         point: object,
@@ -209,7 +219,7 @@ class Run:
                 number, report = await self._attempt(lease, job, point, watch)
                 if report.exit.lost and losses < _MAX_LOST_HOSTS:
                     losses += 1
-                    self._recorder.write(Returned(job=number, failure="its host was lost"))
+                    self._writer.write(Returned(job=number, failure="its host was lost"))
                     continue
                 attempts += 1
                 verdict = self._judged(number, judge, report)
@@ -220,7 +230,7 @@ class Run:
                 if final:
                     trial = conclude(trial)
                 else:
-                    self._recorder.write(Returned(job=number, failure=trial.detail))
+                    self._writer.write(Returned(job=number, failure=trial.detail))
                 if not (report.ok or report.exit.bad_input or report.exit.lost):
                     await self._reset(lease)
                 if final:
@@ -230,7 +240,7 @@ class Run:
         self, lease: Lease, job: Job, point: object, watch: Watch
     ) -> tuple[int, Report]:
         number = self._last_job = self._last_job + 1
-        self._recorder.write(
+        self._writer.write(
             Launched(
                 job=number, label=job.label, device=lease.name, hardware=lease.hardware, point=point
             )
@@ -251,7 +261,7 @@ class Run:
         try:
             return judge(report)
         except (InputError, RunError) as error:
-            self._recorder.write(Returned(job=number, failure=str(error)))
+            self._writer.write(Returned(job=number, failure=str(error)))
             raise
         finally:
             shutil.rmtree(report.scratch, ignore_errors=True)
@@ -264,7 +274,7 @@ class Run:
         argv = tuple(word.replace("{device}", DEVICE) for word in words)
         job = Job(label="reset", argv=argv, timeout=self._spec.reset_timeout)
         number, report = await self._attempt(lease, job, None, _PLAIN_WATCH)
-        self._recorder.write(Returned(job=number))
+        self._writer.write(Returned(job=number))
         if not report.ok:
             self.warn(f"the reset command failed: {report.failure()[1]}")
 

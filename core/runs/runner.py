@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import signal
 import sys
 import traceback
@@ -36,46 +37,46 @@ def main(folder: RunFolder) -> None:
         if not held:
             sys.exit(f"run {folder.id} already has a runner")
         spec = read_spec(folder.spec)
-        recorder = RunWriter(RunState.load(folder))
-        if recorder.state.status not in ("done", "unmet"):
-            _carry(spec, recorder)
+        writer = RunWriter(RunState.load(folder))
+        if writer.state.status not in ("done", "unmet"):
+            _carry(spec, writer)
     os._exit(0)  # a thread that is blocked, in Ray or on a dead disk, must not keep our locks
 
 
-def _carry(spec: RunSpec, recorder: RunWriter) -> None:
-    state = recorder.state
-    _announce(spec, recorder)
-    ended = asyncio.new_event_loop().run_until_complete(_until_ended(spec, recorder))
+def _carry(spec: RunSpec, writer: RunWriter) -> None:
+    state = writer.state
+    _announce(spec, writer)
+    ended = asyncio.new_event_loop().run_until_complete(_until_ended(spec, writer))
     state.folder.reserve.unlink(missing_ok=True)
     if ended.status == "done":
-        recorder.write(ended, durable=True)  # first: from here on, the user's files stay as written
+        writer.write(ended, durable=True)  # first: from here on, the user's files stay as written
         clean_up(state)
     else:
         try:
             clean_up(state)  # first: whoever sees the end finds their files back
         finally:
-            recorder.write(ended, durable=True)
+            writer.write(ended, durable=True)
     state.folder.unsettled_mark.unlink(missing_ok=True)
 
 
-def _announce(spec: RunSpec, recorder: RunWriter) -> None:
-    state = recorder.state
+def _announce(spec: RunSpec, writer: RunWriter) -> None:
+    state = writer.state
     mark_unsettled(state.folder)
     state.folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros may take no room
     before, now = state.toolchain, _toolchain(spec)
     earlier_trials = bool(state.trials)
-    recorder.write(Started(runner=ProcessId.own(), toolchain=now), durable=True)
+    writer.write(Started(runner=ProcessId.own(), toolchain=now), durable=True)
     if earlier_trials and (changes := _differences(before, now)):
-        recorder.warn(f"the toolchain has changed since the earlier trials: {changes}")
+        writer.warn(f"the toolchain has changed since the earlier trials: {changes}")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # closes the pipe that our starter waits on
 
 
-async def _until_ended(spec: RunSpec, recorder: RunWriter) -> Ended:
-    cancel_request = recorder.state.folder.cancel_request
+async def _until_ended(spec: RunSpec, writer: RunWriter) -> Ended:
+    cancel_request = writer.state.folder.cancel_request
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    work = asyncio.ensure_future(_drive(spec, recorder))
+    work = asyncio.ensure_future(_drive(spec, writer))
     while not (work.done() or signalled.is_set() or cancel_request.exists()):
         await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS)
     work.cancel()
@@ -86,19 +87,19 @@ async def _until_ended(spec: RunSpec, recorder: RunWriter) -> Ended:
     except (InputError, RunError) as error:
         return Ended(status="failed", reason=str(error), bad_input=isinstance(error, InputError))
     except OSError as error:
-        place = error.filename or recorder.state.folder.path
+        place = error.filename or writer.state.folder.path
         return Ended(status="failed", reason=f"{error.strerror or error}: {place}")
     except Exception as error:
         with suppress(OSError):
             traceback.print_exc()
-        log = recorder.state.folder.runner_log
+        log = writer.state.folder.runner_log
         return Ended(status="failed", reason=f"internal error {error!r}; see {log}")
 
 
-async def _drive(spec: RunSpec, recorder: RunWriter) -> Ended:
-    executor = await open_executor(spec.devices, spec.ray, spec.env, recorder)
+async def _drive(spec: RunSpec, writer: RunWriter) -> Ended:
+    executor = await open_executor(spec.devices, spec.ray, spec.env, writer)
     try:
-        return await kind_named(spec.kind).drive(spec, Run(spec, recorder, executor))
+        return await kind_named(spec.kind).drive(spec, Run(spec, writer, executor))
     finally:
         await executor.close()
 
@@ -106,9 +107,9 @@ async def _drive(spec: RunSpec, recorder: RunWriter) -> Ended:
 def _toolchain(spec: RunSpec) -> dict[str, str]:
     """Versions by package. Where `--python` has one too, its version counts."""
     sites = [Path(entry) for entry in sys.path]
-    with suppress(InputError):  # it may be another host's
-        if spec.python:
-            sites[:0] = Path(spec.interpreter).parent.parent.glob("lib/python*/*-packages")
+    with suppress(InputError):  # the run itself says that it is gone
+        if spec.python and (python := shutil.which(spec.interpreter)):
+            sites[:0] = Path(python).parent.parent.glob("lib/python*/*-packages")
     versions: dict[str, str] = {}
     for site in sites:  # by folder names: importing any of these packages takes seconds
         for installed in sorted(site.glob("*.dist-info")):

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -11,10 +11,10 @@ import msgspec
 import msgspec.inspect
 
 from mpconsole.core.errors import InputError, unknown
-from mpconsole.core.files.documents import convert, parse_yaml
+from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_file, user_path
-from mpconsole.core.quantities import number, whole_number
 from mpconsole.core.runs.secrets import is_secret_name
+from mpconsole.core.runs.settings import About, assignment, comma_separated, settings_of, variables
 
 SPEC_VERSION = 1
 
@@ -24,28 +24,42 @@ Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """The base of all specs. A subclass names its kind with `tag=`.
 
-    A field is named as its command-line option is. A stored spec lists every field, so a later
-    change of a default does not change an old run. New fields need defaults.
+    A field with an `About` is an option of the kind's command. A stored spec lists every field,
+    so a later change of a default does not change an old run. New fields need defaults.
     """
 
-    # Fields that take more spellings than their type does, such as `90%`.
-    readers: ClassVar[Mapping[str, Callable[[object, str], object]]] = {}
     # Fields of which at most one is set: giving one in a rerun clears the others.
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     workdir: str = ""  # relative paths start here; filled in when the run starts
-    python: str | None = None
-    env: dict[str, str] = {}
-    timeout: Seconds = 3600.0
-    retries: Annotated[int, msgspec.Meta(ge=0, le=100)] = 1
-    reset_command: str | None = None
-    reset_timeout: Seconds = 120.0
-    devices: str | None = None
-    ray: str | None = None
+    python: Annotated[str | None, About("The interpreter for your code.", "PROGRAM", "ours")] = None
+    env: Annotated[
+        dict[str, str], About("A variable for child processes.", "NAME=VALUE", read=variables)
+    ] = {}
+    timeout: Annotated[Seconds, About("The limit for one trial.", "SECONDS")] = 3600.0
+    retries: Annotated[
+        int, msgspec.Meta(ge=0, le=100), About("Further tries of a failed trial.", "N")
+    ] = 1
+    reset_command: Annotated[
+        str | None, About("Run after a crash or a hang.", "COMMAND", "none")
+    ] = None
+    reset_timeout: Annotated[Seconds, About("The limit for that command.", "SECONDS")] = 120.0
+    devices: Annotated[
+        str | None,
+        About("Devices to spread over: 0,1 or all.", "LIST", "this host", read=comma_separated),
+    ] = None
+    ray: Annotated[str | None, About("Run on this Ray cluster.", "ADDRESS", "this host only")] = (
+        None
+    )
 
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
+
+    @property
+    def remote(self) -> bool:
+        """Whether jobs run on other hosts, which share no programs or files with this one."""
+        return self.ray is not None
 
     @property
     def interpreter(self) -> str:
@@ -59,8 +73,10 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         return user_file(typed, self.workdir)
 
     def program(self, name: str) -> str:
-        """Where a program is, or an error that says it is not."""
+        """Where a program is, or an error that says it is not. Another host's is not looked up."""
         wanted = str(self.path(name)) if "/" in name else name
+        if self.remote:
+            return wanted
         if found := shutil.which(wanted, path=self.env.get("PATH")):
             return found
         raise InputError(f"cannot run {name}: no such program, or it is not executable")
@@ -80,8 +96,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
             raise InputError(f"commands run without a shell: for {operator}, use sh -c '...'")
         if words[0].partition("=")[0].isidentifier() and "=" in words[0]:
             words.insert(0, "env")
-        if self.ray is None:  # else the program is another host's
-            self.program(words[0])
+        self.program(words[0])
         return [str(self.path(words[0])) if words[0].startswith("~") else words[0], *words[1:]]
 
 
@@ -90,16 +105,16 @@ S = TypeVar("S", bound=RunSpec)
 
 def build_spec(kind: type[S], values: Mapping[str, Any], source: str | Path = "options") -> S:
     """A spec from a file's or a command line's values. `None` leaves a field at its default."""
-    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    settings = settings_of(kind)
     read: dict[str, Any] = {}
     for typed, value in values.items():
         name = field_name(typed)
-        if name not in fields:
-            raise InputError(f"{source}: {unknown('setting', str(typed), fields)}")
+        if name not in settings:
+            raise InputError(f"{source}: {unknown('setting', str(typed), settings)}")
         if name in read:
             raise InputError(f"{source}: {name} is set twice; keep one")
         if value is not None:
-            read[name] = _read(kind, fields[name], value)
+            read[name] = settings[name].read(value)
     return convert(read, kind, source)
 
 
@@ -107,7 +122,7 @@ def revised(spec: S, changes: Mapping[str, Any]) -> S:
     """The spec with some fields changed. Values may be text, as `rerun --set` gives them."""
     changed = {field_name(name): _unless_blank(value) for name, value in changes.items()}
     values = spec_values(spec)
-    if one := _assignment(changed.get("env")):
+    if one := assignment(changed.get("env")):
         changed["env"] = spec.env | one
     for names in spec.alternatives:
         if any(changed.get(name) is not None for name in names):
@@ -128,7 +143,7 @@ def check_common(spec: RunSpec) -> None:
         raise InputError(f"{error.object!a} is not valid UTF-8, so a run cannot store it") from None
     if not Path(spec.workdir).is_dir():
         raise InputError(f"the working folder {spec.workdir} does not exist")
-    if spec.python and spec.ray is None:
+    if spec.python:
         spec.program(spec.python)
     if spec.reset_command is not None:
         spec.words(spec.reset_command)
@@ -142,55 +157,3 @@ def field_name(typed: object) -> str:
 
 def _unless_blank(value: object) -> object:
     return None if isinstance(value, str) and value.strip() in ("", "null") else value
-
-
-def _read(kind: type[RunSpec], field: msgspec.structs.FieldInfo, value: object) -> object:
-    if reader := kind.readers.get(field.name):
-        return reader(value, field.name)
-    if field.name == "env":
-        return _variables(value)
-    match msgspec.inspect.type_info(field.type):
-        case msgspec.inspect.IntType():
-            return whole_number(value, field.name)
-        case msgspec.inspect.FloatType():
-            return number(value, field.name)
-        case msgspec.inspect.LiteralType(values=choices) if not _fits(value, field.type):
-            if str(value).lower() not in choices:
-                raise unknown(field.name, str(value), map(str, choices))
-    if field.name == "devices" and isinstance(value, list):
-        return ",".join(map(str, value))
-    if isinstance(value, int | float) and not _fits(value, field.type):
-        return str(value) if _fits(str(value), field.type) else value
-    if not isinstance(value, str) or _fits(value, field.type):
-        return value
-    bracketed = value.rstrip()[:1] + value.rstrip()[-1:] in ("[]", "{}")
-    for reading in () if bracketed else (value.lower(), [value]):
-        if _fits(reading, field.type):
-            return reading
-    return parse_yaml(value, field.name)
-
-
-def _variables(value: object) -> dict[str, str]:
-    """A mapping, which may be text: `{A: 1, B: 2}`, or `A=1` as `--env` takes it."""
-    if isinstance(value, str):
-        value = _assignment(value) or parse_yaml(value, "env")
-    if not isinstance(value, dict):
-        raise InputError("env takes NAME=VALUE, or a mapping such as {NAME: VALUE}")
-    for name, setting in value.items():
-        if type(setting) not in (str, int, float):  # YAML has lost how `on` or `~` was spelt
-            raise InputError(f"env: put the value of {name} in quotes")
-    return {name: str(setting) for name, setting in value.items()}
-
-
-def _assignment(value: object) -> dict[str, str]:
-    """`A=1` as a mapping. Empty for anything else."""
-    name, equals, setting = value.partition("=") if isinstance(value, str) else ("", "", "")
-    return {name: setting} if equals and name.isidentifier() else {}
-
-
-def _fits(value: object, kind: Any) -> bool:
-    try:
-        msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError:
-        return False
-    return True

@@ -43,13 +43,20 @@ async def explore(
     measure: Callable[[P], Awaitable[Trial]],
     width: int | None = None,
 ) -> None:
-    """Replay the journal into the strategy, then keep `width` trials going until it is content."""
+    """Tell the strategy the journal's trials, then go on from there, on all the run's slots."""
     for trial in list(run.state.trials):
         strategy.tell(msgspec.convert(trial.point, point_type), trial)
+    await run_trials(strategy, measure, lambda: width or run.width)
+
+
+async def run_trials(
+    strategy: Strategy[P], measure: Callable[[P], Awaitable[Trial]], width: Callable[[], int]
+) -> None:
+    """Keep `width` trials going until the strategy asks for no more."""
     in_flight: dict[asyncio.Future[Trial], P] = {}
     try:
         while True:
-            while len(in_flight) < (width or run.width) and (point := strategy.ask()) is not None:
+            while len(in_flight) < width() and (point := strategy.ask()) is not None:
                 in_flight[asyncio.ensure_future(measure(point))] = point
             if not in_flight:
                 return

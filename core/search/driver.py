@@ -1,8 +1,8 @@
 """A search from its spec to its files: prepare, explore, validate, write."""
 
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mpconsole.core.errors import InputError, RunError
@@ -14,18 +14,18 @@ from mpconsole.core.measure.devices import (
     Device,
     EmulatedDevice,
     TrialCheckpoint,
+    UserTest,
     reused_trial,
 )
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import validation
 from mpconsole.core.measure.models import local_revision
+from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import Rounding, emulation_notes
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import load_target
-from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.run import Run
-from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.strategy import explore
 from mpconsole.core.runs.user_files import borrow_file, replace_file
 from mpconsole.core.search.forecast import forecast
@@ -49,11 +49,11 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
         if search.paths.logs:
             save_logs(SearchResults(run.state), Path(search.paths.logs))
     if winner is None:
-        record = SearchResults(run.state)
+        results = SearchResults(run.state)
         return Ended(
             status="unmet",
-            reason=f"the threshold of {record.threshold:.2f} cannot be met: with nothing lowered, "
-            f"{spec.metric_name} is {record.baseline:.2f}",
+            reason=f"the threshold of {results.threshold:.2f} cannot be met: with nothing lowered, "
+            f"{spec.metric_name} is {results.baseline:.2f}",
         )
     await search.conclude(search.candidate(winner).plan)
     return Ended(status="done")
@@ -61,27 +61,29 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
 
 async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
     """A resume keeps the first run's paths, start and ladder: its trials are steps of that one."""
-    record = SearchResults(run.state)
-    target = record.start.target if record.start else load_target(spec.target, spec.workdir)
+    results = SearchResults(run.state)
+    target = results.start.target if results.start else load_target(spec.target, spec.workdir)
     paths = run.state.fact("paths", Paths) or search_paths(spec, target)
     run.note("paths", paths)
     await run.lock_file(Path(paths.config))
 
     space = search_space(spec, target)
-    start = record.start if record.start and record.ladder else space.start
+    start = results.start if results.start and results.ladder else space.start
     run.note("start", StoredPlan.of(start))
     setup = spec.setup(target, start.inventory.revision)
     inputs = cache.digest(local_revision(setup.model), corpus_digest(setup.corpus))
     if run.state.trials and inputs != run.state.fact("inputs", str):
         raise InputError("the model or the corpus has changed since the earlier trials: rerun")
     run.note("inputs", inputs)
+    if (spec.emulated or spec.round) and not run.state.trials:
+        run.note("software", software_key())
 
     emulator, rounding = EmulatorClient(run, setup), None
-    if spec.emulated or spec.round or not (space.sensitivity or record.ladder):
+    if spec.emulated or spec.round or not (space.sensitivity or results.ladder):
         await emulator.download()
     if spec.round:
         rounding = await emulator.round(target, (weight.name for weight in start.weights))
-    ladder = record.ladder
+    ladder = results.ladder
     if ladder is None:
         sensitivity = space.sensitivity or Sensitivity(
             rounding.scores if rounding else await emulator.scores(target), "the emulator", True
@@ -114,7 +116,9 @@ class _Search:
         return exported.with_name(f".{exported.name}.trial")
 
     def candidate(self, point: LadderPoint) -> Candidate:
-        return Candidate(point, self.start.lowering(self.ladder.weights(point)))
+        plan = self.start.lowering(self.ladder.weights(point))
+        named = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
+        return Candidate(point, named.get(point.role, f"{len(plan.lowered)} weights"), plan)
 
     async def explore(self) -> LadderPoint | None:
         strategy, device = strategy_for(self.ladder, self.spec), self._device()
@@ -160,11 +164,13 @@ class _Search:
         return read_corpus(self.spec.setup(self.start.target).corpus).sequences
 
     def _device(self) -> Device:
-        if self.spec.emulated:
-            return EmulatedDevice(self.run, self.emulator, self.spec.metric, self.rounding)
-        folder = self.trial_checkpoint
+        spec, folder = self.spec, self.trial_checkpoint
+        if spec.emulated:
+            return EmulatedDevice(self.run, self.emulator, spec.metric, self.rounding)
+        test = UserTest(spec.test, spec.command or "", spec.pattern, spec.metric, spec.linger)
         checkpoint = TrialCheckpoint(folder, self._write_checkpoint) if folder else None
-        return CommandDevice(self.run, self.spec, Path(self.paths.config), checkpoint)
+        render = partial(config_files, spec)
+        return CommandDevice(self.run, spec, test, Path(self.paths.config), render, checkpoint)
 
     async def _write_checkpoint(self, plan: Plan, folder: Path) -> None:
         assert self.rounding is not None
@@ -172,16 +178,16 @@ class _Search:
 
     def _inherit(self) -> None:
         known = {row.point for row in SearchResults(self.run.state).rows}
-        for row in inherited_trials(self.run.state):
+        for row in _inherited_trials(self.run):
             on_ladder = all(index < len(self.ladder) for index in row.point.rungs)
             if row.reading and on_ladder and row.point not in known:
                 candidate = self.candidate(row.point)
                 if candidate.digest == row.reading.config:
-                    self.run.record(reused_trial(candidate, row.reading))
+                    self.run.add_trial(reused_trial(candidate, row.reading))
                     self.run.note("inherited", len(self.run.state.trials))
 
     def _publish(self, strategy: SearchStrategy) -> None:
-        """Put the standings where the console can see them."""
+        """Put the best config so far and the forecast in the journal, for the console."""
         if strategy.winner is not None:
             self.run.note("best", strategy.winner)
         if strategy.steps:
@@ -193,17 +199,11 @@ class _Search:
         self.run.progress("trials", done, done + strategy.trials_left())
 
 
-def inherited_trials(state: RunState) -> list[TrialRow]:
+def _inherited_trials(run: Run) -> list[TrialRow]:
     """Only if nothing but the goal differs: a user's test can change without our knowing."""
-    with suppress(InputError):  # the earlier run may have been deleted
-        parent = RunState.load(find_folder(state.parent or ""))
-        changed = {name for name, value in state.values.items() if parent.values.get(name) != value}
-        same_inputs = parent.fact("inputs", str) == state.fact("inputs", str)
-        if (
-            changed
-            and changed <= set(GOALS)
-            and same_inputs
-            and parent.toolchain == state.toolchain
-        ):
-            return [row for row in SearchResults(parent).rows if row.reading]
-    return []
+    state, parent = run.state, run.parent()
+    if parent is None or parent.toolchain != state.toolchain:
+        return []
+    changed = {name for name, value in state.values.items() if parent.values.get(name) != value}
+    alike = all(parent.fact(name, str) == state.fact(name, str) for name in ("inputs", "software"))
+    return SearchResults(parent).rows if alike and changed and changed <= set(GOALS) else []

@@ -1,7 +1,7 @@
 """`eval`: a run that measures one config or policy."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -24,6 +24,7 @@ from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.scores import EXPERIMENTS
 
@@ -31,9 +32,13 @@ from mpconsole.core.search.scores import EXPERIMENTS
 class EvalSpec(ModelSpec, frozen=True, kw_only=True, tag="eval"):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("config", "rules"),)
 
-    config: str | None = None
-    rules: str | None = None
-    target: str | None = None  # else the config or the rules tell
+    config: Annotated[
+        str | None, About("A tt-xla config, a policy file or any export of ours.", "PATH")
+    ] = None
+    rules: Annotated[str | None, About("Or a policy's rules or name.", "TEXT")] = None
+    target: Annotated[str | None, About("One of `mpconsole targets`.", "NAME", "the config's")] = (
+        None
+    )
 
 
 class Evaluation(msgspec.Struct, frozen=True):

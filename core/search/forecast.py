@@ -1,8 +1,8 @@
 """Accuracy at every step of the ladder, predicted from the scores and corrected by each trial.
 
 Damage adds up across weights, and TOP1 falls with its square root. That gives the curve's shape,
-if the scores are true to scale. They may not be, so the forecast weighs many accounts of the
-curve by how well each explains the trials. An account is a Gaussian process around one shape,
+if the scores are true to scale. They may not be, so the forecast weighs many hypotheses about
+the curve by how well each explains the trials. A hypothesis is a Gaussian process around one shape,
 with one full drop and one level of noise.
 """
 
@@ -30,7 +30,7 @@ _NOISE = {0.02: 0.4, 0.8: 0.15, 2.5: 0.25, 6.0: 0.2}  # in points, with everythi
 _CLIFF = 0.03  # no curve at all: accuracy holds, then falls at one step
 
 _MAX_STEPS = 400
-_DRAWS_PER_ACCOUNT = 48
+_DRAWS_PER_HYPOTHESIS = 48
 _DRAWS_KEPT = 400
 
 
@@ -83,7 +83,7 @@ def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Fore
     """`tokens` is how many a device scores for one user, which tells a stepped metric apart."""
     steps = _candidates(len(ladder), list(measured))
     shares = np.array(ladder.shares())[steps]
-    accounts = _accounts(ladder, steps)
+    hypotheses = _hypotheses(ladder, steps)
     seen = np.searchsorted(steps, list(measured)).astype(np.int64)
     everywhere = np.arange(len(steps))
     resolution = metric_step(measured.values(), tokens)
@@ -91,33 +91,33 @@ def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Fore
     # An answer only places the true value within one step, so draw from those intervals.
     random = np.random.default_rng(0)
     truths = np.array(list(measured.values()))[:, None] + resolution * random.random(
-        (len(seen), _DRAWS_PER_ACCOUNT)
+        (len(seen), _DRAWS_PER_HYPOTHESIS)
     )
-    among_seen = accounts.covariance(seen, seen)
-    residuals = truths - accounts.means[:, seen, None]
+    among_seen = hypotheses.covariance(seen, seen)
+    residuals = truths - hypotheses.means[:, seen, None]
     solved = np.linalg.solve(among_seen, residuals)
     normaliser = np.linalg.slogdet(2 * np.pi * among_seen)[1]
-    log_weights = accounts.log_priors[:, None] - 0.5 * (
+    log_weights = hypotheses.log_priors[:, None] - 0.5 * (
         (residuals * solved).sum(axis=1) + normaliser[:, None]
     )
     weights = np.exp(log_weights - log_weights.max()).ravel()
-    log_evidence = log_weights.max() + math.log(weights.sum() / _DRAWS_PER_ACCOUNT)
+    log_evidence = log_weights.max() + math.log(weights.sum() / _DRAWS_PER_HYPOTHESIS)
 
     evenly = (np.arange(_DRAWS_KEPT) + 0.5) / _DRAWS_KEPT * weights.sum()
-    account, draw = np.divmod(np.searchsorted(weights.cumsum(), evenly), _DRAWS_PER_ACCOUNT)
-    kept = accounts.only(account)
+    hypothesis, draw = np.divmod(np.searchsorted(weights.cumsum(), evenly), _DRAWS_PER_HYPOTHESIS)
+    kept = hypotheses.only(hypothesis)
     across = kept.covariance(seen, everywhere)
-    means = kept.means + np.einsum("ds,dsk->dk", solved[account, :, draw], across)
-    explained = (across * (np.linalg.inv(among_seen[account]) @ across)).sum(axis=1)
+    means = kept.means + np.einsum("ds,dsk->dk", solved[hypothesis, :, draw], across)
+    explained = (across * (np.linalg.inv(among_seen[hypothesis]) @ across)).sum(axis=1)
     spreads = np.sqrt(np.maximum(kept.variance() - explained, 1e-6))
     return Forecast(steps, shares, means, spreads, resolution, measured, float(log_evidence))
 
 
 @dataclass(frozen=True)
-class _Accounts:
-    """One row an account."""
+class _Hypotheses:
+    """One row a hypothesis."""
 
-    shapes: Array  # [account, step], rising from 0 to 1
+    shapes: Array  # [hypothesis, step], rising from 0 to 1
     drops: Array
     roughness: Array
     noise: Array
@@ -127,8 +127,8 @@ class _Accounts:
     def means(self) -> Array:
         return 90.0 - self.drops[:, None] * self.shapes
 
-    def only(self, rows: NDArray[np.int64]) -> "_Accounts":
-        return _Accounts(*(column[rows] for column in vars(self).values()))
+    def only(self, rows: NDArray[np.int64]) -> "_Hypotheses":
+        return _Hypotheses(*(column[rows] for column in vars(self).values()))
 
     def covariance(self, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Array:
         same = rows[:, None] == columns[None, :]
@@ -153,7 +153,7 @@ class _Accounts:
         return kernel
 
 
-def _accounts(ladder: Ladder, steps: NDArray[np.int64]) -> _Accounts:
+def _hypotheses(ladder: Ladder, steps: NDArray[np.int64]) -> _Hypotheses:
     total = sum(rung.damage for rung in ladder.rungs)
     expected = _POINTS_PER_ROOT_NAT * math.sqrt(total) if ladder.in_nats else _USUAL_DROP
     expected = min(max(expected, 1.0), 80.0)
@@ -168,7 +168,7 @@ def _accounts(ladder: Ladder, steps: NDArray[np.int64]) -> _Accounts:
         )
     ]
     *settings, priors = (np.array(column) for column in zip(*rows, strict=True))
-    return _Accounts(*settings, np.log(priors))  # type: ignore[call-arg]
+    return _Hypotheses(*settings, np.log(priors))  # type: ignore[call-arg]
 
 
 def _damage_curves(ladder: Ladder) -> list[tuple[Array, float]]:

@@ -48,74 +48,74 @@ class SearchKind(Kind[SearchSpec]):
         return f"{spec.model_name}, {spec.goal_text}"
 
     def document(self, state: RunState) -> dict[str, Any]:
-        record = SearchResults(state)
-        best, written = record.best.reading if record.best else None, record.written
+        results = SearchResults(state)
+        best, written = results.best.reading if results.best else None, results.written
         return {
-            "model": record.spec.model,
-            "target": record.spec.target,
-            "emulated": record.spec.emulated,
-            "metric": record.spec.metric,
-            "threshold": None if record.threshold is None else round(record.threshold, 2),
-            "baseline": record.baseline,
+            "model": results.spec.model,
+            "target": results.spec.target,
+            "emulated": results.spec.emulated,
+            "metric": results.spec.metric,
+            "threshold": None if results.threshold is None else round(results.threshold, 2),
+            "baseline": results.baseline,
             "trials": sum(trial.measured for trial in state.trials),
             "reused_trials": sum(trial.reused for trial in state.trials),
             **_figures(best),
-            "holdout": record.validation,
+            "holdout": results.validation,
             **{name: getattr(written, name, None) for name in Paths.__struct_fields__},
-            "history": [_history(row) for row in record.rows],
+            "history": [_history(row) for row in results.rows],
         }
 
     def summary(self, state: RunState) -> list[str]:
-        record = SearchResults(state)
-        if not (record.best and (best := record.best.reading)):
+        results = SearchResults(state)
+        if not (results.best and (best := results.best.reading)):
             return []
-        emulated = ", emulated" if record.spec.emulated else ""
+        emulated = ", emulated" if results.spec.emulated else ""
         lines = [
             f"{100 * best.lowered_share:.1f} % lowered, {100 * best.saving:.1f} % smaller, "
-            f"{record.spec.metric_name} {best.accuracy:.2f}{emulated}"
+            f"{results.spec.metric_name} {best.accuracy:.2f}{emulated}"
             + ("" if state.status == "done" else " (so far)")
         ]
-        if held_out := record.validation:
+        if held_out := results.validation:
             lines.append(
                 f"hold-out, emulated: TOP1 mean {held_out.top1_mean}, p5 {held_out.top1_p5}, "
                 f"KL {held_out.kl:.4f}"
             )
             if held_out.general_kl is not None:
                 lines.append(f"general text, emulated: KL {held_out.general_kl:.4f}")
-        written = msgspec.structs.asdict(record.written) if record.written else {}
+        written = msgspec.structs.asdict(results.written) if results.written else {}
         return lines + [f"{name}: {path}" for name, path in written.items() if path]
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
-        record = SearchResults(state)
-        row = record.row(trial)
+        results = SearchResults(state)
+        row = results.row(trial)
         assert row.reading is not None
-        marks = ["emulated"] * record.spec.emulated + ["reused"] * trial.reused
+        marks = ["emulated"] * results.spec.emulated + ["reused"] * trial.reused
         return (
             f"{trial.label:<12} {100 * row.reading.lowered_share:5.1f} % lowered  "
-            f"{record.spec.metric_name} {row.reading.accuracy:6.2f}  {row.verdict:<4}  "
+            f"{results.spec.metric_name} {row.reading.accuracy:6.2f}  {row.verdict:<4}  "
             f"{', '.join(marks if trial.reused else [*marks, f'{trial.seconds:.0f} s'])}"
         )
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        record, paths = SearchResults(state), state.fact("paths", Paths)
-        if not (record.best and record.start and paths):
+        results, paths = SearchResults(state), state.fact("paths", Paths)
+        if not (results.best and results.start and paths):
             return {}
-        own = {record.start.target.export: Path(paths.config)}
-        others = {name: experiment_config(record.spec, name) for name in export_formats()}
+        own = {results.start.target.export: Path(paths.config)}
+        others = {name: experiment_config(results.spec, name) for name in export_formats()}
         return own | others | own | {_REPORT: Path(paths.report)}
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
-        record, paths = SearchResults(state), state.fact("paths", Paths)
-        assert record.best and paths
+        results, paths = SearchResults(state), state.fact("paths", Paths)
+        assert results.best and paths
         if state.active and to == Path(paths.config):
             raise InputError(f"run {state.id} is still using {to}: export to another file")
         if format == _REPORT:
-            return [ExportFile(to, report_text(record))]
-        if record.spec.round and not (record.written or force):
+            return [ExportFile(to, report_text(results))]
+        if results.spec.round and not (results.written or force):
             raise InputError(
                 f"this config needs the checkpoint that run {state.id} writes at its end"
             )
-        return config_files(record.spec, record.plan(record.best.point), to, format)
+        return config_files(results.spec, results.plan(results.best.point), to, format)
 
 
 def _figures(reading: Reading | None) -> dict[str, float | None]:
@@ -172,13 +172,13 @@ def _check_device(spec: SearchSpec) -> None:
     if spec.command is not None:
         words = spec.words(spec.command)
         script = words[1] if len(words) > 1 and Path(words[0]).name.startswith("python") else ""
-        if script.endswith(".py") and spec.ray is None and not spec.path(script).is_file():
+        if script.endswith(".py") and not spec.remote and not spec.path(script).is_file():
             raise InputError(f"the command's script {spec.path(script)} does not exist")
     if spec.pattern is not None:
         PatternRecogniser(spec.pattern)
         if spec.emulated:
             raise InputError("--pattern reads your own test's output: add --test or --command")
-    if spec.ray is not None and not spec.emulated and CONFIG not in (spec.command or ""):
+    if spec.remote and not spec.emulated and CONFIG not in (spec.command or ""):
         raise InputError(
             f"a cluster's hosts do not share your config file: use {CONFIG} in --command"
         )

@@ -14,21 +14,21 @@ from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.search.results import SearchResults, TrialRow
 
 
-def report_text(record: SearchResults) -> str:
-    assert record.best is not None
-    plan = record.plan(record.best.point)
-    emulated = " (emulated)" if record.spec.emulated else ""
-    baselines = [row for row in record.rows if row.point.role != "search"]
+def report_text(results: SearchResults) -> str:
+    assert results.best is not None
+    plan = results.plan(results.best.point)
+    emulated = " (emulated)" if results.spec.emulated else ""
+    baselines = [row for row in results.rows if row.point.role != "search"]
     sections = {
-        f"# Lowering search: {record.spec.model_name}": _setting(record, plan),
-        f"## Result{emulated}": _result(record, record.best, plan),
-        "## Warnings": (f"- {warning}" for warning in record.state.warnings),
-        f"## Hold-out{emulated}": _holdout(record),
+        f"# Lowering search: {results.spec.model_name}": _setting(results, plan),
+        f"## Result{emulated}": _result(results, results.best, plan),
+        "## Warnings": (f"- {warning}" for warning in results.state.warnings),
+        f"## Hold-out{emulated}": _holdout(results),
         "## Weights by dtype": _dtypes(plan),
-        f"## Baselines{emulated}": _trials(record, baselines),
-        f"## Trials{emulated}": _trials(record, [r for r in record.rows if r not in baselines]),
+        f"## Baselines{emulated}": _trials(results, baselines),
+        f"## Trials{emulated}": _trials(results, [r for r in results.rows if r not in baselines]),
         "## What cannot be lowered": _unlowerable(plan),
-        "## To repeat it": [f"    {repeat_command(record.state)}"],
+        "## To repeat it": [f"    {repeat_command(results.state)}"],
     }
     bodies = {heading: "\n".join(lines) for heading, lines in sections.items()}
     return "\n".join(f"{heading}\n\n{body}\n" for heading, body in bodies.items() if body)
@@ -40,8 +40,8 @@ def dtype_name(dtype: str) -> str:
     return number.tt_xla or number.short
 
 
-def _setting(record: SearchResults, plan: Plan) -> Iterator[str]:
-    spec, target = record.spec, plan.target
+def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
+    spec, target = results.spec, plan.target
     yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
     if spec.emulated:
         yield (
@@ -51,22 +51,22 @@ def _setting(record: SearchResults, plan: Plan) -> Iterator[str]:
         )
     else:
         yield f"- Test: `{spec.device_name}`"
-    if record.threshold is None:
+    if results.threshold is None:
         yield f"- Goal: {spec.goal_text}"
     else:
         origin = "" if spec.threshold is not None else f" ({spec.goal_text})"
-        yield f"- Threshold: {spec.metric_name} at least {record.threshold:.2f} %{origin}"
+        yield f"- Threshold: {spec.metric_name} at least {results.threshold:.2f} %{origin}"
     formats = " to ".join(dtype_name(side.weights) for side in (target.high, target.low))
     rounding = "compensated" if spec.round else "plain"
     yield f"- Target: {target.name}, {formats}, {rounding} rounding"
     yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
-    yield f"- Strategy: {spec.strategy}, with scores from {record.state.fact('scored_by', str)}"
+    yield f"- Strategy: {spec.strategy}, with scores from {results.state.fact('scored_by', str)}"
 
 
-def _result(record: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
+def _result(results: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
     assert best.reading is not None
     yield f"- Best k: {len(plan.lowered)} weights, {100 * plan.lowered_share:.1f} % of the elements"
-    yield f"- {record.spec.metric_name}: {best.reading.accuracy:.2f} %"
+    yield f"- {results.spec.metric_name}: {best.reading.accuracy:.2f} %"
     if best.reading.kl is not None:
         yield f"- KL: {best.reading.kl:.4f}"
     high = number_format(plan.target.high.weights)
@@ -76,8 +76,8 @@ def _result(record: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
     )
 
 
-def _holdout(record: SearchResults) -> Iterator[str]:
-    if held_out := record.validation:
+def _holdout(results: SearchResults) -> Iterator[str]:
+    if held_out := results.validation:
         yield f"On {held_out.windows} unseen windows, with 95 % confidence intervals:\n"
         yield f"- TOP1 mean: {held_out.top1_mean}"
         yield f"- TOP1 p5: {held_out.top1_p5}"
@@ -101,9 +101,9 @@ def _dtypes(plan: Plan) -> Iterator[str]:
     )
 
 
-def _trials(record: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
+def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
     return _table(
-        ("trial", "weights lowered", "share", record.spec.metric_name, "verdict", "time"),
+        ("trial", "weights lowered", "share", results.spec.metric_name, "verdict", "time"),
         (
             (
                 row.trial.label,
@@ -140,17 +140,17 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
             yield f"| {' | '.join(map(str, row))} |"
 
 
-def save_logs(record: SearchResults, folder: Path) -> None:
-    assert record.start is not None
-    target, run_folder = record.start.target, record.state.folder
+def save_logs(results: SearchResults, folder: Path) -> None:
+    assert results.start is not None
+    target, run_folder = results.start.target, results.state.folder
     high, low = (dtype_name(precision.weights) for precision in (target.high, target.low))
     baselines = {"baseline": f"all_{high}", "mlp": f"mlp_{low}", "all": f"all_{low}"}
     iterations = count(1)
-    for row in record.rows:
+    for row in results.rows:
         if row.point.role in baselines:
             name = f"baseline_{baselines[row.point.role]}.log"
         else:
-            name = f"iter_{next(iterations):03d}_k{len(record.plan(row.point).lowered)}.log"
+            name = f"iter_{next(iterations):03d}_k{len(results.plan(row.point).lowered)}.log"
         if row.trial.job is not None:
             log = run_folder.log(row.trial.job).read_bytes()
             replace_file(run_folder, folder / name, masked(log.decode(errors="replace")))

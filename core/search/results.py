@@ -105,11 +105,11 @@ class SearchResults:
         return self.state.fact("paths", Paths) if self.state.status == "done" else None
 
 
-def cautions(record: SearchResults) -> Iterator[str]:
-    yield from _coarse_metric(record)
-    yield from _odd_trials(record)
-    spec, threshold, held_out = record.spec, record.threshold, record.validation
-    if spec.threshold and spec.threshold < 1 < (record.baseline or 0):
+def cautions(results: SearchResults) -> Iterator[str]:
+    yield from _coarse_metric(results)
+    yield from _odd_trials(results)
+    spec, threshold, held_out = results.spec, results.threshold, results.validation
+    if spec.threshold and spec.threshold < 1 < (results.baseline or 0):
         yield (
             f"--threshold is in percent, so {spec.threshold:g} lets nearly anything pass: "
             f"for a share of the baseline, use --relative {spec.threshold:g}"
@@ -121,11 +121,11 @@ def cautions(record: SearchResults) -> Iterator[str]:
         )
 
 
-def _coarse_metric(record: SearchResults) -> Iterator[str]:
-    spec, threshold, baseline = record.spec, record.threshold, record.baseline
+def _coarse_metric(results: SearchResults) -> Iterator[str]:
+    spec, threshold, baseline = results.spec, results.threshold, results.baseline
     if threshold is None:
         return
-    accuracies = {row.reading.accuracy for row in record.rows if row.reading}
+    accuracies = {row.reading.accuracy for row in results.rows if row.reading}
     if spec.emulated:
         step = 100 / spec.scored_tokens / (spec.windows if spec.metric.endswith("mean") else 1)
     else:
@@ -140,14 +140,14 @@ def _coarse_metric(record: SearchResults) -> Iterator[str]:
         yield said if spec.emulated else f"{said}: {threshold:g} acts as {acts_as:.2f}"
 
 
-def _odd_trials(record: SearchResults) -> Iterator[str]:
-    readings = [row.reading for row in record.rows if row.reading]
+def _odd_trials(results: SearchResults) -> Iterator[str]:
+    readings = [row.reading for row in results.rows if row.reading]
     alike = all(reading.figures == readings[0].figures for reading in readings)
     spanned = max(r.lowered_share for r in readings) - min(r.lowered_share for r in readings)
-    if alike and spanned > 0.5 and not record.spec.emulated:
+    if alike and spanned > 0.5 and not results.spec.emulated:
         yield "every trial gave the same figures: check that the test loads the config"
-    best = record.best.reading if record.best else None
-    for row in record.rows:
+    best = results.best.reading if results.best else None
+    for row in results.rows:
         larger = best and row.reading and row.reading.lowered_share > best.lowered_share
         if row.point.role == "mlp" and row.passed and larger:
             yield "lowering every mlp passes and saves more: the scores rank this model poorly"

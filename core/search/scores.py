@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -22,8 +22,10 @@ from mpconsole.core.quantities import number
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
+from mpconsole.core.search.spec import TargetName
 
 EXPERIMENTS = Path("mixed_precision_experiments")
 
@@ -90,8 +92,8 @@ def _check_model(path: Path, scores: Mapping[str, float], plan: Plan) -> None:
 
 
 class ScoreSpec(ModelSpec, frozen=True, kw_only=True, tag="score"):
-    target: str = DEFAULT_TARGET
-    output: str | None = None
+    target: TargetName = DEFAULT_TARGET
+    output: Annotated[str | None, About("The scores file.", "PATH", "where search looks")] = None
 
     def output_path(self, target: Target) -> Path:
         return self.file(self.output or default_scores_path(self.model_name, target))

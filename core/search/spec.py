@@ -1,6 +1,5 @@
 """What a search is asked."""
 
-from collections.abc import Callable, Mapping
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -9,12 +8,15 @@ from mpconsole.core.errors import unknown
 from mpconsole.core.measure.spec import ModelSpec
 from mpconsole.core.precision.targets import DEFAULT_TARGET
 from mpconsole.core.quantities import fraction, percentage
+from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import field_name
 from mpconsole.core.streams.accuracy import STATISTICS
 
 DEFAULT_RELATIVE = 0.9
 GOALS = ("threshold", "relative", "share")
 METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
+
+TargetName = Annotated[str, About("One of `mpconsole targets`.", "NAME")]
 
 
 def _metric(value: object, name: str) -> str:
@@ -26,39 +28,81 @@ def _metric(value: object, name: str) -> str:
 
 
 class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
-    readers: ClassVar[Mapping[str, Callable[[object, str], object]]] = {
-        "threshold": percentage,
-        "relative": fraction,
-        "share": fraction,
-        "metric": _metric,
-    }
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (GOALS, ("test", "command"))
 
-    threshold: float | None = None
-    relative: float | None = None
-    share: float | None = None
-    metric: str = "p5"
-    strategy: Literal["guided", "bisect"] = "guided"
-    skip_baselines: bool = False
+    threshold: Annotated[
+        float | None,
+        About("Keep accuracy at a threshold, in percent.", "P", example="85", read=percentage),
+    ] = None
+    relative: Annotated[
+        float | None,
+        About(
+            "Keep a share of the baseline's accuracy.",
+            "R",
+            str(DEFAULT_RELATIVE),
+            example="90%",
+            read=fraction,
+        ),
+    ] = None
+    share: Annotated[
+        float | None,
+        About("Lower a share of the weights, and lose least.", "S", example="50%", read=fraction),
+    ] = None
+    metric: Annotated[
+        str, About("p5, mean, min, median, max or top5_p5...", "NAME", read=_metric)
+    ] = "p5"
+    strategy: Annotated[Literal["guided", "bisect"], About("How to choose trials.")] = "guided"
+    skip_baselines: Annotated[bool, About("Skip baselines that the goal does not need.")] = False
 
-    target: str = DEFAULT_TARGET
-    policy: str | None = None
-    pin: tuple[str, ...] = ()
-    round: bool = False
-    scores: str | None = None
+    target: TargetName = DEFAULT_TARGET
+    policy: Annotated[
+        str | None, About("Start from a policy, and keep its rules.", "NAME|FILE|RULES", "none")
+    ] = None
+    pin: Annotated[tuple[str, ...], About("Never lower these weights.", "GLOB", "nothing")] = ()
+    round: Annotated[bool, About("Round with error compensation, and write a checkpoint.")] = False
+    scores: Annotated[
+        str | None,
+        About("A scores file, in place of the one at tt-xla's path.", "PATH", "on demand"),
+    ] = None
 
-    test: str | None = None
-    command: str | None = None
-    pattern: str | None = None
-    linger: Annotated[float, msgspec.Meta(ge=0)] = 30.0
+    test: Annotated[
+        str | None,
+        About(
+            "Your pytest test, on a real device.",
+            "TEST",
+            example="tests/benchmark/test_llms.py::test_llama",
+        ),
+    ] = None
+    command: Annotated[
+        str | None,
+        About(
+            "Any command that prints a TOP1 line; {config} is the file.",
+            "COMMAND",
+            example="python measure.py {config}",
+        ),
+    ] = None
+    pattern: Annotated[
+        str | None, About("Your own result line, with a group for the figure.", "REGEX")
+    ] = None
+    linger: Annotated[
+        float, msgspec.Meta(ge=0), About("The wait for teardown after a result.", "SECONDS")
+    ] = 30.0
 
-    output: str | None = None
-    results: str | None = None
-    checkpoint: str | None = None
-    save_logs: bool = False
-    env_prefix: str | None = None
-    stats_prefix: str | None = None
-    stats_config: str | None = None
+    output: Annotated[str | None, About("The config to write.", "PATH", "tt-xla's path")] = None
+    results: Annotated[str | None, About("The Markdown report to write.", "PATH")] = None
+    checkpoint: Annotated[
+        str | None, About("The folder for --round.", "PATH", "beside the config")
+    ] = None
+    save_logs: Annotated[bool, About("Copy each trial's log into the working folder.")] = False
+    env_prefix: Annotated[
+        str | None, About("For ttnn: the PREFIX of PREFIX_PRECISION.", "PREFIX")
+    ] = None
+    stats_prefix: Annotated[
+        str | None, About("For bionemo: the module that holds the layers.", "PREFIX")
+    ] = None
+    stats_config: Annotated[
+        str | None, About("For bionemo: your stats config, to start from.", "PATH")
+    ] = None
 
     @property
     def emulated(self) -> bool:

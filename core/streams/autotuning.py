@@ -125,7 +125,7 @@ def concluded(tuning: Tuning, config: Point) -> Winner | NoWinner:
 
 
 @dataclass
-class _Table:
+class _InductorTable:
     operation: str
     sizes: str
     rows: list[TriedConfig] = field(default_factory=list)
@@ -135,7 +135,7 @@ class InductorRecogniser(Recogniser):
     triggers = (b"AUTOTUNE ",)
 
     def __init__(self) -> None:
-        self._tables: dict[str | None, _Table] = {}
+        self._tables: dict[str | None, _InductorTable] = {}
         self._strays = 0
 
     @property
@@ -156,7 +156,7 @@ class InductorRecogniser(Recogniser):
             return
         yield from self._close(rank, float(found[1]) if found.re is _FOOTER else None)
         if found.re is _HEADER:
-            self._tables[rank] = _Table(found[1], found[2])
+            self._tables[rank] = _InductorTable(found[1], found[2])
 
     def finish(self) -> Iterator[Event]:
         for rank in list(self._tables):

@@ -1,5 +1,6 @@
 """Lines out of untrusted bytes: any length, any encoding, any escapes."""
 
+import json
 import re
 from pathlib import Path
 
@@ -16,6 +17,11 @@ _ESCAPES = re.compile(
 def printable(text: str) -> str:
     """One line of text that cannot move a cursor or change a colour."""
     return text if text.isprintable() else _ESCAPES.sub("", text)
+
+
+def log_encoding(start: bytes) -> str:
+    """A log that was truncated under its writer starts with zeros, which say nothing."""
+    return json.detect_encoding(start.replace(bytes(4), b""))
 
 
 def shortened(line: bytes) -> bytes:

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.reading import encoding_of
 from mpconsole.core.streams.accuracy import AccuracyRecogniser
 from mpconsole.core.streams.autotuning import InductorRecogniser, TritonRecogniser
 from mpconsole.core.streams.events import Event, ProgressRecogniser, Recogniser
-from mpconsole.core.streams.lines import decoded, shortened
+from mpconsole.core.streams.lines import decoded, log_encoding, shortened
 
 CHUNK_BYTES = 1 << 20
 
@@ -75,7 +74,7 @@ def parse_file(path: Path, extra: Iterable[Recogniser] = ()) -> Iterator[Event]:
 
 def _utf8_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        encoding = encoding_of(file.peek(64))
+        encoding = log_encoding(file.peek(64))
         chunks = iter(lambda: file.read(CHUNK_BYTES), b"")
         if encoding == "utf-8":
             yield from chunks

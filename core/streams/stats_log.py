@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.reading import MIB, encoding_of
-from mpconsole.core.streams.lines import MAX_LINE_BYTES
+from mpconsole.core.files.reading import MIB
+from mpconsole.core.streams.lines import MAX_LINE_BYTES, log_encoding
 
 MAX_POINTS = 256
 MAX_SERIES = 100_000
@@ -122,7 +122,7 @@ class StatsLog:
 
     def _take(self, data: bytes) -> None:
         self._offset += len(data)
-        self._decoder = self._decoder or codecs.getincrementaldecoder(encoding_of(data))("replace")
+        self._decoder = self._decoder or codecs.getincrementaldecoder(log_encoding(data))("replace")
         text = self._tail + self._decoder.decode(data)
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
         if _WHOLE_ENDING.search(text, end):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mpconsole.backends.model.startup import import_libraries
+from mpconsole.backends.model.__main__ import import_libraries
 
 HIGH, LOW = "bfp_bf8", "bfp_bf4"
 WINDOWS = 100

@@ -6,13 +6,14 @@ Nothing here is timed, so the figures do not depend on this machine.
 """
 
 import argparse
+import asyncio
 import math
 import random
 import statistics
 from pathlib import Path
 
 from mpconsole.core.autotune.driver import make_strategy
-from mpconsole.core.autotune.replay import TimingsFile, over_best, play, read_timings, space_of
+from mpconsole.core.autotune.replay import TimingsFile, fastest, over_best, read_timings, replay
 
 RANDOM_DRAWS = 20
 VARIANTS = {
@@ -30,12 +31,8 @@ def size(recording):
 
 def replayed(name, recording):
     """The best time found for each shape, and the count of measurements, failed ones too."""
-    found, count = [None] * len(recording.shapes), 0
-    for finished in play(make_strategy(name, space_of(recording)), recording):
-        for shape, timings in finished.items():
-            found[shape] = min((ms for _, ms in timings if ms), default=None)
-            count += len(timings)
-    return found, count
+    tried = asyncio.run(replay(make_strategy(name, recording.space()), recording)).values()
+    return list(map(fastest, tried)), sum(map(len, tried))
 
 
 def at_random(recording, count):

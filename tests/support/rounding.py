@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.measure.protocol import Measure, Round, Setup, WriteCheckpoint
 from support import tiny_models

@@ -20,11 +20,8 @@ from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
 
 
 @click.command()
-@click.option("--config", metavar="FILE", help="A sweep file, or a shipped sweep such as quick.")
-@click.option("--output-path", metavar="FOLDER", help="Put all output in FOLDER/NAME/.")
+@run_options(BenchSpec, requires=False)
 @click.option("--plan", is_flag=True, help="Show case counts and memory needs; run nothing.")
-@click.option("--cases", metavar="LIST", help="Only these cases, counted from 0: 3,7-9.")
-@click.option("--ranks", metavar="N", help='Ranks for "all devices".  [default: GPUs, or 2]')
 @click.option(
     "--multithreaded",
     type=click.BOOL,
@@ -42,7 +39,6 @@ from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
     show_default=True,
     help="A smaller change in time counts as the same.",
 )
-@run_options
 def bench(
     plan: bool,
     multithreaded: bool | None,

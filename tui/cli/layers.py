@@ -16,14 +16,13 @@ from mpconsole.core.precision.exports.layer_plan import (
     LayerPlan,
     hydra_overrides,
     hydra_text,
-    layer_ranges,
     layer_regex,
     parse_hydra,
     parse_layers,
     resolve_layers,
 )
 from mpconsole.core.precision.exports.layer_stats import stats_config
-from mpconsole.core.quantities import whole_number
+from mpconsole.core.quantities import Ranges, whole_number
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 
 _REST = "rest"
@@ -81,8 +80,8 @@ def layers(
             | {"warnings": warnings}
         )
         return
-    rows = [(name, layer_ranges(plan.layers(name)), regexes[name]) for name in FORMATS]
-    all_rows = [*rows, ("bf16", layer_ranges(plan.layers(None)), "")]
+    rows = [(name, str(Ranges.of(plan.layers(name))), regexes[name]) for name in FORMATS]
+    all_rows = [*rows, ("bf16", str(Ranges.of(plan.layers(None))), "")]
     print_table(("format", "layers", "stats regex"), (row for row in all_rows if row[1]))
     print_lines(["", shlex.join(overrides), *(f"wrote {path}" for path, _ in files)])
 

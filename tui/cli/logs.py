@@ -44,7 +44,7 @@ def stats(log: str, plain: bool, as_json: bool) -> None:
     """Show an nvdlfw_inspect stats log, the worst underflow first. A terminal follows it live."""
     if not (plain or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
         from mpconsole.tui.console.launch import open_console
-        from mpconsole.tui.console.stats.screen import StatsScreen
+        from mpconsole.tui.console.stats import StatsScreen
 
         StatsLog(user_path(log)).read_more()  # a bad path is refused here, with its exit code
         open_console(over=lambda: StatsScreen(user_path(log)))

@@ -4,13 +4,28 @@ An action is a method of a widget, a screen or the app. It is on offer while the
 its owner, and where two share a key, the owner nearer to the focus wins.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import asyncio
+import inspect
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
+from rich.text import Text
+from textual.app import App
+from textual.widget import AwaitMount
+
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.tui.console import look
+
+T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., object])
 Keymap = Mapping[str, tuple[str, ...]]
+
+_KEY_NAMES = {"escape": "esc", "up": "↑", "down": "↓", "left": "←", "right": "→"}
+_ACTION_NAME = re.compile(r"\{(\w+\.\w+)\}")
 
 
 @dataclass(frozen=True)
@@ -95,3 +110,92 @@ def offers(owners: Iterable[object], keymap: Keymap, taken: Callable[[str], bool
         replace(offer, keys=tuple(key for key in offer.keys if holder[key] == id))
         for id, offer in found.items()
     ]
+
+
+def key_name(key: str) -> str:
+    return _KEY_NAMES.get(key, key)
+
+
+class ActionApp(App[None], inherit_bindings=False):
+    """All that a widget or a dialog may ask of the app that shows it."""
+
+    keymap: Keymap
+
+    @abstractmethod
+    def offers(self) -> list[Offer]:
+        """The actions within reach of the focus, nearest first."""
+
+    @abstractmethod
+    def refresh_keys(self) -> None:
+        """Bring the footer up to date, after something changed what is disabled."""
+
+    @abstractmethod
+    def ask_text(
+        self,
+        heading: str,
+        text: str,
+        accept: Callable[[str], object],
+        placeholder: str = "",
+        *,
+        live: bool = False,
+    ) -> AwaitMount:
+        """With `live`, `accept` gets the text as it is typed."""
+
+    @abstractmethod
+    def ask_choice(
+        self, heading: str, choices: Sequence[str], choose: Callable[[str], object]
+    ) -> AwaitMount: ...
+
+    def with_keys(self, text: str) -> Text:
+        """`text`, with each `{action.name}` in it replaced by that action's key."""
+        line = Text()
+        for index, part in enumerate(_ACTION_NAME.split(text)):
+            if index % 2 == 0:
+                line.append(part)
+            elif keys := self.keymap.get(part, REGISTRY[part].keys if part in REGISTRY else ()):
+                line.append(key_name(keys[0]), f"not dim {look.KEY}")
+            else:
+                line.append(part)
+        return line
+
+    async def perform(self, offer: Offer) -> None:
+        if offer not in self.offers():  # a second click, say, on a dialog that the first has closed
+            return
+        if obstacle := offer.obstacle:
+            self.notify(f"Cannot {offer.action.label}: {obstacle}.", severity="warning")
+        else:
+            await self.attempt(offer.run)
+
+    async def attempt(self, step: Callable[[], object]) -> None:
+        """Run `step`, which may be async. What the user can put right is shown, not raised."""
+        try:
+            outcome = step()
+            if inspect.iscoroutine(outcome) or isinstance(outcome, AwaitMount):
+                await outcome
+        except (InputError, RunError, OSError) as error:
+            self.notify(str(error), severity="error")
+        self.refresh_keys()
+
+    def in_background(
+        self, work: Callable[[], T], then: Callable[[T], object], *, saying: str = ""
+    ) -> None:
+        """Run blocking `work` in a thread, and give its result to `then` back on this one."""
+
+        async def steps() -> None:
+            result = await asyncio.to_thread(work)
+            if saying:
+                self.notify("")
+            await self.attempt(lambda: then(result))
+
+        if saying:
+            self.notify(saying, timeout=0)
+        self.run_worker(self.attempt(steps))
+
+    def back_in_pane(self) -> bool:
+        """Undo the focused pane's filter or search, or else the zoom. False if there is none."""
+        back: Any = getattr(self.focused, "back", None)
+        if back and back():
+            return True
+        zoomed = self.screen.maximized is not None
+        self.screen.minimize()
+        return zoomed

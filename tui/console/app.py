@@ -1,39 +1,41 @@
-"""The app: it turns keys into actions, and errors into one line."""
+"""The app: it turns keys into actions, and shows messages above the footer."""
 
 import asyncio
-import inspect
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-from rich.text import Text
 from textual import events
 from textual.app import App
+from textual.filter import LineFilter
 from textual.notifications import SeverityLevel
 from textual.screen import Screen
 from textual.theme import Theme
 from textual.timer import Timer
 from textual.widget import AwaitMount, Widget
 
-from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
-from mpconsole.tui.console.actions import REGISTRY, Keymap, Offer, action, offers
+from mpconsole.tui.console.actions import (
+    ActionApp,
+    Keymap,
+    Offer,
+    action,
+    offers,
+)
+from mpconsole.tui.console.dialogs.dialog import LineInput, LivePrompt, Picker, Prompt
 from mpconsole.tui.console.keymap import check_ids
 from mpconsole.tui.console.main_screen import MainScreen
 from mpconsole.tui.console.terminal import NoControls, TerminalDriver
-from mpconsole.tui.console.widgets.footer import Footer, key_name
+from mpconsole.tui.console.widgets.bars import Footer
+from mpconsole.tui.console.widgets.table import Column
 
-T = TypeVar("T")
-
-_EXPECTED = (InputError, RunError, OSError)
 _MESSAGE_SECONDS = 6
 _SETTLE_SECONDS = 1
-_ACTION_NAME = re.compile(r"\{(\w+\.\w+)\}")
+_NO_CONTROLS = NoControls()
 
 
-class ConsoleApp(App[None], inherit_bindings=False):
+class ConsoleApp(ActionApp, inherit_bindings=False):
     CSS_PATH = [  # noqa: RUF012
         "console.tcss",
         *(f"{tab}/view.tcss" for tab in ("search", "autotune", "bench", "runs")),
@@ -51,17 +53,19 @@ class ConsoleApp(App[None], inherit_bindings=False):
         """Opens on `tab`, or else on the newest running run. `over` makes a first dialog."""
         super().__init__(driver_class=TerminalDriver, ansi_color=True)
         self.keymap = keymap or {}
-        self.main = MainScreen(self, tab)
+        self.main = MainScreen(self, tab, self._finish_opening)
         self._first_dialog = over
         self.animation_level = "none"
         self._message_timer: Timer | None = None
-        self._filters.append(NoControls())
         self.register_theme(look.THEME)
         self.set_reactive(App.theme, look.THEME.name)
         self.stylesheet.set_variables(self.get_css_variables())  # without a second pass over it
 
     def get_default_screen(self) -> MainScreen:
         return self.main
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), _NO_CONTROLS]
 
     def get_theme(self, theme_name: str) -> Theme:
         """Textual asks for every line that it draws, and would list all its themes each time."""
@@ -74,62 +78,32 @@ class ConsoleApp(App[None], inherit_bindings=False):
         return [] if covered else super()._background_screens
 
     def offers(self) -> list[Offer]:
-        """The actions within reach of the focus, nearest first."""
         start = self.focused or (self.main.view if self.screen is self.main else None)
         return offers((start or self.screen).ancestors_with_self, self.keymap, self._is_typed)
 
-    def with_keys(self, text: str) -> Text:
-        """`text`, with each `{action.name}` in it replaced by that action's key."""
-        line = Text()
-        for index, part in enumerate(_ACTION_NAME.split(text)):
-            if index % 2 == 0:
-                line.append(part)
-            elif keys := self.keymap.get(part, REGISTRY[part].keys if part in REGISTRY else ()):
-                line.append(key_name(keys[0]), f"not dim {look.KEY}")
-            else:
-                line.append(part)
-        return line
-
     def refresh_keys(self) -> None:
-        """Bring the footer up to date, after something changed what is disabled."""
         if self.screen_stack and (footer := self._footer()):
             in_dialog = self.screen is not self.main
             footer.offer(
                 [o for o in self.offers() if not (in_dialog and o.action.id == "app.quit")]
             )
 
-    async def perform(self, offer: Offer) -> None:
-        if offer not in self.offers():  # a second click, say, on a dialog that the first has closed
-            return
-        if obstacle := offer.obstacle:
-            self.notify(f"Cannot {offer.action.label}: {obstacle}.", severity="warning")
-        else:
-            await self.attempt(offer.run)
+    def ask_text(
+        self,
+        heading: str,
+        text: str,
+        accept: Callable[[str], object],
+        placeholder: str = "",
+        *,
+        live: bool = False,
+    ) -> AwaitMount:
+        prompt = LivePrompt if live else Prompt
+        return self.push_screen(prompt(heading, text, accept, placeholder))
 
-    async def attempt(self, step: Callable[[], object]) -> None:
-        """Run `step`, which may be async. What the user can put right is shown, not raised."""
-        try:
-            outcome = step()
-            if inspect.iscoroutine(outcome) or isinstance(outcome, AwaitMount):
-                await outcome
-        except _EXPECTED as error:
-            self.notify(str(error), severity="error")
-        self.refresh_keys()
-
-    def in_background(
-        self, work: Callable[[], T], then: Callable[[T], object], *, saying: str = ""
-    ) -> None:
-        """Run blocking `work` in a thread, and give its result to `then` back on this one."""
-
-        async def steps() -> None:
-            result = await asyncio.to_thread(work)
-            if saying:
-                self.notify("")
-            await self.attempt(lambda: then(result))
-
-        if saying:
-            self.notify(saying, timeout=0)
-        self.run_worker(self.attempt(steps))
+    def ask_choice(
+        self, heading: str, choices: Sequence[str], choose: Callable[[str], object]
+    ) -> AwaitMount:
+        return self.push_screen(Picker[str](heading, [Column("", str)], choices, choose))
 
     def notify(
         self,
@@ -176,10 +150,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
 
     def _is_typed(self, key: str) -> bool:
         """Whether the focus is a text field that takes this key for itself."""
-        field = self.focused
-        if field is None or not field.check_consume_key("a", "a"):
-            return False
-        return len(key) == 1 or key == "space" or key in field._bindings.key_to_bindings
+        return isinstance(self.focused, LineInput) and self.focused.takes(key)
 
     async def _settle(self) -> None:
         """Let earlier keys take full effect: `x` after `j` must not act on the row left behind."""
@@ -195,20 +166,11 @@ class ConsoleApp(App[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self.screen_change_signal.subscribe(self, lambda _: self.refresh_keys())
 
-    async def finish_opening(self) -> None:
+    async def _finish_opening(self) -> None:
         if make_dialog := self._first_dialog:
             await self.attempt(lambda: self.push_screen(make_dialog()))
         if self.keymap:
             self.in_background(lambda: check_ids(self.keymap), lambda _: None)
-
-    def back_in_pane(self) -> bool:
-        """Undo the focused pane's filter or search, or else the zoom. False if there is none."""
-        back: Any = getattr(self.focused, "back", None)
-        if back and back():
-            return True
-        zoomed = self.screen.maximized is not None
-        self.screen.minimize()
-        return zoomed
 
     @action("app.next_pane", "tab", "next pane", "Focus the next pane")
     def next_pane(self) -> None:

@@ -1,6 +1,9 @@
 """The tabs, the header and the footer, and the one clock that keeps them current."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from textual import getters
@@ -12,32 +15,49 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.recovery import recover_all
 from mpconsole.core.runs.state import RunState
-from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.active_runs import ActiveRuns
-from mpconsole.tui.console.device_watch import DeviceWatch
-from mpconsole.tui.console.tabs import TABS
-from mpconsole.tui.console.widgets.footer import Footer
-from mpconsole.tui.console.widgets.header import Header
+from mpconsole.tui.console.actions import ActionApp, action
+from mpconsole.tui.console.activity import ActiveRuns, DeviceWatch
+from mpconsole.tui.console.widgets.bars import Footer, Header
 
 if TYPE_CHECKING:
-    from mpconsole.tui.console.app import ConsoleApp
     from mpconsole.tui.console.run_view import RunView
-
 _BUSY_SECONDS, _IDLE_SECONDS = 0.25, 1.0
+
+
+@dataclass(frozen=True)
+class Tab:
+    """Its view's module is imported when the tab is first shown."""
+
+    title: str
+    module: str
+    view: str
+
+    def view_class(self) -> "type[RunView]":
+        module = import_module(f"mpconsole.tui.console.{self.module}")
+        return getattr(module, self.view)  # type: ignore[no-any-return]
+
+
+# A kind of run is shown in the tab of its name.
+TABS = {
+    "search": Tab("Search", "search.view", "SearchView"),
+    "tune": Tab("Autotune", "autotune.view", "AutotuneView"),
+    "bench": Tab("Bench", "bench.view", "BenchView"),
+    "runs": Tab("Runs", "runs.view", "RunsView"),
+}
 
 
 class MainScreen(Screen[None], inherit_bindings=False):
     if TYPE_CHECKING:
-        app = getters.app(ConsoleApp)
+        app = getters.app(ActionApp)
 
-    def __init__(self, app: "ConsoleApp", tab: str) -> None:
+    def __init__(self, app: ActionApp, tab: str, opened: Callable[[], Awaitable[None]]) -> None:
         super().__init__()
         self.active_runs = ActiveRuns()
-        self.devices = DeviceWatch(app)
-        self.tab = tab
+        self.devices = DeviceWatch(app, self.show_header)
+        self.tab, self._opened = tab, opened
         self.ready = asyncio.Event()
         self._views: dict[str, RunView] = {}
-        self._header = Header({name: tab.title for name, tab in TABS.items()})
+        self._header = Header({name: tab.title for name, tab in TABS.items()}, self.show_tab)
 
     @property
     def view(self) -> "RunView | None":
@@ -60,11 +80,12 @@ class MainScreen(Screen[None], inherit_bindings=False):
         try:
             self.active_runs.poll()
             if not self.tab and (running := self.active_runs.newest_first()):
-                await self.open_run(running[0].id, running[0].kind)
+                if not await self._show_in_its_tab(running[0].id, running[0].kind):
+                    (await self.show_tab("runs")).open_run(running[0].id)
             else:
                 await self.show_tab(self.tab or "search")
             self._tick()
-            await self.app.finish_opening()
+            await self._opened()
             self.call_after_refresh(self.devices.want_readings)
         finally:
             self.ready.set()
@@ -74,7 +95,10 @@ class MainScreen(Screen[None], inherit_bindings=False):
         if self.view:
             self.view.last_focus, self.view.display = self.focused, False
         if name not in self._views:
-            view = TABS[name].view_class()()
+            from mpconsole.tui.console.run_view import ViewContext
+
+            context = ViewContext(self.active_runs, self.devices, self._show_in_its_tab)
+            view = TABS[name].view_class()(context)
             await self.query_one("#views").mount(view)
             self._views[name] = view
         view, self.tab = self._views[name], name
@@ -85,9 +109,10 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.app.refresh_keys()
         return view
 
-    async def open_run(self, id: str, kind: str) -> None:
-        """Show a run in its kind's tab, or else in the list of runs."""
-        (await self.show_tab(kind if kind in TABS else "runs")).open_run(id)
+    async def _show_in_its_tab(self, id: str, kind: str) -> bool:
+        if kind in TABS:
+            (await self.show_tab(kind)).open_run(id)
+        return kind in TABS
 
     def _tick(self) -> None:
         try:
@@ -137,6 +162,6 @@ class MainScreen(Screen[None], inherit_bindings=False):
 
     @action("stats.open", "L", "stats log", "Open a log of quantisation statistics")
     async def open_stats_log(self) -> None:
-        from mpconsole.tui.console.stats.screen import StatsScreen
+        from mpconsole.tui.console.stats import StatsScreen
 
         await self.app.push_screen(StatsScreen())

@@ -1,8 +1,12 @@
-"""A view that shows one run at a time, and the keys that act on that run."""
+"""Views that show one run at a time, and the keys that act on that run."""
 
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 from textual import getters
@@ -10,20 +14,41 @@ from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.folder import RunFolder, find_folder
-from mpconsole.core.runs.journal import Trial
-from mpconsole.core.runs.kind import read_spec
+from mpconsole.core.runs.folder import RunFolder, all_folders, find_folder
+from mpconsole.core.runs.journal import Created, JournalReader, Trial
+from mpconsole.core.runs.kind import kind_named, read_spec
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
-from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.long_runs import digested, is_long
+from mpconsole.tui.console.actions import ActionApp, action
+from mpconsole.tui.console.activity import ActiveRuns, DeviceWatch
+from mpconsole.tui.console.dialogs.run import LogDialog, SpecDialog
 from mpconsole.tui.console.widgets.log_view import LogView
 from mpconsole.tui.console.widgets.status import StatusPane
 
-if TYPE_CHECKING:
-    from mpconsole.tui.console.app import ConsoleApp
-
+LONG_JOURNAL_BYTES = 1 << 19  # some 1,500 trials
 _REST_PER_SECOND_DRAWN = 10  # so a huge run is redrawn less often, and keys stay quick
+_LOOK_BACK = 200  # runs; older ones open from the Runs tab
+
+
+def is_long(folder: RunFolder) -> bool:
+    """Whether reading it between two keys would stall the console."""
+    return folder.journal.stat().st_size > LONG_JOURNAL_BYTES
+
+
+def load_with_results(folder: RunFolder) -> RunState:
+    """For a thread: the state, with all that its kind derives from it worked out already."""
+    state = RunState.load(folder)
+    kind_named(state.kind).summary(state)
+    return state
+
+
+@dataclass(frozen=True)
+class ViewContext:
+    """What the views share."""
+
+    active_runs: ActiveRuns
+    devices: DeviceWatch
+    show_in_its_tab: Callable[[str, str], Awaitable[bool]]  # a run, by id and kind; False if none
 
 
 def no_run(view: "RunView") -> str:
@@ -32,12 +57,12 @@ def no_run(view: "RunView") -> str:
     return "the run is still being read" if view.run_id else "there is no run yet"
 
 
-def starting(view: "RunView") -> str:
+def already_launching(view: "RunView") -> str:
     return "a run is being started" if view.is_starting else ""
 
 
 def cannot_rerun(view: "RunView") -> str:
-    return no_run(view) or starting(view)
+    return no_run(view) or already_launching(view)
 
 
 def _not_active(view: "RunView") -> str:
@@ -60,10 +85,11 @@ class RunView(Widget):
     """Subclasses lay out `status` and `log_view` among their own panes, and give `show`."""
 
     if TYPE_CHECKING:
-        app = getters.app(ConsoleApp)
+        app = getters.app(ActionApp)
 
-    def __init__(self) -> None:
+    def __init__(self, context: ViewContext) -> None:
         super().__init__()
+        self.context = context
         self.state: RunState | None = None
         self.status = StatusPane()
         self.log_view = LogView()
@@ -110,7 +136,7 @@ class RunView(Widget):
 
         self._awaited = folder
         self.app.in_background(
-            lambda: digested(folder), arrived, saying=f"Reading run {folder.id}…"
+            lambda: load_with_results(folder), arrived, saying=f"Reading run {folder.id}…"
         )
 
     def _take(self, state: RunState | None) -> None:
@@ -173,7 +199,7 @@ class RunView(Widget):
                 self.is_starting = False
 
         def started(state: RunState) -> None:
-            self.app.main.active_runs.expect(state)
+            self.context.active_runs.expect(state)
             self.open_run(state.id)
             if then:
                 then()
@@ -196,8 +222,6 @@ class RunView(Widget):
         return read_spec(self.state.folder.spec)
 
     async def edit_spec(self, spec: RunSpec, parent: str | None = None) -> None:
-        from mpconsole.tui.console.dialogs.spec import SpecDialog
-
         def start(edited: RunSpec, close: Callable[[], object]) -> None:
             if not self.is_starting:
                 self.launch(lambda: control.start(edited, parent=parent), close)
@@ -229,8 +253,6 @@ class RunView(Widget):
 
     @action("run.log", "l", "log", "Open the selected trial's log", footer=True, unless=no_run)
     async def open_log(self) -> None:
-        from mpconsole.tui.console.dialogs.log import LogDialog
-
         assert self.state
         trial = self.selected_trial()
         job = trial.job if trial else None
@@ -241,8 +263,6 @@ class RunView(Widget):
 
     @action("run.name", "m", "name", "Name this run", unless=no_run)
     async def ask_name(self) -> None:
-        from mpconsole.tui.console.dialogs.prompt import Prompt
-
         assert self.state
         folder = self.state.folder
 
@@ -250,10 +270,74 @@ class RunView(Widget):
             folder.rename(name)
             self.show_again()
 
-        await self.app.push_screen(Prompt(f"name of run {folder.id}", folder.name, rename))
+        await self.app.ask_text(f"name of run {folder.id}", folder.name, rename)
 
     @action("run.copy", "y", "copy", "Copy the command that repeats this run", unless=no_run)
     def copy_command(self) -> None:
         assert self.state
         self.app.copy_to_clipboard(command := results.repeat_command(self.state))
         self.notify(f"Copied: {command}")
+
+
+class KindView(RunView):
+    """The tab of one kind of run: it starts such runs, and steps through the earlier ones."""
+
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def draft(self) -> RunSpec:
+        """The spec that the start key would run. May raise InputError."""
+
+    def spec_to_carry_on(self) -> RunSpec | None:
+        """The shown run's spec, if the settings may take it over.
+
+        An old run from another folder must not make the start key write into that one.
+        """
+        state = self.state
+        with suppress(InputError):
+            if state and (state.active or state.values["workdir"] == str(Path.cwd())):
+                return self.stored_spec()
+        return None
+
+    def on_mount(self) -> None:
+        self.status.empty = "Press {run.start} to start, or {run.settings} to see every setting."
+        going = [s.id for s in self.context.active_runs.newest_first() if s.kind == self.kind]
+        self.open_run(going[0] if going else self._first_of_kind(all_folders()))
+
+    @action(
+        "run.start", "s", "start", "Start a run as set here", footer=True, unless=already_launching
+    )
+    def start_draft(self) -> None:
+        self.start(self.draft())
+
+    @action(
+        "run.settings", "S", "settings", "Edit every setting, then start", unless=already_launching
+    )
+    async def edit_draft(self) -> None:
+        await self.edit_spec(self.draft())
+
+    @action("run.older", "<", "go back", "Show the run before this one", unless=no_run)
+    def show_older(self) -> None:
+        self._step(older=True)
+
+    @action("run.newer", ">", "go on", "Show the run after this one", unless=no_run)
+    def show_newer(self) -> None:
+        self._step(older=False)
+
+    def _step(self, older: bool) -> None:
+        assert self.state
+        here, folders = int(self.state.id), all_folders()
+        before = [folder for folder in folders if int(folder.id) < here]
+        after = [folder for folder in reversed(folders) if int(folder.id) > here]
+        if found := self._first_of_kind(before if older else after):
+            self.open_run(found)
+        else:
+            self.notify(f"There is no {'older' if older else 'newer'} {self.kind} run.")
+
+    def _first_of_kind(self, folders: list[RunFolder]) -> str | None:
+        for folder in folders[:_LOOK_BACK]:
+            with suppress(InputError, OSError):
+                first = next(JournalReader(folder.journal).read_new(), None)
+                if isinstance(first, Created) and first.spec.get("kind") == self.kind:
+                    return folder.id
+        return None

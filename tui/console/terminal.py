@@ -81,7 +81,7 @@ class TerminalDriver(LinuxDriver):
     def start_application_mode(self) -> None:
         self._utf8 = speaks_utf8()
         if self._utf8:
-            self._file.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+            sys.__stderr__.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
         super().start_application_mode()  # type: ignore[no-untyped-call]
 
     def _get_terminal_size(self) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""One builder for each family of core/bench/families."""
+"""One builder for each problem of core/bench/problems.py."""
 
 from collections.abc import Callable
 from typing import Any

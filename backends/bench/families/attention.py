@@ -7,10 +7,9 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mpconsole.backends.bench.rank import is_out_of_memory
 from mpconsole.backends.bench.tensors import random_tensor, spread
 from mpconsole.backends.bench.timing import time_workload
-from mpconsole.backends.bench.workload import Pairs, Place, Workload
+from mpconsole.backends.bench.workload import Pairs, Place, Workload, is_out_of_memory
 from mpconsole.core.bench.problems import Attention
 
 _FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)

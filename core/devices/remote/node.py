@@ -44,23 +44,23 @@ class Poll(msgspec.Struct, frozen=True):
 
 class Node:
     def __init__(
-        self, folder: str, node_id: str, host: str, assigned: list[str], order: bytes
+        self, folder: str, node_id: str, host: str, assigned: list[str], setup: bytes
     ) -> None:
         self._folder = Path(folder)
         self._log, self._scratch = self._folder / "job.log", self._folder / "scratch"
-        self._order = msgspec.msgpack.decode(order, type=NodeSetup)
+        self._setup = msgspec.msgpack.decode(setup, type=NodeSetup)
         self._held: list[int] = []
         self._ids = [str(each) for each in assigned] or self._claim_numbers(node_id)
-        self._places = {self._order.interpreter: sys.executable} | {
+        self._places = {self._setup.interpreter: sys.executable} | {
             theirs: str(self._folder / "code" / "mpconsole" / Path(theirs).name)
-            for theirs in self._order.code_folders
+            for theirs in self._setup.code_folders
         }
         self._copies: dict[str, str] = {}  # the fingerprint of each file that was sent here
-        unit = self._order.resource.resource.lower()
+        unit = self._setup.resource.resource.lower()
         self._name = f"{host}/{unit}:{','.join(self._ids)}"
         self._reason = self._hardware = ""
         self._locking = asyncio.ensure_future(self._lock_cards(bool(assigned)))
-        self._station = Supervisor(",".join(self._ids), self._order.resource.pins, self._held)
+        self._supervisor = Supervisor(",".join(self._ids), self._setup.resource.pins, self._held)
 
     async def describe(self) -> tuple[str, str]:
         """The slot's name, and its cards' model."""
@@ -100,7 +100,9 @@ class Node:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._log.write_bytes(b"")
         job = self._placed(msgspec.msgpack.decode(packed, type=Job))
-        self._running = asyncio.ensure_future(self._station.execute(job, self._log, self._scratch))
+        self._running = asyncio.ensure_future(
+            self._supervisor.execute(job, self._log, self._scratch)
+        )
 
     async def stop(self) -> None:
         self._running.cancel()
@@ -123,15 +125,15 @@ class Node:
         return transfer.read_chunk(self._scratch / name, offset)
 
     async def close(self) -> None:
-        await self._station.close()
+        await self._supervisor.close()
 
     def _claim_numbers(self, node_id: str) -> list[str]:
         """Ray numbers only the accelerators that it knows. Locks number the units of the rest."""
-        resource, numbers = self._order.resource, list[str]()
+        resource, numbers = self._setup.resource, list[str]()
         candidate = 0
-        while len(numbers) < resource.units * self._order.slots:
+        while len(numbers) < resource.units * self._setup.slots:
             name = f"ray-{node_id[:12]}-{resource.resource}:{candidate}"
-            if locks.try_lock([name], self._order.holder):  # held until this process ends
+            if locks.try_lock([name], self._setup.holder):  # held until this process ends
                 numbers.append(str(candidate))
             candidate += 1
         return numbers
@@ -144,10 +146,10 @@ class Node:
 
         if assigned:
             found = await asyncio.to_thread(find_cards, os.environ)
-            vendors = self._order.resource.aliases
+            vendors = self._setup.resource.aliases
             cards = [card for card in found.visible if card.vendor in vendors]
             self._hardware, names = hardware(card.model for card in cards), [c.lock for c in cards]
-            self._held += (await locks.acquire(names, self._order.holder, waiting)).values()
+            self._held += (await locks.acquire(names, self._setup.holder, waiting)).values()
 
     def _placed(self, job: Job) -> Job:
         cwd, places = Path(job.cwd), self._places

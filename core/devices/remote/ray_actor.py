@@ -25,7 +25,7 @@ _WATCHDOG = """exec 3<&0
 
 
 class Actor:
-    async def open(self, code: bytes, resource: str, order: bytes) -> str:
+    async def open(self, code: bytes, resource: str, setup: bytes) -> str:
         """Set the node up, and return its id."""
         folder = watched_folder()
         zipfile.ZipFile(io.BytesIO(code)).extractall(f"{folder}/code")
@@ -37,7 +37,7 @@ class Actor:
         if sum(node["Alive"] and node["NodeManagerHostname"] == host for node in ray.nodes()) > 1:
             host += f"-{node_id[:4]}"
         module = importlib.import_module("mpconsole.core.devices.remote.node")
-        self._node = module.Node(folder, node_id, host, assigned, order)
+        self._node = module.Node(folder, node_id, host, assigned, setup)
         return node_id
 
     async def call(self, method: str, *arguments: object) -> Any:

@@ -31,7 +31,7 @@ _MAX_FAILED_STARTS = 20
 
 
 class RayLease:
-    """An actor that holds `slots` slots of one node, from when Ray finds room until `dismiss`."""
+    """An actor that holds `slots` slots of one node, from when Ray finds room until `release`."""
 
     def __init__(self, actor: Any, slots: int) -> None:
         self.slots = slots
@@ -41,10 +41,10 @@ class RayLease:
         self._actor = actor
         self._started = False
 
-    async def open(self, code: Any, resource: str, order: bytes) -> None:
+    async def open(self, code: Any, resource: str, setup: bytes) -> None:
         """Return once the slot can work, or is lost."""
         try:
-            self.node = await self._actor.open.remote(code, resource, order)
+            self.node = await self._actor.open.remote(code, resource, setup)
             while (reason := await self._call("waiting")) is not None:
                 self.reason = reason
             self.name, self.hardware = await self._call("describe")
@@ -71,7 +71,7 @@ class RayLease:
             if relay.cancel():
                 self.lost = True  # nobody knows what it is doing, so it gets no other job
 
-    async def dismiss(self) -> None:
+    async def release(self) -> None:
         """Give the slots back to the cluster."""
         try:
             if self.node and not self.lost:
@@ -115,11 +115,11 @@ class RayLease:
                     return poll.exit, poll.files
 
     async def _attach(self, paths: list[str]) -> None:
-        def survey() -> dict[str, str]:
+        def fingerprinted() -> dict[str, str]:
             files = (file for path in paths for file in transfer.files_under(Path(path)))
             return {str(file): transfer.fingerprint(file) for file in files}
 
-        fingerprints = await asyncio.to_thread(survey)
+        fingerprints = await asyncio.to_thread(fingerprinted)
         for name in await self._call("lacking", paths, fingerprints):
             status = Path(name).stat()
             for offset in range(0, status.st_size or 1, transfer.CHUNK_BYTES):
@@ -191,77 +191,77 @@ class RayExecutor:
         self._changed.set()
         try:
             async with self._turn:
-                seat = await self._free_seat(slots)
+                lease = await self._free_lease(slots)
         finally:
             self._wanted[slots] -= 1
-        self._busy.add(seat)
+        self._busy.add(lease)
         try:
-            yield seat
+            yield lease
         finally:
-            self._busy.remove(seat)
-            self._idle.append(seat)
+            self._busy.remove(lease)
+            self._idle.append(lease)
             self._changed.set()
 
     async def close(self) -> None:
         self._recounting.cancel()
-        await self._dismiss([*self._opening, *self._idle])
+        await self._release([*self._opening, *self._idle])
 
-    async def _free_seat(self, slots: int) -> RayLease:
+    async def _free_lease(self, slots: int) -> RayLease:
         asked = time.monotonic()
         while True:
             self._changed.clear()
-            self._welcome()
-            # A lost seat's idle neighbours are as good as lost, and would each cost a job a try.
-            lost = {seat.node for seat in self._idle if seat.lost}
-            await self._dismiss([seat for seat in self._idle if seat.node in lost])
-            if seat := next((seat for seat in self._idle if seat.slots == slots), None):
-                self._idle.remove(seat)
+            self._collect_opened()
+            # A lost lease's idle neighbours are as good as lost, and would each cost a job a try.
+            lost = {lease.node for lease in self._idle if lease.lost}
+            await self._release([lease for lease in self._idle if lease.node in lost])
+            if lease := next((lease for lease in self._idle if lease.slots == slots), None):
+                self._idle.remove(lease)
                 self._client.waiting("")
-                return seat
-            await self._dismiss([s for s in (*self._opening, *self._idle) if s.slots != slots])
-            self._recruit(slots)
+                return lease
+            await self._release([s for s in (*self._opening, *self._idle) if s.slots != slots])
+            self._start_actors(slots)
             if not self._busy and time.monotonic() - asked > _PATIENCE_SECONDS:
-                told = next((seat.reason for seat in self._opening if seat.reason), "")
+                told = next((lease.reason for lease in self._opening if lease.reason), "")
                 amount = f"{slots * self._resource.units} {self._resource.resource}"
                 self._client.waiting(told or f"waiting for {amount} on the Ray cluster")
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RECOUNT_SECONDS):
                     await self._changed.wait()
 
-    def _recruit(self, slots: int) -> None:
-        """Ask Ray for seats. One actor takes all of a job's slots, so they come together or not."""
+    def _start_actors(self, slots: int) -> None:
+        """One actor takes all of a job's slots, so they come together or not at all."""
         fitting = sum(room // slots for room in self._room)
-        alike = sum(seat.slots == slots for seat in self._busy)
-        allowed = (self._most - sum(seat.slots for seat in self._busy)) // slots
+        alike = sum(lease.slots == slots for lease in self._busy)
+        allowed = (self._most - sum(lease.slots for lease in self._busy)) // slots
         resource, amount = self._resource.resource, slots * self._resource.units
         option = {"CPU": "num_cpus", "GPU": "num_gpus"}.get(resource)
         needs = {"num_cpus": 0} | (
             {option: amount} if option else {"resources": {resource: amount}}
         )
-        order = NodeSetup(
+        setup = NodeSetup(
             self._client.holder, self._resource, slots, sys.executable, transfer.code_folders()
         )
         while len(self._opening) < min(self._wanted[slots], max(1, fitting) - alike, allowed):
-            seat = RayLease(self._actor_class.options(**needs).remote(), slots)
-            opening = seat.open(self._code, resource, msgspec.msgpack.encode(order))
-            self._opening[seat] = asyncio.ensure_future(opening)
-            self._opening[seat].add_done_callback(lambda _: self._changed.set())
+            lease = RayLease(self._actor_class.options(**needs).remote(), slots)
+            opening = lease.open(self._code, resource, msgspec.msgpack.encode(setup))
+            self._opening[lease] = asyncio.ensure_future(opening)
+            self._opening[lease].add_done_callback(lambda _: self._changed.set())
 
-    def _welcome(self) -> None:
-        for seat in [seat for seat, opening in self._opening.items() if opening.done()]:
-            self._idle.append(seat)
-            self._opening.pop(seat).result()
-            self._failed_starts = self._failed_starts + 1 if seat.lost else 0
+    def _collect_opened(self) -> None:
+        for lease in [lease for lease, opening in self._opening.items() if opening.done()]:
+            self._idle.append(lease)
+            self._opening.pop(lease).result()
+            self._failed_starts = self._failed_starts + 1 if lease.lost else 0
             if self._failed_starts > _MAX_FAILED_STARTS + self.width:
                 raise RunError("Ray's workers keep dying as they start: see its logs on the nodes")
 
-    async def _dismiss(self, seats: list[RayLease]) -> None:
-        for seat in seats:
-            if seat in self._opening:
-                self._opening.pop(seat).cancel()
+    async def _release(self, leases: list[RayLease]) -> None:
+        for lease in leases:
+            if lease in self._opening:
+                self._opening.pop(lease).cancel()
             else:
-                self._idle.remove(seat)
-        await asyncio.gather(*(seat.dismiss() for seat in seats))
+                self._idle.remove(lease)
+        await asyncio.gather(*(lease.release() for lease in leases))
 
     async def _recount(self) -> None:
         while True:

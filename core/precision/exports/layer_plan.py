@@ -10,7 +10,7 @@ import yaml
 
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.documents import convert
-from mpconsole.core.quantities import plural
+from mpconsole.core.quantities import Ranges, plural
 
 LayerFormat = Literal["fp8", "fp4"]
 
@@ -61,11 +61,11 @@ def resolve_layers(
             if claimed and not enabled[other]:
                 warnings.append(
                     f"{other} is disabled, but its list keeps {name} off layers"
-                    f" {layer_ranges(claimed)}: they stay in BF16"
+                    f" {Ranges.of(claimed)}: they stay in BF16"
                 )
         if overlap := layers & chosen.keys():
             raise InputError(
-                f"fp8 and fp4 overlap at {plural('layer', len(overlap))} {layer_ranges(overlap)}:"
+                f"fp8 and fp4 overlap at {plural('layer', len(overlap))} {Ranges.of(overlap)}:"
                 " keep each layer in one list"
             )
         chosen |= dict.fromkeys(layers, name)
@@ -80,39 +80,22 @@ def layer_regex(layers: Iterable[int] | None, prefix: str = DEFAULT_PREFIX) -> s
     return rf"{re.escape(prefix.rstrip('.'))}\.({numbers})\..*({_LINEAR_MODULES})"
 
 
-def parse_layers(text: str, name: str) -> list[int]:
-    """`1,2,5-8` or `[1, 2]`; empty text or `[]` is no layers."""
-    inside = re.sub(r"\s*-\s*", "-", text.strip().removeprefix("[").removesuffix("]"))
-    layers: list[int] = []
-    for part in inside.replace(",", " ").split():
-        span = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part)
-        if not span or int(span[1]) > int(span[2] or span[1]):
-            raise InputError(f"{name}: {part!r} is not a layer or a rising range, as in 1,2,5-8")
-        layers += range(int(span[1]), int(span[2] or span[1]) + 1)
-    return layers
-
-
-def layer_ranges(layers: Iterable[int]) -> str:
-    """The form that `parse_layers` reads: `1-3,7`."""
-    spans: list[list[int]] = []
-    for layer in sorted(layers):
-        if spans and spans[-1][1] == layer - 1:
-            spans[-1][1] = layer
-        else:
-            spans.append([layer, layer])
-    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
+def parse_layers(text: str, option: str) -> Ranges:
+    with located(option):
+        return Ranges.parse(text, "layer")
 
 
 def _checked(layers: Iterable[int] | None, name: str, num_layers: int) -> set[int] | None:
     if layers is None:
         return None
-    numbers = list(layers)
-    for layer in numbers:
+    numbers = set()
+    for layer in layers:
         if isinstance(layer, bool) or layer not in range(1, num_layers + 1):
             raise InputError(
                 f"{name} layer {layer!r} is out of range: layers are numbered 1 to {num_layers}"
             )
-    return set(map(int, numbers))
+        numbers.add(int(layer))
+    return numbers
 
 
 class _FormatConfig(msgspec.Struct, frozen=True):

@@ -16,9 +16,9 @@ from mpconsole.core.precision.exports.layer_plan import (
     DEFAULT_PREFIX,
     FORMATS,
     LayerPlan,
-    layer_ranges,
     layer_regex,
 )
+from mpconsole.core.quantities import Ranges
 
 NVFP4_FEATURE = "LogNvfp4TensorStats"
 _LOGGER = "mpconsole.core.layers"  # the public name
@@ -55,7 +55,7 @@ def stats_config(
     warnings = []
     for name, section_name in names.items():
         layers = plan.layers(name)
-        unlogged = f"{name} layers ({layer_ranges(layers)}) are not logged"
+        unlogged = f"{name} layers ({Ranges.of(layers)}) are not logged"
         if (section := sections.get(section_name)) is None:
             warnings += [f"{path.name} has no section {section_name}, so {unlogged}"] * bool(layers)
             continue

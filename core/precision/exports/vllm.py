@@ -41,12 +41,12 @@ class _Modifiers(msgspec.Struct):
     modifier: _Modifier = msgspec.field(name="QuantizationModifier")
 
 
-class _Stage(msgspec.Struct):
+class _RecipeStage(msgspec.Struct):
     quant_modifiers: _Modifiers
 
 
 class _Recipe(msgspec.Struct):
-    quant_stage: _Stage
+    quant_stage: _RecipeStage
 
 
 def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
@@ -69,7 +69,7 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
         )
         for number, ((weights, activations), modules) in enumerate(targets.items())
     }
-    return [ExportFile(to, to_yaml(_Recipe(_Stage(_Modifiers(_Modifier(groups, ignore))))))]
+    return [ExportFile(to, to_yaml(_Recipe(_RecipeStage(_Modifiers(_Modifier(groups, ignore))))))]
 
 
 def read(document: object, path: Path, inventory: Inventory, target: Target) -> Plan:

@@ -10,10 +10,10 @@ from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.families.convolutions import convolve
 from mpconsole.backends.bench.families.memory import quantize
 from mpconsole.backends.bench.families.products import tensor_core_kernel
-from mpconsole.backends.bench.rank import host_memory_limit, is_out_of_memory
+from mpconsole.backends.bench.rank import host_memory_limit
 from mpconsole.backends.bench.tensors import decode, encode, random_tensor
 from mpconsole.backends.bench.timing import time_workload
-from mpconsole.backends.bench.workload import Place, Workload, WrongResult
+from mpconsole.backends.bench.workload import Place, Workload, WrongResult, is_out_of_memory
 from mpconsole.core.bench.problems import Gemm, Scaling, SignalConvolution
 from mpconsole.core.bench.sweep import builtins
 from support.sweeps import ATTENTION, LAYER, MKN, MN, OLDER_CASES, SIGNAL, SMALL_CASES

@@ -3,11 +3,9 @@ import torch
 
 from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
-from mpconsole.backends.model import curvature
+from mpconsole.backends.model import feedback
 from mpconsole.backends.model.arithmetic import cast_weights
-from mpconsole.backends.model.compensation import round_matrix
-from mpconsole.backends.model.curvature import Curvature, Moments
-from mpconsole.backends.model.feedback import round_with_feedback
+from mpconsole.backends.model.feedback import Curvature, Moments, round_matrix, round_with_feedback
 from mpconsole.core.measure.preflight import ROUNDABLE
 
 BFP4 = SHARED_EXPONENT["bfloat4_b"]
@@ -34,7 +32,7 @@ def test_roundable_formats_are_those_with_a_shared_exponent():
 @pytest.mark.parametrize("axis", ["output", "input"])
 @pytest.mark.parametrize("name", ROUNDABLE)
 def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, monkeypatch):
-    monkeypatch.setattr(curvature, "_SLAB", 70)
+    monkeypatch.setattr(feedback, "_SLAB", 70)
     matrix = torch.randn(100, 70) * torch.rand(100, 1)  # two slabs, and ragged on both axes
     inputs, gradient = correlated(4000, 70), correlated(4000, 100)
     seen = Curvature(100, 70, SHARED_EXPONENT[name].size, "cpu")

@@ -46,6 +46,12 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif "/lab/" not in path:
             status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+        elif "/tree/" in path:
+            files = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0" * 40}
+                for name, data in FILES.items()
+            ]
+            body = json.dumps(files).encode()
         elif path.startswith("/api/"):
             files = [{"rfilename": name, "size": len(data)} for name, data in FILES.items()]
             body = json.dumps({"id": "lab/tiny", "sha": COMMIT, "siblings": files}).encode()

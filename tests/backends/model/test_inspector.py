@@ -6,10 +6,9 @@ import pytest
 import safetensors.torch
 from msgspec.structs import replace
 
-from mpconsole.backends.model.inspector import inspect
+from mpconsole.backends.model.loading import inspect
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.preflight import Inspect
-from mpconsole.core.measure.protocol import Measure
+from mpconsole.core.measure.protocol import Inspect, Measure
 from support import tiny_models
 
 ATTENTION = ["q", "k", "v", "o"]

@@ -8,8 +8,8 @@ import transformers
 from msgspec.structs import replace
 
 from mpconsole.backends.formats import quantize
-from mpconsole.backends.model import lowering
-from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model import matrices
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
@@ -117,7 +117,7 @@ def test_kept_outputs_stay_within_their_bound(emulator, tiny, monkeypatch):
     setup = tiny("llama", num_hidden_layers=6)
     two_layers = 2 * setup.windows * setup.window_tokens * 32 * 4
     monkeypatch.setattr(
-        "mpconsole.backends.model.shortcuts.kept_output_bytes", lambda _: two_layers
+        "mpconsole.backends.model.measuring.kept_output_bytes", lambda _: two_layers
     )
     high = everything(emulator, setup, HIGH)
     emulator.handle(Measure(setup, high))
@@ -143,8 +143,8 @@ def test_only_changed_weights_are_rounded_again(emulator, tiny, monkeypatch):
     setup = tiny("llama")
     high = everything(emulator, setup, HIGH)
     emulator.handle(Measure(setup, high))
-    casts, cast = [], lowering.cast_weights
-    monkeypatch.setattr(lowering, "cast_weights", lambda *a: casts.append(a[1]) or cast(*a))
+    casts, cast = [], matrices.cast_weights
+    monkeypatch.setattr(matrices, "cast_weights", lambda *a: casts.append(a[1]) or cast(*a))
     emulator.handle(Measure(setup, high | {"model.layers.1.mlp.up_proj.weight": LOW}))
     assert casts == ["bfloat4_b"]
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mpconsole.backends.model import compensation
+from mpconsole.backends.model import rounding
 from mpconsole.backends.model.arithmetic import cast_weights
-from mpconsole.backends.model.store import RoundedWeights
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.core.errors import InputError, RunError
 from support.rounding import TinyRounding
 
@@ -63,7 +63,7 @@ def test_an_interrupted_rounding_in_parts_resumes_to_the_same_weights(tiny, monk
     tiny.round()
     whole = {name: tiny.store.checksum(name) for name in tiny.names}
     shutil.rmtree(tiny.store.folder)
-    monkeypatch.setattr(compensation, "_budget", lambda model: 30_000)
+    monkeypatch.setattr(rounding, "_budget", lambda model: 30_000)
     save = RoundedWeights.save
 
     def save_three(store, name, tensor):

@@ -3,8 +3,8 @@ import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.model import gradients
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.store import RoundedWeights
 from mpconsole.core.measure.protocol import Measure, Score
 
 HIGH, LOW = "accurate", "accurate:w=bfp4"

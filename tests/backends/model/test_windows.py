@@ -4,7 +4,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from mpconsole.backends.model.networks import load_tokenizer
+from mpconsole.backends.model.loading import load_tokenizer
 from mpconsole.backends.model.windows import Windows, cut_splits
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.corpus import read_corpus

@@ -1,10 +1,13 @@
+import asyncio
 import random
 from collections import Counter
 
 import pytest
 
 from mpconsole.core.autotune.driver import make_strategy
-from mpconsole.core.autotune.replay import TimingsFile, over_best, play, read_timings, space_of
+from mpconsole.core.autotune.plan import KernelResult, Step
+from mpconsole.core.autotune.replay import TimingsFile, fastest, over_best, read_timings, replay
+from mpconsole.core.runs.journal import Trial
 from support.tuning import made_up_recording
 
 both = pytest.mark.parametrize("name", ["guided", "exhaustive"])
@@ -13,25 +16,35 @@ both = pytest.mark.parametrize("name", ["guided", "exhaustive"])
 def judged(recording, share=None):
     """Guided's time over the best, and its count of measurements."""
     told = {}
-    for finished in play(make_strategy("guided", space_of(recording), share), recording):
-        told |= finished
-    found = [min((ms for _, ms in told[shape] if ms), default=None) for shape in sorted(told)]
+    asyncio.run(
+        replay(make_strategy("guided", recording.space(), share), recording, told.setdefault)
+    )
+    found = [fastest(told[shape]) for shape in sorted(told)]
     assert len(found) == len(recording.shapes)
     return over_best(found, recording), sum(map(len, told.values()))
 
 
+def tell(strategy, step, recording):
+    result = KernelResult(recording.timings[step.task].get(step.config))
+    strategy.tell(step, Trial(label="", point=step, outcome="measured", result=result))
+
+
 def drive(strategy, recording, slots=1, limit=None):
-    asked, in_flight, order = [], [], random.Random(0)
+    """The pairs that it asked for, and the shapes that it finished."""
+    asked, finished, in_flight, order = [], [], [], random.Random(0)
     while len(asked) != limit:
-        while len(in_flight) < slots and (proposal := strategy.ask()):
-            assert proposal.shape not in [other.shape for other in in_flight]
-            in_flight.append(proposal)
+        while len(in_flight) < slots and (step := strategy.ask()):
+            assert step.task not in [other.task for other in in_flight]
+            in_flight.append(step)
         if not in_flight:
             break
-        proposal = in_flight.pop(order.randrange(len(in_flight)))
-        asked.append(pair := (proposal.shape, proposal.config))
-        strategy.tell(*pair, recording.timings[proposal.shape][proposal.config])
-    return asked
+        step = in_flight.pop(order.randrange(len(in_flight)))
+        if step.config is None:
+            finished.append(step.task)
+        else:
+            asked.append((step.task, step.config))
+        tell(strategy, step, recording)
+    return asked, finished
 
 
 def ragged():
@@ -48,10 +61,10 @@ def ragged():
 @pytest.mark.parametrize("slots", [1, 4, 50])
 def test_every_shape_is_finished_once_and_nothing_is_asked_twice(name, slots):
     recording = ragged()
-    strategy = make_strategy(name, space_of(recording))
-    asked = drive(strategy, recording, slots)
+    strategy = make_strategy(name, recording.space())
+    asked, finished = drive(strategy, recording, slots)
     assert len(set(asked)) == len(asked)
-    assert sorted(strategy.take_finished()) == list(range(9))
+    assert sorted(finished) == list(range(9))
     assert {shape for shape, config in asked if recording.timings[shape][config]} == {*range(1, 9)}
     if name == "exhaustive":
         assert len(asked) == sum(map(len, recording.timings))
@@ -63,12 +76,12 @@ def test_every_shape_is_finished_once_and_nothing_is_asked_twice(name, slots):
 @both
 def test_a_resumed_strategy_repeats_nothing_and_keeps_its_budget(name):
     recording = made_up_recording(sizes=(64, 512, 4096))
-    before = drive(make_strategy(name, space_of(recording)), recording, limit=40)
-    resumed = make_strategy(name, space_of(recording))
+    before, _ = drive(make_strategy(name, recording.space()), recording, limit=40)
+    resumed = make_strategy(name, recording.space())
     for shape, config in before:
-        resumed.tell(shape, config, recording.timings[shape][config])
-    resumed.close(8)
-    after = drive(resumed, recording)
+        tell(resumed, Step(shape, config), recording)
+    tell(resumed, Step(8), recording)
+    after, _ = drive(resumed, recording)
     assert after
     assert not set(before) & set(after)
     assert 8 not in {shape for shape, _ in after}

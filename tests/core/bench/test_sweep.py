@@ -192,8 +192,12 @@ def test_names():
 
 
 def test_selections():
-    assert list(Ranges.parse("7-9, 3,8", 10)) == [3, 7, 8, 9]
+    sweep = parse(
+        "benchmarks: [{benchmark_name: a.b, benchmark_sweep_params: "
+        "[{n: {start: 1, end: 10, increase_by: 1}}]}]"
+    )
+    assert list(sweep.select("7-9, 3,8")) == [3, 7, 8, 9]
     assert str(Ranges.of([9, 3, 7, 8, 0])) == "0,3,7-9"
     for text in ("10", "3-1", "x", ""):
         with pytest.raises(InputError):
-            Ranges.parse(text, 10)
+            sweep.select(text)

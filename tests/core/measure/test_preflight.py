@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 
 import pytest
@@ -18,7 +19,7 @@ def setup(tmp_path):
 def test_one_subprocess_serves_preflight_and_inspection(setup, tmp_path, monkeypatch):
     inventory = preflight(setup)
     assert (inventory.name, inventory.layers, len(inventory.weights)) == ("tiny llama", 3, 21)
-    monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delattr(subprocess, "Popen")
     assert preflight(replace(setup, revision=inventory.revision, block_axis="input")) == inventory
     assert inspect_model("tiny llama", workdir=str(tmp_path)) == inventory
 
@@ -35,7 +36,7 @@ def test_a_short_corpus_is_refused(setup, tmp_path):
 
 
 def test_plain_mistakes_need_no_subprocess(setup, tmp_path, monkeypatch):
-    monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delattr(subprocess, "Popen")
     with pytest.raises(InputError, match=r"cannot read .*absent\.txt"):
         preflight(replace(setup, corpus=str(tmp_path / "absent.txt")))
     with pytest.raises(InputError, match="cannot score 64 tokens of a window of 32"):
@@ -53,3 +54,22 @@ def test_the_key_follows_all_that_affects_a_result(setup, tmp_path):
     save_llama(setup.model, num_hidden_layers=2)
     keys.append(setup_key(own))
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.parametrize(
+    ("file", "counts"),
+    [
+        ("backends/model/scoring.py", True),
+        ("backends/formats/blocks.py", True),
+        ("configs/formats.yaml", True),
+        ("core/autotune/guided.py", False),
+    ],
+)
+def test_the_key_follows_the_source_that_makes_a_result(tmp_path, monkeypatch, file, counts):
+    for folder in ("backends", "core", "configs"):
+        shutil.copytree(checks.CONFIGS.parent / folder, tmp_path / folder)
+    monkeypatch.setattr(checks, "CONFIGS", tmp_path / "configs")
+    key = checks.software_key.__wrapped__
+    assert key() == checks.software_key()
+    (tmp_path / file).write_text((tmp_path / file).read_text().replace("2", "3"))
+    assert (key() != checks.software_key()) == counts

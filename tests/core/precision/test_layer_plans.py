@@ -5,7 +5,7 @@ import pytest
 
 from mpconsole.core.files.documents import read_yaml
 from mpconsole.core.layers import InputError, layer_regex, resolve_layers
-from mpconsole.core.precision.exports.layer_plan import layer_ranges, parse_hydra, parse_layers
+from mpconsole.core.precision.exports.layer_plan import parse_hydra, parse_layers
 
 
 def test_every_case_agrees_with_bionemo(cases):
@@ -41,7 +41,7 @@ def test_regex_matches_only_its_layers():
 
 @pytest.mark.parametrize("text", ["1,2,3,7", "[1, 2, 3, 7]", "1 - 3 7", "1-3,7,"])
 def test_lists_as_people_type_them(text):
-    assert layer_ranges(parse_layers(text, "--fp8")) == "1-3,7"
+    assert str(parse_layers(text, "--fp8")) == "1-3,7"
 
 
 @pytest.mark.parametrize("text", ["1,x", "3-1", "-1", "1.5", "1-99999999999"])

@@ -8,7 +8,7 @@ from textual.events import Key
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control
 from mpconsole.tui.console.keymap import every_action
-from mpconsole.tui.console.tabs import TABS
+from mpconsole.tui.console.main_screen import TABS
 from support.console import console
 from support.quick_search import ended, stand_in_search
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from mpconsole.tui.console.widgets.chart import Axis, Canvas, Chart, Point, Rule, Series, compact
+from mpconsole.tui.console.widgets.plot import Canvas, Chart, ChartAxis, Dot, Level, Series, compact
 
 
 def drawn(chart, width=40, height=12):
@@ -11,8 +11,8 @@ def drawn(chart, width=40, height=12):
 
 
 def test_points_lie_on_their_side_of_the_rule():
-    above, below = Series("pass", [Point(0, 92)]), Series("fail", [Point(1, 70)], marker="×")
-    lines = drawn(Chart([above, below], rules=[Rule("threshold", 83)]))
+    above, below = Series("pass", [Dot(0, 92)]), Series("fail", [Dot(1, 70)], marker="×")
+    lines = drawn(Chart([above, below], rules=[Level("threshold", 83)]))
     assert lines[0].split() == ["●", "pass", "×", "fail", "╌", "threshold"]
     rows = [next(y for y, line in enumerate(lines) if y and glyph in line) for glyph in "●╌×"]
     assert rows == sorted(set(rows))
@@ -20,8 +20,8 @@ def test_points_lie_on_their_side_of_the_rule():
 
 
 def test_a_log_axis_spaces_decades_evenly_and_leaves_out_zero():
-    points = [Point(10.0**power, 1) for power in range(4)]
-    chart = Chart([Series("", [Point(0, 1), *points])], x=Axis(log=True))
+    points = [Dot(10.0**power, 1) for power in range(4)]
+    chart = Chart([Series("", [Dot(0, 1), *points])], x=ChartAxis(log=True))
     canvas = Canvas(chart, 64, 8)
     places = [canvas.place(point)[0] for point in points]
     gaps = [right - left for left, right in pairwise(places)]
@@ -31,8 +31,8 @@ def test_a_log_axis_spaces_decades_evenly_and_leaves_out_zero():
 
 
 def test_a_line_leaves_no_gap():
-    line = Series("", [Point(0, 0), Point(1, 1)], marker="", line=True)
-    lines = drawn(Chart([line], x=Axis(low=0, high=1)))[1:-1]
+    line = Series("", [Dot(0, 0), Dot(1, 1)], marker="", line=True)
+    lines = drawn(Chart([line], x=ChartAxis(low=0, high=1)))[1:-1]
     columns = {x for text in lines for x, glyph in enumerate(text) if "⠁" <= glyph <= "⣿"}
     assert columns == set(range(min(columns), 40))
 
@@ -41,8 +41,8 @@ def test_a_line_leaves_no_gap():
 @pytest.mark.parametrize("values", [[0], [5, 5], [1e-300, 1e300], [3, math.nan, math.inf]])
 @pytest.mark.parametrize("log", [False, True])
 def test_any_data_fits_any_size(size, values, log):
-    points = [Point(value + log, value + log) for value in values]
-    chart = Chart([Series("s", points, line=True)], Axis(log=log), Axis(log=log))
+    points = [Dot(value + log, value + log) for value in values]
+    chart = Chart([Series("s", points, line=True)], ChartAxis(log=log), ChartAxis(log=log))
     assert "●" in "".join(drawn(chart, *size)[-max(2, size[1] - 1) :])
 
 

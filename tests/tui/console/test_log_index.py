@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpconsole.tui.console.widgets import log_index
-from mpconsole.tui.console.widgets.log_index import LONGEST_LINE, LogIndex
+from mpconsole.tui.console.widgets import log_view
+from mpconsole.tui.console.widgets.log_view import LONGEST_LINE, LogIndex
 
 ALL = 1 << 30
 
@@ -26,8 +26,8 @@ def find(index, text, line, backward=False):
 def test_a_file_cut_at_any_byte_gives_the_same_lines(tmp_path_factory, pieces, step):
     path = tmp_path_factory.mktemp("log") / "log"
     with pytest.MonkeyPatch.context() as patch, path.open("wb", buffering=0) as file:
-        patch.setattr(log_index, "BLOCK", 8)
-        patch.setattr(log_index, "_SEARCH_BYTES", 5)
+        patch.setattr(log_view, "BLOCK", 8)
+        patch.setattr(log_view, "_SEARCH_BYTES", 5)
         index = LogIndex(path)
         for piece in pieces:
             file.write(piece.encode())

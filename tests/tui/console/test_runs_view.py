@@ -5,7 +5,7 @@ import pytest
 from mpconsole.core.files import cache
 from mpconsole.core.runs import control
 from mpconsole.core.runs.folder import all_folders
-from mpconsole.tui.console import long_runs
+from mpconsole.tui.console import run_view
 from support.console import console
 from support.quick_search import ended, stand_in_search
 
@@ -41,7 +41,7 @@ async def test_name_filter_open_and_delete(stored):
 
 async def test_long_runs_are_listed_and_opened_from_a_thread(stored, monkeypatch):
     stored(3)
-    monkeypatch.setattr(long_runs, "LONG_JOURNAL_BYTES", 0)
+    monkeypatch.setattr(run_view, "LONG_JOURNAL_BYTES", 0)
     async with console("runs") as driven:
         await driven.until(lambda: [row.status for row in driven.view.table.rows] == ["done"] * 3)
         await driven.press("j", "j")

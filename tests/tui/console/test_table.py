@@ -1,5 +1,4 @@
-from mpconsole.tui.console.widgets.columns import Column, share_width, sorted_rows
-from mpconsole.tui.console.widgets.table import Table
+from mpconsole.tui.console.widgets.table import Column, Table, share_width, sorted_rows
 from support.console import showing
 
 COLUMNS = [

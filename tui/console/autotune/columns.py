@@ -10,7 +10,7 @@ from mpconsole.core.autotune.results import ConfigTiming, RowHistory, TuningResu
 from mpconsole.core.autotune.table_formats import essentials
 from mpconsole.core.points import Point, names_of, varying_names
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Column
 
 MARKS = {
     "waiting": ("·", look.MUTED),
@@ -22,7 +22,7 @@ MARKS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class ShapeRow:
     """A line as the table holds it: a new object each time that the line changes."""
 
     key: tuple[int, int]  # its task, and its place among that task's lines
@@ -33,7 +33,7 @@ class Entry:
         return self.line.row
 
 
-def short_kernels(entries: Sequence[Entry]) -> dict[str, str]:
+def short_kernels(entries: Sequence[ShapeRow]) -> dict[str, str]:
     """Without the words that they all begin with."""
     kernels = sorted({entry.row.kernel for entry in entries} - {""})
     words = zip(*(kernel.split("_")[:-1] for kernel in kernels), strict=False)
@@ -42,8 +42,8 @@ def short_kernels(entries: Sequence[Entry]) -> dict[str, str]:
 
 
 def shape_columns(
-    sheet: TuningResults, entries: Sequence[Entry], sizes: list[str]
-) -> list[Column[Entry]]:
+    results: TuningResults, entries: Sequence[ShapeRow], sizes: list[str]
+) -> list[Column[ShapeRow]]:
     """Beyond the shape and its time, only what tells rows apart."""
     columns = [Column("", _status, lambda status: MARKS[status][0], _status_style)]
     if len(kernels := short_kernels(entries)) > 1:
@@ -53,7 +53,7 @@ def shape_columns(
         columns.append(Column("key", lambda entry: entry.row.key, flexible=True))
     columns.append(Column("ms", lambda entry: entry.row.ms, milliseconds, _settled, right=True))
     winners = [entry.row.config for entry in entries if entry.row.config]
-    tuned = varying_names(list(sheet.plan.configs)) or names_of(map(essentials, winners))
+    tuned = varying_names(list(results.plan.configs)) or names_of(map(essentials, winners))
     columns += map(_winner_column, tuned)
     columns += map(_speedup_column, dict.fromkeys(n for e in entries for n in e.row.speedups))
     return [
@@ -83,20 +83,20 @@ def candidate_columns(line: RowHistory) -> list[Column[ConfigTiming]]:
     ]
 
 
-def _size_column(name: str) -> Column[Entry]:
+def _size_column(name: str) -> Column[ShapeRow]:
     return Column(name, lambda entry: entry.row.shape.get(name), right=True)
 
 
-def _winner_column(name: str) -> Column[Entry]:
-    def value(entry: Entry) -> object:
+def _winner_column(name: str) -> Column[ShapeRow]:
+    def value(entry: ShapeRow) -> object:
         config: Point = entry.row.config or {}
         return config.get(name)
 
     return Column(_short(name), value, style=_settled, right=True, optional=True)
 
 
-def _speedup_column(name: str) -> Column[Entry]:
-    def value(entry: Entry) -> float | None:
+def _speedup_column(name: str) -> Column[ShapeRow]:
+    def value(entry: ShapeRow) -> float | None:
         return entry.row.speedups.get(name)
 
     return Column(f"×{name}", value, "{:.2f}".format, _settled, right=True, optional=True)
@@ -107,13 +107,13 @@ def _short(name: str) -> str:
     return re.sub(r"^(B|G)(?:LOCK|ROUP)(?:_SIZE)?_(\w)$", r"\1\2", name).removeprefix("num_")
 
 
-def _status(entry: Entry) -> str:
+def _status(entry: ShapeRow) -> str:
     return entry.row.status
 
 
-def _status_style(entry: Entry) -> str:
+def _status_style(entry: ShapeRow) -> str:
     return MARKS[entry.row.status][1]
 
 
-def _settled(entry: Entry) -> str:
+def _settled(entry: ShapeRow) -> str:
     return "" if entry.row.has_winner else look.MUTED

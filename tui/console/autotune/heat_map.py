@@ -1,19 +1,23 @@
-"""Time, shape by shape."""
+"""Time, shape by shape: one size runs across the map, and the others run down."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from rich.text import Text
 from textual import events
 
 from mpconsole.core.autotune.results import milliseconds
+from mpconsole.core.points import Point, Value, sort_key, varying_names
+from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.autotune.columns import MARKS, Entry
-from mpconsole.tui.console.autotune.heat_layout import Layout, lay_out
-from mpconsole.tui.console.widgets.pane import Pane
-from mpconsole.tui.console.widgets.scrolling import first_in_view
+from mpconsole.tui.console.autotune.columns import MARKS, ShapeRow, short_kernels
+from mpconsole.tui.console.widgets.pane import Pane, first_in_view
 
+Cell = tuple[int, int]  # row and column
+
+_KERNEL = " kernel"  # no axis of a grid can have this name
 _LEVELS = "▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "cyan", "yellow", "red")
 _WIDEST_CELL = 7
@@ -21,22 +25,64 @@ _WIDEST_LABEL = 16
 _LAID_OUT_AT_ONCE = 1500
 
 
+@dataclass(frozen=True)
+class HeatLayout:
+    cells: dict[Cell, list[int]] = field(default_factory=dict)  # positions among the entries
+    places: dict[tuple[int, int], Cell] = field(default_factory=dict)  # by an entry's key
+    down: Sequence[str] = ()
+    across: Sequence[str] = ()
+    axes: str = ""
+
+
+def lay_out(entries: Sequence[ShapeRow], turns: int) -> HeatLayout:
+    """Scattered shapes would leave most of a full map empty, so they share the cells of two."""
+    kernels = short_kernels(entries)
+    first = next(iter(kernels.values()), None)  # for a command that has named no kernel yet
+    points: list[Point] = [
+        {_KERNEL: kernels.get(entry.row.kernel, first), **entry.row.shape} for entry in entries
+    ]
+    values = {name: {point.get(name) for point in points} for name in varying_names(points)}
+    widest = sorted(values, key=lambda name: (name == _KERNEL, -len(values[name])))
+    x = widest[turns % len(widest)] if widest else ""
+    ys = [name for name in values if name != x]
+    if math.prod(map(len, values.values())) > 4 * len(points):
+        ys = [name for name in widest if name != x][:1]
+    positions = [(tuple(point.get(name) for name in ys), point.get(x)) for point in points]
+    rows = sorted({row for row, _ in positions}, key=lambda row: list(map(sort_key, row)))
+    columns = sorted({column for _, column in positions}, key=sort_key)
+    row_of = {row: number for number, row in enumerate(rows)}
+    column_of = {column: number for number, column in enumerate(columns)}
+    layout = HeatLayout(
+        down=[_text(*row) for row in rows],
+        across=[_text(column) for column in columns],
+        axes=printable(" × ".join(filter(None, [", ".join(y.strip() for y in ys), x.strip()]))),
+    )
+    for number, (row, column) in enumerate(positions):
+        cell = layout.places[entries[number].key] = row_of[row], column_of[column]
+        layout.cells.setdefault(cell, []).append(number)
+    return layout
+
+
+def _text(*values: Value) -> str:
+    return printable(" ".join(str(value) for value in values if value is not None))
+
+
 def _empty(pane: "HeatMap") -> str:
     return "" if pane.grid.cells else "the map comes with the first run"
 
 
 class HeatMap(Pane):
-    def __init__(self, select: Callable[[Entry], object]) -> None:
+    def __init__(self, select: Callable[[ShapeRow], object]) -> None:
         super().__init__("Time", empty="Each shape's time shows here.")
-        self.grid = Layout()
+        self.grid = HeatLayout()
         self._select = select
-        self._entries: Sequence[Entry] = ()
-        self._wanted: tuple[Sequence[Entry], int] | None = None  # while a thread is at it
+        self._entries: Sequence[ShapeRow] = ()
+        self._wanted: tuple[Sequence[ShapeRow], int] | None = None  # while a thread is at it
         self._range = (0.0, 0.0)
         self._turns = self._row = self._column = self._top = self._left = 0
         self._margin = self._cell_width = 1
 
-    def show(self, entries: Sequence[Entry], *, relayout: bool) -> None:
+    def show(self, entries: Sequence[ShapeRow], *, relayout: bool) -> None:
         self._entries = entries
         if relayout:
             self._lay_out()
@@ -44,7 +90,7 @@ class HeatMap(Pane):
         self._range = min(times, default=0.0), max(times, default=0.0)
         self.redraw()
 
-    def go_to(self, entry: Entry) -> None:
+    def go_to(self, entry: ShapeRow) -> None:
         self._row, self._column = self.grid.places.get(entry.key, (self._row, self._column))
         self.redraw()
 
@@ -76,8 +122,8 @@ class HeatMap(Pane):
         if not busy:
             self._lay_out_in_background(self._wanted)
 
-    def _lay_out_in_background(self, asked: tuple[Sequence[Entry], int]) -> None:
-        def arrived(layout: Layout) -> None:
+    def _lay_out_in_background(self, asked: tuple[Sequence[ShapeRow], int]) -> None:
+        def arrived(layout: HeatLayout) -> None:
             if self._wanted is not None:
                 self._adopt(layout)
             if self._wanted is None or self._wanted is asked:
@@ -87,14 +133,14 @@ class HeatMap(Pane):
 
         self.app.in_background(lambda: lay_out(*asked), arrived)
 
-    def _adopt(self, layout: Layout) -> None:
+    def _adopt(self, layout: HeatLayout) -> None:
         self.grid = layout
         self._row = max(0, min(self._row, len(layout.down) - 1))
         self._column = max(0, min(self._column, len(layout.across) - 1))
         self.set_title(f"Time · {layout.axes}" if layout.axes else "Time")
         self.redraw()
 
-    def _shown(self, cell: tuple[int, int]) -> Entry | None:
+    def _shown(self, cell: tuple[int, int]) -> ShapeRow | None:
         """Of a cell's shapes, one that failed, or else the slowest."""
         numbers = self.grid.cells.get(cell, ())  # of a layout that may be a moment behind
         entries = (self._entries[number] for number in numbers if number < len(self._entries))
@@ -112,7 +158,7 @@ class HeatMap(Pane):
             line.append(cell, style).append(" " * (self._cell_width - filled))
         return line
 
-    def _look(self, entry: Entry | None) -> tuple[str, str]:
+    def _look(self, entry: ShapeRow | None) -> tuple[str, str]:
         if entry is None:
             return " ", ""
         if not entry.row.ms:

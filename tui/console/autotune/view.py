@@ -1,6 +1,7 @@
 """The Autotune tab: a live table of shapes, a map of their times, and one shape's candidates."""
 
 import math
+from itertools import chain
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal
@@ -8,18 +9,70 @@ from textual.widget import Widget
 
 from mpconsole.core.autotune.driver import selector
 from mpconsole.core.autotune.results import ConfigTiming, TuningResults, tuning_results
-from mpconsole.core.autotune.spec import TuneSpec
+from mpconsole.core.autotune.spec import SOURCE_FIELDS, TuneSpec
 from mpconsole.core.points import label, names_of, varying_names
 from mpconsole.core.runs.journal import Outcome, Trial
+from mpconsole.core.runs.settings import settings_of
+from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.autotune.columns import Entry, candidate_columns, shape_columns
+from mpconsole.tui.console.autotune.columns import ShapeRow, candidate_columns, shape_columns
 from mpconsole.tui.console.autotune.heat_map import HeatMap
-from mpconsole.tui.console.autotune.settings import Settings
-from mpconsole.tui.console.kind_view import KindView
-from mpconsole.tui.console.run_view import cannot_rerun
+from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun
+from mpconsole.tui.console.widgets.form import Field, Form, spec_field
 from mpconsole.tui.console.widgets.table import Table
+
+_SOURCES = {
+    "gather matmuls": "in_features",
+    "my script": "command",
+    "my kernel": "kernel",
+    "a recording": "replay",
+}
+
+
+class TuneForm(Form):
+    """The few settings that most tuning runs need."""
+
+    def __init__(self) -> None:
+        super().__init__("Settings", self._set)
+        self.spec = TuneSpec(in_features=4096)
+        self._source = "in_features"
+        self._list_fields()
+
+    def adopt(self, spec: TuneSpec) -> None:
+        self.spec = revised(spec, {"only": None})
+        self._source = next(name for name in SOURCE_FIELDS if getattr(spec, name) is not None)
+        self._list_fields()
+
+    def _set(self, name: str, text: str) -> None:
+        if name != "tune":
+            self.spec = revised(self.spec, {name: text})
+        elif _SOURCES[text] != self._source:
+            self._source = _SOURCES[text]
+            stale = chain(SOURCE_FIELDS, *SOURCE_FIELDS.values(), ["strategy", "table"])
+            self.spec = revised(self.spec, dict.fromkeys(stale))
+        self._list_fields()
+
+    def _list_fields(self) -> None:
+        spec, source = self.spec, self._source
+        title = next(title for title, name in _SOURCES.items() if name == source)
+        fields = [
+            Field("tune", title, choices=list(_SOURCES)),
+            spec_field(spec, source, example=True),
+        ]
+        if source == "in_features":
+            fields.append(spec_field(spec, "mode"))
+        if "grid" in SOURCE_FIELDS[source]:
+            hint = (
+                "the usual"
+                if source == "in_features"
+                else settings_of(TuneSpec)["grid"].about.example
+            )
+            fields.append(Field("grid", " ".join(spec.grid), hint))
+        if source != "command":
+            fields.append(spec_field(spec, "strategy"))
+        self.set_rows([*fields, spec_field(spec, "table")])
 
 
 def _cannot_retune(view: "AutotuneView") -> str:
@@ -35,17 +88,17 @@ def _none_failed(view: "AutotuneView") -> str:
 class AutotuneView(KindView):
     kind = "tune"
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.settings = Settings()
-        self.shapes: Table[Entry] = Table(
+    def __init__(self, context: ViewContext) -> None:
+        super().__init__(context)
+        self.settings = TuneForm()
+        self.shapes: Table[ShapeRow] = Table(
             "Shapes", [], lambda entry: entry.key, empty="Press {run.start} to tune.", id="shapes"
         )
         self.heat_map = HeatMap(lambda entry: self.shapes.go_to(entry.key))
         self.candidates: Table[ConfigTiming] = Table("Candidates", [], id, id="candidates")
         self.failed_tasks: list[int] = []
-        self._sheet: TuningResults | None = None
-        self._entries: list[list[Entry]] = []
+        self._results: TuningResults | None = None
+        self._entries: list[list[ShapeRow]] = []
         self._sizes: list[str] = []
         self._picked = False  # until a shape is, the log follows the run
 
@@ -72,30 +125,30 @@ class AutotuneView(KindView):
         )
 
     def show(self, state: RunState | None) -> None:
-        if self._sheet is None or self._sheet.state is not state:
+        if self._results is None or self._results.state is not state:
             self._open(state)
-        if (sheet := self._sheet) is None:
+        if (results := self._results) is None:
             return
-        changed = sheet.take_changes()
-        if relayout := len(self._entries) != len(sheet.by_task):
-            self._entries, changed = [[] for _ in sheet.by_task], set(range(len(sheet.by_task)))
-            shapes = [task.shape for task in sheet.plan.tasks]
+        changed = results.take_changes()
+        if relayout := len(self._entries) != len(results.by_task):
+            self._entries, changed = [[] for _ in results.by_task], set(range(len(results.by_task)))
+            shapes = [task.shape for task in results.plan.tasks]
             self._sizes = varying_names(shapes) or names_of(shapes)
-            self.shapes.set_title(f"Shapes · {sheet.plan.origin.timing}")
+            self.shapes.set_title(f"Shapes · {results.plan.origin.timing}")
         for task in changed:
-            lines = sheet.by_task[task]
-            relayout |= not sheet.plan.tasks[task].kernel  # a command's kernels show as it runs
-            self._entries[task] = [Entry((task, n), line) for n, line in enumerate(lines)]
+            lines = results.by_task[task]
+            relayout |= not results.plan.tasks[task].kernel  # a command's kernels show as it runs
+            self._entries[task] = [ShapeRow((task, n), line) for n, line in enumerate(lines)]
         if changed:
             entries = [entry for entries in self._entries for entry in entries]
-            self.failed_tasks = sheet.failed_tasks()
+            self.failed_tasks = results.failed_tasks()
             self.heat_map.show(entries, relayout=relayout)
-            self.shapes.set_rows(entries, shape_columns(sheet, entries, self._sizes))
-        if changed or not sheet.state.active:  # at the end, the log turns to the selected shape
+            self.shapes.set_rows(entries, shape_columns(results, entries, self._sizes))
+        if changed or not results.state.active:  # at the end, the log turns to the selected shape
             self._show_detail()
 
     def _open(self, state: RunState | None) -> None:
-        self._sheet = tuning_results(state) if state else None
+        self._results = tuning_results(state) if state else None
         self._entries, self.failed_tasks, self._picked = [], [], False
         self.shapes.set_rows([])
         self.heat_map.show([], relayout=True)
@@ -124,7 +177,7 @@ class AutotuneView(KindView):
         if self._picked or not (self.state and self.state.active):
             self.show_log_of(self.selected_trial())
 
-    def _shape_label(self, entry: Entry) -> str:
+    def _shape_label(self, entry: ShapeRow) -> str:
         return printable(label({name: entry.row.shape.get(name) for name in self._sizes}))
 
     def on_rows_highlighted(self, event: Table.Highlighted) -> None:
@@ -166,6 +219,6 @@ class AutotuneView(KindView):
         self._retune(self.failed_tasks)
 
     def _retune(self, tasks: list[int]) -> None:
-        assert self._sheet
-        plan = self._sheet.plan
+        assert self._results
+        plan = self._results.plan
         self.rerun({"only": [selector(plan.tasks[task]) for task in dict.fromkeys(tasks)]})

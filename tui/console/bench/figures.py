@@ -9,8 +9,8 @@ from mpconsole.core.bench.plan import EntryPlan, SweepPlan
 from mpconsole.core.bench.results import CaseResult, figure, parameters_text
 from mpconsole.core.quantities import byte_size
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Series
-from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Series
+from mpconsole.tui.console.widgets.table import Column
 
 _MARKERS = "●○▲▼■×"
 _STYLES = {"measured": "", "skipped": look.MUTED, "failed": look.BAD, "timed_out": look.BAD}
@@ -89,20 +89,20 @@ def chart_of(results: Sequence[CaseResult]) -> Chart:
         if roof := _roofline(group, factor):
             label = "" if roofs else "roofline"
             roofs.append(Series(label, roof, style, marker="", line=True, selectable=False))
-    x = Axis("size", log=True, format=byte_size) if sized else Axis("case")
-    return Chart([*points, *roofs], x, Axis(unit, log=True))
+    x = ChartAxis("size", log=True, format=byte_size) if sized else ChartAxis("case")
+    return Chart([*points, *roofs], x, ChartAxis(unit, log=True))
 
 
-def _point(result: CaseResult, factor: float, sized: bool) -> Point:
+def _point(result: CaseResult, factor: float, sized: bool) -> Dot:
     headline, number = result.headline, result.case.number
     x = headline.size if sized and headline.size else number
     y = headline.rate * factor if headline.rate else headline.ms or 0
-    return Point(x, y, f"#{number} {parameters_text(result.case.parameters)}", number)
+    return Dot(x, y, f"#{number} {parameters_text(result.case.parameters)}", number)
 
 
-def _roofline(results: Sequence[CaseResult], factor: float) -> list[Point]:
+def _roofline(results: Sequence[CaseResult], factor: float) -> list[Dot]:
     """Shapes of one size have roofs of their own; the line follows the highest so far."""
     headlines = (result.headline for result in results)
     roofs = sorted((h.size, h.roof * factor) for h in headlines if h.size and h.roof)
     heights = dict(zip((s for s, _ in roofs), accumulate((r for _, r in roofs), max), strict=True))
-    return [Point(size, height) for size, height in heights.items()]
+    return [Dot(size, height) for size, height in heights.items()]

@@ -1,5 +1,10 @@
 """The Bench tab: pick a sweep, see its plan, then watch its cases come in."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
@@ -8,32 +13,68 @@ from mpconsole.core.bench.comparison import compare
 from mpconsole.core.bench.kind import failed_cases, rerun_cases
 from mpconsole.core.bench.plan import EntryPlan, SweepPlan, plan_sweep
 from mpconsole.core.bench.results import CaseResult, case_counts, sweep_in
-from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.bench.spec import BenchSpec, shipped_sweeps
 from mpconsole.core.bench.sweep import Sweep
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.documents import MAX_YAML_BYTES
+from mpconsole.core.files.reading import read_text
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.bench import figures
-from mpconsole.tui.console.bench.comparison import BenchComparison
-from mpconsole.tui.console.bench.sweep_picker import find_sweeps, sweep_picker
-from mpconsole.tui.console.dialogs.picker import Picker
-from mpconsole.tui.console.kind_view import KindView
-from mpconsole.tui.console.run_view import cannot_rerun, no_run
-from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.dialogs.comparison import BenchComparison
+from mpconsole.tui.console.dialogs.dialog import Picker
+from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun, no_run
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field
 from mpconsole.tui.console.widgets.plot import Plot
-from mpconsole.tui.console.widgets.table import Rows, Table
+from mpconsole.tui.console.widgets.table import Column, Rows, Table
 
-_HINTS = {"output_path": "as the sweep says", "devices": "this host", "python": "ours"}
+SweepChoice = tuple[str, str]  # what `--config` takes, and a description
+
+_MOST_FILES = 500
+_SWEEP_COLUMNS: list[Column[SweepChoice]] = [
+    Column("", lambda choice: choice[0]),
+    Column("", lambda choice: choice[1], style=look.MUTED, flexible=True),
+]
 _RUN_COLUMNS: list[Column[RunState]] = [
     Column("run", lambda state: state.id, right=True),
     Column("sweep", lambda state: state.folder.name or results.title(state), flexible=True),
     Column("result", case_counts, flexible=True),
 ]
+
+
+def find_sweeps() -> list[SweepChoice]:
+    """Reads files, so it is for a background thread."""
+    shipped = shipped_sweeps().items()
+    choices = [(name, _description(read_text(path))) for name, path in shipped]
+    nearby = chain.from_iterable(Path().glob(f"{'*/' * depth}*.y*ml") for depth in range(3))
+    for path in sorted(islice(nearby, _MOST_FILES)):
+        with suppress(InputError):
+            if "benchmark_name" in (text := read_text(path, MAX_YAML_BYTES)):
+                choices.append((str(path), _description(text)))
+    return choices
+
+
+def sweep_picker(
+    choices: list[SweepChoice], choose: Callable[[str], object]
+) -> Picker[SweepChoice]:
+    return Picker(
+        "sweep",
+        _SWEEP_COLUMNS,
+        choices,
+        lambda choice: choose(choice[0]),
+        typed=lambda text: (text, "this path"),
+        placeholder="type to narrow the list, or a path",
+    )
+
+
+def _description(text: str) -> str:
+    first = text.partition("\n")[0]
+    return first.lstrip("# ") if first.startswith("#") else ""
 
 
 def _none_failed(view: "BenchView") -> str:
@@ -47,8 +88,8 @@ def _none_selected(view: "BenchView") -> str:
 class BenchView(KindView):
     kind = "bench"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, context: ViewContext) -> None:
+        super().__init__(context)
         self.settings = Form("Sweep", self._change)
         self.plan: Rows[EntryPlan] = Rows("Plan", figures.PLAN_COLUMNS, lambda p: p.entry.position)
         self.cases: Table[CaseResult] = Table(
@@ -108,7 +149,8 @@ class BenchView(KindView):
     def _set_draft(self, spec: BenchSpec) -> None:
         self._draft = spec
         sweep = Field("sweep", spec.config, edit=self.pick_sweep)
-        self.settings.set_rows([sweep, *(spec_field(spec, *hint) for hint in _HINTS.items())])
+        others = (spec_field(spec, name) for name in ("output_path", "devices", "python"))
+        self.settings.set_rows([sweep, *others])
 
         def work() -> SweepPlan | str:
             try:

@@ -16,11 +16,9 @@ from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.dialogs.prompt import Prompt
-from mpconsole.tui.console.widgets.columns import Column
-from mpconsole.tui.console.widgets.scrolling import TextPane
+from mpconsole.tui.console.widgets.pane import TextPane
 from mpconsole.tui.console.widgets.status import shorter_paths
-from mpconsole.tui.console.widgets.table import Rows
+from mpconsole.tui.console.widgets.table import Column, Rows
 
 _DIFF_STYLES = {"+": look.GOOD, "-": look.BAD, "@": look.ACCENT}
 _PREVIEW_LINES = 5000
@@ -165,7 +163,7 @@ class ExportDialog(Dialog[None]):
             self._prepare()
 
         path = self._chosen.get(self._format) or self._suggested[self._format]
-        await self.app.push_screen(Prompt("write to", str(path), choose))
+        await self.app.ask_text("write to", str(path), choose)
 
     @action("export.force", "F", "force", "Waive the export's safeguard, as --force does")
     def toggle_force(self) -> None:

@@ -5,12 +5,9 @@ from collections.abc import Callable, Sequence
 from textual.app import ComposeResult
 
 from mpconsole.tui.console import look
-from mpconsole.tui.console.actions import Offer
-from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.dialogs.picker import Picker
-from mpconsole.tui.console.widgets.columns import Column
-from mpconsole.tui.console.widgets.footer import key_name
-from mpconsole.tui.console.widgets.table import Table
+from mpconsole.tui.console.actions import Offer, key_name
+from mpconsole.tui.console.dialogs.dialog import Dialog, Picker
+from mpconsole.tui.console.widgets.table import Column, Table
 
 
 def _description(offer: Offer) -> str:

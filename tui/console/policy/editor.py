@@ -20,22 +20,20 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.dialogs.picker import Picker
-from mpconsole.tui.console.dialogs.prompt import Confirm, Prompt
-from mpconsole.tui.console.policy.draft import UNSAVED, Draft, destination, source_name
-from mpconsole.tui.console.policy.outcomes import Evaluations, OutcomeTable
-from mpconsole.tui.console.policy.rows import (
+from mpconsole.tui.console.activity import ActiveRuns
+from mpconsole.tui.console.dialogs.dialog import Confirm, Dialog, Picker
+from mpconsole.tui.console.policy.rules import UNSAVED, Draft, RuleList, destination, source_name
+from mpconsole.tui.console.policy.tables import (
+    Evaluations,
     ModuleRow,
+    PolicyTable,
     difference,
     module_columns,
     module_rows,
     rule_rows,
 )
-from mpconsole.tui.console.policy.rule_list import RuleList
-from mpconsole.tui.console.widgets.columns import Column
-from mpconsole.tui.console.widgets.scrolling import TextPane
-from mpconsole.tui.console.widgets.table import Rows, Table
+from mpconsole.tui.console.widgets.pane import TextPane
+from mpconsole.tui.console.widgets.table import Column, Rows, Table
 
 _POLL_SECONDS = 0.5
 _AS_NOW = "as it is now"
@@ -52,10 +50,10 @@ class PolicyEditor(Dialog[str]):
 
     CSS_PATH = "editor.tcss"
 
-    def __init__(self, spec: SearchSpec) -> None:
+    def __init__(self, spec: SearchSpec, active_runs: ActiveRuns) -> None:
         """The model, the target, the first policy and the emulator's settings are the search's."""
         super().__init__(classes="-full")
-        self._spec = spec
+        self._spec, self._active_runs = spec, active_runs
         self.target = load_target(spec.target, spec.workdir)
         self.inventory: Inventory | None = None
         self._compared: tuple[str, Policy] | None = None
@@ -64,7 +62,7 @@ class PolicyEditor(Dialog[str]):
         self.modules: Table[ModuleRow] = Table(
             "Modules", [], key=lambda row: row.weight.name, empty="Reading the model…", id="modules"
         )
-        self.outcomes = OutcomeTable()
+        self.outcomes = PolicyTable()
         self.notes = TextPane("Notes", id="notes")
 
     @property
@@ -150,7 +148,7 @@ class PolicyEditor(Dialog[str]):
     def measure(self) -> None:
         def started(runs: list[RunState]) -> None:
             for run in runs:
-                self.app.main.active_runs.expect(run)
+                self._active_runs.expect(run)
             self.show()
 
         start = self._evaluations.starter(self.unmeasured())
@@ -195,7 +193,7 @@ class PolicyEditor(Dialog[str]):
 
         hint = "a name, or a path: .yaml, .json (tt-xla), .txt or .env"
         source = "" if source_name(self.draft.source) == UNSAVED else self.draft.source
-        await self.app.push_screen(Prompt("save as", source, accept, hint))
+        await self.app.ask_text("save as", source, accept, hint)
 
     @action("dialog.close", "escape q", "close", "Close this dialog", footer=True)
     async def leave(self) -> None:

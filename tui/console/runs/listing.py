@@ -11,7 +11,7 @@ from mpconsole.core.runs import results
 from mpconsole.core.runs.folder import RunFolder, all_folders
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
-from mpconsole.tui.console.long_runs import is_long
+from mpconsole.tui.console.run_view import is_long
 
 UNREADABLE = "unreadable"
 _BEING_READ = "…"

@@ -1,10 +1,11 @@
-"""The list of runs, with the one under the cursor shown below it."""
+"""The list of runs, with the one under the cursor and this host's devices below it."""
 
 import time
 from datetime import datetime
 
 from textual.app import ComposeResult
 
+from mpconsole.core.devices.host import DeviceStatus
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import private_folder
 from mpconsole.core.quantities import byte_size, clock
@@ -13,18 +14,43 @@ from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.dialogs.prompt import Confirm
-from mpconsole.tui.console.run_view import RunView
-from mpconsole.tui.console.runs.comparison import Comparison
-from mpconsole.tui.console.runs.devices import DevicePane
+from mpconsole.tui.console.activity import DeviceWatch
+from mpconsole.tui.console.dialogs.dialog import Confirm
+from mpconsole.tui.console.run_view import RunView, ViewContext
 from mpconsole.tui.console.runs.listing import Listing, RunLine, line_of
-from mpconsole.tui.console.tabs import TABS
-from mpconsole.tui.console.widgets.columns import Column
-from mpconsole.tui.console.widgets.table import Table
+from mpconsole.tui.console.widgets.table import Column, Rows, Table
 
+_DEVICE_COLUMNS: list[Column[DeviceStatus]] = [
+    Column("device", lambda device: device.name),
+    Column("model", lambda device: device.model, style=look.MUTED, flexible=True),
+    Column(
+        "held by",
+        lambda device: str(device.holder or "nobody"),
+        style=lambda device: look.ACCENT if device.holder else look.MUTED,
+    ),
+    Column("load", lambda device: device.load, "{:.0f} %".format, right=True),
+    Column("memory", lambda device: device.memory, right=True, optional=True),
+]
 _SLICE_SECONDS = 0.008
 _SETTLING_SECONDS = 3.0  # a new folder gets its journal a moment after it is made
 _UNKNOWN = ("?", look.BAD)
+
+
+class DevicePane(Rows[DeviceStatus]):
+    """Who holds each device, with its load and memory where they are known."""
+
+    CURSOR_OUTLASTS_FOCUS = False
+
+    def __init__(self) -> None:
+        super().__init__(
+            "Devices", _DEVICE_COLUMNS, lambda device: device.name, empty="Looking…", id="devices"
+        )
+
+    def show(self, watch: DeviceWatch) -> None:
+        watch.want_readings()
+        self.set_title(" · ".join(["Devices", *watch.problems]))
+        if watch.devices != self.rows:
+            self.set_rows(watch.devices)
 
 
 def _started(created: float) -> str:
@@ -62,12 +88,12 @@ def _too_few(view: "RunsView") -> str:
 
 
 def _cache_in_use(view: "RunsView") -> str:
-    return "a run may be using it" if view.app.main.active_runs else ""
+    return "a run may be using it" if view.context.active_runs else ""
 
 
 class RunsView(RunView):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, context: ViewContext) -> None:
+        super().__init__(context)
         empty = "No runs yet. Press {tab.search} and then {run.start} for a first search."
         self.table = Table("Runs", _COLUMNS, lambda line: line.id, empty=empty, id="runs")
         self.devices = DevicePane()
@@ -86,8 +112,8 @@ class RunsView(RunView):
 
     def tick(self) -> None:
         super().tick()
-        self.devices.show(self.app.main.devices)
-        going = self.app.main.active_runs.newest_first()
+        self.devices.show(self.context.devices)
+        going = self.context.active_runs.newest_first()
         changed = private_folder("runs").stat().st_mtime
         seen = (changed, 0 < time.time() - changed < _SETTLING_SECONDS, [s.id for s in going])
         if seen != self._seen and not self._scanning:
@@ -127,19 +153,17 @@ class RunsView(RunView):
     async def on_rows_selected(self, event: Table.Selected) -> None:
         if event.table is not self.table:
             return
-        if event.row.kind in TABS:
-            await self.app.main.open_run(str(event.row.id), event.row.kind)
-        elif self.state:
+        if not await self.context.show_in_its_tab(str(event.row.id), event.row.kind) and self.state:
             self.screen.maximize(self.status, container=False)
             self.screen.set_focus(self.status)
 
     @action("runs.compare", "C", "compare", "Compare marked runs", footer=True, unless=_too_few)
     async def compare(self) -> None:
+        from mpconsole.core.bench.comparison import compare
+        from mpconsole.tui.console.dialogs.comparison import BenchComparison, Comparison
+
         states = [RunState.load(find_folder(str(line.id))) for line in reversed(self.table.chosen)]
         if [state.kind for state in states] == ["bench", "bench"]:
-            from mpconsole.core.bench.comparison import compare
-            from mpconsole.tui.console.bench.comparison import BenchComparison
-
             before, after = states
             await self.app.push_screen(BenchComparison(before.id, after.id, compare(before, after)))
         else:

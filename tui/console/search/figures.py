@@ -6,22 +6,21 @@ from dataclasses import dataclass
 import msgspec
 
 from mpconsole.core.quantities import byte_size, clock
-from mpconsole.core.search.ladder import SHARE_SLACK
-from mpconsole.core.search.ladder import LadderPoint as Config
+from mpconsole.core.search.ladder import SHARE_SLACK, LadderPoint
 from mpconsole.core.search.results import SearchResults, TrialRow
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Rule, Series
-from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
+from mpconsole.tui.console.widgets.table import Column
 
 _VERDICT_STYLES = {"PASS": look.GOOD, "FAIL": look.BAD, "base": look.ACCENT, "": ""}
 
 
 @dataclass(frozen=True)
-class Line:
+class TrialLine:
     """A row of the table: a trial, or one that is being measured."""
 
     number: int
-    config: Config
+    config: LadderPoint
     share: float | None
     row: TrialRow | None = None
     best: bool = False
@@ -38,7 +37,7 @@ class Line:
 class Pick:
     """What a point of the chart stands for."""
 
-    config: Config
+    config: LadderPoint
     share: float
     number: int | None = None  # of its trial, if it was measured
 
@@ -47,32 +46,32 @@ def percent(share: float) -> str:
     return f"{100 * share:.1f} %"
 
 
-def lines_of(record: SearchResults) -> list[Line]:
-    ladder = record.ladder
+def lines_of(results: SearchResults) -> list[TrialLine]:
+    ladder = results.ladder
     lines = [
-        Line(
-            number, row.point, ladder.share(row.point) if ladder else None, row, row is record.best
+        TrialLine(
+            number, row.point, ladder.share(row.point) if ladder else None, row, row is results.best
         )
-        for number, row in enumerate(record.rows, 1)
+        for number, row in enumerate(results.rows, 1)
     ]
-    for job in record.state.running.values():
+    for job in results.state.running.values():
         if job.point is not None and ladder:
-            config = msgspec.convert(job.point, Config)
-            lines.append(Line(len(lines) + 1, config, ladder.share(config)))
+            config = msgspec.convert(job.point, LadderPoint)
+            lines.append(TrialLine(len(lines) + 1, config, ladder.share(config)))
     return lines
 
 
-def _verdict_style(line: Line) -> str:
+def _verdict_style(line: TrialLine) -> str:
     return f"bold {look.GOOD}" if line.best else _VERDICT_STYLES.get(line.verdict, look.WARNING)
 
 
-def _took(line: Line) -> str:
+def _took(line: TrialLine) -> str:
     trial = line.row and line.row.trial
     return "" if not trial else "reused" if trial.reused else clock(trial.seconds)
 
 
-def columns_for(metric: str, emulated: bool) -> list[Column[Line]]:
-    def figure(title: str, name: str, pattern: str) -> Column[Line]:
+def columns_for(metric: str, emulated: bool) -> list[Column[TrialLine]]:
+    def figure(title: str, name: str, pattern: str) -> Column[TrialLine]:
         return Column(
             title, lambda line: line.figure(name), pattern.format, right=True, optional=True
         )
@@ -89,36 +88,36 @@ def columns_for(metric: str, emulated: bool) -> list[Column[Line]]:
     ]
 
 
-def chart_of(record: SearchResults, lines: list[Line]) -> Chart:
-    groups: dict[str, list[Point]] = {"pass": [], "fail": [], "best": []}
+def chart_of(results: SearchResults, lines: list[TrialLine]) -> Chart:
+    groups: dict[str, list[Dot]] = {"pass": [], "fail": [], "best": []}
     for line in lines:
         if line.row and (reading := line.row.reading):
             size = (
-                f"{byte_size(record.start.high_bytes * (1 - reading.saving))}"
-                if record.start
+                f"{byte_size(results.start.high_bytes * (1 - reading.saving))}"
+                if results.start
                 else ""
             )
             label = f"{percent(reading.lowered_share)}: {reading.accuracy:.2f} · {size}"
             pick = Pick(line.config, line.share or 0, line.number)
             group = "best" if line.best else "fail" if line.row.passed is False else "pass"
-            groups[group].append(Point(100 * pick.share, reading.accuracy, label, pick))
-    shares = record.ladder.shares() if record.ladder else []
+            groups[group].append(Dot(100 * pick.share, reading.accuracy, label, pick))
+    shares = results.ladder.shares() if results.ladder else []
     forecast = [
-        Point(
+        Dot(
             100 * predicted.share,
             predicted.accuracy,
             f"{percent(predicted.share)}: {predicted.accuracy:.1f} ± {predicted.spread:.1f}",
-            Pick(Config(bisect_left(shares, predicted.share - SHARE_SLACK)), predicted.share),
+            Pick(LadderPoint(bisect_left(shares, predicted.share - SHARE_SLACK)), predicted.share),
         )
-        for predicted in record.curve
+        for predicted in results.curve
     ]
-    judged = record.threshold is not None
+    judged = results.threshold is not None
     series = [
         Series("predicted", forecast, "blue", marker="", line=True),
         Series("fail", groups["fail"], look.BAD, "○"),
         Series("pass" if judged else "measured", groups["pass"], look.GOOD, "●"),
         Series("best", groups["best"], f"bold {look.GOOD}", "◉"),
     ]
-    rules = [] if record.threshold is None else [Rule("threshold", record.threshold)]
-    across = Axis("share lowered", format="{:g}%".format, low=0, high=100)
-    return Chart(series, across, Axis(format="{:.3g}".format), rules)
+    rules = [] if results.threshold is None else [Level("threshold", results.threshold)]
+    across = ChartAxis("share lowered", format="{:g}%".format, low=0, high=100)
+    return Chart(series, across, ChartAxis(format="{:.3g}".format), rules)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from textual import getters
 from textual.app import ComposeResult
 from textual.widget import Widget
 
@@ -14,28 +16,21 @@ from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import presets
 from mpconsole.core.precision.targets import load_target, target_names
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.actions import ActionApp
+from mpconsole.tui.console.dialogs.dialog import Picker
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field
+from mpconsole.tui.console.widgets.table import Column
 
-# Settings that fit one model or one target, and so do not outlive it.
+# SearchForms that fit one model or one target, and so do not outlive it.
 _BOUND_TO = {
     "model": ("pin", "scores", "output", "results", "checkpoint"),
     "target": ("pin", "scores", "output", "results", "checkpoint"),
 }
-# Each choice: the setting that it asks for, how it reads, and an example.
-_GOALS = [
-    ("relative", "Keep a share of the baseline's accuracy", "90%"),
-    ("threshold", "Keep accuracy at a threshold", "85"),
-    ("share", "Lower a share of the weights, and lose least", "50%"),
-]
-_DEVICES = [
-    ("", "The emulator, on this host's CPU or GPU", ""),
-    ("test", "Your pytest test, on a real device", "tests/benchmark/test_llms.py::test_llama"),
-    ("command", "Any command that prints a TOP1 line", "python measure.py {config}"),
-]
+_EMULATOR = "The emulator, on this host's CPU or GPU"
 _MODEL_COLUMNS: list[Column[CatalogEntry]] = [
     Column("", lambda entry: entry.model, flexible=True, narrowest=40),
     Column("", lambda entry: entry.bytes or None, byte_size, right=True),
@@ -53,7 +48,10 @@ def _formats(target: str, workdir: str) -> str:
     return " → ".join(number_format(side.weights).short for side in (loaded.high, loaded.low))
 
 
-class Settings(Widget):
+class SearchForms(Widget):
+    if TYPE_CHECKING:
+        app = getters.app(ActionApp)
+
     def __init__(self, spec: SearchSpec, changed: Callable[[], object]) -> None:
         super().__init__()
         self.spec = spec
@@ -94,7 +92,7 @@ class Settings(Widget):
         self.model.set_rows(
             [
                 Field("name", spec.model_name, edit=self.pick_model),
-                spec_field(spec, "corpus", "default text"),
+                spec_field(spec, "corpus"),
             ]
         )
         self.policy.remark = _formats(spec.target, spec.workdir)
@@ -103,22 +101,22 @@ class Settings(Widget):
                 Field("goal", spec.goal_text.removeprefix("keep "), edit=self.pick_goal),
                 replace(spec_field(spec, "target"), edit=self.pick_target),
                 spec_field(spec, "round"),
-                spec_field(spec, "policy", "none"),
-                spec_field(spec, "pin", "nothing"),
+                spec_field(spec, "policy"),
+                spec_field(spec, "pin"),
                 spec_field(spec, "strategy"),
                 spec_field(spec, "metric"),
-                spec_field(spec, "scores", "on demand"),
-                spec_field(spec, "output", "default path"),
+                spec_field(spec, "scores"),
+                spec_field(spec, "output"),
             ]
         )
         elsewhere = spec.workdir not in ("", str(Path.cwd()))
-        own_code = [spec_field(spec, "python", "ours"), spec_field(spec, "reset_command", "none")]
+        own_code = [spec_field(spec, "python"), spec_field(spec, "reset_command")]
         self.device.set_rows(
             [
                 Field("trial", spec.device_name, edit=self.pick_device),
                 *([spec_field(spec, "workdir")] if elsewhere else []),
-                spec_field(spec, "devices", "this host"),
-                spec_field(spec, "ray", "this host only"),
+                spec_field(spec, "devices"),
+                spec_field(spec, "ray"),
                 spec_field(spec, "timeout"),
                 spec_field(spec, "retries"),
                 *([spec_field(spec, "windows")] if spec.emulated else own_code),
@@ -126,8 +124,6 @@ class Settings(Widget):
         )
 
     async def pick_model(self) -> None:
-        from mpconsole.tui.console.dialogs.picker import Picker
-
         def choose(entry: CatalogEntry) -> None:
             if entry.bytes:
                 self._sizes.setdefault(entry.model, byte_size(entry.bytes))
@@ -142,8 +138,6 @@ class Settings(Widget):
         )
 
     async def pick_target(self) -> None:
-        from mpconsole.tui.console.dialogs.picker import Picker
-
         columns: list[Column[str]] = [
             Column("", str),
             Column("", lambda name: _formats(name, self.spec.workdir), style=look.MUTED),
@@ -155,30 +149,31 @@ class Settings(Widget):
         await self.app.push_screen(Picker("Target", columns, target_names(), choose, typed=str))
 
     async def pick_goal(self) -> None:
-        await self._pick_then_ask("Goal", _GOALS)
+        await self._pick_then_ask("Goal", ["relative", "threshold", "share"])
 
     async def pick_device(self) -> None:
-        await self._pick_then_ask("Where trials run", _DEVICES)
+        await self._pick_then_ask("Where trials run", ["", "test", "command"])
 
-    async def _pick_then_ask(self, heading: str, choices: list[tuple[str, str, str]]) -> None:
-        from mpconsole.tui.console.dialogs.picker import Picker
-        from mpconsole.tui.console.dialogs.prompt import Prompt
+    async def _pick_then_ask(self, heading: str, names: list[str]) -> None:
+        """One of some settings that exclude each other. No name stands for the emulator."""
+        abouts = {name: settings_of(SearchSpec)[name].about for name in names if name}
+        cleared = dict.fromkeys(abouts)
 
-        def choose(choice: tuple[str, str, str]) -> object:
-            name, reads, example = choice
-            cleared = {other: None for other, _, _ in choices if other}
-            if not name:
-                self.change(cleared)
-                return None
+        def reads(name: str) -> str:
+            return abouts[name].help.removesuffix(".") if name else _EMULATOR
 
+        def choose(name: str) -> object:
             def accept(text: str) -> None:
                 self.change(cleared | {name: text})
 
+            if not name:
+                self.change(cleared)
+                return None
             now = str(spec_field(self.spec, name).value)
-            return self.app.push_screen(Prompt(reads, now, accept, f"such as {example}"))
+            return self.app.ask_text(reads(name), now, accept, f"such as {abouts[name].example}")
 
-        columns: list[Column[tuple[str, str, str]]] = [
-            Column("", lambda choice: choice[1]),
-            Column("", lambda choice: choice[0] and f"--{choice[0]}", style=look.MUTED),
+        columns: list[Column[str]] = [
+            Column("", reads, flexible=True),
+            Column("", lambda name: name and f"--{name}", style=look.MUTED),
         ]
-        await self.app.push_screen(Picker(heading, columns, choices, choose))
+        await self.app.push_screen(Picker(heading, columns, names, choose))

@@ -10,17 +10,16 @@ from mpconsole.core.measure.models import default_model
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.ladder import LadderPoint as Config
+from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.kind_view import KindView
-from mpconsole.tui.console.run_view import cannot_rerun, starting
+from mpconsole.tui.console.dialogs.dialog import Confirm
+from mpconsole.tui.console.run_view import KindView, ViewContext, already_launching, cannot_rerun
 from mpconsole.tui.console.search import figures
-from mpconsole.tui.console.search.settings import Settings
+from mpconsole.tui.console.search.settings import SearchForms
 from mpconsole.tui.console.search.weight_map import WeightMap
-from mpconsole.tui.console.widgets.chart import Chart, compact
-from mpconsole.tui.console.widgets.plot import Plot
+from mpconsole.tui.console.widgets.plot import Chart, Plot, compact
 from mpconsole.tui.console.widgets.table import Table
 
 _NUDGE_SECONDS = 0.8  # presses of + or - within this time make one rerun
@@ -45,15 +44,15 @@ class _Curve(Plot):
 class SearchView(KindView):
     kind = "search"
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.settings = Settings(SearchSpec(model=default_model()), self._show_map)
+    def __init__(self, context: ViewContext) -> None:
+        super().__init__(context)
+        self.settings = SearchForms(SearchSpec(model=default_model()), self._show_map)
         self.plot = _Curve("Accuracy", empty="Trials and the predicted curve show here.")
-        self.trials: Table[figures.Line] = Table(
+        self.trials: Table[figures.TrialLine] = Table(
             "Trials", [], lambda line: line.number, empty="None yet.", follow=True, id="trials"
         )
         self.map = WeightMap(self._toggle_pins)
-        self._record: SearchResults | None = None
+        self._results: SearchResults | None = None
         self._picked: figures.Pick | None = None
         self._nudge: tuple[SearchSpec, Timer] | None = None
 
@@ -73,28 +72,28 @@ class SearchView(KindView):
         return line.row.trial if line and line.row and self._picked else None
 
     def show(self, state: RunState | None) -> None:
-        before, record = self._record, SearchResults(state) if state else None
-        self._record = record
+        before, results = self._results, SearchResults(state) if state else None
+        self._results = results
         if not (before and before.state is state):
-            self._open(record)
-        if record and record.start and not self.map.plan:
-            self.map.show_model(plan := record.start)
+            self._open(results)
+        if results and results.start and not self.map.plan:
+            self.map.show_model(plan := results.start)
             size = f"{len(plan.weights)} weights · {compact(plan.elements)}"
-            self.settings.describe_model(record.spec.model, size)
-        if record:
-            lines, spec = figures.lines_of(record), record.spec
+            self.settings.describe_model(results.spec.model, size)
+        if results:
+            lines, spec = figures.lines_of(results), results.spec
             metric = spec.metric_name.removeprefix("TOP1 ")
             self.trials.set_rows(lines, figures.columns_for(metric, spec.emulated))
-            self.plot.show(figures.chart_of(record, lines))
+            self.plot.show(figures.chart_of(results, lines))
         self._show_map()
 
-    def _open(self, record: SearchResults | None) -> None:
+    def _open(self, results: SearchResults | None) -> None:
         self._picked = None
         self.trials.set_rows([])
         self.plot.show(Chart())
         self.map.show_model(None)
-        if record:
-            spec = record.spec
+        if results:
+            spec = results.spec
             self.plot.set_title(spec.metric_name + (" · emulated" if spec.emulated else ""))
         self._adopt(self.spec_to_carry_on())
 
@@ -103,25 +102,25 @@ class SearchView(KindView):
             self.settings.adopt(spec)
 
     def _show_map(self) -> None:
-        record = self._record
-        if not (record and record.start):
+        results = self._results
+        if not (results and results.start):
             self.map.show_config("", (), set())
             return
-        what, config = "start", Config(0)
+        what, config = "start", LadderPoint(0)
         if pick := self._picked:
             what, config = f"trial {pick.number}" if pick.number else "predicted", pick.config
-        elif record.best:
-            what, config = "best", record.best.point
-        plan = record.plan(config) if record.ladder else record.start
+        elif results.best:
+            what, config = "best", results.best.point
+        plan = results.plan(config) if results.ladder else results.start
         pinned = set()
-        if globs := (self.draft() if self._draft_fits_run() else record.spec).pin:
+        if globs := (self.draft() if self._draft_fits_run() else results.spec).pin:
             from mpconsole.tui.console.search.pins import pinned_by
 
-            pinned = pinned_by(globs, record.start.groups)
+            pinned = pinned_by(globs, results.start.groups)
         self.map.show_config(what, (weight.name for weight in plan.lowered), pinned)
 
     def _draft_fits_run(self) -> bool:
-        draft, ran = self.draft(), self._record and self._record.spec
+        draft, ran = self.draft(), self._results and self._results.spec
         return bool(ran and (draft.model, draft.target) == (ran.model, ran.target))
 
     def _toggle_pins(self, names: set[str]) -> None:
@@ -162,8 +161,6 @@ class SearchView(KindView):
         await self.app.attempt(self.open_log)
 
     def on_plot_selected(self, event: Plot.Selected) -> None:
-        from mpconsole.tui.console.dialogs.prompt import Confirm
-
         if obstacle := cannot_rerun(self):
             self.notify(f"Cannot measure this: {obstacle}.", severity="warning")
             return
@@ -177,7 +174,7 @@ class SearchView(KindView):
         "stricter",
         "Raise the threshold and rerun",
         footer=True,
-        unless=starting,
+        unless=already_launching,
     )
     def raise_threshold(self) -> None:
         self._nudge_goal(1)
@@ -188,16 +185,16 @@ class SearchView(KindView):
         "looser",
         "Lower the threshold and rerun",
         footer=True,
-        unless=starting,
+        unless=already_launching,
     )
     def lower_threshold(self) -> None:
         self._nudge_goal(-1)
 
     def _nudge_goal(self, up: int) -> None:
-        if not self._record:
+        if not self._results:
             self.settings.change(_nudged(self.draft(), up))
             return
-        spec, state = self._record.spec, self.state
+        spec, state = self._results.spec, self.state
         if self._nudge:
             spec, timer = self._nudge
             timer.stop()
@@ -236,4 +233,4 @@ class SearchView(KindView):
             if policy is not None:
                 self.settings.change({"policy": policy})
 
-        await self.app.push_screen(PolicyEditor(self.draft()), use)
+        await self.app.push_screen(PolicyEditor(self.draft(), self.context.active_runs), use)

@@ -10,8 +10,7 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Group
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.widgets.pane import Pane
-from mpconsole.tui.console.widgets.scrolling import first_in_view
+from mpconsole.tui.console.widgets.pane import Pane, first_in_view
 
 _HIGH, _MIXED, _LOW, _PINNED = ("■", "blue"), ("▣", look.GOOD), ("□", look.GOOD), ("×", "magenta")
 _WIDEST_CELL = 3

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec import inspect
 
+from mpconsole.core.runs.settings import settings_of, typed
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.widgets.columns import Column
-from mpconsole.tui.console.widgets.table import Rows
+from mpconsole.tui.console.widgets.table import Column, Rows
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,11 @@ class Field:
         return self.value or self.hint
 
 
-def spec_field(spec: RunSpec, name: str, hint: str = "not set") -> Field:
-    """A setting as a form shows it, with the choices that its type allows."""
-    declared = next(field for field in msgspec.structs.fields(spec) if field.name == name)
-    info = inspect.type_info(declared.type)
-    types = info.types if isinstance(info, inspect.UnionType) else (info,)
-    choices = [str(v) for t in types if isinstance(t, inspect.LiteralType) for v in t.values]
-    return Field(name, _shown(msgspec.to_builtins(getattr(spec, name))), hint, choices)
+def spec_field(spec: RunSpec, name: str, *, example: bool = False) -> Field:
+    """A setting as a form shows it. While it is empty, that is what this means, or an `example`."""
+    setting = settings_of(type(spec))[name]
+    hint = setting.about.example if example else setting.about.unset or "not set"
+    return Field(name, _shown(msgspec.to_builtins(getattr(spec, name))), hint, setting.choices)
 
 
 def _shown(value: Any) -> str | bool:
@@ -44,7 +41,7 @@ def _shown(value: Any) -> str | bool:
         return value
     if isinstance(value, dict | list | tuple):
         return json.dumps(value, ensure_ascii=False) if value else ""
-    return "" if value is None else str(value).removesuffix(".0")
+    return "" if value is None else typed(value)
 
 
 _COLUMNS: list[Column[Field]] = [
@@ -79,9 +76,6 @@ class Form(Rows[Field]):
         return self.current and self.edit(self.current)
 
     def edit(self, field: Field) -> object:
-        from mpconsole.tui.console.dialogs.picker import Picker
-        from mpconsole.tui.console.dialogs.prompt import Prompt
-
         def change(text: str) -> object:
             return self._change(field.name, text)
 
@@ -90,6 +84,5 @@ class Form(Rows[Field]):
         if isinstance(field.value, bool):
             return change("false" if field.value else "true")
         if field.choices:
-            names: list[Column[str]] = [Column("", str)]
-            return self.app.push_screen(Picker(field.name, names, field.choices, change))
-        return self.app.push_screen(Prompt(field.name, field.value, change, field.hint))
+            return self.app.ask_choice(field.name, field.choices, change)
+        return self.app.ask_text(field.name, field.value, change, field.hint)

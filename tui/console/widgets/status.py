@@ -11,7 +11,7 @@ from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState, Stage
 from mpconsole.core.streams.lines import last_lines, printable
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.scrolling import TextPane
+from mpconsole.tui.console.widgets.pane import TextPane
 
 _BAR_CELLS = 24
 _LAST_LINES = 6

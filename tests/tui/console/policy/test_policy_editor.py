@@ -20,7 +20,7 @@ def no_real_model(monkeypatch):
 async def editing(policy="", size=(160, 48), model="made/Tiny-Decoder", **settings):
     spec = SearchSpec(model=model, target="ttnn", policy=policy, **settings)
     async with console("runs", size=size) as c:
-        c.editor, c.answers = editor.PolicyEditor(spec), []
+        c.editor, c.answers = editor.PolicyEditor(spec, c.app.main.active_runs), []
         await c.app.push_screen(c.editor, c.answers.append)
         await c.shows("not measured")
         yield c

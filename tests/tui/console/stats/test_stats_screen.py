@@ -1,8 +1,7 @@
 import math
 
 from mpconsole.core.streams.stats_log import Statistic
-from mpconsole.tui.console.stats.cells import sparkline
-from mpconsole.tui.console.stats.screen import StatsScreen
+from mpconsole.tui.console.stats import StatsScreen, sparkline
 from support.console import console
 from support.stats_logs import stats_line
 

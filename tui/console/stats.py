@@ -1,5 +1,7 @@
-"""A stats log as a layer-by-statistic table, which follows the file as it grows."""
+"""An nvdlfw_inspect statistics log as a layer-by-statistic table, which follows the file."""
 
+import math
+import re
 import time
 from pathlib import Path
 
@@ -7,22 +9,74 @@ from textual.app import ComposeResult
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
-from mpconsole.core.streams.stats_log import StatsLog, TensorStats
+from mpconsole.core.streams.stats_log import Statistic, StatsLog, TensorStats
+from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.dialogs.prompt import Prompt
-from mpconsole.tui.console.stats.cells import stats_columns
-from mpconsole.tui.console.widgets.chart import Axis, Chart, Point, Series
-from mpconsole.tui.console.widgets.plot import Plot
-from mpconsole.tui.console.widgets.table import Table
+from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Plot, Series
+from mpconsole.tui.console.widgets.table import Column, Table
 
+_BARS = "▁▂▃▄▅▆▇█"
+_NOT_FINITE = "!"
 _POLL_SECONDS = 0.5
 _CATCH_UP_SECONDS = 0.01  # between the pieces of a long log, so that keys are still heard
 _WIDE = 120
 
 
+class _Latest(float):
+    """Sorts as the latest value, and carries the series to draw."""
+
+    series: Statistic
+
+
+def sparkline(series: Statistic, width: int) -> str:
+    """The series from its start, each bar the highest of its stretch, on a scale of its own."""
+    values = [value for _, value in series.points]
+    bars, span = min(width, len(values)), series.high - series.low
+    line = ""
+    for bar in range(bars):
+        stretch = values[bar * len(values) // bars : (bar + 1) * len(values) // bars]
+        if not all(map(math.isfinite, stretch)):
+            line += _NOT_FINITE
+        else:
+            height = (max(stretch) - series.low) / span if 0 < span < math.inf else 0
+            line += _BARS[round(height * (len(_BARS) - 1))]
+    return line.rjust(width)
+
+
+def stats_columns(log: StatsLog, *, wide: bool) -> list[Column[TensorStats]]:
+    prefix = log.shared_prefix()
+
+    def layer(row: TensorStats) -> str:
+        name = row.layer.removeprefix(prefix)
+        return name if wide else re.sub(r"\..*\.", "…", name)
+
+    return [
+        Column("layer", layer, flexible=True),
+        Column("tensor", lambda row: row.tensor),
+        *(_statistic(name, trend_width=12 if wide else 4) for name in log.statistics()),
+    ]
+
+
+def _statistic(name: str, trend_width: int) -> Column[TensorStats]:
+    def reading(row: TensorStats) -> _Latest | None:
+        if name not in row.series:
+            return None
+        value = _Latest(row.series[name].latest)
+        value.series = row.series[name]
+        return value
+
+    def style(row: TensorStats) -> str:
+        return look.BAD if name in row.series and row.series[name].not_finite else ""
+
+    def text(value: _Latest) -> str:
+        return f"{value:.4g} {sparkline(value.series, trend_width)}"
+
+    return Column(name, reading, text, style, right=True)
+
+
 class StatsScreen(Dialog[None]):
-    CSS_PATH = "screen.tcss"
+    CSS_PATH = "stats.tcss"
 
     def __init__(self, path: Path | None = None) -> None:
         super().__init__(classes="-full")
@@ -54,7 +108,7 @@ class StatsScreen(Dialog[None]):
             self._open(user_path(typed))
 
         hint = "nvdlfw_inspect_globalrank-0.log, or the folder given as log_dir"
-        await self.app.push_screen(Prompt("stats log", str(self._path or ""), accept, hint))
+        await self.app.ask_text("stats log", str(self._path or ""), accept, hint)
 
     @action("stats.next", "s", "statistic", "Plot the row's next statistic", footer=True)
     def plot_next(self) -> None:
@@ -107,9 +161,9 @@ class StatsScreen(Dialog[None]):
         names = [name for name in self._log.statistics() if name in row.series]
         name = names[self._plotted % len(names)]
         series = row.series[name]
-        points = [Point(step, value, f"{value:g} at {step:,}") for step, value in series.points]
+        points = [Dot(step, value, f"{value:g} at {step:,}") for step, value in series.points]
         faults = f" · {series.not_finite} not finite" if series.not_finite else ""
         layer = row.layer.removeprefix(self._log.shared_prefix())
         self.plot.set_title(f"{layer} · {row.tensor} · {name}{faults}")
         line = Series(name, points, marker="" if len(points) > 1 else "●", line=True)
-        self.plot.show(Chart([line], x=Axis("iteration")))
+        self.plot.show(Chart([line], x=ChartAxis("iteration")))

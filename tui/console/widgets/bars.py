@@ -1,16 +1,16 @@
-"""The bottom line: the keys on offer, and above them the latest message."""
+"""The top and bottom lines of a screen."""
 
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
 
 from rich.text import Text
 from textual import events
 from textual.notifications import SeverityLevel
 
 from mpconsole.tui.console import look
-from mpconsole.tui.console.actions import Offer
+from mpconsole.tui.console.actions import Offer, key_name
 from mpconsole.tui.console.widgets.pane import Pane
 
-_KEY_NAMES = {"escape": "esc", "up": "↑", "down": "↓", "left": "←", "right": "→"}
 _TONES = {
     "information": ("›", look.ACCENT),
     "warning": ("!", look.WARNING),
@@ -21,11 +21,47 @@ _SHOWN_LONGEST = ("run.start", "run.cancel", "run.resume", "run.export", "run.re
 _MESSAGE_ROWS = 5
 
 
-def key_name(key: str) -> str:
-    return _KEY_NAMES.get(key, key)
+class Header(Pane, can_focus=False):
+    """This host, how busy it is, and the tabs."""
+
+    def __init__(self, tabs: dict[str, str], choose: Callable[[str], object]) -> None:
+        """`tabs` gives each tab's title by its name."""
+        super().__init__()
+        self._tabs, self._choose = tabs, choose
+        self._shown = self._activity = ""
+        self._places: dict[str, range] = {}
+
+    def show(self, tab: str, activity: str) -> None:
+        if (tab, activity) != (self._shown, self._activity):
+            self._shown, self._activity = tab, activity
+            self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        labels = {
+            name: Text.assemble(" ", self.app.with_keys(f"{{tab.{name}}}"), f" {title} ")
+            for name, title in self._tabs.items()
+        }
+        room = max(0, width - sum(map(len, labels.values())))
+        host = f" {socket.gethostname().partition('.')[0]}"
+        activity = f" · {self._activity}" if self._activity else ""
+        host = host if len(f" mpconsole{host}{activity}") < room else ""
+        line = Text.assemble((" mpconsole", look.KEY), (host, look.MUTED), activity)
+        line.truncate(room, overflow="ellipsis", pad=True)
+        for name, label in labels.items():
+            self._places[name] = range(len(line), len(line) + len(label))
+            shown = name == self._shown
+            line.append_text(Text(label.plain, f"{look.KEY} {look.CURSOR}") if shown else label)
+        return [line]
+
+    def on_click(self, event: events.Click) -> None:
+        for name, place in self._places.items():
+            if event.x in place:
+                self.app.call_later(self._choose, name)
 
 
 class Footer(Pane, can_focus=False):
+    """The keys on offer, and above them the latest message."""
+
     def __init__(self) -> None:
         super().__init__()
         self._keys: list[tuple[Offer, bool]] = []  # and whether each is enabled

@@ -1,12 +1,19 @@
-"""One weight of a loaded model, seen as [experts, out, in] however it is stored."""
+"""A model's matrices: each seen as [experts, out, in] however it is stored, and multiplied by us.
 
-from collections.abc import Callable, Hashable
-from typing import Literal
+Fused experts run one at a time, so that each has a matmul of its own to round and to tap. That
+follows the interface that transformers gives its expert modules, private methods included.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from mpconsole.backends.model import arithmetic
+from mpconsole.backends.model.arithmetic import cast_weights
+from mpconsole.backends.model.rounded import RoundedWeights
+from mpconsole.core.measure.protocol import BlockAxis
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.inventory import Weight
 
@@ -74,3 +81,60 @@ class Matrix:
         if self.tap:
             self.tap(self, expert, rows, outputs)
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def device_values(
+    matrix: Matrix, dtype: str, axis: BlockAxis, rounded: RoundedWeights | None = None
+) -> Tensor:
+    """[experts, out, in] as a device would hold them, given the checkpoint or `rounded`."""
+    if source := rounded_source(matrix, dtype, rounded):
+        # Cast all the same, as the device will: this measures what it would really compute.
+        values = matrix.as_matrices(source.load(matrix.weight.name)).to(matrix.values.device)
+        return cast_weights(values.float(), dtype, axis)
+    return cast_weights(matrix.original(), dtype, axis)
+
+
+def rounded_source(
+    matrix: Matrix, dtype: str, rounded: RoundedWeights | None
+) -> RoundedWeights | None:
+    if rounded is not None and rounded.format == dtype and matrix.weight.name in rounded:
+        return rounded
+    return None
+
+
+Multiply = Callable[[Tensor, Tensor | None, int], Tensor]  # inputs, bias, expert
+
+
+def expert_projections(module: Any) -> tuple[str, ...]:
+    """The names of the module's two 3-D parameters. Empty unless it holds fused experts."""
+    if not hasattr(module, "is_transposed"):
+        return ()
+    return ("gate_up_proj" if _is_gated(module) else "up_proj", "down_proj")
+
+
+def expert_forward(module: Any, multiply: Mapping[str, Multiply]) -> Callable[..., Tensor]:
+    """A `forward` for the module that does each projection through `multiply[its name]`."""
+    first, second = expert_projections(module)
+    activate = module._apply_gate if _is_gated(module) else module.act_fn
+
+    def project(name: str, inputs: Tensor, expert: int) -> Tensor:
+        biases = getattr(module, f"{name}_bias", None)
+        return multiply[name](inputs, None if biases is None else biases[expert], expert)
+
+    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        mixed = torch.zeros_like(hidden_states)
+        for expert in top_k_index.unique().tolist():
+            tokens, ranks = torch.where(top_k_index == expert)
+            inner = activate(project(first, hidden_states[tokens], expert))
+            outputs = project(second, inner, expert)
+            if getattr(module, "has_post_expert_norm", False):
+                outputs = module._apply_post_expert_norm(outputs, torch.full_like(tokens, expert))
+            weighted = outputs * top_k_weights[tokens, ranks, None]
+            mixed.index_add_(0, tokens, weighted.to(mixed.dtype))
+        return mixed
+
+    return forward
+
+
+def _is_gated(module: Any) -> bool:
+    return hasattr(module, "gate_up_proj")

@@ -1,11 +1,11 @@
-"""Finding a network's layers and matrices, whatever its architecture."""
+"""Taking a network's inventory: its layers and matrices, whatever its architecture."""
 
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from mpconsole.backends.model import experts
+from mpconsole.backends.model.matrices import expert_projections
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.inventory import (
     Inventory,
@@ -81,7 +81,7 @@ def _layout(module: Any, attribute: str) -> Layout | None:
         return "out_in"
     if attribute == "weight" and isinstance(module, Conv1D):
         return "in_out"
-    if attribute in experts.projections(module):
+    if attribute in expert_projections(module):
         return "in_out" if module.is_transposed else "out_in"
     return None
 

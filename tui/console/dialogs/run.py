@@ -1,13 +1,16 @@
-"""Every setting of a spec of any kind, read the way that `rerun --set` reads them."""
+"""Two dialogs on a run of any kind: all its settings, and one of its logs."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from textual.app import ComposeResult
 
+from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import RunSpec, revised, spec_values
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
 from mpconsole.tui.console.widgets.form import Form, spec_field
+from mpconsole.tui.console.widgets.log_view import LogView
 
 
 class SpecDialog(Dialog[None]):
@@ -36,3 +39,17 @@ class SpecDialog(Dialog[None]):
     @action("spec.start", "s", "start", "Start a run with these settings", footer=True)
     def start(self) -> None:
         self._start(self.spec, self.dismiss)
+
+
+class LogDialog(Dialog[None]):
+    def __init__(self, path: Path, trial: Trial | None) -> None:
+        super().__init__(classes="-full")
+        parts = (trial.label, trial.detail) if trial else ()
+        self._view = LogView(" · ".join(filter(None, (*parts, str(path)))))
+        self._path = path
+
+    def body(self) -> ComposeResult:
+        yield self._view
+
+    def on_mount(self) -> None:
+        self._view.open(self._path)

@@ -1,4 +1,4 @@
-"""Runs side by side: their settings and their results."""
+"""Runs side by side."""
 
 import json
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 from textual.app import ComposeResult
 
+from mpconsole.core.bench.comparison import DEFAULT_TOLERANCE, CaseChange, verdict_counts
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
 from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.widgets.columns import Column
-from mpconsole.tui.console.widgets.table import Table
+from mpconsole.tui.console.widgets.table import Column, Table
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,40 @@ class Comparison(Dialog[None]):
         ]
         self.table = Table("Compare", columns, key=lambda fact: (fact.part, fact.name))
         self.table.set_rows(sorted(facts, key=lambda fact: not fact.differs))
+
+    def body(self) -> ComposeResult:
+        yield self.table
+
+
+_STYLES = {"faster": look.GOOD, "fixed": look.GOOD, "unmatched": look.MUTED}
+
+
+def _style(change: CaseChange) -> str:
+    return look.BAD if change.regressed else _STYLES.get(change.verdict, "")
+
+
+def _text_column(index: int, *, right: bool = False, flexible: bool = False) -> Column[CaseChange]:
+    title = CaseChange.HEADER[index]
+    return Column(title, lambda c: c.cells()[index], style=_style, right=right, flexible=flexible)
+
+
+_COLUMNS: list[Column[CaseChange]] = [
+    _text_column(0),
+    Column("change", lambda c: c.percent, "{:+.1f} %".format, style=_style, right=True),
+    _text_column(2, right=True),
+    _text_column(3, right=True),
+    _text_column(4, flexible=True),
+]
+
+
+class BenchComparison(Dialog[None]):
+    """Two sweeps case by case, regressions first."""
+
+    def __init__(self, before: str, after: str, changes: list[CaseChange]) -> None:
+        super().__init__(classes="-full")
+        title = f"Run {before} → {after}: {verdict_counts(changes)} (±{DEFAULT_TOLERANCE:g} %)"
+        self.table = Table(title, _COLUMNS, key=id)
+        self.table.set_rows(changes)
 
     def body(self) -> ComposeResult:
         yield self.table

@@ -8,20 +8,19 @@ import torch
 from torch import Tensor
 
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT, SharedExponent
-from mpconsole.backends.model.curvature import Curvature
-from mpconsole.backends.model.feedback import round_with_feedback
+from mpconsole.backends.model.feedback import Curvature, round_matrix
 from mpconsole.backends.model.gradients import backpropagate, unrounded_for_gradients
-from mpconsole.backends.model.matrix import Matrix
+from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import LoadedModel
+from mpconsole.backends.model.rounded import STORED_DTYPE, RoundedWeights
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.store import STORED_DTYPE, RoundedWeights
 from mpconsole.backends.model.windows import Windows
 from mpconsole.backends.serving import progress
 from mpconsole.core.devices.host import host_bytes
 from mpconsole.core.errors import RunError, unknown
 from mpconsole.core.files import cache
 from mpconsole.core.measure.preflight import check_roundable, check_space, setup_key
-from mpconsole.core.measure.protocol import BlockAxis, Round, Rounding, Score, Setup
+from mpconsole.core.measure.protocol import Round, Rounding, Score, Setup
 from mpconsole.core.precision.formats import Precision
 
 _LEAST_BUDGET = 2 << 30  # lets a small model finish in one pass over the text
@@ -87,20 +86,6 @@ def _round_into(
             progress(f"rounding{part}", len(stage), len(stage))
 
 
-def round_matrix(
-    matrix: Tensor, curvature: Curvature, grid: SharedExponent, axis: BlockAxis
-) -> Tensor:
-    """One [outputs, inputs] matrix on the grid, with its blocks along `axis`."""
-    inputs, slabs = curvature.inputs.estimate(), []
-    for slab, moments in zip(matrix.split(curvature.slab), curvature.outputs, strict=True):
-        outputs = moments.estimate()
-        if axis == "input":
-            slabs.append(round_with_feedback(slab, outputs, inputs, grid))
-        else:
-            slabs.append(round_with_feedback(slab.T, inputs, outputs, grid).T)
-    return torch.cat(slabs)
-
-
 def _budget(model: LoadedModel) -> int:
     """Bytes for curvatures: about a float32 copy of the model, and at most half of what is free."""
     if model.device.type == "cuda":
@@ -137,10 +122,10 @@ def _calibrate(
     if model.inventory.task == "causal":  # every token predicts the next, so all can count
         windows = Windows(windows.tokens, torch.ones_like(windows.scored))
     batches = windows.batches()
-    chance = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     for done, batch in enumerate(batches):
         progress(label, done, len(batches))
-        backpropagate(model, batch, chance, observe, grids)
+        backpropagate(model, batch, generator, observe, grids)
     progress(label, len(batches), len(batches))
     sums = (tensor for each in curvatures.values() for one in each for tensor in one.tensors)
     if not all(tensor.isfinite().all() for tensor in sums):

@@ -1,0 +1,113 @@
+"""A spec's settings, each described once, and read from the values that people give.
+
+Options, their help, the console's forms and spec files all follow from these descriptions.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.documents import parse_yaml
+from mpconsole.core.quantities import number, whole_number
+
+
+@dataclass(frozen=True)
+class About:
+    """Stands in the annotation of each field of a spec."""
+
+    help: str
+    metavar: str = ""  # PATH is a path that may not be blank
+    unset: str = ""  # what leaving it out means, where the default does not say
+    example: str = ""
+    read: Callable[[object, str], object] | None = None  # for more spellings than its type has
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    type: Any
+    default: object  # msgspec.NODEFAULT if it is required
+    about: About
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def choices(self) -> list[str]:
+        info = msgspec.inspect.type_info(self.type)
+        types = info.types if isinstance(info, msgspec.inspect.UnionType) else (info,)
+        literals = [each for each in types if isinstance(each, msgspec.inspect.LiteralType)]
+        return [str(value) for literal in literals for value in literal.values]
+
+    def read(self, value: object) -> object:
+        """The value as its type takes it, from text too."""
+        if self.about.read:
+            return self.about.read(value, self.name)
+        match msgspec.inspect.type_info(self.type):
+            case msgspec.inspect.IntType():
+                return whole_number(value, self.name)
+            case msgspec.inspect.FloatType():
+                return number(value, self.name)
+            case msgspec.inspect.LiteralType() if str(value).lower() not in self.choices:
+                raise unknown(self.name, str(value), self.choices)
+        if isinstance(value, int | float) and not self._takes(value):
+            return str(value) if self._takes(str(value)) else value
+        if not isinstance(value, str) or self._takes(value):
+            return value
+        bracketed = value.rstrip()[:1] + value.rstrip()[-1:] in ("[]", "{}")
+        for reading in () if bracketed else (value.lower(), [value]):
+            if self._takes(reading):
+                return reading
+        return parse_yaml(value, self.name)
+
+    def _takes(self, value: object) -> bool:
+        try:
+            msgspec.convert(value, self.type, strict=False)
+        except msgspec.ValidationError:
+            return False
+        return True
+
+
+@cache
+def settings_of(spec_type: type[msgspec.Struct]) -> dict[str, Setting]:
+    settings = {}
+    for field in msgspec.structs.fields(spec_type):
+        made = field.default_factory is not msgspec.NODEFAULT
+        default = field.default_factory() if made else field.default
+        notes = getattr(field.type, "__metadata__", ())
+        about = next((note for note in notes if isinstance(note, About)), About(""))
+        settings[field.name] = Setting(field.name, field.type, default, about)
+    return settings
+
+
+def typed(value: object) -> str:
+    """A single value, as a person would type it."""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def comma_separated(value: object, name: str = "") -> str:
+    """Text such as `0,1`, which a spec file may give as a list."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def variables(value: object, name: str) -> dict[str, str]:
+    """A mapping, which may be text: `{A: 1, B: 2}`, or `A=1` as `--env` takes it."""
+    if isinstance(value, str):
+        value = assignment(value) or parse_yaml(value, name)
+    if not isinstance(value, dict):
+        raise InputError("env takes NAME=VALUE, or a mapping such as {NAME: VALUE}")
+    for variable, setting in value.items():
+        if type(setting) not in (str, int, float):  # YAML has lost how `on` or `~` was spelt
+            raise InputError(f"env: put the value of {variable} in quotes")
+    return {variable: str(setting) for variable, setting in value.items()}
+
+
+def assignment(value: object) -> dict[str, str]:
+    """`A=1` as a mapping. Empty for anything else."""
+    name, equals, setting = value.partition("=") if isinstance(value, str) else ("", "", "")
+    return {name: setting} if equals and name.isidentifier() else {}

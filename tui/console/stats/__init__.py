@@ -1,1 +1,0 @@
-"""The view of an nvdlfw_inspect statistics log."""
