@@ -37,3 +37,12 @@ def test_a_stored_run_opens_whole(golden, private_home, tmp_path):
     export = expected["export"]
     file, *_ = results.plan_export(state, export["format"], tmp_path / export["name"])
     assert file.text == export["text"]
+
+
+def test_the_architecture_page_maps_every_package():
+    page = (ROOT / "docs/architecture.md").read_text()
+    modules = (
+        path for top in ("tui", "core", "backends") for path in ROOT.glob(f"{top}/*/**/*.py")
+    )
+    packages = {f"`{path.parent.relative_to(ROOT)}/`" for path in modules}
+    assert {package for package in packages if package not in page} == set()

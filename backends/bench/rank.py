@@ -15,7 +15,8 @@ import torch
 
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.families.collectives import join_group
-from mpconsole.backends.bench.timing import measured_peaks, time_workload, write_trace
+from mpconsole.backends.bench.peaks import measured_peaks
+from mpconsole.backends.bench.timing import time_workload, write_trace
 from mpconsole.backends.bench.workload import Place, is_out_of_memory
 from mpconsole.backends.serving import serve_typed
 from mpconsole.core.bench.problems import Work

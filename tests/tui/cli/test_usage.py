@@ -1,5 +1,9 @@
 """Commands that are asked in the wrong way."""
 
+import pytest
+
+from mpconsole.core.runs.kind import KIND_NAMES, kind_named
+from mpconsole.core.runs.settings import settings_of
 from support.commands import mpconsole, refusal
 
 
@@ -9,3 +13,17 @@ def test_a_misspelt_filter_is_not_an_empty_list():
 
 def test_a_bare_group_shows_its_help_in_lines():
     assert "Commands:" in mpconsole("policy", code=2).stderr.splitlines()
+
+
+@pytest.mark.parametrize("kind", KIND_NAMES)
+def test_every_setting_is_an_option_with_its_help(kind):
+    shown = " ".join(mpconsole(kind, "--help").stdout.split())
+    for name, setting in settings_of(kind_named(kind).spec_type).items():
+        if name != "workdir":
+            assert setting.about.help, name
+            assert f"{setting.flag} " in shown
+    assert "The limit for one trial. [default: 3600]" in shown
+
+
+def test_a_blank_path_is_not_the_default_path():
+    assert "--output is empty" in refusal("search", "--model", "any", "--output", " ")

@@ -22,7 +22,7 @@ MARKS = {
 
 
 @dataclass(frozen=True, eq=False)
-class ShapeRow:
+class ShapeLine:
     """A line as the table holds it: a new object each time that the line changes."""
 
     key: tuple[int, int]  # its task, and its place among that task's lines
@@ -33,7 +33,7 @@ class ShapeRow:
         return self.line.row
 
 
-def short_kernels(entries: Sequence[ShapeRow]) -> dict[str, str]:
+def short_kernels(entries: Sequence[ShapeLine]) -> dict[str, str]:
     """Without the words that they all begin with."""
     kernels = sorted({entry.row.kernel for entry in entries} - {""})
     words = zip(*(kernel.split("_")[:-1] for kernel in kernels), strict=False)
@@ -42,8 +42,8 @@ def short_kernels(entries: Sequence[ShapeRow]) -> dict[str, str]:
 
 
 def shape_columns(
-    results: TuningResults, entries: Sequence[ShapeRow], sizes: list[str]
-) -> list[Column[ShapeRow]]:
+    results: TuningResults, entries: Sequence[ShapeLine], sizes: list[str]
+) -> list[Column[ShapeLine]]:
     """Beyond the shape and its time, only what tells rows apart."""
     columns = [Column("", _status, lambda status: MARKS[status][0], _status_style)]
     if len(kernels := short_kernels(entries)) > 1:
@@ -83,20 +83,20 @@ def candidate_columns(line: RowHistory) -> list[Column[ConfigTiming]]:
     ]
 
 
-def _size_column(name: str) -> Column[ShapeRow]:
+def _size_column(name: str) -> Column[ShapeLine]:
     return Column(name, lambda entry: entry.row.shape.get(name), right=True)
 
 
-def _winner_column(name: str) -> Column[ShapeRow]:
-    def value(entry: ShapeRow) -> object:
+def _winner_column(name: str) -> Column[ShapeLine]:
+    def value(entry: ShapeLine) -> object:
         config: Point = entry.row.config or {}
         return config.get(name)
 
     return Column(_short(name), value, style=_settled, right=True, optional=True)
 
 
-def _speedup_column(name: str) -> Column[ShapeRow]:
-    def value(entry: ShapeRow) -> float | None:
+def _speedup_column(name: str) -> Column[ShapeLine]:
+    def value(entry: ShapeLine) -> float | None:
         return entry.row.speedups.get(name)
 
     return Column(f"×{name}", value, "{:.2f}".format, _settled, right=True, optional=True)
@@ -107,13 +107,13 @@ def _short(name: str) -> str:
     return re.sub(r"^(B|G)(?:LOCK|ROUP)(?:_SIZE)?_(\w)$", r"\1\2", name).removeprefix("num_")
 
 
-def _status(entry: ShapeRow) -> str:
+def _status(entry: ShapeLine) -> str:
     return entry.row.status
 
 
-def _status_style(entry: ShapeRow) -> str:
+def _status_style(entry: ShapeLine) -> str:
     return MARKS[entry.row.status][1]
 
 
-def _settled(entry: ShapeRow) -> str:
+def _settled(entry: ShapeLine) -> str:
     return "" if entry.row.has_winner else look.MUTED

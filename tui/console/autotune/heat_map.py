@@ -12,15 +12,14 @@ from mpconsole.core.points import Point, Value, sort_key, varying_names
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.autotune.columns import MARKS, ShapeRow, short_kernels
-from mpconsole.tui.console.widgets.pane import Pane, first_in_view
+from mpconsole.tui.console.autotune.columns import MARKS, ShapeLine, short_kernels
+from mpconsole.tui.console.widgets.pane import GridPane
 
 Cell = tuple[int, int]  # row and column
 
 _KERNEL = " kernel"  # no axis of a grid can have this name
 _LEVELS = "▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "cyan", "yellow", "red")
-_WIDEST_CELL = 7
 _WIDEST_LABEL = 16
 _LAID_OUT_AT_ONCE = 1500
 
@@ -34,7 +33,7 @@ class HeatLayout:
     axes: str = ""
 
 
-def lay_out(entries: Sequence[ShapeRow], turns: int) -> HeatLayout:
+def lay_out(entries: Sequence[ShapeLine], turns: int) -> HeatLayout:
     """Scattered shapes would leave most of a full map empty, so they share the cells of two."""
     kernels = short_kernels(entries)
     first = next(iter(kernels.values()), None)  # for a command that has named no kernel yet
@@ -71,18 +70,19 @@ def _empty(pane: "HeatMap") -> str:
     return "" if pane.grid.cells else "the map comes with the first run"
 
 
-class HeatMap(Pane):
-    def __init__(self, select: Callable[[ShapeRow], object]) -> None:
+class HeatMap(GridPane):
+    WIDEST_CELL, HEADING_ROWS = 7, 1
+
+    def __init__(self, select: Callable[[ShapeLine], object]) -> None:
         super().__init__("Time", empty="Each shape's time shows here.")
         self.grid = HeatLayout()
         self._select = select
-        self._entries: Sequence[ShapeRow] = ()
-        self._wanted: tuple[Sequence[ShapeRow], int] | None = None  # while a thread is at it
+        self._entries: Sequence[ShapeLine] = ()
+        self._wanted: tuple[Sequence[ShapeLine], int] | None = None  # while a thread is at it
         self._range = (0.0, 0.0)
-        self._turns = self._row = self._column = self._top = self._left = 0
-        self._margin = self._cell_width = 1
+        self._turns = 0
 
-    def show(self, entries: Sequence[ShapeRow], *, relayout: bool) -> None:
+    def show(self, entries: Sequence[ShapeLine], *, relayout: bool) -> None:
         self._entries = entries
         if relayout:
             self._lay_out()
@@ -90,21 +90,19 @@ class HeatMap(Pane):
         self._range = min(times, default=0.0), max(times, default=0.0)
         self.redraw()
 
-    def go_to(self, entry: ShapeRow) -> None:
+    def go_to(self, entry: ShapeLine) -> None:
         self._row, self._column = self.grid.places.get(entry.key, (self._row, self._column))
         self.redraw()
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        return len(self.grid.down), len(self.grid.across)
 
     def draw(self, width: int, height: int) -> list[Text]:
         if not self.grid.cells:
             return []
-        self._margin = min(_WIDEST_LABEL, max(map(len, self.grid.down))) + 1
-        room = max(1, width - self._margin)
-        self._cell_width = max(1, min(_WIDEST_CELL, room // len(self.grid.across)))
-        across, down = room // self._cell_width, max(1, height - 1)
-        self._left = first_in_view(self._left, self._column, across, len(self.grid.across))
-        self._top = first_in_view(self._top, self._row, down, len(self.grid.down))
-        columns = range(self._left, min(len(self.grid.across), self._left + across))
-        rows = range(self._top, min(len(self.grid.down), self._top + down))
+        margin = min(_WIDEST_LABEL, max(map(len, self.grid.down))) + 1
+        rows, columns = self.in_view(width, height, margin)
         return [self._ruler(columns, width), *(self._line(row, columns) for row in rows)]
 
     def note(self) -> str:
@@ -122,7 +120,7 @@ class HeatMap(Pane):
         if not busy:
             self._lay_out_in_background(self._wanted)
 
-    def _lay_out_in_background(self, asked: tuple[Sequence[ShapeRow], int]) -> None:
+    def _lay_out_in_background(self, asked: tuple[Sequence[ShapeLine], int]) -> None:
         def arrived(layout: HeatLayout) -> None:
             if self._wanted is not None:
                 self._adopt(layout)
@@ -135,12 +133,10 @@ class HeatMap(Pane):
 
     def _adopt(self, layout: HeatLayout) -> None:
         self.grid = layout
-        self._row = max(0, min(self._row, len(layout.down) - 1))
-        self._column = max(0, min(self._column, len(layout.across) - 1))
         self.set_title(f"Time · {layout.axes}" if layout.axes else "Time")
-        self.redraw()
+        super().move(0, 0)
 
-    def _shown(self, cell: tuple[int, int]) -> ShapeRow | None:
+    def _shown(self, cell: tuple[int, int]) -> ShapeLine | None:
         """Of a cell's shapes, one that failed, or else the slowest."""
         numbers = self.grid.cells.get(cell, ())  # of a layout that may be a moment behind
         entries = (self._entries[number] for number in numbers if number < len(self._entries))
@@ -158,7 +154,7 @@ class HeatMap(Pane):
             line.append(cell, style).append(" " * (self._cell_width - filled))
         return line
 
-    def _look(self, entry: ShapeRow | None) -> tuple[str, str]:
+    def _look(self, entry: ShapeLine | None) -> tuple[str, str]:
         if entry is None:
             return " ", ""
         if not entry.row.ms:
@@ -176,36 +172,24 @@ class HeatMap(Pane):
                 text = text.ljust(start) + label
         return Text(text, look.MUTED)
 
-    def _move(self, rows: int, columns: int) -> None:
-        self._row = max(0, min(self._row + rows, len(self.grid.down) - 1))
-        self._column = max(0, min(self._column + columns, len(self.grid.across) - 1))
+    def move(self, rows: int, columns: int) -> None:
+        super().move(rows, columns)
         if entry := self._shown((self._row, self._column)):
             self._select(entry)
-        self.redraw()
 
     def on_click(self, event: events.Click) -> None:
-        if self.grid.cells and (offset := event.get_content_offset(self)) is not None:
-            column = self._left + (offset.x - self._margin) // self._cell_width
-            self._move(self._top + offset.y - 1 - self._row, column - self._column)
+        self.move_to_click(event)
 
     @action("heat.turn", "a", "axes", "Run another size across the map", footer=True, unless=_empty)
     def turn(self) -> None:
         self._turns += 1
         self._lay_out()
-        self._move(0, 0)
-
-    @action("move.down", "down j", "down")
-    def move_down(self) -> None:
-        self._move(1, 0)
-
-    @action("move.up", "up k", "up")
-    def move_up(self) -> None:
-        self._move(-1, 0)
+        self.move(0, 0)
 
     @action("heat.right", "right", "right", "Go to the next larger size")
     def move_right(self) -> None:
-        self._move(0, 1)
+        self.move(0, 1)
 
     @action("heat.left", "left", "left", "Go to the next smaller size")
     def move_left(self) -> None:
-        self._move(0, -1)
+        self.move(0, -1)

@@ -17,7 +17,7 @@ from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.autotune.columns import ShapeRow, candidate_columns, shape_columns
+from mpconsole.tui.console.autotune.columns import ShapeLine, candidate_columns, shape_columns
 from mpconsole.tui.console.autotune.heat_map import HeatMap
 from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field
@@ -91,14 +91,14 @@ class AutotuneView(KindView):
     def __init__(self, context: ViewContext) -> None:
         super().__init__(context)
         self.settings = TuneForm()
-        self.shapes: Table[ShapeRow] = Table(
+        self.shapes: Table[ShapeLine] = Table(
             "Shapes", [], lambda entry: entry.key, empty="Press {run.start} to tune.", id="shapes"
         )
         self.heat_map = HeatMap(lambda entry: self.shapes.go_to(entry.key))
         self.candidates: Table[ConfigTiming] = Table("Candidates", [], id, id="candidates")
         self.failed_tasks: list[int] = []
         self._results: TuningResults | None = None
-        self._entries: list[list[ShapeRow]] = []
+        self._entries: list[list[ShapeLine]] = []
         self._sizes: list[str] = []
         self._picked = False  # until a shape is, the log follows the run
 
@@ -138,7 +138,7 @@ class AutotuneView(KindView):
         for task in changed:
             lines = results.by_task[task]
             relayout |= not results.plan.tasks[task].kernel  # a command's kernels show as it runs
-            self._entries[task] = [ShapeRow((task, n), line) for n, line in enumerate(lines)]
+            self._entries[task] = [ShapeLine((task, n), line) for n, line in enumerate(lines)]
         if changed:
             entries = [entry for entries in self._entries for entry in entries]
             self.failed_tasks = results.failed_tasks()
@@ -177,7 +177,7 @@ class AutotuneView(KindView):
         if self._picked or not (self.state and self.state.active):
             self.show_log_of(self.selected_trial())
 
-    def _shape_label(self, entry: ShapeRow) -> str:
+    def _shape_label(self, entry: ShapeLine) -> str:
         return printable(label({name: entry.row.shape.get(name) for name in self._sizes}))
 
     def on_rows_highlighted(self, event: Table.Highlighted) -> None:

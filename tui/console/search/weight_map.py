@@ -10,17 +10,18 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Group
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.widgets.pane import Pane, first_in_view
+from mpconsole.tui.console.widgets.pane import GridPane
 
 _HIGH, _MIXED, _LOW, _PINNED = ("■", "blue"), ("▣", look.GOOD), ("□", look.GOOD), ("×", "magenta")
-_WIDEST_CELL = 3
 
 
 def _no_map(pane: "WeightMap") -> str:
     return "" if pane.plan else "the map comes with the first run"
 
 
-class WeightMap(Pane):
+class WeightMap(GridPane):
+    WIDEST_CELL = 3
+
     def __init__(self, toggle_pins: Callable[[set[str]], object]) -> None:
         super().__init__("Weights", empty="The weights show here, layer by projection.")
         self.plan: Plan | None = None
@@ -30,8 +31,6 @@ class WeightMap(Pane):
         self._layers: list[int | None] = []
         self._lowered: set[str] = set()
         self._pinned: set[str] = set()
-        self._row = self._column = self._top = self._left = 0
-        self._margin = self._cell_width = 1
 
     def show_model(self, plan: Plan | None) -> None:
         self.plan, self._cells = plan, {}
@@ -40,7 +39,7 @@ class WeightMap(Pane):
         self._labels = list(dict.fromkeys(label for label, _ in self._cells))
         layers = {layer for _, layer in self._cells}
         self._layers = sorted(layers, key=lambda layer: (layer is None, layer))
-        self._move(0, 0)
+        self.move(0, 0)
 
     def show_config(self, what: str, lowered: Iterable[str], pinned: set[str]) -> None:
         """`lowered` names weights, and `pinned` names groups."""
@@ -48,18 +47,15 @@ class WeightMap(Pane):
         self._lowered, self._pinned = set(lowered), pinned
         self.redraw()
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        return len(self._labels), len(self._layers)
+
     def draw(self, width: int, height: int) -> list[Text]:
         if not self._cells:
             return []
-        self._margin = max(map(len, self._labels)) + 1
-        room = max(1, width - self._margin)
-        self._cell_width = max(1, min(_WIDEST_CELL, room // len(self._layers)))
-        across = room // self._cell_width
-        self._left = first_in_view(self._left, self._column, across, len(self._layers))
-        self._top = first_in_view(self._top, self._row, height, len(self._labels))
-        columns = range(self._left, min(len(self._layers), self._left + across))
-        rows = [self._line(row, columns) for row in range(self._top, len(self._labels))]
-        return [*rows, self._ruler(columns)]
+        rows, columns = self.in_view(width, height, max(map(len, self._labels)) + 1)
+        return [*(self._line(row, columns) for row in rows), self._ruler(columns)]
 
     def note(self) -> str:
         if not self.plan:
@@ -99,17 +95,9 @@ class WeightMap(Pane):
                 text = text.ljust(self._margin + place * self._cell_width) + str(layer)
         return Text(text, look.MUTED)
 
-    def _move(self, rows: int, columns: int) -> None:
-        self._row = max(0, min(self._row + rows, len(self._labels) - 1))
-        self._column = max(0, min(self._column + columns, len(self._layers) - 1))
-        self.redraw()
-
     def on_click(self, event: events.Click) -> None:
-        if self.plan and (offset := event.get_content_offset(self)) is not None:
-            column = self._left + (offset.x - self._margin) // self._cell_width
-            self._move(self._top + offset.y - self._row, column - self._column)
-            if event.chain == 2:
-                self.pin_cell()
+        if self.move_to_click(event) and event.chain == 2:
+            self.pin_cell()
 
     @action("map.pin", "space enter", "pin", "Pin or free this weight", footer=True, unless=_no_map)
     def pin_cell(self) -> None:
@@ -127,18 +115,10 @@ class WeightMap(Pane):
         if names := {g.name for row in rows for column in columns for g in self._at(row, column)}:
             self._toggle_pins(names)
 
-    @action("move.down", "down j", "down")
-    def move_down(self) -> None:
-        self._move(1, 0)
-
-    @action("move.up", "up k", "up")
-    def move_up(self) -> None:
-        self._move(-1, 0)
-
     @action("map.next", "right", "next layer")
     def next_layer(self) -> None:
-        self._move(0, 1)
+        self.move(0, 1)
 
     @action("map.previous", "left", "previous layer")
     def previous_layer(self) -> None:
-        self._move(0, -1)
+        self.move(0, -1)

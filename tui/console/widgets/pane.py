@@ -114,11 +114,6 @@ class Pane(Widget, can_focus=True):
         return [Text()] * ((height - len(lines)) // 2) + list(lines)
 
 
-def first_in_view(first: int, cursor: int, room: int, count: int) -> int:
-    """Where a window of `room` items starts, having moved only as far as the cursor needs."""
-    return max(0, cursor - room + 1, min(first, cursor, count - room))
-
-
 class ScrollingPane(Pane):
     """The keys and the wheel that move through a pane. Subclasses give `move`."""
 
@@ -207,3 +202,56 @@ class TextPane(ScrollingPane):
     def _wrapped(self, line: Text | str, width: int) -> list[Text]:
         text = Text(line) if isinstance(line, str) else line
         return list(text.wrap(self.app.console, max(1, width)))
+
+
+class GridPane(Pane):
+    """Cells under a cursor, with a label before each row. Subclasses give `extent` and `draw`."""
+
+    WIDEST_CELL: ClassVar[int]
+    HEADING_ROWS: ClassVar[int] = 0
+
+    def __init__(self, title: str, *, empty: str) -> None:
+        super().__init__(title, empty=empty)
+        self._row = self._column = self._top = self._left = 0
+        self._margin = self._cell_width = 1
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """How many rows and columns there are."""
+        return 0, 0
+
+    def in_view(self, width: int, height: int, margin: int) -> tuple[range, range]:
+        """The rows and columns to draw beside labels that take `margin` cells."""
+        (rows, columns), room = self.extent, max(1, width - margin)
+        self._margin, self._cell_width = margin, max(1, min(self.WIDEST_CELL, room // columns))
+        down = _window(self._top, self._row, max(1, height - self.HEADING_ROWS), rows)
+        across = _window(self._left, self._column, room // self._cell_width, columns)
+        self._top, self._left = down.start, across.start
+        return down, across
+
+    def move(self, rows: int, columns: int) -> None:
+        self._row = max(0, min(self._row + rows, self.extent[0] - 1))
+        self._column = max(0, min(self._column + columns, self.extent[1] - 1))
+        self.redraw()
+
+    def move_to_click(self, event: events.Click) -> bool:
+        if (offset := event.get_content_offset(self)) is None or not all(self.extent):
+            return False
+        row = self._top + offset.y - self.HEADING_ROWS
+        column = self._left + (offset.x - self._margin) // self._cell_width
+        self.move(row - self._row, column - self._column)
+        return True
+
+    @action("move.down", "down j", "down")
+    def move_down(self) -> None:
+        self.move(1, 0)
+
+    @action("move.up", "up k", "up")
+    def move_up(self) -> None:
+        self.move(-1, 0)
+
+
+def _window(first: int, cursor: int, room: int, count: int) -> range:
+    """`room` of `count` items, moved from `first` only as far as the cursor needs."""
+    first = max(0, cursor - room + 1, min(first, cursor, count - room))
+    return range(first, min(count, first + room))
