@@ -18,6 +18,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TIME_COLUMNS = ("ms", "time_ms", "latency_ms", "median_ms")
 _HEADER_WITHIN = 20  # lines
 _SNIFFED_CHARACTERS = 2000
+_DELIMITERS = "\t;|,"  # the comma last, since a column's name may hold one
 
 
 def table_text(rows: Iterable[Sequence[object]], delimiter: str = ",") -> str:
@@ -48,9 +49,11 @@ def timing_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _header(lines: list[str], path: Path) -> tuple[int, str]:
     """Its place, since a spreadsheet may have a title above it, and its delimiter."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     for place, line in enumerate(lines[:_HEADER_WITHIN]):
         with suppress(csv.Error):
-            delimiter = csv.Sniffer().sniff(line[:_SNIFFED_CHARACTERS], ",;\t|").delimiter
+            delimiter = sniffer.sniff(line[:_SNIFFED_CHARACTERS], _DELIMITERS).delimiter
             if any(map(is_time, line.split(delimiter))):
                 return place, delimiter
     raise InputError(f"{path} is not a CSV of timings: it needs a header with an `ms` column")

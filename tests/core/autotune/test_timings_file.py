@@ -63,3 +63,9 @@ def test_which_columns_are_the_shape(tmp_path, header, asked, of_shape):
 def test_a_bad_file_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, content)
+
+
+def test_a_comma_in_a_columns_name_is_not_taken_for_the_delimiter(tmp_path):
+    (path := tmp_path / "timings.csv").write_text("m;block (a,b);ms\n1;2;0,5\n")
+    read = read_timings(path)
+    assert (read.configs, read.timings) == ([{"block (a,b)": 2}], [{0: 0.5}])
