@@ -145,6 +145,10 @@ def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
         raise InputError(
             f"{setup.model} is quantised already: give the model that it was made from"
         )
+    # Older versions share keys only through the cache, so without one they run another model.
+    shares_keys = getattr(config.get_text_config(), "num_kv_shared_layers", 0)
+    if shares_keys and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 6):
+        raise InputError(f"{setup.model} shares keys between layers: it needs transformers 5.6")
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     if 0 < longest < setup.window_tokens:
         raise InputError(

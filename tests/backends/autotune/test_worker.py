@@ -5,6 +5,7 @@ import pytest
 
 from mpconsole.core.runs import control
 from support.commands import document, mpconsole, wait_for
+from support.versions import older
 
 KERNELS = """
 import os, time, torch, triton, triton.language as tl
@@ -36,6 +37,10 @@ def double_case(shape, device):
     return Case(args=(x, out, n), grid=grid, output=out, expected=x * 2)
 
 
+DOUBLE = Kernel(double, double_case, [{"BLOCK": 16, "FAULT": "none"}])
+"""
+
+SQUARE = """
 @triton.autotune([triton.Config({"K": depth}) for depth in (16, 512, 24)], key=[])
 @triton.jit
 def square(x, out, K: tl.constexpr):
@@ -50,7 +55,6 @@ def square_case(shape, device):
     return Case(args=(x, out), grid=(1,), output=out, expected=x.float() @ x.float().T)
 
 
-DOUBLE = Kernel(double, double_case, [{"BLOCK": 16, "FAULT": "none"}])
 SQUARE = Kernel(square, square_case)
 """
 
@@ -79,12 +83,18 @@ for n in (int(sys.argv[1]), 9, 9):
 """
 
 
+TUNES_WITHOUT_A_GPU = not older("triton", "3.4")
+needs_tritons_autotuner = pytest.mark.skipif(
+    not TUNES_WITHOUT_A_GPU, reason="this Triton's autotuner needs a GPU"
+)
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "kernels.py").write_text(KERNELS + SQUARE * TUNES_WITHOUT_A_GPU)
 
 
 def launches(folder):
@@ -130,6 +140,7 @@ def test_a_resume_repeats_no_measurement(tmp_path):
     assert resumed["measurements"] == len({(n, block) for _, n, block in launches(tmp_path)})
 
 
+@needs_tritons_autotuner
 def test_configs_that_the_compiler_or_shared_memory_rule_out_are_dropped():
     run = document("tune", "--kernel", "kernels.py:SQUARE", "--arch", "sm86")
     (row,) = run["table"]
@@ -145,6 +156,7 @@ def test_a_file_that_cannot_be_loaded_is_bad_input(tmp_path):
     assert "No module named 'absent_module'" in said.splitlines()[-1]
 
 
+@needs_tritons_autotuner
 def test_the_installed_tritons_own_stream_is_understood(tmp_path):
     (tmp_path / "script.py").write_text(AUTOTUNED_SCRIPT)
     run = document("tune", "--command", "{python} script.py {n}", "--grid", "n=5")
@@ -153,3 +165,9 @@ def test_the_installed_tritons_own_stream_is_understood(tmp_path):
     ]
     assert found == [("fill", 64, 2), ("fill", 16, 4)]
     assert run["timing"] == "interpreted"
+
+
+def test_without_triton_it_says_what_to_install(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
+    run = document("tune", "--in-features", 64, "--env", f"PYTHONPATH={tmp_path}", code=2)
+    assert run["reason"].endswith("lacks: pip install triton")

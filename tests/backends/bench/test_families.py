@@ -17,6 +17,7 @@ from mpconsole.backends.bench.workload import Place, Workload, WrongResult, is_o
 from mpconsole.core.bench.problems import Gemm, Scaling, SignalConvolution
 from mpconsole.core.bench.sweep import builtins
 from support.sweeps import ATTENTION, LAYER, MKN, MN, OLDER_CASES, SIGNAL, SMALL_CASES
+from support.versions import older
 
 CPU = Place(torch.device("cpu"))
 DTYPES = ["float32", "bfloat16", "float16", "float8", "float4", "int32"]
@@ -148,6 +149,8 @@ def test_quantize_by_hand(scaling, scales, codes):
 @pytest.mark.parametrize(("dtype", "scaled"), [("float8", 0), ("float8", 1), ("float4", 0)])
 def test_the_cuda_calls_pass_pytorchs_own_checks_of_layout_and_scales(dtype, scaled):
     """Meta tensors get the checks that CUDA's do."""
+    if dtype == "float4" and older("torch", "2.8"):
+        pytest.skip("this torch has no float4, so the product is emulated")
     problem, meta = Gemm(200, 96, 48, dtype), torch.device("meta")
     left, right = (random_tensor((rows, 96), dtype, CPU.device).to(meta) for rows in (200, 48))
     scales = (torch.ones(200, 1, device=meta), torch.ones(48, 1, device=meta)) if scaled else None

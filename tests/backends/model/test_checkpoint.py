@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from mpconsole.backends.model import checkpoint
 from mpconsole.core.errors import InputError
 from support.rounding import TinyRounding
+from support.versions import older
 
 
 def loaded(folder):
@@ -45,7 +46,12 @@ def test_transformers_loads_it_with_just_the_lowered_weights_changed(tmp_path, a
     tiny.round(lowered)
     assert tiny.write(lowered, folder).folder == str(folder)
     assert_holds(tiny, folder, lowered)
-    assert on_disk(folder) == on_disk(tiny.source)
+    source = tiny.source
+    if older("transformers", "5.27"):  # its own loading and saving may change names and dtypes
+        name = transformers.AutoConfig.from_pretrained(source).architectures[0]
+        getattr(transformers, name).from_pretrained(source).save_pretrained(tmp_path / "saved")
+        source = tmp_path / "saved"
+    assert on_disk(folder) == on_disk(source)
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (folder, tiny.source))
     assert ours.encode("LAG") == theirs.encode("LAG")
 

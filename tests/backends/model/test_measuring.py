@@ -16,6 +16,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure.protocol import Measure
 from mpconsole.core.streams.parser import parse_file
 from support import tiny_models
+from support.versions import older
 
 KINDS = ["llama", "gpt2", "mixtral", "gpt_oss", "bert", "esm"]
 HIGH, LOW = "accurate:w=bfp8", "accurate:w=bfp4"
@@ -134,6 +135,10 @@ def test_layers_that_share_keys_are_never_skipped(emulator, tiny, tmp_path):
     folder = tiny_models.save_model(tmp_path, "gemma3n_text", tiny_models.DECODER | sharing)
     setup = replace(tiny("llama"), model=str(folder))
     late = {"model.layers.3.mlp.up_proj.weight": LOW}
+    if older("transformers", "5.6"):
+        with pytest.raises(InputError, match="shares keys between layers"):
+            emulator.model(setup)
+        return
     assert not emulator.model(setup).can_resume
     emulator.handle(Measure(setup, {}))
     assert emulator.handle(Measure(setup, late)) == Emulator().handle(Measure(setup, late))
