@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, model_info, snapshot_download
+from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from mpconsole.backends.serving import progress
@@ -64,8 +64,14 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
     files: dict[str, int] = {}
     if not is_folder(model):
         with _explained(model):
-            info = model_info(model, revision=folder.name, files_metadata=True, timeout=30)
-        files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            listed = snapshot_download(
+                model,
+                revision=folder.name,
+                allow_patterns="*.safetensors",
+                tqdm_class=_reporting_bar(0),
+                dry_run=True,
+            )
+        files = {file.filename: file.file_size or 0 for file in listed}
         if SINGLE_FILE not in files:
             _download(model, folder.name, [SHARD_INDEX])
     missing = [path.name for path in weight_files(folder) if not path.is_file()]
