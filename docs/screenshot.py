@@ -22,7 +22,7 @@ async def picture_of(state: RunState) -> str:
     app = ConsoleApp()
     async with app.run_test(size=SIZE) as pilot:
         await app.main.ready.wait()
-        await app.main.open_run(state.id, state.kind)
+        await app.main.show_in_its_tab(state.id, state.kind)
         await pilot.pause(1)
         svg = app.export_screenshot(title="mpconsole")
     svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from mpconsole.backends.serving import progress
@@ -31,6 +31,7 @@ from mpconsole.core.measure.preflight import GIB
 from mpconsole.core.measure.protocol import Setup
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+_TIMEOUT_SECONDS = 30
 
 
 def fetch_description(setup: Setup) -> Path:
@@ -45,6 +46,7 @@ def fetch_description(setup: Setup) -> Path:
     if folder and _is_described(folder, setup.trust_remote_code):
         return folder
     revision = folder.name if folder else setup.revision or None
+    _check_reachable(setup.model, revision)
     others = [glob for glob in DESCRIPTION if glob != CONFIG] + ["*.py"] * setup.trust_remote_code
     folder = _download(setup.model, revision, others)
     _download(setup.model, folder.name, [CONFIG])  # last, since it marks the folder as whole
@@ -63,6 +65,7 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
         return {}
     files: dict[str, int] = {}
     if not is_folder(model):
+        _check_reachable(model, folder.name)
         with _explained(model):
             listed = snapshot_download(
                 model,
@@ -96,6 +99,12 @@ def fetch_model(setup: Setup) -> Path:
     if missing := missing_weights(setup.model, folder):
         _download(setup.model, folder.name, list(missing), sum(missing.values()))
     return folder
+
+
+def _check_reachable(model: str, revision: str | None) -> None:
+    """`snapshot_download` waits on a silent hub for ever, and offline returns half a folder."""
+    with _explained(model):
+        model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
 
 
 def _download(model: str, revision: str | None, globs: list[str], size: int = 0) -> Path:
@@ -144,8 +153,7 @@ def _explained(model: str) -> Iterator[None]:
             f"{model} is gated: accept its terms on its Hugging Face page, then run `hf auth login`"
         ) from None
     except Exception as error:  # the hub client lets its HTTP library's own errors through
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-        status = next((each.status_code for each in responses if each is not None), None)
+        status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
             nearest = difflib.get_close_matches(model, [entry.model for entry in catalog()], 1, 0.7)
             fix = "check the name, or run `hf auth login` if it is private"

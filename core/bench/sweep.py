@@ -153,8 +153,10 @@ class Sweep:
             return Ranges((range(self.count),))
         with located("cases"):
             chosen = Ranges.parse(cases, "case number")
-        if not chosen or chosen.spans[-1].stop > self.count:
-            raise InputError(f"no cases {cases.strip()}: the sweep's are 0 to {self.count - 1}")
+        if not chosen:
+            raise InputError(f"cases must look like 3,7-9, not {cases!r}")
+        if beyond := Ranges(tuple(span for span in chosen.spans if span.stop > self.count)):
+            raise InputError(f"no cases {beyond}: the sweep's are 0 to {self.count - 1}")
         return chosen
 
     def entry_of(self, number: int) -> Entry:

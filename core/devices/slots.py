@@ -15,7 +15,7 @@ STAND_IN = "stand-in"
 MAX_SLOTS = 1024
 
 _CPUS = re.compile(r"cpus?(?:[*x](\d{1,9})|:?\d{1,9})?|(\d{1,9})[*x]cpus?")
-_CARDS = re.compile(r"(?P<vendor>[a-z]+)?[:/]?(?:(?P<span>\d[\d.-]*)|all|\*)?")
+_CARDS = re.compile(r"(?P<vendor>[a-z]+)?[:/]?(?:(?P<span>\d+(?:[.-]+\d+)?)|all|\*)?")
 _ANY_VENDOR = (None, "all", "auto", "gpu", "gpus")
 _SPELLINGS = "write all, 0,1, 0-3, cuda:0, rocm:0, tt:1, cpu or cpu*4"
 

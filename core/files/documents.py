@@ -1,4 +1,4 @@
-"""JSON, YAML and CSV: no key dropped silently, no input without a bound."""
+"""JSON and YAML: no key dropped silently, no input without a bound."""
 
 import json
 import re

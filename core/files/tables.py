@@ -6,7 +6,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
@@ -17,8 +17,6 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 _TIME_COLUMNS = ("ms", "time_ms", "latency_ms", "median_ms")
 _HEADER_WITHIN = 20  # lines
-_SNIFFED_CHARACTERS = 2000
-_DELIMITERS = "\t;|,"  # the comma last, since a column's name may hold one
 
 
 def table_text(rows: Iterable[Sequence[object]], delimiter: str = ",") -> str:
@@ -36,7 +34,7 @@ def _inert(cell: object) -> object:
 
 def timing_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The header and all that follows it, with line numbers, and without blank rows."""
-    lines = decode(_unzipped(path), path).split("\n")
+    lines = io.StringIO(decode(_unzipped(path), path)).readlines()
     start, delimiter = _header(lines, path)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
@@ -48,14 +46,13 @@ def timing_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str]:
-    """Its place, since a spreadsheet may have a title above it, and its delimiter."""
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    for place, line in enumerate(lines[:_HEADER_WITHIN]):
-        with suppress(csv.Error):
-            delimiter = sniffer.sniff(line[:_SNIFFED_CHARACTERS], _DELIMITERS).delimiter
-            if any(map(is_time, line.split(delimiter))):
-                return place, delimiter
+    """The first line with a column of times, and the delimiter that sets that column off.
+
+    `csv.Sniffer` takes the tab in a padded `m,\\tms` for the delimiter, and fails under a title.
+    """
+    for (place, line), delimiter in product(enumerate(lines[:_HEADER_WITHIN]), ",;\t|"):
+        if delimiter in line and any(map(is_time, line.split(delimiter))):
+            return place, delimiter
     raise InputError(f"{path} is not a CSV of timings: it needs a header with an `ms` column")
 
 
@@ -64,8 +61,9 @@ def _unzipped(path: Path) -> bytes:
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
         try:
             data = file.read(MAX_TEXT_BYTES + 1)
-        except (OSError, EOFError, zlib.error):
-            if file.mtime is not None:  # else it has no gzip header: it is a plain file
+        except (OSError, EOFError, zlib.error) as error:
+            plain = isinstance(error, gzip.BadGzipFile) and file.mtime is None
+            if not plain:
                 raise InputError(f"{path} is a damaged gzip file") from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES // MIB} MiB")

@@ -75,7 +75,8 @@ def ask_inspector(question: Inspect) -> Findings:
         if answer.bad_input:
             raise InputError(answer.error)
         if not answer.ok:
-            cause = "".join(last_lines(Path(log.name), 1)) or describe_exit(answer.code or 0)
+            said = answer.error.partition("\n")[0] or "".join(last_lines(Path(log.name), 1))
+            cause = said or describe_exit(answer.code or 0)
             raise RunError(f"inspecting {model} failed: {cause}")
     findings = msgspec.convert(answer.reply, Findings)
     key = _inventory_key(model, findings.inventory.revision, question.setup.trust_remote_code)

@@ -16,7 +16,8 @@ _DEFAULTS = Setup(model="")
 class ModelSpec(RunSpec, frozen=True, kw_only=True):
     model: Annotated[str, About("A Hugging Face name, or a folder.", "NAME")]
     corpus: Annotated[
-        str | None, About("Your own text, JSONL or FASTA for the emulator.", "PATH", "default text")
+        str | None,
+        About("Your own text, JSONL or FASTA for the emulator.", "PATH", "default text"),
     ] = None
     windows: Annotated[Count, About("Windows of text to measure.", "N")] = _DEFAULTS.windows
     window_tokens: Annotated[Count, About("Tokens in a window.", "N")] = _DEFAULTS.window_tokens

@@ -21,7 +21,7 @@ def printable(text: str) -> str:
 
 def log_encoding(start: bytes) -> str:
     """A log that was truncated under its writer starts with zeros, which say nothing."""
-    return json.detect_encoding(start.replace(bytes(4), b""))
+    return "utf-8" if start.startswith(bytes(4)) else json.detect_encoding(start)
 
 
 def shortened(line: bytes) -> bytes:

@@ -80,7 +80,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         try:
             self.active_runs.poll()
             if not self.tab and (running := self.active_runs.newest_first()):
-                if not await self._show_in_its_tab(running[0].id, running[0].kind):
+                if not await self.show_in_its_tab(running[0].id, running[0].kind):
                     (await self.show_tab("runs")).open_run(running[0].id)
             else:
                 await self.show_tab(self.tab or "search")
@@ -97,7 +97,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         if name not in self._views:
             from mpconsole.tui.console.run_view import ViewContext
 
-            context = ViewContext(self.active_runs, self.devices, self._show_in_its_tab)
+            context = ViewContext(self.active_runs, self.devices, self.show_in_its_tab)
             view = TABS[name].view_class()(context)
             await self.query_one("#views").mount(view)
             self._views[name] = view
@@ -109,7 +109,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.app.refresh_keys()
         return view
 
-    async def _show_in_its_tab(self, id: str, kind: str) -> bool:
+    async def show_in_its_tab(self, id: str, kind: str) -> bool:
         if kind in TABS:
             (await self.show_tab(kind)).open_run(id)
         return kind in TABS

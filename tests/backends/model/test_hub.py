@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -112,5 +113,12 @@ def test_an_unknown_model_suggests_the_nearest(hub):
 
 
 def test_offline_with_nothing_cached_is_not_called_unknown(hub):
+    (line,) = hub.fetch("lab/tiny", HF_HUB_OFFLINE="1")
+    assert line.startswith("cannot download lab/tiny")
+
+
+def test_offline_half_a_folder_is_not_taken_for_a_whole_one(hub):
+    *_, folder = hub.fetch("lab/tiny")
+    Path(folder, "tokenizer.json").unlink()
     (line,) = hub.fetch("lab/tiny", HF_HUB_OFFLINE="1")
     assert line.startswith("cannot download lab/tiny")

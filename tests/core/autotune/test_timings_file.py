@@ -65,7 +65,15 @@ def test_a_bad_file_is_refused(tmp_path, content, cause):
         read(tmp_path, content)
 
 
-def test_a_comma_in_a_columns_name_is_not_taken_for_the_delimiter(tmp_path):
-    (path := tmp_path / "timings.csv").write_text("m;block (a,b);ms\n1;2;0,5\n")
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("m;block (a,b);ms\n1;2;0,5\n", "block (a,b)"),
+        ("m,\tblock,\tms\n1,\t2,\t0.5\n", "block"),
+        ("m,block;x,ms\t\n1,2,0.5\n", "block;x"),
+    ],
+)
+def test_a_stray_mark_in_the_header_is_not_taken_for_the_delimiter(tmp_path, text, name):
+    (path := tmp_path / "timings.csv").write_text(text)
     read = read_timings(path)
-    assert (read.configs, read.timings) == ([{"block (a,b)": 2}], [{0: 0.5}])
+    assert (read.shapes, read.configs, read.timings) == ([{"m": 1}], [{name: 2}], [{0: 0.5}])

@@ -199,6 +199,13 @@ def test_only_a_rerun_at_another_threshold_reuses_trials(checkout):
         assert document("rerun", second["run"], *changes)["reused_trials"] == 0
 
 
+def test_a_rerun_reuses_no_trial_that_other_source_made(checkout):
+    first = checkout.search("--command", COMMAND)
+    with Path(first["folder"], "journal.jsonl").open("a") as journal:
+        journal.write('{"record": "note", "name": "software", "value": "an earlier key"}\n')
+    assert document("rerun", first["run"], "--set", "threshold=80")["reused_trials"] == 0
+
+
 def test_pins_and_a_policys_rules_are_kept(checkout):
     options = ("--pin", "*.2.self_attn.k_proj", "--policy", "*.0.mlp.down_proj=accurate")
     run = checkout.search("--command", COMMAND, "--threshold", 1, *options)

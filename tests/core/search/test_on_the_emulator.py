@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from mpconsole.core.measure.preflight import software_key
+from mpconsole.core.runs import control
 from support.checkout import COMMAND, SMALL_OPTIONS, USERS_CONFIG, lowered_in
 from support.commands import document
 
@@ -18,6 +20,7 @@ def test_score_search_eval_and_a_cached_rerun(checkout):
 
     run = checkout.search(*SMALL_OPTIONS, "--share", "50%")
     assert run["emulated"]
+    assert control.open_run(run["run"]).fact("software", str) == software_key()
     assert 0.5 <= run["lowered_share"] < 0.6
     held_out = run["holdout"]["top1_mean"]
     assert held_out["low"] <= held_out["value"] <= held_out["high"]

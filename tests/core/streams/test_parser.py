@@ -53,6 +53,7 @@ def test_no_escape_survives():
     assert printable("\x1b]52;c;ZXZpbA==\x07a\x1b[31mb\x9b\x08\x1b") == "ab"
 
 
-def test_a_log_that_was_truncated_under_its_writer_is_still_utf8(tmp_path):
-    (log := tmp_path / "rotated.log").write_bytes(bytes(5000) + b"\nTop1 Accuracy: 91.5%\n")
+@pytest.mark.parametrize("zeros", [100, 101, 102, 103, 5000])
+def test_a_log_that_was_truncated_under_its_writer_is_still_utf8(tmp_path, zeros):
+    (log := tmp_path / "rotated.log").write_bytes(bytes(zeros) + b"\nTop1 Accuracy: 91.5%\n")
     assert [event.mean for event in parse_file(log)] == [91.5]

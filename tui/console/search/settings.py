@@ -25,7 +25,7 @@ from mpconsole.tui.console.dialogs.dialog import Picker
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field
 from mpconsole.tui.console.widgets.table import Column
 
-# SearchForms that fit one model or one target, and so do not outlive it.
+# Settings that fit one model or one target, and so do not outlive it.
 _BOUND_TO = {
     "model": ("pin", "scores", "output", "results", "checkpoint"),
     "target": ("pin", "scores", "output", "results", "checkpoint"),
