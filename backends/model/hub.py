@@ -1,7 +1,6 @@
 """Getting a model's files: only those that are needed, and from the cache where it has them."""
 
 import difflib
-import io
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -129,13 +128,13 @@ def _reporting_bar(total: int) -> type[tqdm]:
 
     class Bar(tqdm):
         def __init__(self, *counted: Any, **options: Any) -> None:
-            unseen = options | {"disable": False, "file": io.StringIO()}
-            super().__init__(*counted, **unseen)  # type: ignore[no-untyped-call]
+            super().__init__(*counted, **options | {"disable": True})  # type: ignore[no-untyped-call]
+            self.counts_bytes = options.get("unit") == "B"
 
         def update(self, n: float | None = 1) -> None:
             nonlocal furthest
-            super().update(n)
-            if total and self.unit == "B":
+            self.n += n or 0
+            if total and self.counts_bytes:
                 furthest = min(max(furthest, int(self.n)), total)
                 progress("downloading, MiB", -(-furthest // MIB), -(-total // MIB))
 

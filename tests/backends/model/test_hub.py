@@ -91,8 +91,9 @@ def hub(tmp_path):
     server.server_close()
 
 
-def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path):
-    *progress, folder = hub.fetch("lab/tiny")
+@pytest.mark.parametrize("bars_off", ["0", "1"])  # the worker turns them off
+def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path, bars_off):
+    *progress, folder = hub.fetch("lab/tiny", HF_HUB_DISABLE_PROGRESS_BARS=bars_off)
     snapshot = tmp_path / "hub" / "models--lab--tiny" / "snapshots" / COMMIT
     assert folder == str(snapshot)
     assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == NEEDED
