@@ -32,16 +32,16 @@ def test_guided_is_the_default_and_reports_only_what_it_measured(tmp_path, recor
         assert timings[recording.configs.index(row["config"])] == row["ms"]
 
 
-def test_a_summary_shares_a_views_sheet_and_leaves_it_the_changes(tmp_path, recording):
+def test_a_summary_shares_a_views_results_and_leaves_it_the_changes(tmp_path, recording):
     path = write_recording(tmp_path / "t.csv", recording)
     run = document("tune", "--replay", path, "--strategy", "exhaustive")["run"]
     state = control.open_run(run)
     last = state.trials.pop()
-    sheet = tuning_results(state)
-    assert sheet.take_changes() == set(range(16))
+    results = tuning_results(state)
+    assert results.take_changes() == set(range(16))
     KIND.summary(control.open_run(run))  # as a list of runs does, between two redraws
     state.apply(last)
     assert KIND.summary(state)[0].startswith("16 of 16 tuned")
-    assert sheet.counts() == {"done": 16}
-    assert sheet.take_changes() == {last.point["task"]}
-    assert sheet.take_changes() == set()
+    assert results.counts() == {"done": 16}
+    assert results.take_changes() == {last.point["task"]}
+    assert results.take_changes() == set()
