@@ -1,7 +1,9 @@
 """Getting a model's files: only those that are needed, and from the cache where it has them."""
 
 import difflib
+import math
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -124,7 +126,8 @@ def _is_described(folder: Path, trust_remote_code: bool) -> bool:
 
 def _reporting_bar(total: int) -> type[tqdm]:
     """The hub client reports progress only to its bars, so these draw nothing, and tell us."""
-    furthest = 0
+    reported = 0
+    lock = threading.Lock()  # each file has its own thread
 
     class Bar(tqdm):
         def __init__(self, *counted: Any, **options: Any) -> None:
@@ -132,11 +135,13 @@ def _reporting_bar(total: int) -> type[tqdm]:
             self.counts_bytes = options.get("unit") == "B"
 
         def update(self, n: float | None = 1) -> None:
-            nonlocal furthest
-            self.n += n or 0
-            if total and self.counts_bytes:
-                furthest = min(max(furthest, int(self.n)), total)
-                progress("downloading, MiB", -(-furthest // MIB), -(-total // MIB))
+            nonlocal reported
+            with lock:
+                self.n += n or 0
+                done = math.ceil(min(self.n, total) / MIB)
+                if self.counts_bytes and done > reported:
+                    reported = done
+                    progress("downloading, MiB", done, math.ceil(total / MIB))
 
     return Bar
 

@@ -98,6 +98,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path, bars_off
     assert folder == str(snapshot)
     assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == NEEDED
     assert progress[-1] == "[progress] downloading, MiB 3/3"
+    assert progress.count(progress[-1]) == 1
     hub.asked.clear()
     assert hub.fetch("lab/tiny") == [folder]
     assert hub.asked == []
