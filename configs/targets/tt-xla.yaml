@@ -12,3 +12,11 @@ groups:
   - {name: experts, experts: fused, per: layer}
   - {name: qkv, roles: [q, k, v], per: parent}
 alone: [qkv, o, gate, up, gate_up, down, head, other]
+device_casts: [bfp8]
+runs_at: HiFi2+l1acc
+casts_routers: true
+kv_cache: bfp8
+assumes:
+  optimization_level: 2
+  experimental_enable_permute_matmul_fusion: false
+  experimental-kv-cache-dtype: bfp_bf8

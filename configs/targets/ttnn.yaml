@@ -7,3 +7,8 @@ rest: HiFi2+fp32:w=bfp8
 fixed_math: false
 weights: [fp32, bf16, bfp8, bfp4]
 activations: [fp32, bf16, bfp8, bfp4]
+device_casts: []
+runs_at: null
+casts_routers: false
+kv_cache: null
+assumes: {}

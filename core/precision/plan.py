@@ -102,11 +102,16 @@ class Plan:
         return [weight for weight in self.inventory.weights if weight.name not in names]
 
     @property
+    def rest(self) -> Precision:
+        """What the toolchain gives to a matmul that no key of the config names."""
+        return self.raised_head or self.target.rest
+
+    @property
     def labels(self) -> dict[str, str]:
         """Of every matmul that the emulator is to round."""
         labels = {name: precision.label for name, precision in self.precisions.items()}
         if head := self.inventory.tied_head:
-            labels[head.name] = (self.raised_head or self.target.rest).label
+            labels[head.name] = self.rest.label
         return labels
 
     @property

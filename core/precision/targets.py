@@ -71,6 +71,14 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reorders_heads: bool = False
     about: str = ""
     settings: dict[str, Any] = {}
+    # What the toolchain does that its config does not say.
+    device_casts: tuple[str, ...] = ()  # the formats that the device casts; the host casts the rest
+    runs_at: Precision | None = None  # with `fixed_math`: the fidelity and flags that really run
+    casts_routers: bool = False  # to the format of whatever no key names
+    kv_cache: str | None = None  # its format
+    unties_head: bool = False
+    config_variable: str = ""  # tells a test where its config is
+    assumes: dict[str, str | int | bool] = {}  # compiler options, which each report names
 
     @property
     def exports(self) -> tuple[str, ...]:
@@ -123,8 +131,8 @@ def load_target(name: str, base: str | Path = "") -> Target:
     """A target by its name, or from a YAML file (relative to `base`)."""
     path = _find(name, base)
     fields = {"rest": "accurate", **_fields(path, ()), "name": path.stem}
-    for key in ("high", "low", "rest"):
-        if key in fields:
+    for key in ("high", "low", "rest", "runs_at"):
+        if fields.get(key) is not None:
             with located(f"{path}, {key}"):
                 fields[key] = Precision.parse(str(fields[key]))
     target = convert(fields, Target, path)
