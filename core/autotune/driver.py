@@ -207,8 +207,8 @@ class TableWriter:
                 else:
                     replace_file(self._run.folder, file.path, file.text)
                     self._written.add(file.path)
-                if file.warning:
-                    self._run.warn(file.warning)
+                for note in file.notes:
+                    self._run.warn(note)
             self._write_error = ""
         except (InputError, OSError) as error:
             self._write_error = f"the table could not be extended: {error}"

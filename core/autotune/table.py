@@ -169,9 +169,9 @@ class TunedTable:
         lost = {name for row in rows for name in self._layout.left_out(row.config or {})}
         if lost:
             warnings.append(f"it has no place for {', '.join(sorted(lost))}")
-        warning = f"{path.name}: {'; '.join(warnings)}" if warnings else ""
+        notes = (f"{path.name}: {'; '.join(warnings)}",) if warnings else ()
         return [
-            ExportFile(path, self._layout.text(old | added), warning),
+            ExportFile(path, self._layout.text(old | added), notes),
             ExportFile(provenance_path(path), _provenance_text(sources)),
         ]
 

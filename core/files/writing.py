@@ -17,7 +17,7 @@ from mpconsole.core.files.reading import read_text
 class ExportFile:
     path: Path
     text: str
-    warning: str = ""  # what the person should know before relying on the file
+    notes: tuple[str, ...] = ()  # what a person must be told before relying on the file
 
     def difference(self) -> str:
         """A unified diff from the file that is there now; empty if nothing would change."""

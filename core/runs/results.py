@@ -70,6 +70,15 @@ def plan_export(
     return kind.export(state, chosen, path, force)
 
 
+def export_warnings(state: RunState, files: list[ExportFile]) -> list[str]:
+    """All that a person must be told of an export, each thing once."""
+    notes = [note for file in files for note in file.notes]
+    if state.status not in ("done", "unmet"):
+        unfinished = f"run {state.id} is unfinished ({state.status})"
+        notes.insert(0, f"{unfinished}: this export holds only what it has measured so far")
+    return list(dict.fromkeys(notes))
+
+
 def write_export(state: RunState, files: list[ExportFile]) -> None:
     """Write all files or none. Those that they replace are kept in the run's folder."""
     for file in files:

@@ -162,10 +162,11 @@ def export(
     changes = "\n".join(file.difference() for file in files) if diff else None
     if not diff:
         results.write_export(state, files)
-    for file in files:
-        if file.warning:
-            say(f"warning: {file.warning}")
+    warnings = results.export_warnings(state, files)
+    for warning in warnings:
+        say(f"warning: {warning}")
     if as_json:
-        print_json({"run": state.id, "files": paths, "diff": changes})
+        about = {"run": state.id, "status": state.status, "warnings": warnings}
+        print_json({**about, "files": paths, "diff": changes})
     else:
         print_lines(paths if changes is None else changes.splitlines())

@@ -48,7 +48,7 @@ def test_polar_gets_a_file_a_kernel_with_just_the_keys_that_it_reads(tmp_path):
     assert set(names) == {"best_configs_gather_64.json", "best_configs_other_64.json"}
     options = {"num_warps": 4, "num_ctas": 1, "num_stages": 3, "maxnreg": None}
     assert json.loads(files[0].text) == {"(8, 64, 256, 12)": TILES | options}
-    assert "no place for waves_per_eu" in files[0].warning
+    assert "no place for waves_per_eu" in files[0].notes[0]
 
 
 def test_vllm_is_keyed_by_tokens_in_order(tmp_path):
@@ -94,7 +94,7 @@ def test_a_table_is_extended_and_only_a_retune_replaces_an_entry(tmp_path, forma
     assert format_of(path, [row(1).shape]) == format
     (file, _) = write(format, path, [row(2, 8), row(4, 8)], run="2")
     assert warps_held(format, path, [1, 2, 4, 5]) == {1: 2, 2: 2, 4: 8}
-    assert "1 of this run's shapes were in it already" in file.warning
+    assert "1 of this run's shapes were in it already" in file.notes[0]
     write(format, path, [row(2, 16)], retuned=True, run="3")
     assert warps_held(format, path, [1, 2, 4]) == {1: 2, 2: 16, 4: 8}
 
@@ -115,7 +115,7 @@ def test_entries_of_no_known_device_are_pointed_out(tmp_path):
     path = tmp_path / "t.json"
     path.write_text('{"triton_version": "3.4.0", "1": {"num_warps": 2}}')
     (file, _) = write("vllm", path, [row(2)])
-    assert "one device" in file.warning
+    assert "one device" in file.notes[0]
     assert list(json.loads(file.text)) == ["triton_version", "1", "2"]
 
 

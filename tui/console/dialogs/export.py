@@ -51,13 +51,13 @@ def _preview(state: RunState, format: str, to: str, force: bool) -> _Preview:
         path = shorter_paths(str(file.path))
         line = Text.assemble((f"{fate} ", style), path, (size, look.MUTED))
         preview.destinations.append(line)
-        if file.warning:
-            preview.destinations.append(Text(f"! {printable(file.warning)}", look.WARNING))
         if len(files) > 1:
             preview.text.append(Text(f"── {file.path.name}", look.KEY))
         preview.text.extend(map(Text, _first_lines(file.text)))
         changes = _first_lines(difference or f"{file.path} would not change")
         preview.difference.extend(Text(line, _DIFF_STYLES.get(line[:1], "")) for line in changes)
+    for warning in results.export_warnings(state, files):
+        preview.destinations.append(Text(f"! {printable(warning)}", look.WARNING))
     return preview
 
 
