@@ -7,8 +7,6 @@ rest: HiFi2+fp32:w=bfp8
 fixed_math: false
 weights: [fp32, bf16, bfp8, bfp4]
 activations: [fp32, bf16, bfp8, bfp4]
-device_casts: []
-runs_at: null
-casts_routers: false
-kv_cache: null
-assumes: {}
+groups: # no compiler fuses anything else
+  - {name: experts, experts: fused, per: layer}
+  - {name: qkv, roles: [q, k, v], per: parent}

@@ -11,6 +11,7 @@ groups:
   - {name: experts, experts: all, per: layer}
   - {name: qkv, roles: [q, k, v], per: parent}
   - {name: gate_up, roles: [gate, up], per: parent}
+  - {name: merged, per: merged}
 alone: [qkv, o, gate_up, down, other]
 settings:
   # compressed-tensors' QuantizationArgs for each format.

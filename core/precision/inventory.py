@@ -16,6 +16,8 @@ Objective = Literal["causal", "masked"]
 # GPT-2's Conv1D and gpt-oss's experts are "in_out". Fused experts have one more axis in front.
 Layout = Literal["out_in", "in_out"]
 
+ROUTER = "a router"  # as configs/models.yaml gives the reason to keep one
+
 
 class Weight(msgspec.Struct, frozen=True):
     """A matrix, or a stack of experts' matrices, whose format can be chosen."""
@@ -56,9 +58,13 @@ class Inventory(msgspec.Struct, frozen=True):
     unlowerable: tuple[Unlowerable, ...] = ()
     architecture: str = ""  # the class that transformers builds
     dtype: str = "bfloat16"  # the checkpoint's
-    # A head that shares the embedding's values. No config can lower it, but it is a matmul like
-    # any other, so a device runs it at whatever precision it gives to the rest.
+    # A head that shares the embedding's values. No config can lower it while it does, but it is a
+    # matmul like any other, so a device runs it at whatever precision it gives to the rest.
     tied_head: Weight | None = None
+    # Sets of parameters, routers among them, that multiply one and the same tensor.
+    shared_inputs: tuple[tuple[str, ...], ...] = ()
+    untraced: str = ""  # why those could not be found
+    text_half: bool = False  # the language model of a multimodal checkpoint, built alone
 
     @property
     def name(self) -> str:
@@ -74,6 +80,23 @@ class Inventory(msgspec.Struct, frozen=True):
     def parameters(self) -> int:
         """Of the whole model, counting tied ones once."""
         return self.elements + sum(other.elements for other in self.unlowerable if other.bytes)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [w.name for w in self.weights] + [other.name for other in self.unlowerable]
+
+    @property
+    def router_names(self) -> list[str]:
+        routers = (other.name for other in self.unlowerable if other.reason == ROUTER)
+        return [name for name in routers if name.endswith(".weight")]
+
+    def untied(self) -> "Inventory":
+        """With a tied head as a weight of its own."""
+        if (head := self.tied_head) is None:
+            return self
+        others = tuple(other for other in self.unlowerable if other.name != head.name)
+        weights = (*self.weights, head)
+        return msgspec.structs.replace(self, weights=weights, unlowerable=others, tied_head=None)
 
 
 class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

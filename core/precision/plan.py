@@ -23,22 +23,34 @@ class Plan:
     precisions: Mapping[str, Precision]  # by parameter name, for each of the inventory's weights
     warnings: tuple[str, ...] = field(default=(), compare=False)
     raised_head: Precision | None = None  # a tied head's, where it is above the target's rest
+    # The config's or the policy's, where the toolchain gives it to routers. None is the target's.
+    default: Precision | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inventory", self.target.loaded(self.inventory))
 
     @staticmethod
     def all_high(inventory: Inventory, target: Target) -> "Plan":
-        precisions = dict.fromkeys((weight.name for weight in inventory.weights), target.rest)
-        for group in target.groups(inventory):
-            precisions |= dict.fromkeys(group.names, target.high)
-        return Plan(inventory, target, precisions)
+        plan = Plan(inventory, target, {}, target.doubts(inventory)).defaulting(target.high)
+        precisions = dict.fromkeys((weight.name for weight in plan.inventory.weights), plan.rest)
+        return plan.setting(precisions | {weight.name: target.high for weight in plan.weights})
 
     @staticmethod
     def from_policy(inventory: Inventory, target: Target, policy: Policy) -> "Plan":
         """As the policy is written; `as_run` gives what a device makes of it."""
-        plan = Plan.all_high(inventory, target).warning(*policy.warnings)
+        plan = Plan.all_high(inventory, target).defaulting(policy.fallback)
         reached = plan.weights + [w for w in plan.unreachable if policy.pins(w.module)]
         plan = plan.setting({weight.name: policy.resolve(weight.module) for weight in reached})
-        head = inventory.tied_head
-        return plan.raising_head(policy.resolve(head.module)) if head else plan
+        if head := plan.inventory.tied_head:
+            plan = plan.raising_head(policy.resolve(head.module))
+        return plan.warning(*policy.warnings)
+
+    def defaulting(self, default: Precision) -> "Plan":
+        """With this for the matmuls that no key names, if the toolchain's default reaches them."""
+        if not self.target.casts_routers:
+            return self
+        plan = replace(self, default=None if default == self.target.rest else default)
+        return plan.setting({weight.name: default for weight in self.unreachable})
 
     def setting(self, precisions: Mapping[str, Precision]) -> "Plan":
         return replace(self, precisions={**self.precisions, **precisions})
@@ -71,9 +83,9 @@ class Plan:
         if stray := self.out_of_reach():
             warnings.append(
                 f"{self.target.name} cannot set the format of {some_of([w.module for w in stray])}:"
-                f" it runs as {self.target.rest.short}"
+                f" it runs as {self.rest.short}"
             )
-        changes |= dict.fromkeys((weight.name for weight in self.unreachable), self.target.rest)
+        changes |= dict.fromkeys((weight.name for weight in self.unreachable), self.rest)
         return self.setting(changes).warning(*warnings)
 
     def split_groups(self) -> list[Group]:
@@ -82,7 +94,7 @@ class Plan:
 
     def out_of_reach(self) -> list[Weight]:
         """Weights with dtypes of their own, which the target has no way to give them."""
-        rest = self.target.rest.dtypes
+        rest = self.rest.dtypes
         return [w for w in self.unreachable if self.precisions[w.name].dtypes != rest]
 
     @cached_property
@@ -104,6 +116,21 @@ class Plan:
     @property
     def rest(self) -> Precision:
         """What the toolchain gives to a matmul that no key of the config names."""
+        return self.default or self.target.rest
+
+    @property
+    def default_is_binding(self) -> bool:
+        """Whether the model has matmuls that only a config's default reaches."""
+        return self.target.casts_routers and bool(self.inventory.router_names or self.unreachable)
+
+    @property
+    def file_default(self) -> Precision:
+        """What a config or a policy of this plan names as its default."""
+        return self.rest if self.default_is_binding else self.target.high
+
+    @property
+    def head(self) -> Precision:
+        """A tied head's."""
         return self.raised_head or self.target.rest
 
     @property
@@ -111,7 +138,7 @@ class Plan:
         """Of every matmul that the emulator is to round."""
         labels = {name: precision.label for name, precision in self.precisions.items()}
         if head := self.inventory.tied_head:
-            labels[head.name] = self.rest.label
+            labels[head.name] = self.head.label
         return labels
 
     @property
@@ -176,13 +203,15 @@ class StoredPlan(msgspec.Struct, frozen=True):
     inventory: Inventory
     target: Target
     labels: dict[str, str]
+    default: Precision | None = None
 
     @staticmethod
     def of(plan: Plan) -> "StoredPlan":
-        return StoredPlan(plan.inventory, plan.target, plan.labels)
+        return StoredPlan(plan.inventory, plan.target, plan.labels, plan.default)
 
     def plan(self) -> Plan:
         precisions = {name: Precision.parse(label) for name, label in self.labels.items()}
         tied = self.inventory.tied_head
         head = precisions.pop(tied.name, self.target.rest) if tied else self.target.rest
-        return Plan(self.inventory, self.target, precisions).raising_head(head)
+        plan = Plan(self.inventory, self.target, precisions, default=self.default)
+        return plan.raising_head(head)

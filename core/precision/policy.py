@@ -80,6 +80,11 @@ class Policy:
         self._used[module] = precision
         return precision
 
+    @property
+    def fallback(self) -> Precision:
+        """Of a module that no rule names: the first `*` rule's, or else the default."""
+        return next((r.precision for r in self.rules if r.glob == EVERYTHING), self.default)
+
     def override(self, rules: Rules) -> "Policy":
         """A new policy with `rules` in front of these."""
         combined = (*_rules(rules), *self.rules)

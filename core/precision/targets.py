@@ -1,7 +1,9 @@
 """A toolchain: its two formats, and the weights that must share one."""
 
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,11 +13,28 @@ from mpconsole.core.files.home import named_files
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory, Role, Weight
+from mpconsole.core.precision.vllm_modules import merged_modules
 
 DEFAULT_TARGET = "tt-xla"
 SAME_AS_WEIGHTS = "same"
 
 ExportName = Literal["tt-xla", "tt-transformers", "ttnn", "bionemo", "vllm"]
+_Place = tuple[str, str]  # a group's name and label
+
+# Compiler options that a target's own keys restate.
+_PERMUTE_FUSION = "experimental_enable_permute_matmul_fusion"
+_KV_CACHE = ("experimental-kv-cache-dtype", "experimental_kv_cache_dtype")  # compiler, vLLM plugin
+
+# True of a toolchain, and so not of a target that extends it to export for another.
+_TOOLCHAIN_KEYS = (
+    "device_casts",
+    "runs_at",
+    "casts_routers",
+    "kv_cache",
+    "unties_head",
+    "config_variable",
+    "assumes",
+)
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -39,14 +58,26 @@ class Group(msgspec.Struct, frozen=True):
 
 
 class Grouping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Per parent or layer, it takes weights by role. Per merged module or input, it joins the
+    groups that those have made."""
+
     name: str
-    per: Literal["parent", "layer"]
+    per: Literal["parent", "layer", "merged", "input"]
     roles: tuple[Role, ...] = ()
-    experts: Literal["fused", "all"] | None = None
+    experts: Literal["fused", "all", "none"] | None = None
+    at_least: Annotated[int, msgspec.Meta(ge=2)] = 2  # matmuls on one input
+
+    def __post_init__(self) -> None:
+        if self.joins and (self.roles or self.experts):
+            raise ValueError(f"a group per {self.per} takes no roles or experts")
+
+    @property
+    def joins(self) -> bool:
+        return self.per in ("merged", "input")
 
     def group_of(self, weight: Weight) -> str | None:
-        expert = {None: True, "fused": weight.fused, "all": weight.expert}[self.experts]
-        if not expert or (self.roles and weight.role not in self.roles):
+        kinds = {None: True, "fused": weight.fused, "all": weight.expert, "none": not weight.expert}
+        if self.joins or not kinds[self.experts] or (self.roles and weight.role not in self.roles):
             return None
         if self.per == "parent":
             return f"{weight.module.rpartition('.')[0]}.{self.name}"
@@ -85,13 +116,40 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """The formats that always fit its plans, its own first."""
         return (self.export, "policy")
 
+    def loaded(self, inventory: Inventory) -> Inventory:
+        """The model as this toolchain holds it."""
+        return inventory.untied() if self.unties_head else inventory
+
     def groups(self, inventory: Inventory) -> list[Group]:
-        """The weights that this target can lower, in the model's order."""
-        members: dict[tuple[str, str], list[Weight]] = {}
+        """The weights that this target can lower, in the model's order.
+
+        One that is fused with a matmul out of reach, such as a router, is out of reach too.
+        """
+        inventory = self.loaded(inventory)
+        places = {weight.name: self._place(weight) for weight in inventory.weights}
+        joined: dict[_Place | None, _Place | None] = {}
+
+        def final(place: _Place | None) -> _Place | None:
+            return final(joined[place]) if place in joined else place
+
+        for place, names in self._joins(inventory):
+            if len(found := {final(places.get(name)) for name in names}) > 1:
+                into = None if None in found else place
+                joined |= dict.fromkeys(found - {into}, into)
+        members: dict[_Place, list[Weight]] = {}
         for weight in inventory.weights:
-            if place := self._place(weight):
-                members.setdefault(place, []).append(weight)
+            if reached := final(places[weight.name]):
+                members.setdefault(reached, []).append(weight)
         return [Group(name, label, tuple(weights)) for (name, label), weights in members.items()]
+
+    def doubts(self, inventory: Inventory) -> tuple[str, ...]:
+        """Why its groups may be finer than the toolchain's."""
+        if inventory.untraced and self._grouping("input"):
+            return (
+                f"could not trace {inventory.name} ({inventory.untraced}), so its groups go by"
+                f" name: {self.name} may fuse other matmuls on one input, at their highest dtype",
+            )
+        return ()
 
     def with_own_math(self, precision: Precision) -> Precision:
         """`precision`, less any fidelity and flags that this toolchain's config cannot set."""
@@ -115,7 +173,24 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             )
         return None
 
-    def _place(self, weight: Weight) -> tuple[str, str] | None:
+    def _grouping(self, per: str) -> Grouping | None:
+        return next((grouping for grouping in self.groupings if grouping.per == per), None)
+
+    def _joins(self, inventory: Inventory) -> Iterator[tuple[_Place, Sequence[str]]]:
+        """Parameters that become one matmul, with the place of the group that they then make."""
+        matmuls: dict[str, str] = {}
+        if self._grouping("merged"):
+            for module, parts in merged_modules(inventory).items():
+                names = [part.name for part in parts]
+                matmuls |= dict.fromkeys(names, module)
+                yield (module, module.rpartition(".")[2]), names
+        if grouping := self._grouping("input"):
+            for shared in inventory.shared_inputs:
+                if len({matmuls.get(name, name) for name in shared}) >= grouping.at_least:
+                    first = shared[0].removesuffix(".weight")
+                    yield (f"{first}+{len(shared) - 1}", grouping.name), shared
+
+    def _place(self, weight: Weight) -> _Place | None:
         for grouping in self.groupings:
             if name := grouping.group_of(weight):
                 return name, grouping.name
@@ -141,7 +216,31 @@ def load_target(name: str, base: str | Path = "") -> Target:
             raise InputError(misfit)
         if number_format(target.low.weights).bits >= number_format(target.high.weights).bits:
             raise InputError("low must have smaller weights than high")
+        _check_toolchain(target)
     return target
+
+
+def _check_toolchain(target: Target) -> None:
+    with located("device_casts"):
+        for name in target.device_casts:
+            if not (cast := number_format(name)).ttnn or not cast.block:
+                raise InputError(f"only bfp8 and bfp4 have a device's cast, not {cast.short}")
+    if target.kv_cache is not None:
+        with located("kv_cache"):
+            number_format(target.kv_cache)
+    if target.runs_at and not target.fixed_math:
+        raise InputError("runs_at needs fixed_math: without it, the config sets the fidelity")
+    if target.runs_at and target.runs_at.dtypes != Precision("LoFi").dtypes:
+        raise InputError("runs_at is a fidelity with flags, as in HiFi2+l1acc: it takes no dtypes")
+    if target.unties_head and "head" not in target.alone:
+        raise InputError("unties_head needs head in alone, or the head cannot be lowered")
+    if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)?", target.config_variable):
+        raise InputError(f"config_variable {target.config_variable!r} is not a variable's name")
+    on_inputs = target.block_axis == "input"
+    if target.assumes.get(_PERMUTE_FUSION, on_inputs) != on_inputs:
+        raise InputError(
+            f"block_axis: {target.block_axis} needs {_PERMUTE_FUSION}: {str(on_inputs).lower()}"
+        )
 
 
 def _find(name: str, base: str | Path) -> Path:
@@ -162,5 +261,24 @@ def _fields(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{path} extends itself: give the file a name of its own")
     fields = dict(convert(read_yaml(path), dict[str, Any], path))
     if parent := fields.pop("extends", None):
-        return _fields(_find(str(parent), path.parent), (*children, path)) | fields
+        inherited = _fields(_find(str(parent), path.parent), (*children, path))
+        with located(f"{path}, kv_cache"):
+            return _still_true(inherited, fields) | fields
     return fields
+
+
+def _still_true(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A parent's fields, less or with changes to those that its child's own contradict."""
+    if own.get("export", inherited.get("export")) != inherited.get("export"):
+        return {key: value for key, value in inherited.items() if key not in _TOOLCHAIN_KEYS}
+    changes: dict[str, Any] = {}
+    if own.get("fixed_math") is False:
+        changes["runs_at"] = None
+    if isinstance(assumes := inherited.get("assumes"), dict):
+        changes["assumes"] = assumes = dict(assumes)
+        if "block_axis" in own and _PERMUTE_FUSION in assumes:
+            assumes[_PERMUTE_FUSION] = own["block_axis"] == "input"
+        for option in assumes.keys() & _KV_CACHE if "kv_cache" in own else ():
+            dtype = number_format(str(own["kv_cache"] or "bf16"))
+            assumes[option] = dtype.tt_xla if dtype.block else "none"
+    return inherited | changes

@@ -30,6 +30,11 @@ def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
         inventory = spec.emulable_inventory(target)
     else:
         inventory = inspect_model(spec.model, spec.trust_remote_code, spec.workdir)
+    if spec.round and target.unties_head and inventory.tied_head:
+        raise InputError(
+            f"--round cannot round the head of {inventory.name}, which a checkpoint stores as its"
+            " embedding: drop --round, or use a target that leaves the head tied"
+        )
     start = starting_plan(target, inventory, policy)
     plan = start.plan
     lowered = {weight.name for weight in plan.lowered}
@@ -102,6 +107,7 @@ def starting_plan(
 
 def _pinning(plan: Plan, policy: Policy) -> StartingPlan:
     target = plan.target
+    plan = plan.defaulting(target.with_own_math(policy.fallback))
     precisions, pinned = {}, set()
     for group in plan.groups:
         pins = [weight.module for weight in group.weights if policy.pins(weight.module)]

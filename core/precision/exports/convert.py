@@ -106,7 +106,7 @@ def _check_fit(plan: Plan) -> None:
     if stray := plan.out_of_reach():
         raise InputError(
             f"it cannot set the format of {some_of([weight.module for weight in stray])},"
-            f" which always runs as {target.rest.short}"
+            f" which always runs as {plan.rest.short}"
         )
 
 
@@ -134,6 +134,8 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
         if isinstance(document, dict) and key in document:
             return read(document, path, inventory, loading(export)).as_run()
     if is_json and not is_yaml:
+        if target is None and tt_xla.has_vllm_names(document, path, inventory):
+            target = load_target("tt-xla-vllm")
         return tt_xla.read(document, path, inventory, loading("tt-xla")).as_run()
     return plan_from_policy(load_policy(path), inventory, target)
 
@@ -141,7 +143,7 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
 def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None = None) -> Plan:
     """What the device runs, given a policy. With no target, the first that has its formats."""
     plan = Plan.from_policy(inventory, target or target_for(policy), policy)
-    plan = plan.warning(*rule_warnings(policy, inventory).values()).as_run()
+    plan = plan.warning(*rule_warnings(policy, plan.inventory).values()).as_run()
     if target and any(target.with_own_math(p) != p for p in set(plan.precisions.values())):
         return plan.warning(
             f"{target.name} cannot set fidelity or flags: they count in a measurement of this"

@@ -152,15 +152,15 @@ def _from_text(text: str, default: str | Precision) -> Policy:
 def as_policy(plan: Plan, globs: bool = True) -> Policy:
     """The default is the target's high precision, so a search from it pins only the rest."""
     inventory = plan.inventory
-    default = plan.target.high
-    if default not in plan.precisions.values() and plan.target.low not in plan.precisions.values():
+    default, used = plan.file_default, set(plan.precisions.values())
+    if not plan.default_is_binding and used.isdisjoint((default, plan.target.low)):
         default = plan.commonest()
     modules: dict[Precision, list[str]] = {}
     for weight in inventory.weights:
         if (precision := plan.precisions[weight.name]) != default:
             modules.setdefault(precision, []).append(weight.module)
-    if inventory.tied_head and plan.raised_head and plan.raised_head != default:
-        modules.setdefault(plan.raised_head, []).append(inventory.tied_head.module)
+    if (head := inventory.tied_head) and plan.raising_head(default).head != plan.head:
+        modules.setdefault(plan.head, []).append(head.module)
     universe = [weight.module for weight in inventory.weights]
     universe += [other.name.removesuffix(".weight") for other in inventory.unlowerable]
     rules = [

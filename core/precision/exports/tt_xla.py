@@ -6,13 +6,15 @@ not end in `.weight`; a policy addresses those by their parameter names.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from glob import escape
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from mpconsole.core.errors import InputError, located
+from mpconsole.core.files.documents import convert
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.formats import Precision, number_format, number_formats
@@ -21,10 +23,15 @@ from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import EVERYTHING, FUSED_EXPERTS, WEIGHT, Policy, Rule
 from mpconsole.core.precision.targets import Target
+from mpconsole.core.precision.vllm_modules import vllm_names
 
 UNCONVERTED = "bf16"
 _FUSED_ENDINGS = tuple(f".experts.{part}_proj" for part in ("gate_up", "gate", "up", "down"))
 _ANY_FUSED_ENDING = ".experts.[!0-9]*_proj"
+
+
+class _TtXlaSettings(msgspec.Struct):
+    names: Literal["transformers", "vllm"] = "transformers"
 
 
 class TtXlaConfig(msgspec.Struct, frozen=True):
@@ -127,14 +134,19 @@ def _first_wins(rules: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
-    default = spelling(plan.target.high.weights)
-    names: dict[str, list[str]] = {}
-    for name, precision in plan.precisions.items():
+    inventory = plan.inventory
+    default = spelling(plan.file_default.weights)
+    theirs = _names(inventory, plan.target)
+    precisions = dict(plan.precisions)
+    if inventory.tied_head and (plan.raised_head or plan.file_default != plan.target.high):
+        precisions[inventory.tied_head.name] = plan.head
+    names: dict[str, dict[str, None]] = {}
+    for name, precision in precisions.items():
         dtype = spelling(precision.weights)
         # The default misses fused experts, so they are always named.
-        if dtype != default or not name.endswith(WEIGHT):
-            names.setdefault(dtype, []).append(name)
-    universe = _parameters(plan.inventory)
+        if dtype != default or not theirs[name].endswith(WEIGHT):
+            names.setdefault(dtype, {})[theirs[name]] = None
+    universe = list(theirs.values())
     overrides = {
         glob: dtype
         for dtype, members in names.items()
@@ -145,18 +157,48 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
 
 def read(document: object, path: Path, inventory: Inventory, target: Target) -> Plan:
     config = parse_config(document, path)
-    precisions = {
-        weight.name: precision_of(config.dtype(weight.name)) for weight in inventory.weights
-    }
-    parameters = _parameters(inventory)
-    warnings = [
-        f"{path}: {glob!r} matches no parameter of {inventory.name}"
-        for glob in config.overrides
-        if not any(map(matcher(glob), parameters))
-    ]
-    plan = Plan(inventory, target, precisions, (*config.warnings, *warnings))
-    return plan.raising_head(precision_of(config.default))
+    inventory = target.loaded(inventory)
+    theirs = _names(inventory, target)
+
+    def precision(name: str) -> Precision:
+        return precision_of(config.dtype(theirs[name]))
+
+    routers = [precision(name) for name in inventory.router_names]
+    rest = min(routers, key=_bits, default=precision_of(config.default))
+    plan = Plan.all_high(inventory, target).defaulting(rest).warning(*config.warnings)
+    plan = plan.setting({weight.name: precision(weight.name) for weight in inventory.weights})
+    for glob in _unmatched(config, theirs.values()):
+        plan = plan.warning(f"{path}: {glob!r} matches no parameter of {inventory.name}")
+    if len(set(routers)) > 1:
+        lowest = number_format(rest.weights).short
+        plan = plan.warning(f"{path} gives routers several dtypes: all are read as {lowest}")
+    if head := inventory.tied_head:
+        plan = plan.raising_head(precision(head.name))
+        if _bits(precision(head.name)) < _bits(plan.head):
+            plan = plan.warning(
+                f"{path} reaches {head.module}, which is tied and so is not lowered here; tt-xla's"
+                " LLM benchmark unties and lowers it: measure that with --target tt-xla-untied"
+            )
+    return plan
 
 
-def _parameters(inventory: Inventory) -> list[str]:
-    return [w.name for w in inventory.weights] + [other.name for other in inventory.unlowerable]
+def has_vllm_names(document: object, path: Path, inventory: Inventory) -> bool:
+    """Whether some keys match only vLLM's names for this model, and none only our own."""
+    config = parse_config(document, path)
+    names = vllm_names(inventory)
+    return set(_unmatched(config, names.values())) < set(_unmatched(config, names))
+
+
+def _names(inventory: Inventory, target: Target) -> dict[str, str]:
+    """For each of the model's parameters, the name that a config's keys must match."""
+    if convert(target.settings, _TtXlaSettings, target.name).names == "vllm":
+        return vllm_names(inventory)
+    return {name: name for name in inventory.parameter_names}
+
+
+def _unmatched(config: TtXlaConfig, parameters: Collection[str]) -> list[str]:
+    return [glob for glob in config.overrides if not any(map(matcher(glob), parameters))]
+
+
+def _bits(precision: Precision) -> float:
+    return number_format(precision.weights).bits

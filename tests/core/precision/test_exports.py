@@ -19,10 +19,14 @@ def planned(rules, target, model=None):
 
 
 def exported(plan, export, folder):
-    return render(plan, export, folder / f"{export}{export_formats()[export].suffix}")
+    """`export` may be the name of the plan's target."""
+    format = plan.target.export if export == plan.target.name else export
+    return render(plan, format, folder / f"{export}{export_formats()[format].suffix}")
 
 
-@pytest.mark.parametrize("target", target_names())
+@pytest.mark.parametrize(
+    "target", sorted({*target_names()} - {"tt-xla-default-axis", "tt-xla-untied"})
+)
 def test_exports_match_their_golden_files(target):
     plan = every_third_group(decoder(3, head=True), target)
     files = [f for f in exported(plan, target, GOLDEN) if not f.path.name.endswith(".stats.yaml")]

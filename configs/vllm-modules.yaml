@@ -1,0 +1,44 @@
+# How vLLM's modules differ from those of transformers. `in` lists globs on the model's class.
+
+# Sibling modules that vLLM loads as one, so that they must share a format. An entry applies where
+# all its parts are present, and the first that holds a module gives its name.
+merged:
+  - {name: in_proj_qkvbfg_a, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj, g_a_proj]}
+  - {name: in_proj_qkvgfab, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj]}
+  - {name: in_proj_qkvz, parts: [q_proj, k_proj, v_proj, g_proj], in: [OlmoHybrid*]}
+  - {name: qkvb_proj, parts: [q_proj, k_proj, v_proj, b_proj], in: [BailingMoeV3*]}
+  - {name: qkv_gate_proj, parts: [q_proj, k_proj, v_proj, output_gate_proj]}
+  - {name: qkg_proj, parts: [q_proj, k_proj, g_proj], in: [Ricursive*]}
+  - {name: qkv_proj, parts: [q_proj, k_proj, v_proj]}
+  - {name: qkv_proj, parts: [query, key, value]}
+  - {name: qk_proj, parts: [q_proj, k_proj], in: [K2Horizon*]}
+  - {name: qkv, parts: [q, k, v]}
+  - {name: merged_qkv, parts: [wq, wk, wv]}
+  - {name: qkvr, parts: [wq_du, wk_dv, wv_dv, wr_du]}
+  - {name: kv_proj, parts: [k_proj, v_proj]}
+  - {name: kv_proj, parts: [key_proj, value_proj]}
+  # Latent attention, and the indexers of sparse attention.
+  - {name: fused_qkv_a_g_proj, parts: [q_a_proj, kv_a_proj_with_mqa, g_proj], in: [KimiK3*]}
+  - {name: fused_qkv_a_proj, parts: [q_a_proj, kv_a_proj_with_mqa]}
+  - {name: fused_wqa_wkv, parts: [wq_a, wkv]}
+  - {name: fused_wkv_wgate, parts: [wkv, wgate]}
+  - {name: wk_weights_proj, parts: [wk, weights_proj]}
+  # Gated delta nets.
+  - {name: in_proj_qkvz, parts: [in_proj_qkv, in_proj_z]}
+  - {name: in_proj_ba, parts: [in_proj_b, in_proj_a]}
+  # MLPs.
+  - {name: gate_up_proj, parts: [gate_proj, up_proj]}
+  - {name: w13, parts: [w1, w3], in: [Lfm*]}
+  - {name: gate_up_proj, parts: [w1, w3]}
+  - {name: fc13, parts: [fc1, fc3]}
+  - {name: merged_proj, parts: [gate_proj, dense_h_to_4h]}
+  - {name: input_mix_weight_down_block_inject, parts: [input_mix_weight_down, block_inject_weight]}
+
+# Parts of a parameter's name that vLLM spells otherwise, applied in this order.
+renamed:
+  - {from: model.language_model, to: language_model.model}
+  - {from: mlp, to: block_sparse_moe, in: [Mixtral*, Phimoe*, MiniMaxM2*]}
+  - {from: self_attn, to: attn, in: [GptOss*]}
+  - {from: experts.gate_up_proj, to: experts.routed_experts.w13_weight}
+  - {from: experts.up_proj, to: experts.routed_experts.w13_weight}
+  - {from: experts.down_proj, to: experts.routed_experts.w2_weight}

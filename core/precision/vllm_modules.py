@@ -1,0 +1,71 @@
+"""A model as vLLM builds it: the modules that it merges, and the names that it gives them."""
+
+from fnmatch import fnmatchcase
+from functools import cache
+
+import msgspec
+
+from mpconsole.core.files.documents import convert, read_yaml
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.precision.inventory import Inventory, Weight
+
+
+class _Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    architectures: tuple[str, ...] = msgspec.field(default=("*",), name="in")
+
+    def applies_to(self, inventory: Inventory) -> bool:
+        return any(fnmatchcase(inventory.architecture, glob) for glob in self.architectures)
+
+
+class _Merge(_Entry, frozen=True):
+    name: str
+    parts: tuple[str, ...]
+
+
+class _Renaming(_Entry, frozen=True):
+    old: str = msgspec.field(name="from")
+    new: str = msgspec.field(name="to")
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    merged: tuple[_Merge, ...]
+    renamed: tuple[_Renaming, ...]
+
+
+def merged_modules(inventory: Inventory) -> dict[str, list[Weight]]:
+    """The parts of each merged module, by its name under their parent's."""
+    merges = [merge for merge in _table().merged if merge.applies_to(inventory)]
+    families: dict[str, dict[str, Weight]] = {}
+    for weight in inventory.weights:
+        if not weight.fused:
+            parent, _, leaf = weight.module.rpartition(".")
+            families.setdefault(parent, {})[leaf] = weight
+    return {
+        f"{parent}.{merge.name}": [siblings.pop(part) for part in merge.parts]
+        for parent, siblings in families.items()
+        for merge in merges
+        if all(part in siblings for part in merge.parts)
+    }
+
+
+def vllm_names(inventory: Inventory) -> dict[str, str]:
+    """For each of the model's parameters, the name of vLLM's that holds it."""
+    names = {parameter: parameter for parameter in inventory.parameter_names}
+    for module, parts in merged_modules(inventory).items():
+        names |= dict.fromkeys((part.name for part in parts), f"{module}.weight")
+    return {ours: respelt(name, inventory) for ours, name in names.items()}
+
+
+def respelt(name: str, inventory: Inventory) -> str:
+    """The name of a module or a parameter as vLLM spells it, merging aside."""
+    dotted = f".language_model.{name}." if inventory.text_half else f".{name}."
+    for renaming in _table().renamed:
+        if renaming.applies_to(inventory):
+            dotted = dotted.replace(f".{renaming.old}.", f".{renaming.new}.")
+    return dotted.strip(".")
+
+
+@cache
+def _table() -> _Table:
+    path = CONFIGS / "vllm-modules.yaml"
+    return convert(read_yaml(path), _Table, path)
