@@ -1,5 +1,6 @@
-"""What a device's cast to a number format does to a tensor, computed on any torch device."""
+"""What a device's casts and matmuls do to tensors, computed on any torch device."""
 
 from mpconsole.backends.formats.casts import quantize
+from mpconsole.backends.formats.products import matmul
 
-__all__ = ["quantize"]
+__all__ = ["matmul", "quantize"]

@@ -10,11 +10,18 @@ from torch.nn.functional import pad
 
 SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
 _EXPONENT_BITS = 0x7F800000
+_FRACTION_BITS = 23
 
 
 def binade(values: Tensor) -> Tensor:
     """The largest power of two at or below each float32's magnitude; 0 for a subnormal."""
     return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+
+
+def truncated(values: Tensor, fraction_bits: int) -> Tensor:
+    """Each float32 with only its first few fraction bits."""
+    mask = -1 << (_FRACTION_BITS - fraction_bits)
+    return (values.view(torch.int32) & mask).view(torch.float32)
 
 
 class Integers(msgspec.Struct, frozen=True):

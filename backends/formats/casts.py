@@ -4,6 +4,7 @@ Where scales are floating-point, the order of operations is torchao's, to match 
 """
 
 from collections.abc import Callable
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -16,8 +17,11 @@ from mpconsole.backends.formats.blocks import (
     SMALLEST_NORMAL,
     by_blocks,
 )
-from mpconsole.core.errors import InputError
+from mpconsole.backends.formats.packer import device_bfp4, device_bfp8
+from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.precision.formats import number_format
+
+Caster = Literal["host", "device"]
 
 _FP8_TILE = 128
 _NVFP4_BLOCK = 16
@@ -25,12 +29,15 @@ _NVFP4_BLOCK = 16
 _SMALLEST_TENSOR_SCALE = 2.0**-120
 
 
-def quantize(tensor: Tensor, name: str) -> Tensor:
+def quantize(tensor: Tensor, name: str, on: Caster = "host") -> Tensor:
     """The values that `tensor` has after a cast to the format `name` and back.
 
     Blocks run along the last axis. The result is a new tensor of the same shape, dtype and device.
+    `on` matters to bfp8 and bfp4, which a Tenstorrent device casts in another way than its host.
     """
-    cast = _CASTS[number_format(name).name]
+    if on not in get_args(Caster):
+        raise unknown("place to cast", str(on), get_args(Caster))
+    cast = (_DEVICE_CASTS if on == "device" else _CASTS)[number_format(name).name]
     if not tensor.is_floating_point():
         raise InputError(f"cannot quantize {tensor.dtype}: give a floating-point tensor")
     if tensor.numel() == 0:
@@ -91,3 +98,4 @@ _CASTS: dict[str, Callable[[Tensor], Tensor]] = {
     "mxfp4": SHARED_EXPONENT["mxfp4"].cast,
     "nvfp4": nvfp4,
 }
+_DEVICE_CASTS = _CASTS | {"bfloat8_b": device_bfp8, "bfloat4_b": device_bfp4}

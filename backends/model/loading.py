@@ -122,13 +122,13 @@ def empty_network(setup: Setup, config: Any) -> Any:
     return network
 
 
-def load_network(setup: Setup, folder: Path, config: Any) -> Any:
-    """The network in the checkpoint's dtype, in which transformers maps it from disk."""
+def load_network(setup: Setup, folder: Path, config: Any, dtype: Any = "auto") -> Any:
+    """By default in the checkpoint's dtype, in which transformers maps it from disk."""
     with _explained(f"cannot load {setup.model}"):
         network, info = _auto_class(setup, config).from_pretrained(
             folder,
             config=config,
-            dtype="auto",
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=setup.trust_remote_code,
             output_loading_info=True,

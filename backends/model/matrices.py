@@ -10,10 +10,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from mpconsole.backends.model import arithmetic
-from mpconsole.backends.model.arithmetic import cast_weights
+from mpconsole.backends.formats.casts import Caster
+from mpconsole.backends.formats.products import cast_weights, multiply
 from mpconsole.backends.model.rounded import RoundedWeights
-from mpconsole.core.measure.protocol import BlockAxis
+from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.inventory import Weight
 
@@ -30,6 +30,7 @@ class Matrix:
     def __init__(self, weight: Weight, parameter: nn.Parameter, device: torch.device) -> None:
         self.weight = weight
         self.precision: Precision | None = None  # of its matmuls; None is exact
+        self.inputs_cast_on: Caster = "host"
         self.tap: Tap | None = None
         self.holds: Hashable = None  # names the working values, so that none are made twice
         self._parameter = parameter
@@ -66,6 +67,20 @@ class Matrix:
             fresh = torch.empty(self.weight.shape, dtype=torch.float32, device=self._device)
             self._parameter.data = fresh.copy_(values)
 
+    def set_precision(
+        self, precision: Precision | None, setup: Setup, rounded: RoundedWeights | None = None
+    ) -> None:
+        """Casts only if the values change. None goes back to being unrounded."""
+        self.precision = precision
+        if precision is None:
+            self.restore()
+            return
+        dtype, self.inputs_cast_on = precision.weights, caster(precision.activations, setup)
+        source = rounded_source(self, dtype, rounded)
+        wanted = (dtype, setup.block_axis, caster(dtype, setup), source and source.folder)
+        if self.holds != wanted:
+            self.assign(device_values(self, dtype, setup, rounded), wanted)
+
     def restore(self, dtype: torch.dtype = torch.float32) -> None:
         """Go back to the checkpoint's values. In its own dtype, on a CPU, they take no memory."""
         if self.holds != (ORIGINAL, dtype):
@@ -75,7 +90,7 @@ class Matrix:
     def multiply(self, inputs: Tensor, bias: Tensor | None = None, expert: int = 0) -> Tensor:
         """What the module's own `forward` does, at this matrix's precision."""
         rows = inputs.reshape(-1, inputs.shape[-1])
-        outputs = arithmetic.multiply(rows, self.values[expert], self.precision)
+        outputs = multiply(rows, self.values[expert], self.precision, self.inputs_cast_on)
         if bias is not None:
             outputs = outputs.add_(bias)
         if self.tap:
@@ -83,15 +98,20 @@ class Matrix:
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
+def caster(dtype: str, setup: Setup) -> Caster:
+    return "device" if dtype in setup.device_casts else "host"
+
+
 def device_values(
-    matrix: Matrix, dtype: str, axis: BlockAxis, rounded: RoundedWeights | None = None
+    matrix: Matrix, dtype: str, setup: Setup, rounded: RoundedWeights | None = None
 ) -> Tensor:
     """[experts, out, in] as a device would hold them, given the checkpoint or `rounded`."""
     if source := rounded_source(matrix, dtype, rounded):
         # Cast all the same, as the device will: this measures what it would really compute.
         values = matrix.as_matrices(source.load(matrix.weight.name)).to(matrix.values.device)
-        return cast_weights(values.float(), dtype, axis)
-    return cast_weights(matrix.original(), dtype, axis)
+    else:
+        values = matrix.original()
+    return cast_weights(values.float(), dtype, setup.block_axis, caster(dtype, setup))
 
 
 def rounded_source(
@@ -112,14 +132,14 @@ def expert_projections(module: Any) -> tuple[str, ...]:
     return ("gate_up_proj" if _is_gated(module) else "up_proj", "down_proj")
 
 
-def expert_forward(module: Any, multiply: Mapping[str, Multiply]) -> Callable[..., Tensor]:
-    """A `forward` for the module that does each projection through `multiply[its name]`."""
+def expert_forward(module: Any, products: Mapping[str, Multiply]) -> Callable[..., Tensor]:
+    """A `forward` for the module that does each projection through `products[its name]`."""
     first, second = expert_projections(module)
     activate = module._apply_gate if _is_gated(module) else module.act_fn
 
     def project(name: str, inputs: Tensor, expert: int) -> Tensor:
         biases = getattr(module, f"{name}_bias", None)
-        return multiply[name](inputs, None if biases is None else biases[expert], expert)
+        return products[name](inputs, None if biases is None else biases[expert], expert)
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         mixed = torch.zeros_like(hidden_states)

@@ -1,21 +1,19 @@
 """Teacher-forced agreement of the rounded model with the unrounded one."""
 
-import hashlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import msgspec
 import numpy
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from mpconsole.backends.model.model import LOGIT_ROWS, LayerOutput, LoadedModel
+from mpconsole.backends.model.references import Reference
 from mpconsole.backends.model.windows import Windows
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
-from mpconsole.core.files import cache
-from mpconsole.core.measure.preflight import kept_output_bytes, software_key
+from mpconsole.core.measure.preflight import kept_output_bytes
 from mpconsole.core.measure.protocol import Measurement, Summary
 
 _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
@@ -56,57 +54,26 @@ class LayerCache:
 
     def _state_up_to(self, layer: int) -> Hashable:
         # A matrix outside the layers may come before them, unless it is part of the head.
-        return tuple(
-            (matrix.holds, matrix.precision)
-            for matrix in self._model.matrices.values()
+        model = self._model
+        return model.kv_cache, tuple(
+            (matrix.holds, matrix.precision, matrix.inputs_cast_on)
+            for matrix in (*model.matrices.values(), *model.routers)
             if matrix.weight.role != "head" and (matrix.weight.layer or 0) <= layer
         )
 
 
-def reference_head_inputs(model: LoadedModel, windows: Windows) -> Tensor:
-    """The unrounded model's predictions, as what reaches its head: [scored tokens, width].
-
-    That is a hundredth of the logits' size, and gives them back exactly. Unless the cache has
-    them, this leaves the model unrounded.
-    """
-    text = hashlib.sha256(windows.tokens.numpy().tobytes() + windows.scored.numpy().tobytes())
-    shape = list(windows.tokens.shape)
-    inventory = model.inventory
-    key = cache.digest(
-        inventory.model,
-        inventory.revision,
-        text.hexdigest(),
-        shape,
-        model.device.type,
-        software_key(),
-    )
-    if stored := cache.load("references", key, bytes):
-        return safetensors.torch.load(stored)["head_inputs"].to(model.device)
-    model.restore()
-    batches = windows.batches()
-    pieces = []
-    progress("reference", 0, len(batches))
-    for done, batch in enumerate(batches, 1):
-        pieces.append(model.head_inputs(batch))
-        progress("reference", done, len(batches))
-    head_inputs = torch.cat(pieces)
-    cache.store("references", key, safetensors.torch.save({"head_inputs": head_inputs.cpu()}))
-    return head_inputs
-
-
-def measure(model: LoadedModel, layer_cache: LayerCache, reference: Tensor) -> Measurement:
-    """The model as it is now, against `reference`, the unrounded model's head inputs."""
-    unrounded_head = model.unrounded_head()
+def measure(model: LoadedModel, layer_cache: LayerCache, reference: Reference) -> Measurement:
+    """The model as it is now, against `reference`."""
     step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
     figures: list[Tensor] = []
-    done = 0
-    progress("measuring", 0, len(reference))
+    done, total = 0, int(layer_cache.windows.scored.sum())
+    progress("measuring", 0, total)
     for head_inputs in layer_cache.head_inputs():
         for piece in head_inputs.split(LOGIT_ROWS):
-            expected = model.logits(reference[done : done + len(piece)], unrounded_head)
+            expected = reference(slice(done, done + len(piece)))
             figures += map(_compare, model.logits(piece).split(step), expected.split(step))
             done += len(piece)
-        progress("measuring", done, len(reference))
+        progress("measuring", done, total)
     by_window = torch.cat(figures).cpu().double().view(len(layer_cache.windows), -1, 3).mean(1)
     if not by_window.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
@@ -129,15 +96,22 @@ def result_lines(measurement: Measurement) -> str:
 
 
 def _compare(logits: Tensor, expected: Tensor) -> Tensor:
-    """A row a token: whether the expected choice is first, whether in the first five, and KL."""
+    """A row a token: whether its choice is the expected one, or among the expected five; KL.
+
+    As on a device, one token is chosen even where bf16 logits tie.
+    """
     log_p, log_q = expected.log_softmax(-1), logits.log_softmax(-1)
-    chosen = logits.gather(-1, expected.max(-1, keepdim=True).indices)
-    ahead = (logits - chosen).sign_().clamp_(min=0).sum(-1)
+    chosen = logits.max(-1).indices
+    is_first = chosen == expected.max(-1).indices
+    in_five = is_first.clone()
+    missed = ~is_first  # few, and sorting is slow
+    five = expected[missed].topk(min(5, expected.shape[1])).indices
+    in_five[missed] = (five == chosen[missed, None]).any(-1)
     p = log_p.exp()
     # A token that both models rule out gives 0 x (inf - inf).
     kl = log_p.sub_(log_q).mul_(p).nansum(-1).clamp_(min=0)
     kl = kl.masked_fill(log_q.amax(-1).isnan(), torch.nan)
-    return torch.stack([ahead < 1, ahead < 5, kl], -1)
+    return torch.stack([is_first, in_five, kl], -1)
 
 
 def _summary(percentages: Tensor) -> Summary:

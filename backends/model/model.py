@@ -9,20 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mpconsole.backends.model import arithmetic
+from mpconsole.backends.formats import quantize
+from mpconsole.backends.formats.products import multiply
 from mpconsole.backends.model.inventory import find_layers
-from mpconsole.backends.model.matrices import (
-    Matrix,
-    Multiply,
-    Tap,
-    device_values,
-    expert_forward,
-    rounded_source,
-)
+from mpconsole.backends.model.kv_cache import Cast, casting_kv
+from mpconsole.backends.model.matrices import Matrix, Multiply, Tap, expert_forward
 from mpconsole.backends.model.rounded import RoundedWeights
+from mpconsole.backends.model.routers import route_router, router_weights
 from mpconsole.backends.model.windows import Batch
 from mpconsole.core.errors import InputError, unknown
-from mpconsole.core.measure.protocol import BlockAxis
+from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.inventory import Inventory
 
@@ -31,6 +27,7 @@ LayerOutput = Any
 
 LOGIT_ROWS = 128  # tokens whose logits are held at once
 _PROBE_TOKENS = 4
+_SAME_WITHIN = 1e-3  # a cache may change the order of float32 sums
 
 
 class _Reached(BaseException):
@@ -50,6 +47,11 @@ class LoadedModel:
             weight.name: Matrix(weight, network.get_parameter(weight.name), device)
             for weight in inventory.weights
         }
+        self.routers = [
+            Matrix(weight, network.get_parameter(weight.name), device)
+            for weight in router_weights(network, inventory)
+        ]
+        self.kv_cache: str | None = None  # the format that keys and values are cast to
         self._head = network.get_output_embeddings()
         self._embedding: Tensor | None = self._head.weight if inventory.tied_head else None
         self._head_matrix = self._find_head_matrix()
@@ -61,30 +63,36 @@ class LoadedModel:
         tokens = torch.arange(_PROBE_TOKENS)[None] + self._head.out_features // 2
         self._probe = Batch(tokens, torch.ones_like(tokens, dtype=torch.bool))
         self._probe_outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
+        whole = self.head_inputs(self._probe, keep=self._probe_outputs)
         # False where layers pass each other more than their outputs, such as shared keys.
-        self.can_resume = self._resumes_exactly()
+        self.can_resume = self._resumes(whole, self._probe_outputs)
+        self._has_kv_cache = inventory.task == "causal" and self._probe_kv_cache(whole)
 
     def set_precisions(
-        self, precisions: Mapping[str, Precision], axis: BlockAxis, rounded: RoundedWeights | None
+        self,
+        precisions: Mapping[str, Precision],
+        setup: Setup,
+        rounded: RoundedWeights | None = None,
+        routers: Precision | None = None,
     ) -> None:
         """Touches only the matrices that change. Those not named go back to being unrounded."""
         if strangers := precisions.keys() - self.matmuls.keys():
             raise unknown("weight", min(strangers), self.matmuls)
         for name, matrix in self.matmuls.items():
-            matrix.precision = precision = precisions.get(name)
-            if precision is None:
-                matrix.restore()
-                continue
-            source = rounded_source(matrix, precision.weights, rounded)
-            wanted = (precision.weights, axis, source and source.folder)
-            if matrix.holds != wanted:
-                matrix.assign(device_values(matrix, precision.weights, axis, rounded), wanted)
+            matrix.set_precision(precisions.get(name), setup, rounded)
+        for router in self.routers:
+            router.set_precision(routers, setup)
+        self.kv_cache = setup.kv_cache if self._has_kv_cache else None
 
     def restore(self, dtype: torch.dtype = torch.float32) -> None:
         """Undo all rounding."""
+        self.kv_cache = None
         for matrix in self.matmuls.values():
             matrix.precision = None
             matrix.restore(dtype)
+        for router in self.routers:
+            router.precision = None
+            router.restore()
 
     @contextmanager
     def tapping(self, tap: Tap | None, matrices: Iterable[Matrix] | None = None) -> Iterator[None]:
@@ -110,6 +118,18 @@ class LoadedModel:
         Begins at layer `start`, given `before`, the output of the layer before that one.
         Each layer whose index is a key of `keep` leaves a copy of its output there.
         """
+        # Keys and values arise on the device, so no host casts them.
+        cast = partial(quantize, name=self.kv_cache, on="device") if self.kv_cache else None
+        return self._head_inputs(batch, start, before, keep, cast)
+
+    def _head_inputs(
+        self,
+        batch: Batch,
+        start: int,
+        before: LayerOutput,
+        keep: dict[int, LayerOutput] | None,
+        cast_kv: Cast | None,
+    ) -> Tensor:
         reached: list[Tensor] = []
 
         def stop(hidden: Tensor) -> None:
@@ -121,7 +141,9 @@ class LoadedModel:
             for index in keep or ():
                 hook = partial(_keep_output, keep, index)
                 stack.enter_context(self.layers[index].register_forward_hook(hook))
-            self._run(batch, start, before)
+            if cast_kv:
+                stack.enter_context(casting_kv(self.layers, cast_kv))
+            self._run(batch, start, before, use_cache=cast_kv is not None)
         if not reached:
             raise InputError(f"cannot emulate {self.inventory.model}: it bypasses its own head")
         return reached[0]
@@ -131,7 +153,7 @@ class LoadedModel:
         if head is None:
             products = self._head_matrix.multiply(head_inputs, self._head.bias)
         else:
-            products = arithmetic.multiply(head_inputs, head)
+            products = multiply(head_inputs, head)
             if self._head.bias is not None:
                 products = products.add_(self._head.bias)
         # Models scale, cap or shift their logits in their own ways, so the network's own code
@@ -145,25 +167,45 @@ class LoadedModel:
         """[vocabulary, width], for `logits`."""
         return self._head_matrix.original()[0] if self._embedding is None else self._embedding.data
 
-    def _run(self, batch: Batch, start: int, before: LayerOutput) -> Any:
+    def _run(self, batch: Batch, start: int, before: LayerOutput, use_cache: bool = False) -> Any:
         tokens = batch.tokens.to(self.device)
-        options = {"use_cache": False} if self.inventory.task == "causal" else {}
+        options = {"use_cache": use_cache} if self.inventory.task == "causal" else {}
         before = _copy(before) if start else None  # a layer may write into its input
         with ExitStack() as stack, suppress(_Reached):
             for layer in self.layers[:start]:
                 stack.enter_context(_replaced(layer, lambda *_, **__: before))
             return self.network(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
 
-    def _resumes_exactly(self) -> bool:
-        whole = self.head_inputs(self._probe, keep=self._probe_outputs)
+    def _resumes(
+        self, whole: Tensor, outputs: dict[int, LayerOutput], cast_kv: Cast | None = None
+    ) -> bool:
+        """Whether the probe's last layer alone gives exactly what its whole pass gave."""
         last = len(self.layers) - 1
         if last < 1:
             return last == 0
         try:
-            resumed = self.head_inputs(self._probe, last, self._probe_outputs[last - 1])
+            resumed = self._head_inputs(self._probe, last, outputs[last - 1], None, cast_kv)
         except Exception:  # whatever a layer raises on missing what a skipped one leaves for it
             return False
         return torch.equal(whole, resumed)
+
+    def _probe_kv_cache(self, plain: Tensor) -> bool:
+        """Whether the model writes to a cache where we see it, and computes the same with one."""
+        written: list[Tensor] = []
+
+        def record(states: Tensor) -> Tensor:
+            written.append(states)
+            return states
+
+        outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
+        try:
+            cached = self._head_inputs(self._probe, 0, None, outputs, record)
+        except Exception:  # whatever a model raises whose cache needs a GPU's kernels
+            return False
+        if not written or (cached - plain).norm() > _SAME_WITHIN * plain.norm():
+            return False
+        self.can_resume = self.can_resume and self._resumes(cached, outputs, record)
+        return True
 
     def _find_head_matrix(self) -> Matrix:
         if weight := self.inventory.tied_head:
@@ -183,8 +225,10 @@ class LoadedModel:
                 fused.setdefault(module, {})[name.rpartition(".")[2]] = matrix.multiply
             else:
                 module.forward = partial(matrix.multiply, bias=module.bias)
-        for module, multiply in fused.items():
-            module.forward = expert_forward(module, multiply)
+        for module, products in fused.items():
+            module.forward = expert_forward(module, products)
+        for router in self.routers:
+            route_router(self._module_of(router), router)
 
 
 @contextmanager

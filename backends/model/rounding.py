@@ -31,8 +31,8 @@ Grids = dict[Matrix, SharedExponent]
 def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> Rounding:
     setup, dtype = request.setup, Precision.parse(request.low).weights
     check_roundable(dtype)
-    if strangers := set(request.weights) - model.matrices.keys():
-        raise unknown("weight", min(strangers), model.matrices)
+    if strangers := set(request.weights) - model.matmuls.keys():
+        raise unknown("weight", min(strangers), model.matmuls)
     variant = "_heads" if request.reorders_heads else ""
     store = RoundedWeights(cache.entry("rounding", f"{dtype}-{setup_key(setup)}{variant}", ""))
     wanted = [matrix for name, matrix in model.matrices.items() if name in request.weights]

@@ -1,20 +1,20 @@
 """Sensitivity scores from output gradients. `protocol.Scores` gives the formula."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from mpconsole.backends.model import arithmetic
+from mpconsole.backends.formats.products import is_plain, multiply, rounds_inputs
 from mpconsole.backends.model.gradients import backpropagate, unrounded_for_gradients
-from mpconsole.backends.model.matrices import Matrix, device_values, rounded_source
+from mpconsole.backends.model.matrices import Matrix, caster, device_values, rounded_source
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.windows import Batch, Windows
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
-from mpconsole.core.measure.protocol import Score, Scores
+from mpconsole.core.measure.protocol import Score, Scores, Setup
 from mpconsole.core.precision.formats import Precision
 
 _BATCH_TOKENS = 256  # a backward pass holds every layer's activations
@@ -35,7 +35,8 @@ def score_weights(
     if count > len(typical):
         unusual = calibration[len(typical) :].most_unusual(count - len(typical))
         batches += unusual.batches(_BATCH_TOKENS)
-    squares = _damage(model, batches, request, rounded)
+    matrices = model.matmuls if request.setup.unties_head else model.matrices
+    squares = _damage(model, matrices.values(), batches, request, rounded)
     if not squares.isfinite().all():
         raise RunError(f"{model.inventory.model} gave gradients that are not finite")
     # All windows share out the damage, but only a fair sample can tell how much there is.
@@ -43,17 +44,21 @@ def score_weights(
     damages = squares.sum(0) * typical_part / (2 * typical.scored.sum())
     scores = {
         name: damage / matrix.weight.elements
-        for (name, matrix), damage in zip(model.matrices.items(), damages.tolist(), strict=True)
+        for (name, matrix), damage in zip(matrices.items(), damages.tolist(), strict=True)
     }
     return Scores(dict(sorted(scores.items(), key=lambda item: -item[1])))
 
 
 def _damage(
-    model: LoadedModel, batches: list[Batch], request: Score, rounded: RoundedWeights | None
+    model: LoadedModel,
+    matrices: Iterable[Matrix],
+    batches: list[Batch],
+    request: Score,
+    rounded: RoundedWeights | None,
 ) -> Tensor:
     """The formula's sum of squares: [batch, matrix]."""
     generator = torch.Generator().manual_seed(request.setup.seed)
-    columns = {matrix: column for column, matrix in enumerate(model.matrices.values())}
+    columns = {matrix: column for column, matrix in enumerate(matrices)}
     squares = torch.zeros(len(batches), len(columns), device=model.device)
     progress("scoring", 0, len(batches))
     with unrounded_for_gradients(model):
@@ -71,7 +76,7 @@ def _damage(
             squares[row, columns[matrix]] += effects.sum(-1, dtype=torch.float32).square().sum()
 
         for row, batch in enumerate(batches):
-            backpropagate(model, batch, generator, observe)
+            backpropagate(model, batch, generator, observe, columns)
             progress("scoring", row + 1, len(batches))
         changes.clear()  # before the working copy comes back
     return squares.cpu().double()
@@ -86,23 +91,24 @@ def _errs_by_token(matrix: Matrix, request: Score, rounded: RoundedWeights | Non
     """
     low = Precision.parse(request.low)
     compensated = rounded_source(matrix, low.weights, rounded) is not None
-    return compensated or arithmetic.rounds_inputs(low)
+    return compensated or rounds_inputs(low)
 
 
 def _change(matrix: Matrix, request: Score, rounded: RoundedWeights | None) -> Change:
     high, low = Precision.parse(request.high), Precision.parse(request.low)
-    high_values = device_values(matrix, high.weights, request.setup.block_axis)
-    low_values = device_values(matrix, low.weights, request.setup.block_axis, rounded)
-    if arithmetic.is_plain(high) and arithmetic.is_plain(low):
+    high_values = device_values(matrix, high.weights, request.setup)
+    low_values = device_values(matrix, low.weights, request.setup, rounded)
+    if is_plain(high) and is_plain(low):
         difference = (low_values - high_values).bfloat16()
-        return lambda inputs, expert: arithmetic.multiply(
-            inputs, difference[expert].to(inputs.dtype)
-        )
+        return lambda inputs, expert: multiply(inputs, difference[expert].to(inputs.dtype))
     # bfloat16 holds block formats exactly, and scaled ones far finer than their own steps.
-    at_high = partial(_outputs, high_values.bfloat16(), high)
-    at_low = partial(_outputs, low_values.bfloat16(), low)
+    at_high = partial(_outputs, high_values.bfloat16(), high, request.setup)
+    at_low = partial(_outputs, low_values.bfloat16(), low, request.setup)
     return lambda inputs, expert: at_low(inputs, expert) - at_high(inputs, expert)
 
 
-def _outputs(values: Tensor, precision: Precision, inputs: Tensor, expert: int) -> Tensor:
-    return arithmetic.multiply(inputs.float(), values[expert].float(), precision)
+def _outputs(
+    values: Tensor, precision: Precision, setup: Setup, inputs: Tensor, expert: int
+) -> Tensor:
+    on = caster(precision.activations, setup)
+    return multiply(inputs.float(), values[expert].float(), precision, on)

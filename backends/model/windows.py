@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import geometric_mean
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.corpus import Corpus, read_corpus
+from mpconsole.core.measure.corpus import Corpus, read_corpus, read_verbatim
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.inventory import Objective
 
@@ -76,6 +76,9 @@ class Splits:
 
 
 def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
+    if setup.protocol == "tt-xla":
+        window = _first_window(setup, tokenizer, task)
+        return replace(cut_splits(setup.on_default_text(), tokenizer, task), search=window)
     corpus = read_corpus(setup.corpus)
     before, after = _special_tokens(tokenizer, task)
     length = setup.window_tokens - len(before) - len(after)
@@ -106,6 +109,25 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
         last = torch.arange(setup.window_tokens) >= setup.window_tokens - setup.scored_tokens
         windows = Windows(tokens, last.expand_as(tokens))
     return Splits(windows[: setup.windows], windows[setup.windows : measured], windows[measured:])
+
+
+def _first_window(setup: Setup, tokenizer: Any, task: Objective) -> Windows:
+    """tt-xla scores the predictions of a window's last tokens, so the very last is never read."""
+    if task != "causal":
+        raise InputError(f"--protocol tt-xla needs a causal model, and {setup.model} is masked")
+    length, scored = setup.window_tokens, setup.scored_tokens
+    if scored >= length:
+        raise InputError(
+            f"--protocol tt-xla prefills what it does not score: score fewer than {length} tokens"
+        )
+    text = read_verbatim(setup.corpus)[: max(_SAMPLE_CHARACTERS, length * _CHARACTERS_PER_TOKEN)]
+    ids = tokenizer.encode(text)
+    if len(ids) < length:
+        raise InputError(
+            f"{setup.corpus} is too short: it has {len(ids)} tokens, and a window needs {length}"
+        )
+    tokens = torch.tensor([ids[: length - 1]])
+    return Windows(tokens, torch.arange(length - 1)[None] >= length - 1 - scored)
 
 
 def _special_tokens(tokenizer: Any, task: Objective) -> tuple[list[int], list[int]]:

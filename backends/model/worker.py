@@ -10,13 +10,9 @@ from msgspec.structs import replace
 from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.checkpoint import write_checkpoint
 from mpconsole.backends.model.loading import load_model
-from mpconsole.backends.model.measuring import (
-    LayerCache,
-    measure,
-    reference_head_inputs,
-    result_lines,
-)
+from mpconsole.backends.model.measuring import LayerCache, measure, result_lines
 from mpconsole.backends.model.model import LoadedModel
+from mpconsole.backends.model.references import float32_reference, tt_xla_reference
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.scoring import score_weights
@@ -49,7 +45,8 @@ class Emulator:
                 model, calibration = self.model(setup), self.splits(setup).calibration
                 return score_weights(model, calibration, request, _rounded(request.rounded))
             case protocol.Round():
-                return round_weights(self.model(setup), self.splits(setup).calibration, request)
+                fitting = replace(request, setup=setup.for_calibration())
+                return round_weights(self.model(setup), self.splits(setup).calibration, fitting)
             case protocol.WriteCheckpoint():
                 return write_checkpoint(request)
 
@@ -71,19 +68,32 @@ class Emulator:
         return self._splits[key]
 
     def _windows(self, setup: Setup, split: Split) -> Windows:
-        splits = self.splits(replace(setup, corpus="") if split == "general" else setup)
+        splits = self.splits(setup.on_default_text() if split == "general" else setup)
         return splits.search if split == "search" else splits.holdout
 
     def _measure(self, request: protocol.Measure) -> protocol.Measurement:
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
-        model, windows = self.model(request.setup), self._windows(request.setup, request.split)
+        routers = Precision.parse(request.routers) if request.routers else None
+        setup = request.setup
+        model, windows = self.model(setup), self._windows(setup, request.split)
         if self._layer_cache is None or self._layer_cache.windows is not windows:
             self._layer_cache = LayerCache(model, windows)
-        reference = reference_head_inputs(model, windows)
-        model.set_precisions(precisions, request.setup.block_axis, _rounded(request.rounded))
+        if setup.protocol == "tt-xla" and request.split == "search":
+            reference = tt_xla_reference(model, windows, setup)
+        else:
+            reference = float32_reference(model, windows)
+        model.set_precisions(precisions, setup, _rounded(request.rounded), routers)
         measurement = measure(model, self._layer_cache, reference)
-        print(result_lines(measurement), *emulation_notes(precisions.values()), sep="\n")
-        return measurement
+        notes = _left_out(model, setup)
+        print(result_lines(measurement), *emulation_notes(precisions.values()), *notes, sep="\n")
+        return replace(measurement, notes=notes)
+
+
+def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
+    if model.kv_cache == setup.kv_cache:
+        return ()
+    reachable = " that the emulator can reach" if model.inventory.task == "causal" else ""
+    return (f"{model.inventory.name} has no KV cache{reachable}, so none is cast.",)
 
 
 def _identity(setup: Setup) -> Hashable:

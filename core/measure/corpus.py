@@ -1,6 +1,9 @@
-"""The text to measure on: the default one, or the user's text, JSONL or FASTA."""
+"""The text to measure on: the default one, or the user's text, JSONL or FASTA, or its .bz2."""
 
+import bz2
+import codecs
 import hashlib
+import io
 import re
 from pathlib import Path
 
@@ -9,13 +12,21 @@ import msgspec
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, parse_json
 from mpconsole.core.files.home import CONFIGS
-from mpconsole.core.files.reading import read_bytes, read_text, user_path
+from mpconsole.core.files.reading import (
+    MAX_TEXT_BYTES,
+    MIB,
+    decode,
+    read_bytes,
+    read_text,
+    user_path,
+)
 
 _JSONL_SUFFIXES = (".jsonl", ".ndjson")
 _FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fna")
 _JSONL_START = re.compile(r'\s*\{\s*".*\}[ \t]*\n\s*\{')
 _LIST_START = re.compile(r"\s*\[[ \t]*\n")
 _FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
+_BZIP2_START = re.compile(rb"BZh[1-9]1AY&SY")
 _NOT_A_RESIDUE = re.compile(r"[^A-Z.-]")
 _TEXT_FIELDS = ("text", "content", "messages", "prompt", "sequence")
 
@@ -31,7 +42,8 @@ def read_corpus(corpus: str) -> Corpus:
     if not corpus:
         return Corpus("the default text", tuple(read_text(path) for path in _files(corpus)))
     path = user_path(corpus)
-    text, suffix = read_text(path), path.suffix.lower()
+    text = decode(_unpacked(path), path)
+    suffix = _suffix(path)
     if not text.strip():
         raise InputError(f"{path} is empty: give a corpus with some text in it")
     if suffix in _FASTA_SUFFIXES or _FASTA_START.match(text):
@@ -46,17 +58,42 @@ def read_corpus(corpus: str) -> Corpus:
     return Corpus(str(path), (text,))
 
 
+def read_verbatim(corpus: str) -> str:
+    """All of a corpus with its byte-order mark, which tt-xla tokenises as part of the text."""
+    text = "\n\n".join(read_corpus(corpus).documents)
+    is_marked = corpus and _unpacked(user_path(corpus)).startswith(codecs.BOM_UTF8)
+    return "\ufeff" + text if is_marked else text
+
+
 def corpus_digest(corpus: str) -> str:
     """Names the content, wherever the file lies. The suffix counts: it says how to read it."""
     digest = hashlib.sha256()
     for path in _files(corpus):
-        digest.update(path.suffix.lower().encode())
+        digest.update(_suffix(path).encode())
         digest.update(read_bytes(path))
     return digest.hexdigest()
 
 
 def _files(corpus: str) -> list[Path]:
     return [user_path(corpus)] if corpus else sorted((CONFIGS / "text").glob("*.txt"))
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".bz2")).suffix
+
+
+def _unpacked(path: Path) -> bytes:
+    data = read_bytes(path)
+    if not _BZIP2_START.match(data):
+        return data
+    try:
+        with bz2.open(io.BytesIO(data)) as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except (OSError, EOFError):
+        raise InputError(f"{path} is a damaged or incomplete bzip2 file") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES // MIB} MiB")
+    return data
 
 
 def _sequences(text: str, path: Path) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_folder, weight_bytes
 from mpconsole.core.measure.preflight import setup_key
 from mpconsole.core.measure.protocol import Measurement, Request, Rounding, Setup, Split
+from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Target
 from mpconsole.core.runs.run import Run
@@ -34,8 +35,8 @@ class EmulatorClient:
     def measure_request(
         self, plan: Plan, rounding: Rounding | None = None, split: Split = "search"
     ) -> protocol.Measure:
-        rounded = rounding.folder if rounding else None
-        return protocol.Measure(self._setup, plan.labels, split, rounded)
+        math = protocol.runs_at(plan.target) if self._setup.products == "device" else None
+        return self._request(plan, rounding, split, math)
 
     def job(self, label: str, request: Request) -> Job:
         return Job(
@@ -59,7 +60,16 @@ class EmulatorClient:
             await self._run.call(job, protocol.Downloaded)
 
     async def measure(self, plan: Plan, rounding: Rounding | None, split: Split) -> Measurement:
-        return await self._ask(split, self.measure_request(plan, rounding, split), Measurement)
+        return await self._measure(split, self.measure_request(plan, rounding, split))
+
+    async def measure_as_device(
+        self, plan: Plan, rounding: Rounding | None, split: Split
+    ) -> Measurement | None:
+        """With the products that the toolchain really runs. None if `measure` uses them anyway."""
+        request = self._request(plan, rounding, split, protocol.runs_at(plan.target))
+        if request == self.measure_request(plan, rounding, split):
+            return None
+        return await self._measure(f"{split}, as the device", request)
 
     async def scores(self, target: Target) -> dict[str, float]:
         request = protocol.Score(self._setup, target.high.label, target.low.label)
@@ -72,9 +82,34 @@ class EmulatorClient:
         return await self._run.call(self.job("rounding", request), Rounding)
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
-        lowered = tuple(weight.name for weight in plan.lowered)
+        # A tied head's values are the embedding's, so the toolchain casts it as it is.
+        held = {weight.name for weight in plan.inventory.weights}
+        lowered = tuple(weight.name for weight in plan.lowered if weight.name in held)
         request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
         await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
+
+    def _request(
+        self, plan: Plan, rounding: Rounding | None, split: Split, math: Precision | None
+    ) -> protocol.Measure:
+        """With `math`, every matmul has its fidelity and flags."""
+
+        def label(planned: str) -> str:
+            own = Precision.parse(planned)
+            return (math or own).replace(weights=own.weights, activations=own.activations).label
+
+        return protocol.Measure(
+            self._setup,
+            {name: label(planned) for name, planned in plan.labels.items()},
+            split,
+            rounded=rounding.folder if rounding else None,
+            routers=label(plan.rest.label) if plan.target.casts_routers else None,
+        )
+
+    async def _measure(self, label: str, request: protocol.Measure) -> Measurement:
+        measurement = await self._ask(label, request, Measurement)
+        for note in measurement.notes:
+            self._run.warn(note)
+        return measurement
 
     async def _ask(self, label: str, request: Request, reply: type[T]) -> T:
         answer = self.recall(request, reply)

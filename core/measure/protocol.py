@@ -5,18 +5,23 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.targets import Target
 
 WORKER = "mpconsole.backends.model"
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 BlockAxis = Literal["output", "input"]
+Products = Literal["exact", "device"]
+
+# How the search split is measured: on many windows, or as tt-xla's accuracy test does on its one.
+Protocol = Literal["windows", "tt-xla"]
 
 # "general" is the default text's hold-out, whatever the corpus.
 Split = Literal["search", "holdout", "general"]
 
-_MODELLED_FLAGS = ("fp32",)
+_MODELLED_FLAGS = ("fp32", "l1acc")
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,9 +35,23 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     scored_tokens: Count = 64  # a window's last; for a masked model, that many masked positions
     calibration_windows: Count = 256  # at most: calibration gets what the other splits leave
     score_windows: Count = 16  # how many of the calibration windows scoring reads, at most
-    block_axis: BlockAxis = "output"
     trust_remote_code: bool = False
     seed: int = 0
+    protocol: Protocol = "windows"
+    products: Products = "exact"  # whether trials run at `Target.runs_at`
+    # As in Target, with formats by their canonical names.
+    block_axis: BlockAxis = "output"
+    device_casts: tuple[str, ...] = ()
+    kv_cache: str | None = None
+    unties_head: bool = False
+
+    def on_default_text(self) -> "Setup":
+        return msgspec.structs.replace(self, corpus="", protocol="windows")
+
+    def for_calibration(self) -> "Setup":
+        """Less what only trials depend on. tt-xla's protocol takes the corpus for its own."""
+        text = self.on_default_text() if self.protocol == "tt-xla" else self
+        return msgspec.structs.replace(text, products="exact", kv_cache=None)
 
 
 class Inspect(msgspec.Struct, frozen=True, tag=True):
@@ -66,6 +85,7 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     precisions: dict[str, str]
     split: Split = "search"
     rounded: str | None = None  # Rounding.folder, used for the weights that are at its format
+    routers: str | None = None  # their Precision label; None leaves them unrounded
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -80,9 +100,10 @@ class Summary(msgspec.Struct, frozen=True):
 
 class Measurement(msgspec.Struct, frozen=True):
     top1: Summary
-    top5: Summary
+    top5: Summary  # how often the rounded model's choice is among the reference's first five
     kl: float  # nats per scored token, KL(unrounded || rounded)
     window_top1: tuple[float, ...]
+    notes: tuple[str, ...] = ()  # what was asked for, and could not be done to this model
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):
@@ -95,7 +116,7 @@ class Score(msgspec.Struct, frozen=True, tag=True):
 
 
 class Scores(msgspec.Struct, frozen=True):
-    """Per element, by parameter name, most sensitive first.
+    """Per element, by parameter name, most sensitive first. With `unties_head`, a tied head too.
 
     With g the gradient of the sampled labels' log-likelihood at a weight's output, and d the
     change in that output from `high` to `low`, a score is
@@ -121,7 +142,7 @@ class Round(msgspec.Struct, frozen=True, tag=True):
     setup: Setup
     high: str
     low: str
-    weights: tuple[str, ...]
+    weights: tuple[str, ...]  # a tied head among them is left out: no checkpoint can hold it
     reorders_heads: bool = False  # as in Target
 
 
@@ -155,6 +176,27 @@ def unmodelled_flags(precisions: Iterable[Precision]) -> list[str]:
     """The flags in use that make no difference to an emulated figure."""
     used = {flag for precision in set(precisions) for flag in precision.flags}
     return sorted(used.difference(_MODELLED_FLAGS))
+
+
+def runs_at(target: Target) -> Precision | None:
+    """The fidelity and flags that the toolchain gives every matmul, whatever a plan says."""
+    return target.runs_at if target.fixed_math else None
+
+
+def math_label(precision: Precision) -> str:
+    """`HiFi2+l1acc`, say."""
+    return "+".join((precision.fidelity, *precision.flags))
+
+
+def cast_warnings(target: Target, precisions: Iterable[Precision]) -> list[str]:
+    """For any device, about these weights if they are not rounded beforehand."""
+    on_device = {number_format(name).name for name in target.device_casts}
+    if "bfloat4_b" not in on_device & {precision.weights for precision in precisions}:
+        return []
+    return [
+        f"{target.name} casts bfp4 on the device, which truncates and nearly doubles the error:"
+        " cast it on the host, or load a checkpoint from `search --round`."
+    ]
 
 
 def emulation_notes(precisions: Iterable[Precision]) -> list[str]:

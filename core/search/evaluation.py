@@ -9,7 +9,14 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.protocol import Measurement, Summary, emulation_notes
+from mpconsole.core.measure.protocol import (
+    Measurement,
+    Summary,
+    cast_warnings,
+    emulation_notes,
+    math_label,
+    runs_at,
+)
 from mpconsole.core.measure.spec import ModelSpec
 from mpconsole.core.precision.exports.convert import (
     export_formats,
@@ -18,6 +25,7 @@ from mpconsole.core.precision.exports.convert import (
     render,
 )
 from mpconsole.core.precision.exports.policy_file import load_policy
+from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, load_target
 from mpconsole.core.quantities import byte_size
@@ -50,6 +58,13 @@ class Evaluation(msgspec.Struct, frozen=True):
     bytes: int
 
 
+class AsDevice(msgspec.Struct, frozen=True):
+    """An eval run's fact "as_device": emulated with the products that the toolchain really runs."""
+
+    math: str
+    measurement: Measurement
+
+
 class EvalKind(Kind[EvalSpec]):
     spec_type = EvalSpec
 
@@ -60,14 +75,20 @@ class EvalKind(Kind[EvalSpec]):
         return spec
 
     async def drive(self, spec: EvalSpec, run: Run) -> Ended:
-        plan = _plan(spec)
+        stored = run.state.fact("plan", StoredPlan)  # a resume keeps its plan and its target
+        plan = stored.plan() if stored else _plan(spec)
         run.note("plan", StoredPlan.of(plan))
-        for warning in (*plan.warnings, *emulation_notes(plan.precisions.values())):
+        math, used = runs_at(plan.target), set(map(Precision.parse, plan.labels.values()))
+        notes = emulation_notes([math] if math else used)
+        for warning in (*plan.warnings, *cast_warnings(plan.target, used), *notes):
             run.warn(warning)
         emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
         await emulator.download()
         measurement = await emulator.measure(plan, None, "search")
         run.note("evaluation", Evaluation(measurement, plan.lowered_share, plan.saving, plan.bytes))
+        if math:
+            as_device = await emulator.measure_as_device(plan, None, "search")
+            run.note("as_device", AsDevice(math_label(math), as_device or measurement))
         return Ended(status="done")
 
     def title(self, spec: EvalSpec) -> str:
@@ -82,16 +103,26 @@ class EvalKind(Kind[EvalSpec]):
                 document |= {f"{rank}_{name}": round(value, 2) for name, value in figures.items()}
             document |= {"kl": found.measurement.kl, "lowered_share": found.lowered_share}
             document |= {"saving": found.saving, "bytes": found.bytes}
-        return dict.fromkeys(("top1_p5", "top1_mean", "kl")) | document
+        if real := state.fact("as_device", AsDevice):
+            top1 = real.measurement.top1
+            document["as_device"] = {
+                "math": real.math,
+                "top1_p5": round(top1.p5, 2),
+                "top1_mean": round(top1.mean, 2),
+                "kl": real.measurement.kl,
+            }
+        return dict.fromkeys(("top1_p5", "top1_mean", "kl", "as_device")) | document
 
     def summary(self, state: RunState) -> list[str]:
         if not (found := state.fact("evaluation", Evaluation)):
             return []
-        measured = found.measurement
+        measured, real = found.measurement, state.fact("as_device", AsDevice)
+        window = " on tt-xla's one window" if state.spec(EvalSpec).protocol == "tt-xla" else ""
         return [
-            f"TOP1 mean {measured.top1.mean:.2f}, KL {measured.kl:.4f}, emulated",
+            f"TOP1 mean {measured.top1.mean:.2f}, KL {measured.kl:.4f}, emulated{window}",
             _line("TOP1", measured.top1),
             _line("TOP5", measured.top5),
+            *([_as_device_line(real)] if real else []),
             f"{100 * found.lowered_share:.1f} % lowered; {byte_size(found.bytes)} "
             "in the weights that can be lowered",
         ]
@@ -127,6 +158,14 @@ def _plan(spec: EvalSpec) -> Plan:
 def _line(rank: str, summary: Summary) -> str:
     figures = msgspec.structs.asdict(summary).items()
     return "  ".join([rank, *(f"{name} {value:.2f}" for name, value in figures)])
+
+
+def _as_device_line(real: AsDevice) -> str:
+    top1 = real.measurement.top1
+    return (
+        f"at the device's {real.math}: TOP1 p5 {top1.p5:.2f}, mean {top1.mean:.2f}, "
+        f"KL {real.measurement.kl:.4f}, emulated"
+    )
 
 
 KIND = EvalKind()

@@ -40,7 +40,7 @@ def assert_agrees(measurement, network, rounded, windows):
             .log_softmax(-1)
             for model in (network, rounded)
         )
-    hits = got.topk(5).indices == expected.argmax(-1, keepdim=True)
+    hits = expected.topk(5).indices == got.argmax(-1, keepdim=True)
     top1 = 100 * hits[:, 0].view(len(windows), -1).double().mean(1).numpy()
     assert measurement.window_top1 == pytest.approx(top1)
     assert measurement.top1.p5 == pytest.approx(numpy.percentile(top1, 5))

@@ -11,8 +11,8 @@ def test_dtypes_alone_need_no_note():
 
 
 def test_fidelity_is_called_approximate_and_other_flags_unmodelled():
-    labels = ("LoFi+l1acc", "HiFi2+fp32+approx+l1acc")
-    assert unmodelled_flags(parsed(*labels)) == ["approx", "l1acc"]
+    labels = ("LoFi+l1acc", "HiFi2+fp32+approx+fullsync")
+    assert unmodelled_flags(parsed(*labels)) == ["approx", "fullsync"]
     approximate, unmodelled = emulation_notes(parsed(*labels))
     assert "approximately" in approximate
-    assert "approx, l1acc" in unmodelled
+    assert "approx, fullsync" in unmodelled

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mpconsole.backends.formats import quantize
-from mpconsole.backends.model.arithmetic import cast_weights, multiply
+from mpconsole.backends.formats.products import cast_weights, multiply
 from mpconsole.core.precision.formats import Precision
 
 
