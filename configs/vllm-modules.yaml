@@ -1,17 +1,21 @@
 # How vLLM's modules differ from those of transformers. `in` lists globs on the model's class.
 
-# Sibling modules that vLLM loads as one, so that they must share a format. An entry applies where
-# all its parts are present, and the first that holds a module gives its name.
+# Modules of one parent that vLLM loads as one, so that they must share a format. An entry applies
+# where all its `parts` are present, and takes those of `also` that are. The first to apply wins.
 merged:
-  - {name: in_proj_qkvbfg_a, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj, g_a_proj]}
-  - {name: in_proj_qkvgfab, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj]}
+  - {name: in_proj_qkvbfg_a, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj, g_a_proj],
+     in: [Glm5Next*]}
+  - {name: in_proj_qkvgfab, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj], also: [g_proj]}
+  - {name: in_proj_qkvgfab, parts: [q_proj, k_proj, v_proj, b_proj, forget_gate.f_a_proj],
+     also: [g_proj]}
   - {name: in_proj_qkvz, parts: [q_proj, k_proj, v_proj, g_proj], in: [OlmoHybrid*]}
   - {name: qkvb_proj, parts: [q_proj, k_proj, v_proj, b_proj], in: [BailingMoeV3*]}
   - {name: qkv_gate_proj, parts: [q_proj, k_proj, v_proj, output_gate_proj]}
   - {name: qkg_proj, parts: [q_proj, k_proj, g_proj], in: [Ricursive*]}
   - {name: qkv_proj, parts: [q_proj, k_proj, v_proj]}
-  - {name: qkv_proj, parts: [query, key, value]}
   - {name: qk_proj, parts: [q_proj, k_proj], in: [K2Horizon*]}
+  - {name: qkv_proj, parts: [q_proj, k_proj]} # where keys serve as values too
+  - {name: qkv_proj, parts: [query, key, value]}
   - {name: qkv, parts: [q, k, v]}
   - {name: merged_qkv, parts: [wq, wk, wv]}
   - {name: qkvr, parts: [wq_du, wk_dv, wv_dv, wr_du]}
@@ -19,8 +23,11 @@ merged:
   - {name: kv_proj, parts: [key_proj, value_proj]}
   # Latent attention, and the indexers of sparse attention.
   - {name: fused_qkv_a_g_proj, parts: [q_a_proj, kv_a_proj_with_mqa, g_proj], in: [KimiK3*]}
-  - {name: fused_qkv_a_proj, parts: [q_a_proj, kv_a_proj_with_mqa]}
+  - {name: fused_qkv_a_proj, parts: [q_a_proj, kv_a_proj_with_mqa], also: [g_proj]}
+  - {name: fused_qkv_a_proj, parts: [wq_a, wkv_a_with_mqa]}
+  - {name: fused_wqa_wkv, parts: [q_a_proj, kv_proj]}
   - {name: fused_wqa_wkv, parts: [wq_a, wkv]}
+  - {name: fused_wkv_wgate, parts: [kv_proj, gate_proj]}
   - {name: fused_wkv_wgate, parts: [wkv, wgate]}
   - {name: wk_weights_proj, parts: [wk, weights_proj]}
   # Gated delta nets.

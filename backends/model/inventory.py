@@ -6,7 +6,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from mpconsole.backends.model.matrices import expert_projections
+from mpconsole.backends.model.tracing import shared_inputs
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.documents import read_json
+from mpconsole.core.measure.models import CONFIG, local_folder
 from mpconsole.core.precision.inventory import (
     Inventory,
     Layout,
@@ -73,7 +76,24 @@ def take_inventory(network: Any, model: str, revision: str, task: Objective) -> 
         architecture,
         dtype,
         tied_head,
+        *_traced(network),
+        _is_text_half(network, model, revision),
     )
+
+
+def _traced(network: Any) -> tuple[tuple[tuple[str, ...], ...], str]:
+    """The shared inputs, or else why they are not known."""
+    try:
+        return shared_inputs(network), ""
+    except Exception as error:  # a model's own code may raise anything
+        return (), " ".join(f"{type(error).__name__}: {error}".split())[:120]
+
+
+def _is_text_half(network: Any, model: str, revision: str) -> bool:
+    folder = local_folder(model, revision)
+    if folder is None or hasattr(network.config, "text_config"):
+        return False
+    return "text_config" in read_json(folder / CONFIG)
 
 
 def _layout(module: Any, attribute: str) -> Layout | None:

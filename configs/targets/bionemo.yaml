@@ -9,6 +9,9 @@ activations: [same]
 whole_blocks: true
 groups:
   - {name: layer, per: layer}
+assumes:
+  fp8_config.fp8_recipe: DelayedScaling, unless the export names another
+  fp4_config.fp4_recipe: NVFP4BlockScaling
 settings:
   # FP8 formats other than the recipes' own, which scales each tensor.
   fp8_recipes:

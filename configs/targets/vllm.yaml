@@ -13,6 +13,8 @@ groups:
   - {name: gate_up, roles: [gate, up], per: parent}
   - {name: merged, per: merged}
 alone: [qkv, o, gate_up, down, other]
+assumes:
+  kv_cache_dtype: auto # the KV cache is not quantised
 settings:
   # compressed-tensors' QuantizationArgs for each format.
   weights:

@@ -48,19 +48,25 @@ Rules = str | Mapping[str, str | Precision] | Iterable[Rule | tuple[str, str | P
 
 
 class Policy:
-    """Rules and a default. They never change: `override` makes a new policy."""
+    """Rules and a default. They never change: `override` makes a new policy.
+
+    One that names no default resolves to `assumed`, which is never saved with it.
+    """
 
     def __init__(
         self,
         rules: Rules = (),
-        default: str | Precision = DEFAULT_PRESET,
+        default: str | Precision | None = None,
         *,
         about: str = "",
         warnings: Iterable[str] = (),
+        assumed: str | Precision = DEFAULT_PRESET,
     ) -> None:
         self.rules = tuple(_rules(rules))
         with located("default"):
-            self.default = Precision.parse(default)
+            self.own_default = None if default is None else Precision.parse(default)
+        self._assumed = Precision.parse(assumed)
+        self.default = self.own_default or self._assumed
         self.about = about
         self.warnings = tuple(warnings)
         self._used: dict[str, Precision] = {}
@@ -87,8 +93,20 @@ class Policy:
 
     def override(self, rules: Rules) -> "Policy":
         """A new policy with `rules` in front of these."""
-        combined = (*_rules(rules), *self.rules)
-        return Policy(combined, self.default, about=self.about, warnings=self.warnings)
+        return self.with_rules((*_rules(rules), *self.rules))
+
+    def with_rules(self, rules: Rules) -> "Policy":
+        return self._copy(rules, self.own_default, self._assumed)
+
+    def with_default(self, default: str | Precision | None) -> "Policy":
+        return self._copy(self.rules, default, self._assumed)
+
+    def assuming(self, default: Precision) -> "Policy":
+        """A new policy that resolves to `default` if this one names none."""
+        return self._copy(self.rules, self.own_default, default)
+
+    def _copy(self, rules: Rules, default: str | Precision | None, assumed: Precision) -> "Policy":
+        return Policy(rules, default, about=self.about, warnings=self.warnings, assumed=assumed)
 
     def with_environment(self, prefix: str) -> "Policy":
         """A new policy with the rules of `$PREFIX_PRECISION`, if it is set, in front."""
@@ -111,6 +129,11 @@ class Policy:
         if not rules or rules[-1].glob != EVERYTHING:
             rules += (Rule(EVERYTHING, self.default),)
         return ";".join(rule.text for rule in rules)
+
+    @property
+    def own_text(self) -> str:
+        """Rule text that names a default only if the policy does."""
+        return self.text if self.own_default else ";".join(rule.text for rule in self.rules)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Policy):

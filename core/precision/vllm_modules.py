@@ -20,6 +20,7 @@ class _Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 class _Merge(_Entry, frozen=True):
     name: str
     parts: tuple[str, ...]
+    also: tuple[str, ...] = ()
 
 
 class _Renaming(_Entry, frozen=True):
@@ -35,17 +36,14 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def merged_modules(inventory: Inventory) -> dict[str, list[Weight]]:
     """The parts of each merged module, by its name under their parent's."""
     merges = [merge for merge in _table().merged if merge.applies_to(inventory)]
-    families: dict[str, dict[str, Weight]] = {}
-    for weight in inventory.weights:
-        if not weight.fused:
-            parent, _, leaf = weight.module.rpartition(".")
-            families.setdefault(parent, {})[leaf] = weight
-    return {
-        f"{parent}.{merge.name}": [siblings.pop(part) for part in merge.parts]
-        for parent, siblings in families.items()
-        for merge in merges
-        if all(part in siblings for part in merge.parts)
-    }
+    unmerged = {weight.module: weight for weight in inventory.weights if not weight.fused}
+    merged = {}
+    for parent in dict.fromkeys(module.rpartition(".")[0] for module in unmerged):
+        for merge in merges:
+            if all(f"{parent}.{part}" in unmerged for part in merge.parts):
+                parts = (unmerged.pop(f"{parent}.{p}", None) for p in merge.parts + merge.also)
+                merged[f"{parent}.{merge.name}"] = [part for part in parts if part]
+    return merged
 
 
 def vllm_names(inventory: Inventory) -> dict[str, str]:

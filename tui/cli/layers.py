@@ -11,8 +11,9 @@ from mpconsole.core.files.documents import read_yaml
 from mpconsole.core.files.reading import user_file, user_path
 from mpconsole.core.files.writing import check_writable, write_atomically
 from mpconsole.core.precision.exports.layer_plan import (
-    DEFAULT_PREFIX,
+    DEFAULT_RECIPE,
     FORMATS,
+    PREFIXES,
     LayerPlan,
     hydra_overrides,
     hydra_text,
@@ -35,7 +36,14 @@ _LIST: dict[str, Any] = {"is_flag": False, "flag_value": _REST, "metavar": "[LIS
 @click.option("--fp4", **_LIST, help="Enable FP4, likewise.")
 @click.option("--config", type=click.Path(), help="Read both from a recipe's Hydra YAML instead.")
 @click.option("--output", type=click.Path(), help="Write the plan as Hydra YAML.")
-@click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="Start of layer names.")
+@click.option(
+    "--recipe",
+    type=click.Choice(list(PREFIXES)),
+    default=DEFAULT_RECIPE,
+    show_default=True,
+    help="The BioNeMo recipe that will read the plan.",
+)
+@click.option("--prefix", help="Start of layer names.  [default: the recipe's]")
 @click.option("--stats-output", type=click.Path(), help="Write a stats config for these layers.")
 @click.option("--stats-config", "template", type=click.Path(), help="The one to start from.")
 @click.option(
@@ -50,7 +58,8 @@ def layers(
     fp4: str | None,
     config: str | None,
     output: str | None,
-    prefix: str,
+    recipe: str,
+    prefix: str | None,
     stats_output: str | None,
     template: str | None,
     nvfp4_stats: bool | None,
@@ -58,7 +67,8 @@ def layers(
 ) -> None:
     """Plan which layers, numbered from 1, run in FP8, FP4 or BF16."""
     plan = _plan(whole_number(num_layers, "--num-layers"), fp8, fp4, config)
-    files = [(user_file(output), hydra_text(plan))] if output else []
+    prefix = PREFIXES[recipe] if prefix is None else prefix
+    files = [(user_file(output), hydra_text(plan, recipe=recipe))] if output else []
     warnings = plan.warnings
     if template and not stats_output:
         raise InputError("--stats-config is never changed: add --stats-output PATH for the copy")
@@ -70,7 +80,7 @@ def layers(
     for warning in warnings:
         say(f"warning: {warning}")
     regexes = {name: layer_regex(plan.layers(name), prefix) for name in FORMATS}
-    overrides = hydra_overrides(plan)
+    overrides = hydra_overrides(plan, recipe=recipe)
     if as_json:
         print_json(
             {"layer_precision": plan.layer_precision}

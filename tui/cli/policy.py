@@ -1,6 +1,7 @@
 """`mpconsole policy` and `targets`."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -12,12 +13,14 @@ from mpconsole.core.measure.preflight import inspect_model
 from mpconsole.core.precision.exports.convert import (
     export_formats,
     misfit,
+    noted,
     plan_from_policy,
     plan_from_source,
     render,
 )
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.exports.policy_file import (
+    default_notes,
     load_policy,
     policy_file,
     policy_names,
@@ -159,11 +162,14 @@ def convert(
         export = format or _EXPORT_BY_SUFFIX.get(path.suffix.lower(), "policy")
         files = render(plan, export, path, ExportOptions(env_prefix=env_prefix))
         files = files if format else files[:1]
+        with suppress(InputError):  # another toolchain's config is not a policy
+            files = noted(files, default_notes(load_policy(source)))
     elif format in (None, "tt-xla", "policy"):
         chosen = load_policy(source)
         _warn(chosen.warnings)
         form = suffix if format else path.suffix
-        files = [ExportFile(path, policy_text(chosen, form, env_prefix or "MODEL"))]
+        notes = default_notes(chosen) if form.lower() == ".json" else ()
+        files = [ExportFile(path, policy_text(chosen, form, env_prefix or "MODEL"), notes)]
     else:
         raise InputError(f"--format {format} needs --model: only tt-xla and policy do without")
     if to:
@@ -174,15 +180,17 @@ def convert(
         for file in files:
             write_atomically(file.path, file.text)
     paths = [str(file.path) for file in files] if to else []
+    notes = tuple(note for file in files for note in file.notes)
+    _warn(notes)
     if as_json:
-        print_json({"files": paths, "text": files[0].text})
+        print_json({"files": paths, "text": files[0].text, "notes": notes})
     else:
         print_lines(paths or files[0].text.splitlines())
 
 
 def _assemble(source: str, rules: str, default: str | None, env_prefix: str | None) -> Policy:
     base = load_policy(source)
-    chosen = Policy(base.rules, default or base.default, warnings=base.warnings).override(rules)
+    chosen = base.with_default(default or base.own_default).override(rules)
     return chosen.with_environment(env_prefix) if env_prefix else chosen
 
 
@@ -202,6 +210,7 @@ def targets(as_json: bool) -> None:
             "low": target.low.short,
             "block_axis": target.block_axis,
             "groups": [grouping.name for grouping in target.groupings],
+            "assumes": target.assumes,
             "about": target.about,
         }
         for target in map(load_target, target_names())

@@ -9,6 +9,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.layer_plan import (
+    PREFIXES,
     LayerFormat,
     LayerPlan,
     hydra_overrides,
@@ -37,11 +38,13 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
     fp8 = sorted({dtype for dtype in dtypes.values() if _format(dtype) == "fp8"})
     if len(fp8) > 1:
         raise InputError(f"all its FP8 layers share one recipe, but these use {' and '.join(fp8)}")
-    recipe = _recipes(plan.target).get(fp8[0], "") if fp8 else ""
-    stats = stats_config(layers, options.stats_config or None, prefix=options.stats_prefix)
-    overrides = shlex.join(hydra_overrides(layers, recipe))
+    fp8_recipe = _recipes(plan.target).get(fp8[0], "") if fp8 else ""
+    recipe = _training_recipe(plan.inventory)
+    prefix = options.stats_prefix or PREFIXES[recipe]
+    stats = stats_config(layers, options.stats_config or None, prefix=prefix)
+    overrides = shlex.join(hydra_overrides(layers, fp8_recipe, recipe=recipe))
     return [
-        ExportFile(to, hydra_text(layers, recipe)),
+        ExportFile(to, hydra_text(layers, fp8_recipe, recipe=recipe)),
         ExportFile(to.with_suffix(".overrides.txt"), overrides + "\n"),
         ExportFile(to.with_suffix(".stats.yaml"), stats.text),
     ]
@@ -57,6 +60,12 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
         precision = target.high.replace(weights=dtype, activations=dtype)
         precisions |= dict.fromkeys(group.names, precision)
     return Plan.all_high(inventory, target).setting(precisions).warning(*layers.warnings)
+
+
+def _training_recipe(inventory: Inventory) -> str:
+    if inventory.task == "causal":
+        return "llama3"
+    return "codonfm" if "codon" in inventory.architecture.lower() else "esm2"
 
 
 def _format(dtype: str) -> LayerFormat | None:

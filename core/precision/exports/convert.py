@@ -1,6 +1,6 @@
 """A plan as any consumer's files, or why it does not fit; and the plan that such a file gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,6 +31,7 @@ _READERS = {
     "decoders": ("tt-transformers", tt_transformers.read),
     "fp8_config": ("bionemo", bionemo.read),
     "fp4_config": ("bionemo", bionemo.read),
+    "config_kwargs": ("bionemo", bionemo.read),
     "quant_stage": ("vllm", vllm.read),
 }
 
@@ -63,12 +64,53 @@ def render(
     if export not in _FORMATS:
         raise unknown("export format", export, _FORMATS)
     with located(f"cannot export for {export}"):
+        measured = plan
         if export not in plan.target.exports:
-            plan = replace(plan, target=load_target(export))
+            plan = replace(plan, target=load_target(export), default=None)
         if export != ANY_PLAN:
             _check_fit(plan)
         files = _FORMATS[export].render(plan, to, options or ExportOptions())
+    if plan is not measured:
+        files = noted(files, _differences(measured, plan))
     return files[:1] if to.is_char_device() or to.is_fifo() else files
+
+
+def noted(files: list[ExportFile], notes: Iterable[str]) -> list[ExportFile]:
+    """The first file of an export carries its notes."""
+    first, *others = files
+    return [replace(first, notes=(*first.notes, *notes)), *others]
+
+
+def _differences(measured: Plan, exported: Plan) -> Iterator[str]:
+    """How another target will run a plan otherwise than it was measured."""
+    old, new = measured.target, exported.target
+    precisions = {exported.precisions[weight.name] for weight in exported.weights}
+    again = f"measure it with eval, or search with --target {new.name}"
+    if old.block_axis != new.block_axis:
+        yield (
+            f"{new.name} runs blocks along {new.block_axis}s, and this was made for {old.name},"
+            f" along {old.block_axis}s: {again}"
+        )
+    if old.fixed_math and not new.fixed_math:
+        written = " and ".join(sorted({_math(precision) for precision in precisions}))
+        yield (
+            f"{old.name} sets no fidelity, so every matmul is written as {written}, where"
+            f" {new.name} would use the faster {_math(new.high)} and {_math(new.low)}: {again}"
+        )
+    elif new.fixed_math and not old.fixed_math:
+        yield (
+            f"{new.name} cannot set fidelity, so the plan's is dropped, and every matmul runs at"
+            f" {_math(new.runs_at or new.high)}: {again}"
+        )
+    if new.kv_cache and number_format(new.kv_cache) != number_format(old.kv_cache or "bf16"):
+        yield f"{new.name} keeps the KV cache in {new.kv_cache}, which {old.name} does not"
+    if exported.inventory.tied_head and exported.raised_head and "head" not in new.alone:
+        yield f"{new.name} cannot keep the tied head at {exported.head.short}"
+    yield from new.doubts(exported.inventory)
+
+
+def _math(precision: Precision) -> str:
+    return "+".join((precision.fidelity, *precision.flags))
 
 
 def misfit(plan: Plan) -> str | None:

@@ -7,19 +7,28 @@ from typing import Any, Literal
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 
-from mpconsole.core.errors import InputError, located
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.quantities import Ranges, plural
 
 LayerFormat = Literal["fp8", "fp4"]
 
 FORMATS: tuple[LayerFormat, ...] = ("fp8", "fp4")
-DEFAULT_PREFIX = "model.esm.encoder.layers"
+# BioNeMo's recipes, and how the names of each one's layers start in its stats.
+PREFIXES = {
+    "esm2": "model.model.encoder.layers",
+    "codonfm": "encoder.layers",
+    "llama3": "model.model.layers",
+}
+DEFAULT_RECIPE = "esm2"
+DEFAULT_PREFIX = PREFIXES[DEFAULT_RECIPE]
 MAX_LAYERS = 10_000
 
 _LINEAR_MODULES = "layernorm_qkv|proj|fc1|fc2"
 _MATCHES_NOTHING = "(?!)"
+_IN_MODEL_CONFIG = "config_kwargs.layer_precision"
 
 
 class LayerPlan(msgspec.Struct, frozen=True):
@@ -103,37 +112,49 @@ class _FormatConfig(msgspec.Struct, frozen=True):
     fp8_recipe: str = ""
 
 
+class _ModelConfig(msgspec.Struct, frozen=True):
+    layer_precision: tuple[LayerFormat | None, ...] | None = None
+
+
 class _HydraConfig(msgspec.Struct):
     fp8_config: _FormatConfig | None = None
     fp4_config: _FormatConfig | None = None
     fp8_layers: list[int] | None = None
     fp4_layers: list[int] | None = None
+    config_kwargs: _ModelConfig | None = None
 
 
-def hydra_text(plan: LayerPlan, fp8_recipe: str = "") -> str:
+def hydra_text(plan: LayerPlan, fp8_recipe: str = "", *, recipe: str = DEFAULT_RECIPE) -> str:
     nested: dict[str, Any] = {}
-    for key, value in _values(plan, fp8_recipe).items():
-        section, dot, name = key.rpartition(".")
+    for key, value in _values(plan, fp8_recipe, recipe).items():
+        section, dot, name = key.lstrip("+").rpartition(".")
         (nested.setdefault(section, {}) if dot else nested)[name] = value
     body = yaml.safe_dump(nested, sort_keys=False, default_flow_style=None, width=1000)
     return f"# @package _global_\n{body}"
 
 
-def hydra_overrides(plan: LayerPlan, fp8_recipe: str = "") -> list[str]:
+def hydra_overrides(
+    plan: LayerPlan, fp8_recipe: str = "", *, recipe: str = DEFAULT_RECIPE
+) -> list[str]:
     """Arguments for a recipe's training script."""
     return [
         f"{key}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
-        for key, value in _values(plan, fp8_recipe).items()
+        for key, value in _values(plan, fp8_recipe, recipe).items()
     ]
 
 
 def parse_hydra(document: object, source: Path, num_layers: int) -> tuple[LayerPlan, str]:
     """The plan and the FP8 recipe of one config file. Its `defaults` list is not followed."""
     config = convert(document, _HydraConfig, source)
-    if config == _HydraConfig():
+    listed = (config.config_kwargs or _ModelConfig()).layer_precision
+    if listed is None and replace(config, config_kwargs=None) == _HydraConfig():
         raise InputError(f"{source} has none of fp8_config, fp4_config, fp8_layers, fp4_layers")
     fp8, fp4 = config.fp8_config or _FormatConfig(), config.fp4_config or _FormatConfig()
     with located(source):
+        if listed is not None and config.fp8_layers is None and config.fp4_layers is None:
+            if len(listed) != num_layers:
+                raise InputError(f"{_IN_MODEL_CONFIG} has {len(listed)} layers, not {num_layers}")
+            return LayerPlan(listed), fp8.fp8_recipe
         plan = resolve_layers(
             num_layers,
             fp8_enabled=fp8.enabled,
@@ -141,12 +162,22 @@ def parse_hydra(document: object, source: Path, num_layers: int) -> tuple[LayerP
             fp8_layers=config.fp8_layers,
             fp4_layers=config.fp4_layers,
         )
+        if listed not in (None, plan.layer_precision):
+            raise InputError(f"{_IN_MODEL_CONFIG} disagrees with the lists of layers: keep one")
     return plan, fp8.fp8_recipe
 
 
-def _values(plan: LayerPlan, fp8_recipe: str) -> dict[str, object]:
+def _values(plan: LayerPlan, fp8_recipe: str, recipe: str) -> dict[str, object]:
+    """By the key of its override. `++` sets a key whether or not the recipe's config has it."""
+    if recipe not in PREFIXES:
+        raise unknown("recipe", recipe, PREFIXES)
     values: dict[str, object] = {f"{n}_config.enabled": bool(plan.layers(n)) for n in FORMATS}
     if fp8_recipe:
         values["fp8_config.fp8_recipe"] = fp8_recipe
     # Both lists always: a missing one would take every layer that the other leaves.
-    return values | {f"{name}_layers": plan.layers(name) for name in FORMATS}
+    lists = {f"{name}_layers": plan.layers(name) for name in FORMATS}
+    if recipe != "llama3":
+        return values | lists
+    # Before 19 May 2026 it has no lists. Since then they overwrite its model's config.
+    values |= {f"++{key}": layers for key, layers in lists.items()}
+    return values | {f"++{_IN_MODEL_CONFIG}": list(plan.layer_precision)}

@@ -22,11 +22,10 @@ from mpconsole.core.files.reading import read_text, user_path
 from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
 from mpconsole.core.precision.exports import tt_xla
 from mpconsole.core.precision.exports.options import ExportOptions
-from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.globs import shortest_globs
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import (
-    DEFAULT_PRESET,
     EVERYTHING,
     Policy,
     Rule,
@@ -58,14 +57,15 @@ def policy_names() -> list[str]:
 
 
 def load_policy(
-    source: str | Path, default: str | Precision = DEFAULT_PRESET, base: str | Path = ""
+    source: str | Path, default: str | Precision | None = None, base: str | Path = ""
 ) -> Policy:
     """A policy from its name, a file (relative to `base`) or rule text.
 
-    `default` applies where the source names none.
+    `default` becomes its own where the source names none.
     """
     path = user_path(source, base) if isinstance(source, Path) else policy_file(source, base)
-    return _read(path, default) if path else _from_text(str(source), default)
+    policy = _read(path) if path else _from_text(str(source))
+    return policy.with_default(policy.own_default or default)
 
 
 def policy_file(source: str, base: str | Path = "") -> Path | None:
@@ -96,29 +96,38 @@ def policy_text(policy: Policy, suffix: str, env_prefix: str = "MODEL") -> str:
     match suffix.lower():
         case ".yaml" | ".yml":
             rules = [_RuleEntry(rule.glob, rule.precision.short) for rule in policy.rules]
-            return to_yaml(_PolicyFile(VERSION, policy.about, policy.default.short, rules))
+            default = policy.own_default.short if policy.own_default else None
+            return to_yaml(_PolicyFile(VERSION, policy.about, default, rules))
         case ".json":
             return tt_xla.from_policy(policy).text
         case ".txt":
-            return policy.text + "\n"
+            return (policy.own_text or "# no rules") + "\n"
         case ".env":
-            return f"{environment_variable(env_prefix)}={shlex.quote(policy.text)}\n"
+            return f"{environment_variable(env_prefix)}={shlex.quote(policy.own_text)}\n"
     raise InputError(f"a policy file ends in .yaml, .json, .txt or .env, not {suffix!r}")
 
 
-def _read(path: Path, default: str | Precision) -> Policy:
+def default_notes(policy: Policy) -> tuple[str, ...]:
+    """For an export that must give every weight a format."""
+    if policy.own_default or any(rule.glob == EVERYTHING for rule in policy.rules):
+        return ()
+    dtype = number_format(policy.default.weights).short
+    return (f"the policy names no default, so what no rule reaches is written as {dtype}",)
+
+
+def _read(path: Path) -> Policy:
     text = read_text(path, MAX_YAML_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty")
     if path.suffix.lower() in YAML_SUFFIXES or re.search(r"^version:", text, re.MULTILINE):
-        return _from_yaml(text, path, default)
+        return _from_yaml(text, path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return tt_xla.to_policy(tt_xla.parse_config(parse_json(text, path), path))
     with located(path):
-        return _from_text(re.sub(r"(?m)^\s*#.*$", "", text), default)
+        return _from_text(re.sub(r"(?m)^\s*#.*$", "", text))
 
 
-def _from_yaml(text: str, path: Path, default: str | Precision) -> Policy:
+def _from_yaml(text: str, path: Path) -> Policy:
     if bare := _BARE_STAR.search(text):
         line = text.count("\n", 0, bare.end()) + 1
         raise InputError(
@@ -134,16 +143,16 @@ def _from_yaml(text: str, path: Path, default: str | Precision) -> Policy:
     file = convert(document, _PolicyFile, path)
     with located(path):
         rules = [(entry.match, entry.precision) for entry in file.rules or ()]
-        return Policy(rules, file.default or default, about=file.about or "")
+        return Policy(rules, file.default or None, about=file.about or "")
 
 
-def _from_text(text: str, default: str | Precision) -> Policy:
+def _from_text(text: str) -> Policy:
     if assignment := _ASSIGNMENT.fullmatch(text):
         try:
             text = " ".join(shlex.split(assignment[1]))
         except ValueError:
             raise InputError("the shell line opens a quote that it never closes") from None
-    policy = Policy(text, default)
+    policy = Policy(text)
     if policy.rules and policy.rules[-1].glob == EVERYTHING:
         return Policy(policy.rules[:-1], policy.rules[-1].precision)
     return policy

@@ -1,23 +1,27 @@
 """An llm-compressor recipe: one config group for each pair of dtypes, listing its modules."""
 
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.documents import convert, to_yaml
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.options import ExportOptions
-from mpconsole.core.precision.formats import Precision, number_format
+from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory, Weight
-from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.targets import Target
+from mpconsole.core.precision.vllm_modules import merged_modules
 
 Arguments = dict[str, Any]
 
 _UNQUANTISED = "bfloat16"
+# The root of a language model: alone, and in a multimodal one as transformers or vLLM builds it.
+_ANY_ROOT = r"(model|model\.language_model|language_model\.model)"
 _TELLING_ARGUMENTS = ("num_bits", "type", "strategy", "group_size")
 
 
@@ -59,7 +63,7 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
                 f"{weight.module} is a Conv1D, and llm-compressor quantises only nn.Linear"
                 " modules: use another target for this model"
             )
-        targets.setdefault(dtypes, {})[_target(weight)] = None
+        targets.setdefault(dtypes, {})[_target(weight, plan.inventory)] = None
     ignore = list(targets.pop((_UNQUANTISED, _UNQUANTISED), ()))
     if not targets:
         raise InputError("nothing is quantised, and a recipe with no groups would fail")
@@ -69,43 +73,88 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
         )
         for number, ((weights, activations), modules) in enumerate(targets.items())
     }
-    return [ExportFile(to, to_yaml(_Recipe(_RecipeStage(_Modifiers(_Modifier(groups, ignore))))))]
+    recipe = _Recipe(_RecipeStage(_Modifiers(_Modifier(groups, ignore))))
+    return [ExportFile(to, to_yaml(recipe), tuple(_notes(plan)))]
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    split = [
+        module
+        for module, parts in merged_modules(plan.inventory).items()
+        if len({plan.precisions[part.name].dtypes for part in parts}) > 1
+    ]
+    if split:
+        yield (
+            f"vLLM cannot load this: it merges {some_of(split)} from parts in different formats;"
+            " search again, with a target that has a group per merged module"
+        )
 
 
 def read(document: object, path: Path, inventory: Inventory, target: Target) -> Plan:
-    """Reads targets that are names, and those of fused experts as `render` writes them."""
+    """Reads targets that are names, or patterns on them."""
     settings = convert(target.settings, _VllmSettings, target.name)
     modifier = convert(document, _Recipe, path).quant_stage.quant_modifiers.modifier
-    known = {_target(weight) for weight in inventory.weights}
-    chosen: dict[str, Precision] = {}
+    modules = {_module(weight): weight.name for weight in inventory.weights}
+    precisions = dict.fromkeys(modules.values(), target.rest)
     for name, scheme in modifier.config_groups.items():
-        place = f"{path}, {name}"
-        if stray := [module for module in scheme.targets if module not in known]:
-            raise InputError(
-                f"{place}: {stray[0]!r} is not a module of {inventory.name};"
-                " classes and patterns are not read, so list the modules by name"
+        with located(f"{path}, {name}"):
+            precision = target.high.replace(
+                weights=_dtype(scheme.weights, settings.weights),
+                activations=_dtype(scheme.input_activations, settings.activations),
             )
-        precision = target.high.replace(
-            weights=_dtype(scheme.weights, settings.weights, place),
-            activations=_dtype(scheme.input_activations, settings.activations, place),
-        )
-        chosen |= dict.fromkeys(set(scheme.targets) - set(modifier.ignore), precision)
-    precisions = {w.name: chosen.get(_target(w), target.rest) for w in inventory.weights}
+            for entry in scheme.targets:
+                if not (found := _matches(entry, modules)):
+                    raise InputError(
+                        f"{entry!r} is not a module of {inventory.name};"
+                        " classes are not read, so give the modules by name or by pattern"
+                    )
+                for parameter in found:
+                    if precisions[parameter] not in (target.rest, precision):
+                        raise InputError(f"{parameter} is in an earlier group too: keep it in one")
+                    precisions[parameter] = precision
+    with located(f"{path}, ignore"):
+        for entry in modifier.ignore:
+            precisions |= dict.fromkeys(_matches(entry, modules), target.rest)
     return Plan(inventory, target, precisions)
 
 
-def _target(weight: Weight) -> str:
-    if not weight.fused:
+def _target(weight: Weight, inventory: Inventory) -> str:
+    """The module's name, or a pattern where the tools spell that in several ways."""
+    if not (weight.fused or inventory.text_half):
         return weight.module
-    # llm-compressor and vLLM both see fused experts as numbered linear modules.
-    return rf"re:{re.escape(weight.module.rpartition('.')[0])}\.\d+\.\w+_proj$"
+    pattern = re.escape(weight.module)
+    if weight.fused:
+        # Both tools see numbered linear modules, but llm-compressor has mlp.experts.0.gate_proj
+        # where vLLM may have block_sparse_moe.experts.0.w1.
+        layer = re.sub(r"(\.[A-Za-z_]\w*)?\.experts\.\w+$", "", weight.module)
+        pattern = re.escape(layer) + r"\.(\w+\.)?experts\.\d+\.\w+"
+    if inventory.text_half:
+        pattern = re.sub(r"^model\b", lambda _: _ANY_ROOT, pattern)
+    return f"re:{pattern}$"
 
 
-def _dtype(arguments: Arguments | None, known: dict[str, Arguments], place: str) -> str:
+def _module(weight: Weight) -> str:
+    """As llm-compressor names it. One expert stands for all that are fused."""
+    parent, _, leaf = weight.module.rpartition(".")
+    return f"{parent}.0.{leaf}" if weight.fused else weight.module
+
+
+def _matches(entry: str, modules: Mapping[str, str]) -> list[str]:
+    """The parameters of the modules that a target or an entry of `ignore` stands for."""
+    if not entry.startswith("re:"):
+        return [modules[entry]] if entry in modules else []
+    try:
+        pattern = re.compile(entry.removeprefix("re:"))
+    except re.error as error:
+        raise InputError(f"{entry!r} is not a regular expression: {error}") from None
+    return [parameter for module, parameter in modules.items() if pattern.match(module)]
+
+
+def _dtype(arguments: Arguments | None, known: dict[str, Arguments]) -> str:
     if arguments is None:
         return _UNQUANTISED
     for dtype, meaning in known.items():
         if all(arguments.get(key) == meaning.get(key) for key in _TELLING_ARGUMENTS):
             return dtype
     names = ", ".join(number_format(dtype).short for dtype in known)
-    raise InputError(f"{place}: its format is none of {names}")
+    raise InputError(f"its format is none of {names}")

@@ -67,7 +67,7 @@ def test_misfits_are_refused_with_the_reason(rules, source, export, message):
 def test_a_plan_that_fits_crosses_targets():
     (file,) = render(planned("*.mlp.*=accurate:w=bfp4", "tt-xla"), "tt-transformers", Path("x"))
     decoder_1 = json.loads(file.text)["decoders"]["1"]
-    assert list(decoder_1["precision_cfg"].values()) == ["BFP8", "BFP8", "BFP4", "BFP4"]
+    assert list(decoder_1["precision_cfg"].values()) == ["BFP8", "BFP8", "BFP4", "BFP4", "BFP8"]
     assert set(decoder_1["fidelity_cfg"].values()) == {"HIFI4"}
 
 
@@ -84,7 +84,9 @@ def test_gaps_in_a_decoder_config_are_reported(tmp_path):
     path = tmp_path / "d.json"
     path.write_text('{"decoders": {"1": {"precision_cfg": {"FF2": "BFP4"}}}}')
     plan = plan_from_file(path, decoder(2))
-    assert [weight.module for weight in plan.lowered] == ["model.layers.1.mlp.down_proj"]
+    assert [weight.module for weight in plan.lowered] == [
+        f"model.layers.{part}_proj" for part in ("0.mlp.gate", "0.mlp.up", "1.mlp.down")
+    ]
     assert "fills them from its preset" in plan.warnings[0]
     with pytest.raises(InputError, match="decoders 0 to 0, not 1"):
         plan_from_file(path, decoder(1))

@@ -49,7 +49,7 @@ def engine(tmp_path, monkeypatch):
 def features_by_layer():
     from nvdlfw_inspect.config_manager import ConfigManager
 
-    names = {n: f"model.esm.encoder.layers.{n}.self_attention.proj" for n in range(1, 13)}
+    names = {n: f"model.model.encoder.layers.{n}.self_attention.proj" for n in range(1, 13)}
     configs = {n: ConfigManager.get_config_for_layer(name) for n, name in names.items()}
     return {n: next(iter(config["transformer_engine"])) for n, config in configs.items() if config}
 

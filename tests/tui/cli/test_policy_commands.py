@@ -25,7 +25,7 @@ def test_resolve_puts_the_environment_before_the_rules():
 def test_listings():
     assert "mlp-bfp4" in [policy["name"] for policy in document("policy", "list")]
     assert "bfp4 bfp_bf4" in mpconsole("policy", "dtypes").stdout
-    assert len(document("targets")) == 5
+    assert len(document("targets")) == 8
 
 
 def test_a_config_converts_there_and_back(tmp_path):
@@ -60,7 +60,7 @@ def test_layers_plans_and_writes(tmp_path):
     files = ["--output", "plan.yaml", "--stats-output", "stats.yaml", "--nvfp4-stats"]
     found = document("layers", "--num_layers", 4, "--fp8", "--fp4", "3-4", *files, cwd=tmp_path)
     assert found["layer_precision"] == ["fp8", "fp8", "fp4", "fp4"]
-    regex = r"model\.esm\.encoder\.layers\.(1|2)\..*(layernorm_qkv|proj|fc1|fc2)"
+    regex = r"model\.model\.encoder\.layers\.(1|2)\..*(layernorm_qkv|proj|fc1|fc2)"
     section = yaml.safe_load((tmp_path / "stats.yaml").read_text())
     assert found["fp8_regex"] == regex
     assert regex in section["example_fp8_tensor_stat_collection"]["layers"].values()

@@ -180,7 +180,10 @@ class PolicyEditor(Dialog[str]):
     @action("policy.save", "w", "save", "Save under a name, or to a file", footer=True)
     async def save(self) -> None:
         def write(typed: str) -> None:
-            self.notify(f"Saved {self.draft.save(typed, self._plan(self.draft.policy))}")
+            saved = self.draft.save(typed, self._plan(self.draft.policy))
+            self.notify(f"Saved {saved.path}")
+            for note in saved.notes:
+                self.notify(note, severity="warning")
             self.show()
 
         def accept(typed: str) -> None:

@@ -11,9 +11,9 @@ from textual.widgets import Input
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.home import user_folder
 from mpconsole.core.files.reading import user_path
-from mpconsole.core.files.writing import check_writable, write_atomically
-from mpconsole.core.precision.exports.convert import render
-from mpconsole.core.precision.exports.policy_file import load_policy, policy_text
+from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.precision.exports.convert import noted, render
+from mpconsole.core.precision.exports.policy_file import default_notes, load_policy, policy_text
 from mpconsole.core.precision.formats import FIDELITIES, FLAGS, PRESETS, Precision
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import Policy, Rule
@@ -25,6 +25,7 @@ from mpconsole.tui.console.widgets.pane import TextPane
 from mpconsole.tui.console.widgets.table import Rows
 
 UNSAVED = "unsaved"
+_DEFAULT_HEADING = "default: PRECISION, or nothing for the target's"
 _GRAMMAR = f"{'|'.join(FIDELITIES)} +{' +'.join(FLAGS)} :w=DTYPE :a=DTYPE, or {'|'.join(PRESETS)}"
 
 
@@ -33,12 +34,12 @@ class Draft:
 
     def __init__(self, source: str, default: Precision, base: str = "") -> None:
         self.source = source
-        self.policy = self._stored = load_policy(source, default, base)
+        self.policy = self._stored = load_policy(source, base=base).assuming(default)
         self.history: list[Policy] = []
 
     @property
     def edited(self) -> bool:
-        return self.policy != self._stored
+        return self.policy.own_text != self._stored.own_text
 
     @property
     def name(self) -> str:
@@ -48,29 +49,29 @@ class Draft:
     @property
     def text(self) -> str:
         """What a search form holds: the source while that is still true, or else the rules."""
-        return self.policy.text if self.edited else self.source
+        return self.policy.own_text if self.edited else self.source
 
     def change(self, policy: Policy) -> None:
-        if policy != self.policy:
+        if policy.own_text != self.policy.own_text:
             self.history.append(self.policy)
             self.policy = policy
 
     def undo(self) -> None:
         self.policy = self.history.pop()
 
-    def save(self, typed: str, plan: Plan | None) -> Path:
+    def save(self, typed: str, plan: Plan | None) -> ExportFile:
         """A tt-xla config is made from `plan`, and is only an export unless it is the source."""
         path = destination(typed)
         is_config = path.suffix.lower() == ".json"
         if is_config and plan:  # so that no glob reaches a router or a norm
-            text = render(plan, "tt-xla", path)[0].text
+            file = render(plan, "tt-xla", path)[0]
         else:
-            text = policy_text(self.policy, path.suffix)
+            file = ExportFile(path, policy_text(self.policy, path.suffix))
         check_writable(path)
-        write_atomically(path, text)
+        write_atomically(path, file.text)
         if not is_config or typed == self.source:
             self.source, self._stored = typed, self.policy
-        return path
+        return noted([file], default_notes(self.policy) if is_config else ())[0]
 
     def text_at(self, position: int) -> str:
         rules = self.policy.rules
@@ -82,7 +83,7 @@ class Draft:
     def rewriting(self, position: int, text: str) -> Policy:
         if position < len(self.policy.rules):
             return self._splicing(position, position + 1, Rule.parse(text))
-        return Policy(self.policy.rules, Precision.parse(text), about=self.policy.about)
+        return self.policy.with_default(Precision.parse(text) if text.strip() else None)
 
     def deleting(self, position: int) -> Policy:
         return self._splicing(position, position + 1)
@@ -94,8 +95,7 @@ class Draft:
 
     def _splicing(self, start: int, end: int, *new: Rule) -> Policy:
         rules = self.policy.rules
-        spliced = (*rules[:start], *new, *rules[end:])
-        return Policy(spliced, self.policy.default, about=self.policy.about)
+        return self.policy.with_rules((*rules[:start], *new, *rules[end:]))
 
 
 def source_name(source: str) -> str:
@@ -189,7 +189,7 @@ class RuleList(Rows[RuleRow]):
     @action("rules.edit", "e", "edit", "Edit this rule, or the default", footer=True)
     async def edit(self) -> None:
         at = self.cursor
-        heading = "default: PRECISION" if at == self.count else f"rule {at + 1}: GLOB=PRECISION"
+        heading = _DEFAULT_HEADING if at == self.count else f"rule {at + 1}: GLOB=PRECISION"
         await self._ask(heading, self.draft.text_at(at), partial(self.draft.rewriting, at), at)
 
     @action(

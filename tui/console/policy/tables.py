@@ -1,7 +1,7 @@
 """What the editor's tables show of a policy on a model: rules, modules, size and accuracy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -28,6 +28,7 @@ class RuleRow:
     modules: int | None = None
     bytes: float | None = None
     idle: bool = False
+    assumed: bool = False  # a default that the policy leaves to the target
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,16 @@ class ModuleRow:
 
 def rule_rows(policy: Policy, plan: Plan | None) -> list[RuleRow]:
     rules = [*((rule.glob, rule.precision) for rule in policy.rules), (None, policy.default)]
+    rows = [
+        RuleRow(at, glob, precision, assumed=glob is None and not policy.own_default)
+        for at, (glob, precision) in enumerate(rules)
+    ]
     if plan is None:
-        return [RuleRow(position, *rule) for position, rule in enumerate(rules)]
+        return rows
     idle = rule_warnings(policy, plan.inventory)
-    reached = reach(policy, plan.inventory)
     return [
-        RuleRow(at, *rule, len(weights), sum(map(plan.bytes_of, weights)), at in idle)
-        for at, (rule, weights) in enumerate(zip(rules, reached, strict=True))
+        replace(row, modules=len(ws), bytes=sum(map(plan.bytes_of, ws)), idle=row.position in idle)
+        for row, ws in zip(rows, reach(policy, plan.inventory), strict=True)
     ]
 
 
@@ -69,13 +73,17 @@ def difference(rows: list[ModuleRow]) -> str:
     return f"{len(dtypes)} differ, {sum(dtypes)} in dtype"
 
 
+def _match(row: RuleRow) -> str:
+    return row.glob or ("(target's default)" if row.assumed else "(default)")
+
+
 def _rule_style(row: RuleRow) -> str:
     return look.WARNING if row.idle else ""
 
 
 RULE_COLUMNS: list[Column[RuleRow]] = [
     Column("#", lambda r: r.glob and f"{r.position + 1}{'!' * r.idle}", style=_rule_style),
-    Column("match", lambda r: r.glob or "(default)", style=_rule_style, flexible=True),
+    Column("match", _match, style=_rule_style, flexible=True),
     Column("precision", lambda r: r.precision.short, flexible=True),
     Column("modules", lambda r: r.modules, right=True, style=_rule_style),
     Column("bytes", lambda r: r.bytes, byte_size, right=True, optional=True),

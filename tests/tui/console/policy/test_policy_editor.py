@@ -43,7 +43,7 @@ async def test_a_rule_is_checked_and_tried_as_it_is_typed(no_real_model, size):
         await c.press("enter")
         await c.shows("47.1% less than all bfp8")
         await c.press("s")
-        assert c.answers == ["*p*=LoFi:w=bfp4;*=HiFi2+fp32:w=bfp8"]
+        assert c.answers == ["*p*=LoFi:w=bfp4"]
 
 
 async def test_rules_move_go_and_come_back(no_real_model):

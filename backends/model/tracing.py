@@ -1,0 +1,117 @@
+"""Which matrices multiply the same tensor, found by running a network that has no weights.
+
+Activations are real, so that code which branches on values runs, as it cannot on the meta device.
+Each parameter is one zero seen through strides, and no product with one is worked out, so a pass
+over the largest model needs no memory to speak of.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_TOKENS = 4
+
+# Where a function takes the input, and the matrix.
+_PRODUCTS: dict[Callable[..., Any], tuple[int, int]] = {
+    functional.linear: (0, 1),
+    torch.addmm: (1, 2),
+    torch.matmul: (0, 1),
+    Tensor.matmul: (0, 1),
+    Tensor.__matmul__: (0, 1),
+    torch.bmm: (0, 1),
+}
+_CASTS = (Tensor.to, Tensor.float, Tensor.type, Tensor.type_as)
+
+
+def shared_inputs(network: Any) -> tuple[tuple[str, ...], ...]:
+    """The sets of two or more 2-D parameters that multiply one tensor, in the order of their use.
+
+    Raises whatever the network's own code does.
+    """
+    try:
+        # As devices run it: a cast to float32 then makes another tensor here too.
+        return _trace(_hollow_copy(network, torch.bfloat16))
+    except RuntimeError:  # some networks work only in float32
+        return _trace(_hollow_copy(network, torch.float32))
+
+
+def _trace(hollow: Any) -> tuple[tuple[str, ...], ...]:
+    names = {_storage(parameter): name for name, parameter in hollow.named_parameters()}
+    tokens = torch.zeros(1, _TOKENS, dtype=torch.long)
+    with torch.no_grad(), _Products(names) as products:
+        hollow(input_ids=tokens, use_cache=False)
+    shared = (tuple(users) for _, users in products.inputs.values() if len(users) > 1)
+    return tuple(dict.fromkeys(shared))
+
+
+def _hollow_copy(network: Any, floats: torch.dtype) -> Any:
+    def dtype(tensor: Tensor) -> torch.dtype:
+        return floats if tensor.is_floating_point() else tensor.dtype
+
+    stand_ins: dict[int, Any] = {
+        id(p): nn.Parameter(_zeros(p.shape, dtype(p)), requires_grad=False)
+        for p in network.parameters()
+    }
+    stand_ins |= {id(b): torch.zeros(b.shape, dtype=b.dtype) for b in network.buffers()}
+    hollow = copy.deepcopy(network, stand_ins).eval()
+    for module in hollow.modules():
+        if hasattr(module, "is_transposed"):  # fused experts, which see only their own tokens
+            module.forward = lambda hidden_states, *_, **__: torch.zeros_like(hidden_states)
+        if isinstance(getattr(module, "chunk_size", None), int):  # a scan pads to whole chunks
+            module.chunk_size = _TOKENS
+    return hollow
+
+
+class _Products(TorchFunctionMode):
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._names = dict(names)  # by storage, so that a transposed matrix is still known
+        self._casts: list[Tensor] = []
+        # Each tensor is kept, or a later one could be given its address.
+        self.inputs: dict[tuple[object, ...], tuple[Tensor, dict[str, None]]] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.embedding:
+            return torch.zeros(*args[0].shape, args[1].shape[1], dtype=args[1].dtype)
+        if function in _CASTS and (name := self._name(args[0])):
+            dtype = function(args[0].new_zeros(()), *args[1:], **kwargs).dtype
+            self._casts.append(cast := _zeros(args[0].shape, dtype))
+            self._names[_storage(cast)] = name
+            return cast
+        if function in _PRODUCTS and len(args) > max(_PRODUCTS[function]):
+            operand, matrix = (args[place] for place in _PRODUCTS[function])
+            if matrix.ndim > 1 and (name := self._name(matrix)):
+                self._note(operand, matrix, name)
+                outputs = matrix.shape[-2 if function is functional.linear else -1]
+                batch = torch.broadcast_shapes(operand.shape[:-1], (*matrix.shape[:-2], 1))
+                return operand.new_zeros(*batch, outputs)
+        return function(*args, **kwargs)
+
+    def _name(self, tensor: Tensor) -> str | None:
+        return self._names.get(_storage(tensor))
+
+    def _note(self, operand: Tensor, matrix: Tensor, name: str) -> None:
+        if matrix.ndim == 2 and operand.numel():
+            # A view that only folds the batch is the same input; one changed in place is not.
+            key = operand.data_ptr(), operand.numel(), operand.shape[-1], operand._version
+            self.inputs.setdefault(key, (operand, {}))[1][name] = None
+
+
+def _zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
