@@ -1,5 +1,5 @@
 # How cards are found and pinned. In a variable's value, {ids} is the job's cards, such as 0,1;
-# null removes the variable.
+# null removes the variable. Tools run without the `visible` variables, so they list every card.
 
 vendors:
   cuda:
@@ -45,7 +45,9 @@ vendors:
     aliases: [tenstorrent]
     visible: [[TT_VISIBLE_DEVICES]]
     pins: {TT_VISIBLE_DEVICES: "{ids}"}
+    by_address: true  # a word such as 0000:c names every card that has it in its bus address
     nodes: /dev/tenstorrent/[0-9]*  # tt-smi often lives in an environment of its own
+    node_address: /sys/class/tenstorrent/tenstorrent!{node}/device  # a link, to the bus address
     tools:
       # With no index, cards are numbered by bus, as the runtime numbers them. An n300's second
       # chip has no bus address, and comes with the first.
@@ -54,6 +56,9 @@ vendors:
         reports_load: false  # so one answer serves a whole console session
         cards_under: device_info
         fields: {serial: board_info.bus_id, model: board_info.board_type}
+
+# `tt-smi -r 2` counts within these, so a command that is given the host's numbers runs without.
+renumbering: [TT_VISIBLE_DEVICES]
 
 cpu_pins: {CUDA_VISIBLE_DEVICES: "", HIP_VISIBLE_DEVICES: "-1"}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from glob import glob
+from pathlib import Path
 
 from mpconsole.core.devices.vendors import (
     CardReport,
@@ -61,7 +62,8 @@ def find_cards(env: Mapping[str, str]) -> Cards:
         cards = [Card(name, str(each.index), each) for each in _readings(vendor, found.problems)]
         for variables in vendor.visible if cards else ():
             if variable := next((variable for variable in variables if variable in env), None):
-                shown = _narrowed(name, cards, env[variable])
+                words = [word.strip() for word in env[variable].split(",")]
+                shown = _among(cards, words) if vendor.by_address else _listed(name, cards, words)
                 setting = f"{variable}={env[variable]}"
                 found.hidden += [(card, setting) for card in cards if card not in shown]
                 cards = shown
@@ -87,8 +89,14 @@ def _readings(vendor: Vendor, problems: list[str]) -> list[CardReport]:
                 if isinstance(error, ToolTimeout):  # the cards are still there, and need locking
                     remembered = remembered or _last_answer(path)
     problems += failures
+    return remembered or _from_nodes(vendor)
+
+
+def _from_nodes(vendor: Vendor) -> list[CardReport]:
     nodes = glob(vendor.nodes)  # noqa: PTH207 (the pattern is absolute)
-    return remembered or [CardReport(index) for index in range(len(nodes))]
+    links = (Path(vendor.node_address.format(node=Path(node).name)) for node in nodes)
+    addresses = sorted(link.resolve().name if link.is_symlink() else "" for link in links)
+    return [CardReport(index, address) for index, address in enumerate(addresses)]
 
 
 def _ask(tool: Tool, path: str) -> list[CardReport]:
@@ -110,10 +118,23 @@ def _key(path: str) -> str:
     return cache.digest(socket.gethostname(), path)
 
 
-def _narrowed(vendor: str, cards: list[Card], listed: str) -> list[Card]:
-    """As the runtimes read their variable: places or serials, up to the first that is neither."""
+def _among(cards: list[Card], words: list[str]) -> list[Card]:
+    """As Tenstorrent reads its variable: a set of places, and of parts of bus addresses."""
+
+    def names(word: str, place: int, card: Card) -> bool:
+        return int(word) == place if word.isdecimal() else word in card.reading.serial
+
+    return [
+        card
+        for place, card in enumerate(cards)
+        if any(names(word, place, card) for word in words if word)
+    ]
+
+
+def _listed(vendor: str, cards: list[Card], words: list[str]) -> list[Card]:
+    """As CUDA and HIP read theirs: places or serials, up to the first that is neither."""
     shown: list[Card] = []
-    for word in (word.strip() for word in listed.split(",")):
+    for word in words:
         by_serial = [card for card in cards if word and card.reading.serial.startswith(word)]
         if word.isdecimal():
             named = cards[int(word) : int(word) + 1]

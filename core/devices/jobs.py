@@ -15,7 +15,7 @@ from mpconsole.core.devices.processes import ProcessId
 
 # Stands for the job's own folder, on the host where it runs, in `argv`, `env` and `request`.
 SCRATCH = "{mpconsole-scratch}"
-# Likewise for the numbers of the job's cards, such as `0,1`.
+# Likewise for the host's numbers of the job's cards, such as `2,3`.
 DEVICE = "{mpconsole-device}"
 
 

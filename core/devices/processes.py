@@ -134,6 +134,8 @@ def end_all(leaders: Iterable[int], marker: str, mark: str) -> None:
         groups = {group for group in found - {os.getpgrp()} if _signal_group(group, ending)}
         if not groups:
             return
+        for group in groups:  # a stopped process acts on SIGTERM only once it runs
+            _signal_group(group, signal.SIGCONT)
         deadline = time.monotonic() + GRACE_SECONDS
         while (groups := _living(groups)) and time.monotonic() < deadline:
             time.sleep(0.02)

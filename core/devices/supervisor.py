@@ -10,7 +10,7 @@ from typing import Any
 from mpconsole.core.devices import processes
 from mpconsole.core.devices.jobs import DEVICE, SCRATCH, Exit, Job
 from mpconsole.core.devices.processes import Child, ProcessId
-from mpconsole.core.devices.vendors import Pins
+from mpconsole.core.devices.vendors import Pins, device_config, pinned
 from mpconsole.core.devices.workers import HUNG_UP, Channel, unanswered
 
 _LEAVING_SECONDS = 0.2
@@ -38,7 +38,7 @@ class Supervisor:
         on_spawn: Callable[[ProcessId], None] = lambda _: None,
     ) -> None:
         self._ids = ids
-        self._pins = {name: value and value.format(ids=ids) for name, value in pins.items()}
+        self._pins = pinned(pins, ids)
         self._locks = locks
         self._on_spawn = on_spawn
         self._worker: _WarmWorker | None = None
@@ -50,9 +50,12 @@ class Supervisor:
         for name, content in job.inputs.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
+        unset = device_config().renumbering if job.names(DEVICE) else ()
         job = job.rewritten({SCRATCH: str(scratch), DEVICE: self._ids})
         try:
-            return await (self._run(job, log) if job.request is None else self._call(job, log))
+            if job.request is None:
+                return await self._run(job, log, unset)
+            return await self._call(job, log)
         except _NotStarted as error:
             return Exit(error=str(error))
 
@@ -67,9 +70,9 @@ class Supervisor:
             finally:
                 await processes.end(worker.child)
 
-    async def _run(self, job: Job, log: Path) -> Exit:
+    async def _run(self, job: Job, log: Path, unset: Sequence[str]) -> Exit:
         await self.close()
-        child = await self._spawn(job, log, asyncio.subprocess.DEVNULL)
+        child = await self._spawn(job, log, asyncio.subprocess.DEVNULL, unset)
         try:
             return Exit(code=await child.process.wait())
         finally:
@@ -101,8 +104,8 @@ class Supervisor:
         self._worker = _WarmWorker(started_as, child, channel)
         return self._worker
 
-    async def _spawn(self, job: Job, log: Path, stdin: int) -> Child:
-        env = {**job.env, **self._pins, "MPCONSOLE_DEVICE": self._ids}
+    async def _spawn(self, job: Job, log: Path, stdin: int, unset: Sequence[str] = ()) -> Child:
+        env = {**job.env, **self._pins, **dict.fromkeys(unset), "MPCONSOLE_DEVICE": self._ids}
         try:
             child = await processes.spawn(
                 job.argv, cwd=job.cwd, env=env, log=log, locks=self._locks, stdin=stdin

@@ -55,7 +55,9 @@ class Vendor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pins: Pins
     tools: tuple[Tool, ...]
     lock_by_serial: bool = False
+    by_address: bool = False
     nodes: str = ""
+    node_address: str = ""
 
 
 class Resource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -69,15 +71,25 @@ class Resource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class DeviceConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     vendors: dict[str, Vendor]
+    renumbering: tuple[str, ...]
     cpu_pins: Pins
     stand_in_pins: Pins
     ray: tuple[Resource, ...]
+
+    @property
+    def hiding(self) -> set[str]:
+        """The variables that hide cards."""
+        return {name for each in self.vendors.values() for names in each.visible for name in names}
 
 
 @functools.cache
 def device_config() -> DeviceConfig:
     path = CONFIGS / "devices.yaml"
     return convert(read_yaml(path), DeviceConfig, path)
+
+
+def pinned(pins: Pins, ids: str) -> Pins:
+    return {name: value and value.format(ids=ids) for name, value in pins.items()}
 
 
 class ToolError(Exception):
@@ -118,9 +130,12 @@ def _output(tool: Tool) -> str:
     hung = ToolTimeout(f"{tool.program} gave no answer in {seconds:g} s")
     if tool.command in _stuck and _stuck[tool.command].poll() is None:
         raise hung
+    # tt-smi would list only the cards that its variable leaves, and number them from 0.
+    hiding = device_config().hiding
     try:
         process = subprocess.Popen(
             tool.command.split(),
+            env={name: value for name, value in os.environ.items() if name not in hiding},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

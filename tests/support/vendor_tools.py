@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 from mpconsole.core.devices.vendors import device_config
@@ -48,6 +49,28 @@ TENSTORRENT = "Gathering Information ━━━━━━ 100% 0:00:00\n" + json.d
     },
     indent=4,
 )
+
+
+# As the real one, it sees only the cards that TT_VISIBLE_DEVICES leaves, and counts within those.
+_TT_SMI = """
+import json, os, sys
+cards = ["0000:01:00.0", "0000:41:00.0", "0000:c1:00.0", "0000:c2:00.0"]
+if (listed := os.environ.get("TT_VISIBLE_DEVICES")) is not None:
+    cards = [card for n, card in enumerate(cards) if {str(n), card} & set(listed.split(","))]
+if sys.argv[1] == "-s":
+    boards = [{"board_info": {"bus_id": card, "board_type": "n150 L"}} for card in cards]
+    print(json.dumps({"device_info": boards}))
+else:
+    places = map(int, sys.argv[2].split(",")) if sys.argv[2:] else range(len(cards))
+    print(*(cards[n] for n in places if n < len(cards)), file=open("was-reset", "a"))
+"""
+
+
+def install_tt_smi(folder):
+    """Four cards. A reset adds their addresses to the file `was-reset`."""
+    path = install_tool(folder, "tt-smi")
+    (folder / "tt-smi").write_text(f"#!{sys.executable} -S{_TT_SMI}")
+    return path
 
 
 def install_tool(folder, name, output="", then="exit 0"):

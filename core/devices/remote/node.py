@@ -19,7 +19,7 @@ from mpconsole.core.devices.locks import Holder
 from mpconsole.core.devices.processes import end_all
 from mpconsole.core.devices.remote import transfer
 from mpconsole.core.devices.supervisor import Supervisor
-from mpconsole.core.devices.vendors import Resource
+from mpconsole.core.devices.vendors import Resource, pinned
 
 _POLL_SECONDS = 0.2
 
@@ -50,7 +50,9 @@ class Node:
         self._log, self._scratch = self._folder / "job.log", self._folder / "scratch"
         self._setup = msgspec.msgpack.decode(setup, type=NodeSetup)
         self._held: list[int] = []
-        self._ids = [str(each) for each in assigned] or self._claim_numbers(node_id)
+        # Ray gives them in any order, and a slot is known again by its name after a resume.
+        in_order = sorted(map(str, assigned), key=lambda number: (len(number), number))
+        self._ids = in_order or self._claim_numbers(node_id)
         self._places = {self._setup.interpreter: sys.executable} | {
             theirs: str(self._folder / "code" / "mpconsole" / Path(theirs).name)
             for theirs in self._setup.code_folders
@@ -130,11 +132,14 @@ class Node:
     def _claim_numbers(self, node_id: str) -> list[str]:
         """Ray numbers only the accelerators that it knows. Locks number the units of the rest."""
         resource, numbers = self._setup.resource, list[str]()
+        # A node that was started on some of its host's cards has only those to give.
+        variables = (name for name, value in resource.pins.items() if value == "{ids}")
+        offered = os.environ.get(next(variables, ""), "").replace(",", " ").split()
         candidate = 0
         while len(numbers) < resource.units * self._setup.slots:
             name = f"ray-{node_id[:12]}-{resource.resource}:{candidate}"
             if locks.try_lock([name], self._setup.holder):  # held until this process ends
-                numbers.append(str(candidate))
+                numbers.append(offered[candidate] if candidate < len(offered) else str(candidate))
             candidate += 1
         return numbers
 
@@ -144,10 +149,12 @@ class Node:
         async def waiting(name: str, holder: Holder | None) -> None:
             self._reason = locks.wait_reason(self._name, holder)
 
-        if assigned:
-            found = await asyncio.to_thread(find_cards, os.environ)
-            vendors = self._setup.resource.aliases
-            cards = [card for card in found.visible if card.vendor in vendors]
+        resource = self._setup.resource
+        if assigned or "{ids}" in resource.pins.values():
+            pins = pinned(resource.pins, ",".join(self._ids))
+            env = os.environ | {name: value for name, value in pins.items() if value is not None}
+            found = await asyncio.to_thread(find_cards, env)
+            cards = [card for card in found.visible if card.vendor in resource.aliases]
             self._hardware, names = hardware(card.model for card in cards), [c.lock for c in cards]
             self._held += (await locks.acquire(names, self._setup.holder, waiting)).values()
 

@@ -32,7 +32,7 @@ from support.engine import (
     until,
     values,
 )
-from support.vendor_tools import NVIDIA, install_tool
+from support.vendor_tools import NVIDIA, install_tool, install_tt_smi
 
 # A child, a grandchild that ignores SIGTERM, and a daemon that has left both group and parent.
 FAMILY = f"""echo $$ >> pids
@@ -62,11 +62,13 @@ def head_folder():
 @pytest.fixture(scope="module")
 def nodes(head_folder, tmp_path_factory):
     code = [CONFIGS.parent / name for name in ("core", "backends", "configs")]
-    path = install_tool(tmp_path_factory.mktemp("bin"), "nvidia-smi", NVIDIA)
-    far = {"resources": {"TPU": 4, "fpga": 2}, "lacking": [*code, JOBS_KIND, head_folder]}
+    install_tool(tools := tmp_path_factory.mktemp("bin"), "nvidia-smi", NVIDIA)
+    env = {"PATH": install_tt_smi(tools), "TT_VISIBLE_DEVICES": "2,3"}
+    resources = {"TPU": 4, "fpga": 2, "TTNPU": 2}
+    far = {"resources": resources, "lacking": [*code, JOBS_KIND, head_folder]}
     with ray_cluster() as cluster:
         cluster.add_node("head", gpus=1)
-        yield cluster, lambda: cluster.add_node("far", gpus=2, env={"PATH": path}, **far)
+        yield cluster, lambda: cluster.add_node("far", gpus=2, env=env, **far)
 
 
 @pytest.fixture
@@ -225,6 +227,18 @@ def test_a_node_waits_for_a_card_that_a_run_without_ray_holds(ray, cluster, monk
         os.close(held)
     (trial,) = finished(state).trials
     assert (trial.measured, trial.hardware) == (True, "NVIDIA H100 80GB HBM3")
+
+
+def test_a_node_pins_locks_and_resets_all_the_cards_of_a_job(ray, cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("MPCONSOLE_LOCKS", cluster.locks)
+    script = f"echo >> began; {gate('go')}; echo result $TT_VISIBLE_DEVICES; exit 1"
+    step = {"script": script, "slots": 2}
+    state = ray.start(step, devices="tt", reset_command="tt-smi -r {device}")
+    lines(tmp_path / "began", 1)
+    held = [bool(locks.holder_of(f"tt:{number}")) for number in range(4)]
+    (tmp_path / "go").touch()
+    assert (values(finished(state)), held) == (["2,3"], [False, False, True, True])
+    assert lines(tmp_path / "was-reset") == ["0000:c1:00.0 0000:c2:00.0"]
 
 
 def test_an_unreachable_cluster_is_one_line(ray, tmp_path):

@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from support.commands import document, mpconsole, refusal
 from support.engine import finished, gate, lines, spec_file, start, values
-from support.vendor_tools import NVIDIA, ROCM, install_tool
+from support.vendor_tools import NVIDIA, ROCM, install_tool, install_tt_smi
 
 
 def test_each_child_sees_its_own_card_and_doctor_names_the_holder(tmp_path, monkeypatch):
@@ -34,6 +36,24 @@ def test_an_amd_pin_does_not_count_within_rocr(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "2,3")
     script = "echo result $HIP_VISIBLE_DEVICES ${ROCR_VISIBLE_DEVICES-unset}"
     assert values(finished(start(script, devices="rocm:3"))) == ["3 unset"]
+
+
+@pytest.mark.parametrize("reset", ["tt-smi -r {device}", "tt-smi -r"])
+@pytest.mark.parametrize("devices", ["all", None])
+def test_a_job_on_several_cards_gets_and_resets_just_those(tmp_path, monkeypatch, reset, devices):
+    monkeypatch.setenv("PATH", install_tt_smi(tmp_path / "bin"))
+    monkeypatch.setenv("TT_VISIBLE_DEVICES", "2,3")
+    step = {"script": "echo result $TT_VISIBLE_DEVICES; exit 1", "slots": 2 if devices else 1}
+    state = finished(start(step, devices=devices, reset_command=reset))
+    assert (values(state), state.trials[0].device) == (["2,3"], "tt:2,tt:3")
+    assert lines(tmp_path / "was-reset") == ["0000:c1:00.0 0000:c2:00.0"]
+
+
+def test_jobs_of_two_cards_share_four_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tt_smi(tmp_path / "bin"))
+    meet = "echo >> met; until [ $(wc -l < met) -ge 2 ]; do sleep 0.05; done"
+    step = {"script": f"{meet}; echo result $TT_VISIBLE_DEVICES", "slots": 2}
+    assert values(finished(start(step, step, devices="tt"))) == ["0,1", "2,3"]
 
 
 def test_the_cpu_hides_the_gpus():

@@ -4,11 +4,13 @@ import json
 import os
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from mpconsole.core.devices import cards, locks
 from mpconsole.core.devices.host import host_status, with_holders
 from mpconsole.core.devices.slots import slots_for
+from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError
 from support.commands import wait_for
 from support.engine import alive
@@ -18,6 +20,7 @@ from support.vendor_tools import (
     ROCM,
     TENSTORRENT,
     install_tool,
+    install_tt_smi,
 )
 
 MIB = 1 << 20
@@ -72,6 +75,33 @@ def test_tenstorrent_cards_are_numbered_by_bus_and_asked_for_once(tool):
     assert rows() == expected
     assert names("/dev/tenstorrent/1") == names("TT:1") == names("1") == ["tt:1"]
     assert names("all", TT_VISIBLE_DEVICES="0000:ca:00.0") == ["tt:1"]
+
+
+@pytest.mark.parametrize("listed", ["2,3", "3,2,3", "0000:c", "c1:00.0,3"])
+def test_tt_smi_is_not_filtered_twice_and_locks_name_the_hosts_cards(tmp_path, monkeypatch, listed):
+    install_tt_smi(tmp_path / "bin")
+    monkeypatch.setenv("TT_VISIBLE_DEVICES", listed)
+    found = slots_for("all", os.environ)
+    assert [(slot.id, *slot.locks) for slot in found.slots] == [("2", "tt:2"), ("3", "tt:3")]
+    assert list(slots_for(None, os.environ).slots[0].locks) == ["tt:2", "tt:3"]
+    assert found.warnings == []
+
+
+def test_no_tool_is_told_which_cards_are_hidden(tool, monkeypatch):
+    tool("rocm-smi", ROCM, then='[ -z "$ROCR_VISIBLE_DEVICES$HIP_VISIBLE_DEVICES" ]')
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    assert names("all", **os.environ) == ["rocm:3"]
+
+
+def test_without_their_tool_cards_get_their_addresses_from_the_kernel(tmp_path, monkeypatch):
+    for node, address in (("0", "0000:c1:00.0"), ("1", "0000:01:00.0")):
+        (tmp_path / node).symlink_to(tmp_path / address)
+    vendors = device_config().vendors
+    linked = msgspec.structs.replace(vendors["tt"], node_address=f"{tmp_path}/{{node}}")
+    monkeypatch.setitem(vendors, "tt", linked)
+    monkeypatch.setattr(cards, "glob", lambda pattern: ["0", "1"] if pattern else [])
+    assert names("all", TT_VISIBLE_DEVICES="0000:c1:00.0") == ["tt:1"]
 
 
 def test_tenstorrent_cards_without_their_tool(monkeypatch):
