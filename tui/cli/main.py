@@ -9,6 +9,7 @@ import click
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs.recovery import recover_all
 from mpconsole.tui.cli.output import say
+from mpconsole.tui.cli.repeats import refuse_repeats
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 
@@ -46,6 +47,14 @@ class _LazyCommands(click.Group):
                 commands = (value for value in defined if isinstance(value, click.Command))
                 return next(command for command in commands if command.name == cmd_name)
         return None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:  # that is a shell's completion
+            refuse_repeats(command, words, ctx)
+        return name, command, words
 
 
 @click.group(

@@ -27,3 +27,21 @@ def test_every_setting_is_an_option_with_its_help(kind):
 
 def test_a_blank_path_is_not_the_default_path():
     assert "--output is empty" in refusal("search", "--model", "any", "--output", " ")
+
+
+@pytest.mark.parametrize(
+    ("words", "flag"),
+    [
+        ("search --model A --model B", "--model"),
+        ("tune --in-features=8 --in_features 16", "--in-features"),
+        ("bench --compare 1 2 --compare 1 3", "--compare"),
+        ("export 1 --to a --to b", "--to"),
+        ("policy show p.yaml --model A --model B", "--model"),
+    ],
+)
+def test_an_option_with_two_values_is_refused(words, flag):
+    assert f"{flag} is given twice" in refusal(*words.split())
+
+
+def test_the_same_value_twice_is_no_conflict():
+    assert mpconsole("runs", "--kind", "tune", "--kind=tune", "--json", "--json").stdout == "[]\n"
