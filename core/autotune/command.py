@@ -123,6 +123,8 @@ class CommandTuner(Tuner):
             folder = self.spec.path(self.spec.env[_CACHE])
         tunings = with_cached_timings(_one_per_key(report.all(Tuning)), folder)
         _forget_tunings(cache)  # or a retry would find them, and print nothing
+        if report.thinned & {Winner, NoWinner}:
+            return Failure(f"it printed over {Tuning.most_kept:,} autotuning results")
         failed = [tuning for tuning in tunings if isinstance(tuning, NoWinner)]
         if failed:  # Triton goes on to launch the failed config, so the script crashes too
             shown = tunings if report.ok else failed

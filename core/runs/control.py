@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
@@ -25,9 +26,9 @@ from mpconsole.core.runs.folder import (
     new_folder,
     unsettled_folders,
 )
-from mpconsole.core.runs.journal import JOURNAL_VERSION, Created, JournalWriter
+from mpconsole.core.runs.journal import JOURNAL_VERSION, Created, Ended, JournalWriter
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
-from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover
+from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover, runner_of
 from mpconsole.core.runs.spec import RunSpec, check_common, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import last_lines
@@ -87,7 +88,13 @@ def follow(state: RunState) -> Iterator[RunState]:
     yield state
     while state.active:
         time.sleep(_POLL_SECONDS)
-        if refresh(state):
+        try:
+            changed = refresh(state)
+        except FileNotFoundError:
+            _await_end(state.owner)  # which gives the user's files back
+            recover(state.folder)
+            raise RunError(f"run {state.id} was deleted, so it has stopped") from None
+        if changed:
             yield state
     _await_clean_up(state)
 
@@ -97,10 +104,11 @@ def cancel(state: RunState) -> None:
     refresh(state)
     if state.active:
         state.folder.cancel_request.touch()
+    _signal_runner(state.folder, signal.SIGCONT)  # one that was stopped would never look
     deadline = time.monotonic() + _CANCEL_SECONDS
     while state.active:
         if time.monotonic() > deadline:
-            raise RunError(f"run {state.id} was asked to stop, but {_runner(state)} has not yet")
+            _kill_runner(state)
         time.sleep(_POLL_SECONDS)
         refresh(state)
     _await_clean_up(state)
@@ -175,6 +183,34 @@ def _check_stopped(state: RunState, force: bool) -> None:
     if state.active and not (force and elsewhere):
         hint = "if that host is gone, use --force" if elsewhere else "attach to it, or cancel it"
         raise InputError(f"run {state.id} is still {state.status} under {_runner(state)}: {hint}")
+
+
+def _signal_runner(folder: RunFolder, number: int) -> bool:
+    with suppress(OSError):
+        if (runner := runner_of(folder)) and runner.local and runner.alive():
+            os.kill(runner.pid, number)
+            return True
+    return False
+
+
+def _kill_runner(state: RunState) -> None:
+    """End in its place a runner that does not answer."""
+    _signal_runner(state.folder, signal.SIGKILL)
+    with state.folder.owned(patience=_TAKE_OVER_SECONDS) as held:
+        if not (held and state.owner and state.owner.local):
+            raise RunError(f"run {state.id} was asked to stop, but {_runner(state)} has not yet")
+        state.refresh()
+        clean_up(state)
+        if state.active or state.status == "interrupted":
+            with closing(JournalWriter(state.folder.journal)) as journal:
+                journal.append(Ended(status="cancelled"))
+        state.folder.unsettled_mark.unlink(missing_ok=True)
+
+
+def _await_end(runner: ProcessId | None) -> None:
+    deadline = time.monotonic() + CLEAN_UP_SECONDS
+    while runner and runner.local and runner.alive() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _await_clean_up(state: RunState) -> None:

@@ -60,6 +60,15 @@ class RunFolder:
         """There from a run's start until its children are gone and the user's files are right."""
         return self.path.parent.with_name(_UNSETTLED) / self.id
 
+    @property
+    def ledger(self) -> Path:
+        """The user's files that are out on loan. Outside the folder, which may be deleted."""
+        return self.path.parent.with_name("borrowed") / f"{self.id}.json"
+
+    @property
+    def gone(self) -> bool:
+        return not (self.journal.exists() or self.spec.exists())
+
     def log(self, job: int) -> Path:
         return self.path / "logs" / f"{job:04d}.log"
 
@@ -114,9 +123,9 @@ def all_folders() -> list[RunFolder]:
 
 
 def unsettled_folders() -> list[RunFolder]:
-    marks = (home() / _UNSETTLED).glob("*")  # every command looks, so this makes no folder
-    folders = (RunFolder(home() / "runs" / mark.name) for mark in marks)
-    return [folder for folder in folders if folder.journal.exists()]
+    """Deleted ones too."""
+    marks = (home() / _UNSETTLED).glob("[0-9]*")  # every command looks, so this makes no folder
+    return [RunFolder(home() / "runs" / mark.name) for mark in marks]
 
 
 def find_folder(reference: str) -> RunFolder:

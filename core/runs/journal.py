@@ -3,6 +3,7 @@
 The records are a stored format: add fields with defaults, and remove none.
 """
 
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -129,6 +130,7 @@ class _Versioned(msgspec.Struct):
 
 class JournalWriter:
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._secrets = secret_pattern()
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._size = path.read_bytes().rfind(b"\n") + 1
@@ -146,6 +148,14 @@ class JournalWriter:
             raise
         self._size += len(line)
         return _DECODER.decode(line)
+
+    @property
+    def deleted(self) -> bool:
+        """Whether the path no longer leads to the file that is being written."""
+        try:
+            return not os.path.samestat(self._path.stat(), os.fstat(self._file))
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def sync(self) -> None:
         os.fsync(self._file)

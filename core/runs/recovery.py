@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.devices.locks import Holder
+from mpconsole.core.devices.locks import Holder, try_flock
 from mpconsole.core.devices.processes import RUN_MARKER, ProcessId, end_all
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
@@ -22,6 +22,14 @@ CLEAN_UP_SECONDS = 30.0
 def mark_unsettled(folder: RunFolder) -> None:
     """The mark names this process, so a live run is passed over without reading its journal."""
     write_atomically(folder.unsettled_mark, msgspec.json.encode(ProcessId.own()))
+
+
+def runner_of(folder: RunFolder) -> ProcessId | None:
+    """The process that left the mark, alive or not."""
+    try:
+        return msgspec.json.decode(folder.unsettled_mark.read_bytes(), type=ProcessId)
+    except (FileNotFoundError, ValueError, msgspec.MsgspecError):
+        return None
 
 
 def recover_all() -> None:
@@ -49,12 +57,27 @@ def recover(folder: RunFolder) -> None:
     """If another process is already at it, wait: the caller may be about to read those files."""
     deadline = time.monotonic() + CLEAN_UP_SECONDS
     while _deserted(folder) and time.monotonic() < deadline:
-        with folder.owned() as held:
-            if held and _deserted(folder):
-                clean_up(RunState.load(folder))
-                folder.unsettled_mark.unlink(missing_ok=True)
-                return
+        if not folder.journal.exists():
+            with folder.unsettled_mark.open("rb+") as mark:  # the folder's own lock went with it
+                if try_flock(mark.fileno()):
+                    clean_up_deleted(folder)
+                    return
+        else:
+            with folder.owned() as held:
+                if held and _deserted(folder):
+                    clean_up(RunState.load(folder))
+                    folder.unsettled_mark.unlink(missing_ok=True)
+                    return
         time.sleep(0.02)
+
+
+def clean_up_deleted(folder: RunFolder) -> None:
+    """After a run whose folder was deleted before it had ended."""
+    end_all([], RUN_MARKER, folder.mark)
+    settle_files(folder, keep=False)
+    if folder.gone:  # its last writes may have made some of it again
+        shutil.rmtree(folder.path, ignore_errors=True)
+    folder.unsettled_mark.unlink(missing_ok=True)
 
 
 def clean_up(state: RunState) -> None:
@@ -68,9 +91,6 @@ def clean_up(state: RunState) -> None:
 
 
 def _deserted(folder: RunFolder) -> bool:
-    try:
-        return not msgspec.json.decode(folder.unsettled_mark.read_bytes(), type=ProcessId).alive()
-    except FileNotFoundError:
-        return False
-    except (ValueError, msgspec.MsgspecError):
-        return not RunState.load(folder).active
+    if runner := runner_of(folder):
+        return not runner.alive()
+    return folder.unsettled_mark.exists() and (folder.gone or not RunState.load(folder).active)

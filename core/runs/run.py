@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from mpconsole.core.devices import locks
-from mpconsole.core.devices.jobs import DEVICE, Executor, Exit, Job, Lease
+from mpconsole.core.devices.jobs import DEVICE, Executor, Job, Lease
 from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
@@ -36,15 +36,15 @@ from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import remove_torn_writes
-from mpconsole.core.streams.events import Event, Progress
+from mpconsole.core.streams.events import Event, KeptEvents, Progress
 from mpconsole.core.streams.parser import parse_file
 
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
 _PROGRESS_SECONDS = 0.5
-
-
+_FREE_MOVES = 500  # of the bar by one job, beyond those that its time allows
+_SALVAGE_BYTES = 1 << 26  # a longer log would hold the runner up: its trial is repeated
 _MAX_LOST_HOSTS = 5
 _PROBE_BYTES = 1 << 14
 _PLAIN_WATCH = Watch()
@@ -59,6 +59,10 @@ class RunWriter:
         self._locked_files: set[str] = set()
         self._journal = JournalWriter(state.folder.journal)
         self._last_progress: dict[str, float] = {}
+
+    @property
+    def deleted(self) -> bool:
+        return self._journal.deleted
 
     def write(self, record: R, *, durable: bool = False) -> R:
         written = self._journal.append(record)
@@ -246,9 +250,15 @@ class Run:
             )
         )
 
+        started, moves = time.monotonic(), 0
+
         def on_event(event: Event) -> None:
+            nonlocal moves
             if watch.moves_bar and isinstance(event, Progress):
-                self.progress(event.label, event.done, event.total)
+                before = self.state.revision
+                if moves < _FREE_MOVES + (time.monotonic() - started) / _PROGRESS_SECONDS:
+                    self.progress(event.label, event.done, event.total)
+                moves += self.state.revision - before
             watch.on_event(event)
 
         env = {**self._spec.env, **job.env, RUN_MARKER: self._mark}
@@ -290,13 +300,16 @@ class Run:
         """The result that an attempt printed before its runner could record it."""
         for launch in self.state.abandoned if watch.settled_by else ():
             log = self.folder.log(launch.job)
-            if launch.point != point or not log.exists():
+            if launch.point != point or not log.exists() or log.stat().st_size > _SALVAGE_BYTES:
                 continue
-            events = list(parse_file(log, watch.recognisers()))
-            if not any(isinstance(event, watch.settled_by) for event in events):
-                continue
+            kept = KeptEvents()
+            for event in parse_file(log, watch.recognisers()):
+                kept.add(event)
             seconds = max(0.0, min(log.stat().st_mtime, time.time()) - launch.at)
-            report = Report(log, self.folder.scratch(launch.job), Exit(), events, seconds=seconds)
+            report = Report(log, self.folder.scratch(launch.job), seconds=seconds)
+            report.take(kept)
+            if not any(isinstance(event, watch.settled_by) for event in report.events):
+                continue
             with suppress(InputError, RunError):  # the user may have mended the cause since
                 if (trial := _trial(launch, report, judge(report), 1)).measured:
                     return trial

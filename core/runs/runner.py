@@ -16,10 +16,11 @@ from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.journal import Ended, Started
 from mpconsole.core.runs.kind import kind_named, read_spec
-from mpconsole.core.runs.recovery import clean_up, mark_unsettled
+from mpconsole.core.runs.recovery import clean_up, clean_up_deleted, mark_unsettled
 from mpconsole.core.runs.run import Run, RunWriter
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.user_files import give_back_from_memory
 
 _CANCEL_POLL_SECONDS = 0.2
 _RESERVE_BYTES = 1 << 17
@@ -47,6 +48,12 @@ def _carry(spec: RunSpec, writer: RunWriter) -> None:
     state = writer.state
     _announce(spec, writer)
     ended = asyncio.new_event_loop().run_until_complete(_until_ended(spec, writer))
+    if writer.deleted:
+        if state.folder.journal.exists():  # another run's: with all runs gone, ids start again
+            give_back_from_memory(state.folder)
+        else:
+            clean_up_deleted(state.folder)
+        return
     state.folder.reserve.unlink(missing_ok=True)
     if ended.status == "done":
         writer.write(ended, durable=True)  # first: from here on, the user's files stay as written
@@ -77,7 +84,7 @@ async def _until_ended(spec: RunSpec, writer: RunWriter) -> Ended:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     work = asyncio.ensure_future(_drive(spec, writer))
-    while not (work.done() or signalled.is_set() or cancel_request.exists()):
+    while not (work.done() or signalled.is_set() or cancel_request.exists() or writer.deleted):
         await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS)
     work.cancel()
     try:

@@ -13,6 +13,11 @@ from mpconsole.core.runs.folder import RunFolder
 class _Loan(msgspec.Struct):
     original: str | None  # its copy in the run's folder; None if there was no file
     ours: list[str]  # digests of our last two writes: a kill may fall between note and write
+    content: bytes | None = None  # the original itself, since the run's folder may be deleted
+
+
+# This process's loans, which outlast even the home.
+_held: dict[RunFolder, dict[str, _Loan]] = {}
 
 
 def replace_file(folder: RunFolder, path: Path, content: str | bytes) -> None:
@@ -25,28 +30,28 @@ def replace_file(folder: RunFolder, path: Path, content: str | bytes) -> None:
 
 def borrow_file(folder: RunFolder, path: Path, content: str) -> None:
     """Write for now: unless the run ends with a result, `settle_files` undoes it."""
-    loans = _loans(folder)
+    loans = _held[folder] = _loans(folder)
     loan, present = loans.get(str(path)), _content(path)
     if loan is None or _digest(present) not in loan.ours:  # the user's own, or edited meanwhile
-        loan = _Loan(None if present is None else _keep_copy(folder, path, present), [])
+        loan = _Loan(None if present is None else _keep_copy(folder, path, present), [], present)
     last = [digest for digest in loan.ours if digest == _digest(present)][:1]
-    loans[str(path)] = _Loan(loan.original, [*last, _digest(content.encode())])
-    write_atomically(_ledger(folder), msgspec.json.encode(loans))
+    loans[str(path)] = msgspec.structs.replace(loan, ours=[*last, _digest(content.encode())])
+    folder.ledger.parent.mkdir(mode=0o700, exist_ok=True)
+    write_atomically(folder.ledger, msgspec.json.encode(loans))
     write_atomically(path, content)
 
 
 def settle_files(folder: RunFolder, *, keep: bool) -> None:
     """End all loans. A file that no longer holds our last write is the user's, and stays."""
-    for name, loan in _loans(folder).items():
-        path = Path(name).resolve()
-        remove_torn_writes(path)
-        if keep or _digest(_content(path)) not in loan.ours:
-            continue
-        if loan.original is None:
-            path.unlink()
-        else:
-            write_atomically(path, (folder.replaced / loan.original).read_bytes())
-    _ledger(folder).unlink(missing_ok=True)
+    _give_back(folder, _loans(folder), keep=keep)
+    _held.pop(folder, None)
+    for ledger in _ledgers(folder):
+        ledger.unlink(missing_ok=True)
+
+
+def give_back_from_memory(folder: RunFolder) -> None:
+    """For a runner whose id has gone to another run, and with it the ledger's place."""
+    _give_back(folder, _held.pop(folder, {}), keep=False)
 
 
 def remove_torn_writes(path: Path) -> None:
@@ -54,6 +59,20 @@ def remove_torn_writes(path: Path) -> None:
     path = path.resolve()
     for torn in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         torn.unlink(missing_ok=True)
+
+
+def _give_back(folder: RunFolder, loans: dict[str, _Loan], *, keep: bool) -> None:
+    for name, loan in loans.items():
+        path = Path(name).resolve()
+        remove_torn_writes(path)
+        if keep or _digest(_content(path)) not in loan.ours:
+            continue
+        if loan.original is None:
+            path.unlink()
+        elif loan.content is None:
+            write_atomically(path, (folder.replaced / loan.original).read_bytes())
+        else:
+            write_atomically(path, loan.content)
 
 
 def _keep_copy(folder: RunFolder, path: Path, content: bytes) -> str:
@@ -65,12 +84,15 @@ def _keep_copy(folder: RunFolder, path: Path, content: bytes) -> str:
     return copy.name
 
 
-def _ledger(folder: RunFolder) -> Path:
-    return folder.path / "borrowed.json"
+def _ledgers(folder: RunFolder) -> tuple[Path, Path]:
+    return folder.ledger, folder.path / "borrowed.json"  # the first release's
 
 
 def _loans(folder: RunFolder) -> dict[str, _Loan]:
-    return msgspec.json.decode(_content(_ledger(folder)) or b"{}", type=dict[str, _Loan])
+    if folder in _held:
+        return _held[folder]
+    stored = next(filter(None, map(_content, _ledgers(folder))), b"{}")
+    return msgspec.json.decode(stored, type=dict[str, _Loan])
 
 
 def _content(path: Path) -> bytes | None:

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -44,6 +45,8 @@ class TriedConfig(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Tuning(Event, frozen=True):
     """One kernel, tuned for one key."""
+
+    most_kept: ClassVar[int] = 50_000  # each is a result of its own
 
     kernel: str
     key: str = ""  # as printed; Triton prints it from 3.4

@@ -1,16 +1,30 @@
 """A full disk, a corrupt cache, a contested file and a run from the future cost nothing."""
 
 import json
+import os
+import shutil
+import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.runs import control
 from mpconsole.core.runs.recovery import recover_all
-from support.commands import document, mpconsole, refusal
-from support.engine import HANG, finished, kill_runner, lines, spec_file, start, until, values
+from support.commands import document, mpconsole, refusal, wait_for
+from support.engine import (
+    HANG,
+    alive,
+    finished,
+    kill_runner,
+    lines,
+    spec_file,
+    start,
+    until,
+    values,
+)
 from support.namespaces import namespace
 
 
@@ -92,6 +106,69 @@ def test_a_borrowed_file_goes_if_there_was_none_and_stays_if_edited(before, edit
         config.write_text(edit)
     recover_all()
     assert (config.read_text() if config.exists() else None) == after
+
+
+@pytest.mark.parametrize("before", ["mine", None])
+@pytest.mark.parametrize("victim", ["folder", "home", "folder and runner"])
+def test_deleting_a_run_that_is_going_gives_the_file_back(victim, before, tmp_path, private_home):
+    config = tmp_path / "config"
+    if before:
+        config.write_text(before)
+    state = start("echo result 1", f"echo $$ > began; {HANG}", config="config")
+    (child,) = lines(tmp_path / "began", 1)
+    if "runner" in victim:
+        kill_runner(state)
+    shutil.rmtree(private_home if victim == "home" else state.folder.path)
+    wait_for(lambda: not state.owner.alive())
+    recover_all()
+    assert (config.read_text() if config.exists() else None) == before
+    assert not (alive(child) or state.folder.path.exists() or state.folder.ledger.exists())
+    with pytest.raises(RunError, match="run 1 was deleted"):
+        list(control.follow(state))
+
+
+def test_a_deleted_runs_runner_leaves_the_next_run_of_its_id_alone(tmp_path, private_home):
+    (config := tmp_path / "config").write_text("mine")
+    old = start(f"echo > began; {HANG}", config="config")
+    lines(tmp_path / "began", 1)
+    os.kill(old.owner.pid, signal.SIGSTOP)
+    shutil.rmtree(private_home)
+    new = start(f"echo $$ > second; {HANG}", config="other")
+    (child,) = lines(tmp_path / "second", 1)
+    os.kill(old.owner.pid, signal.SIGCONT)
+    wait_for(lambda: not old.owner.alive())
+    assert (new.id, config.read_text()) == (old.id, "mine")
+    assert alive(child) and new.folder.ledger.exists()
+
+
+def test_a_loan_that_the_first_release_noted_is_given_back(tmp_path):
+    (config := tmp_path / "config").write_text("mine")
+    state = start(f"echo > began; {HANG}", config="config")
+    lines(tmp_path / "began", 1)
+    kill_runner(state)
+    loans = json.loads(state.folder.ledger.read_text())
+    del loans[str(config)]["content"]
+    (state.folder.path / "borrowed.json").write_text(json.dumps(loans))
+    state.folder.ledger.unlink()
+    recover_all()
+    assert config.read_text() == "mine"
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_cancel_ends_a_stopped_runner_and_its_stopped_child(wakes, tmp_path, monkeypatch):
+    (config := tmp_path / "config").write_text("mine")
+    script = "trap 'echo > released; exit' TERM; echo $$ > began; while sleep 0.05; do :; done"
+    state = start(script, config="config")
+    (child,) = lines(tmp_path / "began", 1)
+    for pid in (state.owner.pid, int(child)):
+        os.kill(pid, signal.SIGSTOP)
+    if not wakes:  # as under a debugger
+        monkeypatch.setattr(control, "_CANCEL_SECONDS", 0.2)
+        monkeypatch.setattr(control, "signal", SimpleNamespace(SIGCONT=0, SIGKILL=signal.SIGKILL))
+    control.cancel(state)
+    assert (state.status, control.open_run(state.id).status) == ("cancelled", "cancelled")
+    assert (config.read_text(), alive(child)) == ("mine", False)
+    assert (tmp_path / "released").exists()
 
 
 def test_runs_from_a_newer_version_are_named_and_left_alone():
