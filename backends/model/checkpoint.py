@@ -41,11 +41,12 @@ def write_checkpoint(request: WriteCheckpoint) -> Checkpoint:
         raise InputError(f"{folder} is the model itself: name another folder for the checkpoint")
     check_checkpoint_folder(folder)
     network = loading.load_network(setup, source, loading.load_config(setup, source))
+    if strangers := set(request.lowered) - network.state_dict().keys():
+        raise unknown("weight", min(strangers), network.state_dict())
     tensors: Tensors = remove_tied_weights_from_state_dict(network.state_dict(), network)
-    if strangers := set(request.lowered) - tensors.keys():
-        raise unknown("weight", min(strangers), tensors)
     store = RoundedWeights(Path(request.rounded))
-    lowered = {name: store.checksum(name) for name in request.lowered}
+    # A tied head has only the embedding's values, which must stay as they are.
+    lowered = {name: store.checksum(name) for name in request.lowered if name in tensors}
     origin = (setup.model, hub.revision_of(setup.model, source), software_key())
     shards = _shards(network, tensors, origin, lowered)
     missing = {file: shard for file, shard in shards.items() if not _keys_in(folder / file)}

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from inspect import signature
 from typing import Any
 
 import safetensors.torch
@@ -50,8 +51,9 @@ def tt_xla_reference(model: LoadedModel, window: Windows, setup: Setup) -> Refer
     def compute() -> Tensor:
         config = loading.load_config(setup, model.folder)
         network = loading.load_network(setup, model.folder, config, torch.bfloat16)
-        with suppress(Exception):  # whatever a model raises that cannot use such a cache
-            return _decoded(network, window)
+        with suppress(Exception):  # whatever a model raises that cannot use a static cache
+            if (decoded := _decoded(network, window)) is not None:
+                return decoded
         whole: Tensor = network(input_ids=window.tokens, use_cache=False).logits
         return whole[window.scored]
 
@@ -59,13 +61,18 @@ def tt_xla_reference(model: LoadedModel, window: Windows, setup: Setup) -> Refer
     return lambda tokens: logits[tokens].float()
 
 
-def _decoded(network: Any, window: Windows) -> Tensor:
+def _decoded(network: Any, window: Windows) -> Tensor | None:
+    """None if the model ignores the cache, as a recurrent one does: it would lose its context."""
     length, scored = window.tokens.shape[1], int(window.scored.sum())
     past = StaticCache(config=network.config, max_cache_len=length + 1)
+    # Later versions of transformers have renamed it.
+    keyword = "cache" if "cache" in signature(network.forward).parameters else "past_key_values"
     rows = []
     for positions in torch.arange(length).split([length - scored + 1] + [1] * (scored - 1)):
         tokens = window.tokens[:, positions]
-        step = network(tokens, past_key_values=past, cache_position=positions, use_cache=True)
+        step = network(tokens, cache_position=positions, use_cache=True, **{keyword: past})
+        if not past.get_seq_length():
+            return None
         rows.append(step.logits[0, -1])
         progress("reference", len(rows), scored)
     return torch.stack(rows)

@@ -11,16 +11,12 @@ from mpconsole.backends.model.inventory import find_layers, layer_of
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.core.precision.inventory import Inventory, Weight
 
-_REASON = "a router"  # as configs/models.yaml has it
-
 
 def router_weights(network: Any, inventory: Inventory) -> list[Weight]:
     stack, weights = find_layers(network)[0], []
-    for name in (other.name for other in inventory.unlowerable if other.reason == _REASON):
-        path, _, attribute = name.rpartition(".")
-        shape = tuple(network.get_parameter(name).shape)
-        is_table = isinstance(network.get_submodule(path), nn.Embedding)
-        if attribute == "weight" and len(shape) == 2 and not is_table:
+    for name in inventory.router_names:
+        path, shape = name.removesuffix(".weight"), tuple(network.get_parameter(name).shape)
+        if len(shape) == 2 and not isinstance(network.get_submodule(path), nn.Embedding):
             weights.append(Weight(name, path, shape, layer=layer_of(name, stack)))
     return weights
 

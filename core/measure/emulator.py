@@ -82,9 +82,7 @@ class EmulatorClient:
         return await self._run.call(self.job("rounding", request), Rounding)
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
-        # A tied head's values are the embedding's, so the toolchain casts it as it is.
-        held = {weight.name for weight in plan.inventory.weights}
-        lowered = tuple(weight.name for weight in plan.lowered if weight.name in held)
+        lowered = tuple(weight.name for weight in plan.lowered)
         request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
         await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
 

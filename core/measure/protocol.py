@@ -156,7 +156,7 @@ class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):
 
     setup: Setup
     rounded: str
-    lowered: tuple[str, ...]
+    lowered: tuple[str, ...]  # as in Round.weights
     folder: str
 
 

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from mpconsole.backends.formats import quantize
+from mpconsole.backends.formats import matmul, products, quantize
 from mpconsole.backends.formats.products import cast_weights, multiply
+from mpconsole.core.errors import InputError
 from mpconsole.core.precision.formats import Precision
+from support.recordings import recorded_matmuls
 
 
 def product(inputs, matrix, label):
@@ -42,6 +44,72 @@ def test_bf16_sums_drop_small_terms_between_tiles():
     inputs[0, ::32] = torch.tensor([256.0, 0.5, 0.5, 0.5])
     assert product(inputs, torch.ones(1, 128), "HiFi4").item() == 256
     assert product(inputs, torch.ones(1, 128), "HiFi4+fp32").item() == 257.5
+
+
+@pytest.mark.parametrize("case", recorded_matmuls(), ids=str)
+def test_the_error_is_the_size_of_the_simulators(case):
+    ours = case.errors(case.emulated(k_block=case.k_block))
+    if case.k >= 256 and not case.precision.fp32:
+        assert ours == pytest.approx(case.errors(case.y), rel=0.15)
+    else:  # few roundings, so the products themselves agree, to within bf16's precision
+        assert max(case.errors(case.emulated(), against=case.y)) < 2**-8
+
+
+def test_l1acc_adds_up_blocks_of_64_unless_told():
+    inputs = torch.zeros(1, 256)
+    inputs[0, [0, 64, 96, 128, 160]] = torch.tensor([256.0, 0.75, 0.75, 0.75, 0.75])
+    ones = torch.ones(256, 1)
+    # A step is 2 from 256 on, so 0.75 is lost and 1.5 is not.
+    assert matmul(inputs, ones, "HiFi4").item() == 256
+    assert matmul(inputs, ones, "HiFi4+l1acc").item() == 260
+    assert matmul(inputs, ones, "HiFi4+l1acc", k_block=32).item() == 256
+    assert matmul(inputs, ones, "HiFi4+l1acc", k_block=128).item() == 256
+
+
+@pytest.mark.parametrize("label", ["HiFi2+l1acc:w=bfp8", "HiFi4"])
+def test_patches_and_a_ragged_end_change_nothing(monkeypatch, label):
+    # Small whole numbers, whose sums of 16 are exact in any order.
+    x, w = noise(37, 200).mul(20).round(), noise(200, 48).mul(20).round()
+    padded = matmul(torch.cat([x, torch.zeros(37, 56)], 1), torch.cat([w, w[:56]]), label)
+    monkeypatch.setattr(products, "_PATCH_SUMS", 160)
+    monkeypatch.setattr(products, "_PATCH_TOKENS", 16)
+    assert torch.equal(matmul(x, w, label), padded)
+
+
+@pytest.mark.parametrize("on", ["host", "device"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_matmul_casts_both_operands(on, dtype):
+    x, w = noise(8, 64).to(dtype), noise(64, 32).to(dtype)
+    label, inputs = "accurate:w=bfp4:a=bfp8", quantize(x, "bfp8", on).float()
+    torch.testing.assert_close(matmul(x, w, label, on=on), inputs @ quantize(w, "bfp4", on).float())
+    torch.testing.assert_close(
+        matmul(x, w, label, on=on, block_axis="input"), inputs @ quantize(w.T, "bfp4", on).T.float()
+    )
+
+
+@pytest.mark.parametrize("shape", [(0, 32, 16), (4, 0, 16), (4, 32, 0)])
+def test_matmul_of_nothing(shape):
+    tokens, inputs, outputs = shape
+    got = matmul(torch.ones(tokens, inputs), torch.ones(inputs, outputs), "LoFi+l1acc:w=bfp8")
+    assert torch.equal(got, torch.zeros(tokens, outputs))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"w": torch.ones(16, 32)}, r"cannot multiply \[4, 32\] by \[16, 32\]"),
+        ({"x": torch.ones(32)}, r"give \[tokens, in\]"),
+        ({"x": torch.ones(4, 32, dtype=torch.int32)}, "floating-point"),
+        ({"precision": "HiFi5"}, "unknown fidelity"),
+        ({"k_block": 48}, "multiple of 32"),
+        ({"block_axis": "rows"}, "unknown block axis"),
+        ({"on": "card"}, "unknown place to cast"),
+    ],
+)
+def test_matmul_names_bad_input(changes, message):
+    given = {"x": torch.ones(4, 32), "w": torch.ones(32, 16), "precision": "LoFi"}
+    with pytest.raises(InputError, match=message):
+        matmul(**given | changes)
 
 
 @pytest.mark.parametrize("dtype", ["bfp8", "fp8_row", "nvfp4"])

@@ -4,6 +4,7 @@ import torch
 
 from mpconsole.backends.formats import quantize
 from mpconsole.core.errors import InputError
+from support.recordings import from_bits
 
 GOLDEN = ["normal", "outliers", "ties", "wide_range", "sparse", "ragged"]
 POWER_OF_TWO = ["bfp_bf8", "bfp_bf4", "mxfp8", "mxfp4"]
@@ -21,6 +22,32 @@ def test_block_floats_equal_ttnn(cases, case, name, dtype):
     golden = np.load(cases / "bfp-golden.npz")
     rounded = quantize(torch.from_numpy(golden[f"{case}.input"]).to(dtype), name)
     assert rounded.float().numpy().tobytes() == golden[f"{case}.{name}"].tobytes()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("on", ["host", "device"])
+@pytest.mark.parametrize("name", ["bfp8", "bfp4"])
+@pytest.mark.parametrize("case", ["gauss", "heavy", "edges", "grid4", "grid8"])
+def test_both_casts_equal_the_simulators_bit_for_bit(cases, case, name, on, dtype):
+    recorded = np.load(cases / "tt-device-cast.npz")
+    rounded = quantize(from_bits(recorded[f"{case}_in"]).to(dtype), name, on=on)
+    expected = from_bits(recorded[f"{case}_{on}_{name}"]).to(dtype)
+    assert torch.equal(rounded.view(torch.int16), expected.view(torch.int16))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_device_keeps_what_the_host_has_cast(name):
+    tensor = normal(24, 37)
+    on_grid = quantize(tensor, name)
+    is_block_float = name.startswith("bfp")
+    assert torch.equal(quantize(tensor, name, on="device"), on_grid) != is_block_float
+    if is_block_float:
+        assert torch.equal(quantize(on_grid, name, on="device"), on_grid)
+
+
+def test_an_unknown_place_to_cast_is_named():
+    with pytest.raises(InputError, match="unknown place to cast 'card'"):
+        quantize(normal(16), "bfp8", on="card")
 
 
 def test_block_floats_take_bfloat16_input():

@@ -1,14 +1,12 @@
 import copy
 import math
 
-import numpy
 import pytest
 import torch
-import transformers
 from msgspec.structs import replace
 
 from mpconsole.backends.formats import quantize
-from mpconsole.backends.model import matrices
+from mpconsole.backends.model import matrices, measuring
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import InputError, RunError
@@ -16,6 +14,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure.protocol import Measure
 from mpconsole.core.streams.parser import parse_file
 from support import tiny_models
+from support.plain_models import assert_agrees, plain_network
 from support.versions import older
 
 KINDS = ["llama", "gpt2", "mixtral", "gpt_oss", "bert", "esm"]
@@ -24,30 +23,6 @@ HIGH, LOW = "accurate:w=bfp8", "accurate:w=bfp4"
 
 def everything(emulator, setup, label):
     return dict.fromkeys(emulator.model(setup).matrices, label)
-
-
-def plain_network(setup, task):
-    auto = getattr(transformers, f"AutoModelFor{task.title()}LM")
-    return auto.from_pretrained(setup.model, dtype=torch.float32).eval()
-
-
-def assert_agrees(measurement, network, rounded, windows):
-    """Against figures worked out from two whole forward passes of plain transformers."""
-    with torch.no_grad():
-        expected, got = (
-            model(windows.tokens, attention_mask=torch.ones_like(windows.tokens))
-            .logits[windows.scored]
-            .log_softmax(-1)
-            for model in (network, rounded)
-        )
-    hits = expected.topk(5).indices == got.argmax(-1, keepdim=True)
-    top1 = 100 * hits[:, 0].view(len(windows), -1).double().mean(1).numpy()
-    assert measurement.window_top1 == pytest.approx(top1)
-    assert measurement.top1.p5 == pytest.approx(numpy.percentile(top1, 5))
-    assert measurement.top5.mean == pytest.approx(100 * hits.any(-1).double().mean().item())
-    kl = (expected.exp() * (expected - got)).sum(-1).mean().item()
-    assert measurement.kl == pytest.approx(kl, rel=2e-3)
-    assert kl > 1e-4
 
 
 @pytest.mark.parametrize("axis", ["output", "input"])
@@ -74,6 +49,13 @@ def test_a_tied_head_is_rounded_without_its_embedding(emulator, tiny):
     rounded = copy.deepcopy(network)
     rounded.lm_head.weight = torch.nn.Parameter(quantize(network.lm_head.weight.T, "bfp4").T)
     assert_agrees(measurement, network, rounded, emulator.splits(setup).search)
+
+
+def test_a_tie_is_no_agreement_and_top5_looks_in_the_reference():
+    expected = torch.tensor([[4.0, 3, 2, 1, 5, 0, -1]]).expand(3, -1)
+    tied, far, sixth = [9.0, 0, 0, 0, 9, 0, 0], [1.0, 1, 1, 9, 0, 1, 1], [0.0, 0, 0, 0, 8, 9, 0]
+    figures = measuring._compare(torch.tensor([tied, far, sixth]), expected)
+    assert figures[:, :2].tolist() == [[0, 1], [0, 1], [0, 0]]
 
 
 def test_logits_are_capped_as_the_model_does_it(emulator, tiny, tmp_path):

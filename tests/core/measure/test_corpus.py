@@ -1,7 +1,9 @@
+import bz2
+
 import pytest
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.corpus import corpus_digest, read_corpus
+from mpconsole.core.measure.corpus import corpus_digest, read_corpus, read_verbatim
 
 LONG = "MKTAYIAKQRQISFVKSHFSRQ"
 
@@ -51,6 +53,27 @@ def test_files_as_people_save_them(saved, name, text, documents, encoding):
 def test_a_bad_corpus_names_the_place(saved, name, text, message):
     with pytest.raises(InputError, match=message):
         read_corpus(saved(name, text))
+
+
+def test_bzip2_is_unpacked_and_read_by_its_inner_suffix(tmp_path):
+    path = tmp_path / "a.jsonl.bz2"
+    path.write_bytes(bz2.compress(b'{"text": "a"}'))
+    assert read_corpus(str(path)).documents == ("a",)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="damaged or incomplete"):
+        read_corpus(str(path))
+
+
+def test_bzip2_keeps_to_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpconsole.core.measure.corpus.MAX_TEXT_BYTES", 1000)
+    (tmp_path / "a.bz2").write_bytes(bz2.compress(b"a" * 1001))
+    with pytest.raises(InputError, match="unpacks to more than"):
+        read_corpus(str(tmp_path / "a.bz2"))
+
+
+def test_verbatim_text_keeps_its_byte_order_mark(saved):
+    assert read_verbatim(saved("a.txt", "a\r\nb", "utf-8-sig")) == "\ufeffa\nb"
+    assert read_verbatim(saved("a.txt", "a\r\nb")) == "a\nb"
 
 
 def test_the_default_text_ships():

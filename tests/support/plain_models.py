@@ -1,0 +1,30 @@
+"""The emulator's figures, worked out by plain transformers."""
+
+import numpy
+import pytest
+import torch
+import transformers
+
+
+def plain_network(setup, task):
+    auto = getattr(transformers, f"AutoModelFor{task.title()}LM")
+    return auto.from_pretrained(setup.model, dtype=torch.float32).eval()
+
+
+def assert_agrees(measurement, network, rounded, windows):
+    """Against figures worked out from two whole forward passes of plain transformers."""
+    with torch.no_grad():
+        expected, got = (
+            model(windows.tokens, attention_mask=torch.ones_like(windows.tokens))
+            .logits[windows.scored]
+            .log_softmax(-1)
+            for model in (network, rounded)
+        )
+    hits = expected.topk(5).indices == got.argmax(-1, keepdim=True)
+    top1 = 100 * hits[:, 0].view(len(windows), -1).double().mean(1).numpy()
+    assert measurement.window_top1 == pytest.approx(top1)
+    assert measurement.top1.p5 == pytest.approx(numpy.percentile(top1, 5))
+    assert measurement.top5.mean == pytest.approx(100 * hits.any(-1).double().mean().item())
+    kl = (expected.exp() * (expected - got)).sum(-1).mean().item()
+    assert measurement.kl == pytest.approx(kl, rel=2e-3)
+    assert kl > 1e-4
