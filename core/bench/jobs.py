@@ -27,6 +27,7 @@ from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.run import Failure
+from mpconsole.core.runs.secrets import BY_FORM
 
 _FUNCTION_WORKER = CONFIGS.parent / "backends" / "bench" / "user_function.py"
 
@@ -59,7 +60,7 @@ class CaseJob:
             case Raised():
                 return Failure(reply.reason, "crashed")
             case Reported():
-                return reported_metrics(parameters, self._with_final_paths(reply))
+                return reported_metrics(BY_FORM.mask_named(parameters), self._as_shown(reply))
             case Timed() if builtin:
                 work = builtin.problem(parameters, reply.ranks).work()
                 shown = builtin.with_defaults(parameters)
@@ -115,13 +116,13 @@ class CaseJob:
             if (scratch / name).is_dir():
                 shutil.copytree(scratch / name, target, dirs_exist_ok=True)
 
-    def _with_final_paths(self, reported: Reported) -> Reported:
+    def _as_shown(self, reported: Reported) -> Reported:
         """The function saw its scratch folders; the table says where their files went."""
         text = json.dumps([reported.metadata, reported.metrics])
         for name, target in self._moves().items():
             if folder := reported.folders.get(name.partition("/")[0]):
                 text = text.replace(_in_json(folder), _in_json(str(target)))
-        metadata, metrics = json.loads(text)
+        metadata, metrics = BY_FORM.mask_named(json.loads(text))
         return Reported(metadata, metrics)
 
 

@@ -36,6 +36,7 @@ from mpconsole.core.runs import control
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.strategy import InOrder, explore
 
@@ -67,7 +68,7 @@ class BenchKind(Kind[BenchSpec]):
             {
                 "name": entry.name,
                 "cases": [
-                    entry.parameters(number - entry.first)
+                    BY_FORM.mask_named(entry.parameters(number - entry.first))
                     for number in selection.within(entry.first, entry.count)
                 ],
                 "results": [result.row() for result in results[entry.position]],

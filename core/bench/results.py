@@ -13,6 +13,7 @@ from mpconsole.core.bench.metrics import CaseMetrics, Headline
 from mpconsole.core.bench.spec import SweepFile
 from mpconsole.core.bench.sweep import Sweep, SweepCase, sweep_of
 from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
 
 SKIPPED = "skipped"  # the `result` of a trial that was not run
@@ -46,7 +47,7 @@ class CaseResult:
     def measurement(self) -> CaseMetrics:
         if self.trial.measured:
             return msgspec.convert(self.trial.result, CaseMetrics)
-        return CaseMetrics(self.case.parameters, {}, Headline())
+        return CaseMetrics(BY_FORM.mask_named(self.case.parameters), {}, Headline())
 
     def row(self) -> dict[str, Any]:
         measurement = self.measurement
@@ -107,7 +108,8 @@ def case_counts(state: RunState) -> str:
 
 
 def parameters_text(parameters: Parameters) -> str:
-    return " ".join(f"{name}={value}" for name, value in parameters.items() if name not in REPEATS)
+    shown = BY_FORM.mask_named(parameters)
+    return " ".join(f"{name}={value}" for name, value in shown.items() if name not in REPEATS)
 
 
 def figure(value: float | None) -> str:

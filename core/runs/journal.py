@@ -1,12 +1,17 @@
 """A run's journal: append-only JSON lines, with one writer, any readers and no lock between them.
 
 The records are a stored format: add fields with defaults, and remove none.
+
+The journal can be shared: every secret in it is masked. Where that hides part of what the run acts
+on, such as a path, readers take the record from a private file beside it.
 """
 
 import errno
+import hashlib
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +19,14 @@ import msgspec
 
 from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.errors import InputError
-from mpconsole.core.runs.secrets import masked_json, secret_pattern
+from mpconsole.core.runs.secrets import MASK, Secrets, stored_settings
 
 JOURNAL_VERSION = 1
+
+_MASK = MASK.encode()
+_UNMASKED = "unmasked.log"
+_PROSE = ("label", "detail", "failure", "text", "reason")
+_DATA = ("point", "result", "value")
 
 RunStatus = Literal["queued", "running", "done", "unmet", "failed", "cancelled", "interrupted"]
 # Only the first says anything about accuracy or speed.
@@ -29,7 +39,7 @@ class _Timestamped(msgspec.Struct, frozen=True, kw_only=True, tag_field="record"
 
 class Created(_Timestamped, frozen=True, kw_only=True, tag="created"):
     version: int
-    spec: dict[str, Any]  # for showing: tokens are masked here, so runs start from spec.yaml
+    spec: dict[str, Any]  # its commands' secrets are masked, so runs start from spec.yaml
     creator: ProcessId
     parent: str | None = None  # the run that this one is a rerun of
 
@@ -128,40 +138,97 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class JournalWriter:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._secrets = secret_pattern()
-        self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._size = path.read_bytes().rfind(b"\n") + 1
-        os.ftruncate(self._file, self._size)  # drops a torn last line
+class _Lines:
+    """A private file that only gains whole lines."""
 
-    def append(self, record: Record) -> Record:
-        """Write a record, and return it as every reader will see it."""
-        line = masked_json(msgspec.json.encode(record), self._secrets) + b"\n"
+    def __init__(self, path: Path) -> None:
+        self.file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._size = path.read_bytes().rfind(b"\n") + 1
+        os.ftruncate(self.file, self._size)  # drops a torn last line
+
+    def add(self, line: bytes) -> None:
         try:
             written = 0
             while written < len(line):
-                written += os.write(self._file, line[written:])
+                written += os.write(self.file, line[written:])
         except OSError:
-            os.ftruncate(self._file, self._size)
+            os.ftruncate(self.file, self._size)
             raise
         self._size += len(line)
-        return _DECODER.decode(line)
+
+
+class JournalWriter:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines = _Lines(path)
+        self._unmasked: _Lines | None = None
+        settings = stored_settings(path.parent)
+        self._all = Secrets.of(settings)
+        self._secrets = self._all.sparing_settings(settings)
+        for record in JournalReader(path).read_new() if self._secrets.values else ():
+            self._spare(record)
+
+    def append(self, record: Record) -> Record:
+        """Write a record, and return it as every reader will see it."""
+        self._spare(record)
+        fields = msgspec.json.decode(msgspec.json.encode(record))
+        kept = _encoded(_for_readers(fields, self._secrets))
+        line = _encoded(_for_sharing(fields, self._all))
+        if line != kept:  # first, so that no reader finds the line without it
+            self._unmasked = self._unmasked or _Lines(self._path.with_name(_UNMASKED))
+            self._unmasked.add(_key(line) + b" " + kept)
+            os.fsync(self._unmasked.file)
+        self._lines.add(line)
+        return _DECODER.decode(kept)
+
+    def shown(self, text: str) -> str:
+        """A label, a warning or a reason as readers will get it."""
+        return self._secrets.mask(text)
 
     @property
     def deleted(self) -> bool:
         """Whether the path no longer leads to the file that is being written."""
         try:
-            return not os.path.samestat(self._path.stat(), os.fstat(self._file))
+            return not os.path.samestat(self._path.stat(), os.fstat(self._lines.file))
         except OSError as error:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def sync(self) -> None:
-        os.fsync(self._file)
+        os.fsync(self._lines.file)
 
     def close(self) -> None:
-        os.close(self._file)
+        for lines in filter(None, (self._lines, self._unmasked)):
+            os.close(lines.file)
+
+    def _spare(self, record: Record) -> None:
+        if isinstance(record, Noted) and self._secrets.values:
+            self._secrets = self._secrets.sparing(msgspec.json.decode(record.value))
+
+
+def _for_sharing(fields: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    masked = secrets.mask_data({name: fields[name] for name in _PROSE if name in fields})
+    masked |= {name: secrets.mask_data(fields[name], keys=True) for name in _DATA if name in fields}
+    if "spec" in fields:
+        masked["spec"] = secrets.mask_named(fields["spec"]) | {"kind": fields["spec"]["kind"]}
+    return {**fields, **masked}
+
+
+def _for_readers(fields: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    """Facts stay whole, and a short secret may be an ordinary word of a kind's own data."""
+    masked = secrets.mask_data({name: fields[name] for name in _PROSE if name in fields})
+    for name in fields.keys() & {"point", "result"}:
+        masked[name] = secrets.distinctive.mask_data(fields[name])
+    if "spec" in fields:
+        masked["spec"] = secrets.mask_carriers(fields["spec"])
+    return {**fields, **masked}
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(fields) + b"\n"
+
+
+def _key(line: bytes) -> bytes:
+    return hashlib.sha256(line).hexdigest()[:16].encode()
 
 
 class JournalReader:
@@ -169,6 +236,8 @@ class JournalReader:
         self._path = path
         self._offset = 0
         self._lines = 0
+        self._unmasked: dict[bytes, bytes] = {}
+        self._unmasked_offset = 0
 
     def read_new(self) -> Iterator[Record]:
         """The records since the last call. A line without its end is left for the next."""
@@ -184,10 +253,19 @@ class JournalReader:
                 self._offset += len(line)
                 self._lines += 1
                 try:
-                    record = _DECODER.decode(line)
+                    record = _DECODER.decode(self._whole(line) if _MASK in line else line)
                 except (msgspec.MsgspecError, UnicodeDecodeError):
                     record = Warned(text=f"line {self._lines} of the journal is damaged: skipped")
                 yield record
+
+    def _whole(self, line: bytes) -> bytes:
+        with suppress(FileNotFoundError), self._path.with_name(_UNMASKED).open("rb") as file:
+            file.seek(self._unmasked_offset)
+            for entry in file:
+                if entry.endswith(b"\n"):
+                    self._unmasked_offset += len(entry)
+                    key, _, self._unmasked[key] = entry.partition(b" ")
+        return self._unmasked.pop(_key(line), line)
 
     def _check_version(self, first_line: bytes) -> None:
         run = self._path.parent.name

@@ -5,22 +5,35 @@ from pathlib import Path
 from typing import Any
 
 from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
+from mpconsole.core.streams.lines import MAX_LINE_BYTES, last_lines
+
+_LINE_WIDTH = 300
 
 
 def title(state: RunState) -> str:
     kind = kind_named(state.kind)
-    return kind.title(state.spec(kind.spec_type))
+    return BY_FORM.mask(kind.title(state.spec(kind.spec_type)))
 
 
 def repeat_command(state: RunState) -> str:
     kind = kind_named(state.kind)
-    return kind.command(state.spec(kind.spec_type))
+    return kind.command(convert(BY_FORM.mask_data(state.values), kind.spec_type, "its spec"))
+
+
+def failure_lines(state: RunState, count: int) -> list[str]:
+    """The end of the log that explains a failed run."""
+    log = state.failure_log if state.status == "failed" and not state.bad_input else None
+    # Cut only once it is masked: half a secret would not be known.
+    lines = last_lines(log, count, MAX_LINE_BYTES) if log else []
+    return [state.secrets.mask(line)[:_LINE_WIDTH] for line in lines]
 
 
 def trial_line(state: RunState, trial: Trial) -> str:

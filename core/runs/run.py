@@ -32,7 +32,6 @@ from mpconsole.core.runs.journal import (
     Warned,
 )
 from mpconsole.core.runs.recovery import evict_orphans, recover_all
-from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import remove_torn_writes
@@ -76,14 +75,14 @@ class RunWriter:
         self.write(Noted(name=name, value=msgspec.Raw(msgspec.json.encode(value))))
 
     def warn(self, text: str) -> None:
-        if masked(text) not in self.state.warnings:
+        if self._journal.shown(text) not in self.state.warnings:
             self.write(Warned(text=text))
 
     def progress(self, label: str, done: float, total: float) -> None:
         """Move the progress bar. Call it as often as you like."""
         now, stage = time.monotonic(), self.state.stage
         due = now - self._last_progress.get(label, 0.0) >= _PROGRESS_SECONDS
-        if due or done >= total or stage is None or stage.label != label:
+        if due or done >= total or stage is None or stage.label != self._journal.shown(label):
             self._last_progress[label] = now
             self.write(Advanced(label=label, done=done, total=total))
 
@@ -91,7 +90,7 @@ class RunWriter:
         self.write(Spawned(child=child))
 
     def waiting(self, reason: str) -> None:
-        if reason != self.state.reason:
+        if self._journal.shown(reason) != self.state.reason:
             self.write(Queued(reason=reason))
 
     async def lock(self, names: Mapping[str, str]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from mpconsole.core.runs.journal import (
     Trial,
     Warned,
 )
+from mpconsole.core.runs.secrets import BY_FORM, MASK, Secrets, lost_names, stored_settings
 
 T = TypeVar("T")
 
@@ -76,6 +78,7 @@ class RunState:
     revision: int = 0  # grows with each change
     _facts: dict[str, msgspec.Raw] = field(default_factory=dict)
     _derived: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+    _lost: set[str] = field(default_factory=set)  # see `lost_names`
     _earlier_seconds: float = 0.0
     _started: float = 0.0
 
@@ -119,7 +122,14 @@ class RunState:
         """The log that explains a failed run."""
         return self.folder.log(max(self.failures)) if self.failures else None
 
+    @cached_property
+    def secrets(self) -> Secrets:
+        """What to mask in this run's logs when they are shown."""
+        settings = stored_settings(self.folder.path)
+        return Secrets.of(settings).sparing_settings(settings)
+
     def spec(self, kind: type[T]) -> T:
+        """Whole, but for the secrets in its commands and variables."""
         return convert(self.values, kind, "its spec")
 
     def fact(self, name: str, kind: type[T]) -> T | None:
@@ -148,7 +158,8 @@ class RunState:
     def apply(self, record: Record) -> None:
         match record:
             case Created():
-                self.values, self.parent = record.spec, record.parent
+                whole, self._lost = lost_names(record.spec, self.folder.path)
+                self.values, self.parent = BY_FORM.mask_carriers(record.spec | whole), record.parent
                 self.created, self.owner = record.at, record.creator
             case Started():
                 self._restart(record)
@@ -167,7 +178,7 @@ class RunState:
             case Advanced():
                 self._advance(record)
             case Noted():
-                self._facts[record.name] = record.value
+                self._facts[record.name] = self._mended(record.value)
             case Warned():
                 if record.text not in self.warnings:
                     self.warnings.append(record.text)
@@ -183,6 +194,12 @@ class RunState:
     def _read(self) -> None:
         for record in self._journal.read_new():
             self.apply(record)
+
+    def _mended(self, fact: msgspec.Raw) -> msgspec.Raw:
+        if len(self._lost) != 1:
+            return fact
+        name = msgspec.json.encode(*self._lost)[1:-1]
+        return msgspec.Raw(bytes(fact).replace(MASK.encode(), name))
 
     def _restart(self, record: Started) -> None:
         if self.status == "failed":  # to resume a failed run is to try its failures again

@@ -14,6 +14,7 @@ from mpconsole.core.devices.remote.ray_options import AUTO
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import percentage
 from mpconsole.core.runs import control
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.tui.cli.output import print_json, print_lines, print_table, say
 from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
@@ -83,7 +84,7 @@ def _show_plan(plan: SweepPlan, as_json: bool) -> None:
     rows = [
         {
             "name": p.entry.name,
-            "cases": [p.entry.parameters(number - p.entry.first) for number in p.cases],
+            "cases": BY_FORM.mask_named([p.entry.parameters(n - p.entry.first) for n in p.cases]),
             "results": [],
             "error": p.entry.error or None,
             "ranks": p.ranks or None,

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.streams.lines import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
 def say(line: str) -> None:
-    click.echo(printable(line), err=True)
+    click.echo(BY_FORM.mask(printable(line)), err=True)
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -20,7 +20,6 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.evaluation import EvalSpec
 from mpconsole.core.search.scores import ScoreSpec
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.streams.lines import last_lines
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -121,9 +120,9 @@ def conclude(
                 raise click.Abort from None
             say(f"cancelling run {state.id}; `mpconsole resume {state.id}` goes on from here")
             control.cancel(state)
-    if state.status == "failed" and not state.bad_input and state.failure_log:
+    if ending := results.failure_lines(state, _LAST_LINES):
         say(f"the last lines of {state.failure_log}:")
-        for line in last_lines(state.failure_log, _LAST_LINES):
+        for line in ending:
             say(f"  {line}")
     if as_json:
         print_json(results.document(state))

@@ -14,6 +14,7 @@ from textual.theme import Theme
 from textual.timer import Timer
 from textual.widget import AwaitMount, Widget
 
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import (
@@ -115,7 +116,7 @@ class ConsoleApp(ActionApp, inherit_bindings=False):
         markup: bool = False,
     ) -> None:
         """Say something above the footer, as plain text. An error stays until the next key."""
-        self.call_later(self._say, printable(message), severity, timeout)
+        self.call_later(self._say, BY_FORM.mask(printable(message)), severity, timeout)
 
     def _say(self, message: str, severity: SeverityLevel, timeout: float | None) -> None:
         if self._message_timer:

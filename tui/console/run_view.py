@@ -172,6 +172,8 @@ class RunView(Widget):
     def show_log_of(self, trial: Trial | None) -> None:
         """Keep the log pane on one trial; with None, let it follow the run."""
         self._logged_trial, state, view = trial, self.state, self.log_view
+        if state:
+            view.secrets = state.secrets
         if state and trial:
             view.set_title(f"Log · {trial.label}")
             view.open(None if trial.job is None else state.folder.log(trial.job))
@@ -259,7 +261,8 @@ class RunView(Widget):
         if trial and job is None:
             raise InputError(f"{trial.label} has no log: no process ran for it in this run")
         path = self.state.latest_log if job is None else self.state.folder.log(job)
-        await self.app.push_screen(LogDialog(path or self.state.folder.runner_log, trial))
+        log = LogDialog(path or self.state.folder.runner_log, trial, self.state.secrets)
+        await self.app.push_screen(log)
 
     @action("run.name", "m", "name", "Name this run", unless=no_run)
     async def ask_name(self) -> None:

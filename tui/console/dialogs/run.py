@@ -6,6 +6,7 @@ from pathlib import Path
 from textual.app import ComposeResult
 
 from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.secrets import Secrets
 from mpconsole.core.runs.spec import RunSpec, revised, spec_values
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
@@ -42,10 +43,11 @@ class SpecDialog(Dialog[None]):
 
 
 class LogDialog(Dialog[None]):
-    def __init__(self, path: Path, trial: Trial | None) -> None:
+    def __init__(self, path: Path, trial: Trial | None, secrets: Secrets) -> None:
         super().__init__(classes="-full")
         parts = (trial.label, trial.detail) if trial else ()
         self._view = LogView(" · ".join(filter(None, (*parts, str(path)))))
+        self._view.secrets = secrets
         self._path = path
 
     def body(self) -> ComposeResult:

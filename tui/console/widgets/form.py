@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from mpconsole.core.runs.secrets import BY_FORM, CARRIERS, Secrets
 from mpconsole.core.runs.settings import settings_of, typed
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.tui.console import look
@@ -26,7 +27,8 @@ class Field:
     def text(self) -> str:
         if isinstance(self.value, bool):
             return "● on" if self.value else "○ off"
-        return self.value or self.hint
+        secrets = Secrets.of({}) if self.name in CARRIERS else BY_FORM
+        return secrets.mask(self.value) or self.hint
 
 
 def spec_field(spec: RunSpec, name: str, *, example: bool = False) -> Field:

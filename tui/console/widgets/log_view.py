@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.streams.lines import decoded
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
@@ -147,6 +148,7 @@ class LogView(ScrollingPane):
     def __init__(self, title: str = "Log", *, empty: str = "", id: str | None = None) -> None:
         super().__init__(title, empty=empty or "Nothing has been logged yet.", id=id)
         self.index: LogIndex | None = None
+        self.secrets = BY_FORM
         self.following = True
         self.sought = ""
         self.found: int | None = None  # the line that the last jump landed on
@@ -193,7 +195,7 @@ class LogView(ScrollingPane):
         return [self._styled(line, width, n) for n, line in enumerate(lines, self._top)]
 
     def _styled(self, raw: bytes, width: int, number: int) -> Text:
-        text = decoded(raw).expandtabs(4)
+        text = self.secrets.mask(decoded(raw)).expandtabs(4)
         style = (
             look.BAD if _ERROR_TEXT.search(text) else look.WARNING if _WARNING.search(text) else ""
         )

@@ -9,7 +9,7 @@ from mpconsole.core.quantities import clock, plural
 from mpconsole.core.runs import results
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState, Stage
-from mpconsole.core.streams.lines import last_lines, printable
+from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.pane import TextPane
 
@@ -69,10 +69,8 @@ def _progress(state: RunState, stage: Stage, room: int) -> Text:
 
 
 def _details(state: RunState) -> list[Text]:
-    lines = []
-    if state.status == "failed" and not state.bad_input and state.failure_log:
-        ending = last_lines(state.failure_log, _LAST_LINES)
-        lines += [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
+    ending = results.failure_lines(state, _LAST_LINES)
+    lines = [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
     summary = [
         Text(shorter_paths(printable(line))) for line in kind_named(state.kind).summary(state)
     ]
