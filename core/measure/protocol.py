@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory
@@ -45,13 +46,26 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache: str | None = None
     unties_head: bool = False
 
+    def for_target(self, target: Target) -> "Setup":
+        return replace(
+            self,
+            block_axis=target.block_axis,
+            device_casts=_device_casts(target),
+            kv_cache=target.kv_cache and number_format(target.kv_cache).name,
+            unties_head=target.unties_head,
+        )
+
+    def for_inspection(self) -> "Setup":
+        """Less the arithmetic, so that one inspection serves every target."""
+        return replace(self, products="exact", device_casts=(), kv_cache=None, unties_head=False)
+
     def on_default_text(self) -> "Setup":
-        return msgspec.structs.replace(self, corpus="", protocol="windows")
+        return replace(self, corpus="", protocol="windows")
 
     def for_calibration(self) -> "Setup":
         """Less what only trials depend on. tt-xla's protocol takes the corpus for its own."""
         text = self.on_default_text() if self.protocol == "tt-xla" else self
-        return msgspec.structs.replace(text, products="exact", kv_cache=None)
+        return replace(text, products="exact", kv_cache=None)
 
 
 class Inspect(msgspec.Struct, frozen=True, tag=True):
@@ -190,13 +204,17 @@ def math_label(precision: Precision) -> str:
 
 def cast_warnings(target: Target, precisions: Iterable[Precision]) -> list[str]:
     """For any device, about these weights if they are not rounded beforehand."""
-    on_device = {number_format(name).name for name in target.device_casts}
-    if "bfloat4_b" not in on_device & {precision.weights for precision in precisions}:
+    used = {precision.weights for precision in precisions}
+    if "bfloat4_b" not in used.intersection(_device_casts(target)):
         return []
     return [
         f"{target.name} casts bfp4 on the device, which truncates and nearly doubles the error:"
         " cast it on the host, or load a checkpoint from `search --round`."
     ]
+
+
+def _device_casts(target: Target) -> tuple[str, ...]:
+    return tuple(number_format(name).name for name in target.device_casts)
 
 
 def emulation_notes(precisions: Iterable[Precision]) -> list[str]:

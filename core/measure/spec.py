@@ -7,7 +7,6 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.preflight import preflight
 from mpconsole.core.measure.protocol import Count, Products, Protocol, Setup
-from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.targets import Target
 from mpconsole.core.runs.settings import About
@@ -63,19 +62,17 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
             seed=self.seed,
             protocol=self.protocol,
             products=self.products,
-            block_axis=target.block_axis,
-            device_casts=tuple(number_format(name).name for name in target.device_casts),
-            kv_cache=target.kv_cache and number_format(target.kv_cache).name,
-            unties_head=target.unties_head,
-        )
+        ).for_target(target)
 
     def emulable_inventory(self, target: Target) -> Inventory:
         """The model's inventory, once the emulator is known to cope with model and corpus."""
-        return preflight(self.setup(target), runs_here=not self.remote)
+        return preflight(self.setup(target).for_inspection(), runs_here=not self.remote)
 
     def _corpus_path(self) -> str:
-        if self.corpus or self.protocol != "tt-xla":
-            return str(self.path(self.corpus)) if self.corpus else ""
+        if self.corpus:
+            return str(self.path(self.corpus))
+        if self.protocol != "tt-xla":
+            return ""
         if not self.path(_TT_XLA_TEXT).is_file():
             raise InputError(
                 f"--protocol tt-xla reads {_TT_XLA_TEXT}: "

@@ -51,12 +51,11 @@ def run(options):
         model=model_source(options.model),
         corpus=options.corpus,
         windows=options.windows,
-        block_axis=target.block_axis,
-    )
-    emulator = Emulator()
+    ).for_target(target)
+    emulator, routers = Emulator(), target.rest.label if target.casts_routers else None
 
     def trial(step, plan, predicted="", split="search"):
-        result, cost = timed(emulator.handle, Measure(setup, plan.labels, split))
+        result, cost = timed(emulator.handle, Measure(setup, plan.labels, split, None, routers))
         top1 = f"{result.top1.mean:.2f} | {result.top1.p5:.2f}"
         print(f"| {step} | {cost} | {top1} | {result.kl:.4f} | {predicted} |", flush=True)
         return result.kl

@@ -34,7 +34,8 @@ class Bench:
     def __init__(self, model, work):
         self.target = load_target("tt-xla")
         inventory = preflight(protocol.Setup(model=model))
-        self.setup = protocol.Setup(model=inventory.model, revision=inventory.revision)
+        setup = protocol.Setup(model=inventory.model, revision=inventory.revision)
+        self.setup = setup.for_target(self.target)
         self.start = Plan.all_high(inventory, self.target)
         self._emulator = Emulator()
         self._file = work / f"trials-{inventory.name}.jsonl"

@@ -3,8 +3,8 @@ import torch
 
 from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
-from mpconsole.backends.model import feedback
 from mpconsole.backends.formats.products import cast_weights
+from mpconsole.backends.model import feedback
 from mpconsole.backends.model.feedback import Curvature, Moments, round_matrix, round_with_feedback
 from mpconsole.core.measure.preflight import ROUNDABLE
 

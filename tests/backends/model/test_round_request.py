@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mpconsole.backends.model import rounding
 from mpconsole.backends.formats.products import cast_weights
+from mpconsole.backends.model import rounding
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.core.errors import InputError, RunError
 from support.rounding import TinyRounding
