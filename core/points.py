@@ -12,6 +12,7 @@ PointKey = frozenset[tuple[str, Value]]
 
 _CONFIGS_KEPT = 256  # a log names the same few configs for shape after shape
 _WORDS: dict[str, Scalar] = {"None": None, "True": True, "False": False}
+_TRUTHS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
 _SEQUENCE = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
@@ -32,6 +33,17 @@ def value_of(text: str) -> Value:
     if not (found := _SEQUENCE.fullmatch(text.strip())):
         return scalar_of(_unquoted(text))
     return tuple(scalar_of(_unquoted(item)) for item in found[1].split(",") if item.strip())
+
+
+def typed_value(text: str) -> Value:
+    """As `value_of`, as people and spreadsheets write: `false` and `TRUE` are truth values."""
+    value = value_of(text)
+    return tuple(map(as_truth, value)) if isinstance(value, tuple) else as_truth(value)
+
+
+def as_truth(value: Scalar) -> Scalar:
+    """Left as text, `false` would count as true."""
+    return _TRUTHS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def point_of(text: str, separator: str) -> Point:

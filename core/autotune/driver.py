@@ -18,7 +18,7 @@ from mpconsole.core.autotune.strategies import Exhaustive, TuningSpace, TuningSt
 from mpconsole.core.autotune.table import TunedTable, format_of
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.writing import write_atomically
-from mpconsole.core.points import key_of, label, value_of
+from mpconsole.core.points import key_of, label, typed_value
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.user_files import replace_file
@@ -96,7 +96,7 @@ def chosen_tasks(only: Sequence[str], tasks: Sequence[Task]) -> set[int]:
             chosen.add(exact[text])
         elif text != FAILED:
             pairs = (pair.partition("=") for pair in text.replace(",", " ").split())
-            wanted = {(name, value_of(value)) for name, _, value in pairs}
+            wanted = {(name, typed_value(value)) for name, _, value in pairs}
             described = ({"kernel": task.kernel, **task.shape} for task in tasks)
             matches = {n for n, point in enumerate(described) if wanted <= key_of(point)}
             if not matches:

@@ -9,7 +9,7 @@ from pathlib import Path
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
 from mpconsole.core.grids import Grid, Listed, Progression
-from mpconsole.core.points import Point, Scalar, key_of, scalar_of
+from mpconsole.core.points import Point, Scalar, as_truth, key_of, scalar_of
 from mpconsole.core.quantities import whole_number
 
 MAX_POINTS = 100_000
@@ -96,7 +96,7 @@ def _values(item: object, where: str) -> Sequence[Scalar]:
         raise InputError(f"{where}={text} is no range: write 1..8, 16..64:16 or 16..256*2")
     if _WRITTEN_WHOLE.fullmatch(text) and float(text).is_integer():
         return [whole_number(text, where)]
-    return [scalar_of(text)] if text else []
+    return [as_truth(scalar_of(text))] if text else []
 
 
 def _range(start: int, stop: int, step: int, multiply: bool, where: str) -> list[Scalar]:

@@ -18,7 +18,15 @@ from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.files.tables import table_text, timing_rows
-from mpconsole.core.points import Point, PointKey, key_of, label, names_of, value_of, varying_names
+from mpconsole.core.points import (
+    Point,
+    PointKey,
+    key_of,
+    label,
+    names_of,
+    typed_value,
+    varying_names,
+)
 
 Entries = dict[str, Any]  # by name, each as its file holds it
 
@@ -329,7 +337,9 @@ class Csv(_OwnFormat):
 
 
 def _point(columns: list[str], cells: dict[str, str]) -> Point:
-    return {name.rpartition(".")[2]: value_of(cells[name]) for name in columns if cells.get(name)}
+    return {
+        name.rpartition(".")[2]: typed_value(cells[name]) for name in columns if cells.get(name)
+    }
 
 
 def _unguarded(cell: str) -> str:

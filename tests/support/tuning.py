@@ -6,7 +6,7 @@ import random
 import shlex
 import sys
 
-from mpconsole.core.autotune.replay import TimingsFile
+from mpconsole.core.autotune.timings_file import TimingsFile
 
 _SCRIPT = """\
 import json, os, pathlib, sys, time

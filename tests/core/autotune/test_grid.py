@@ -82,3 +82,7 @@ def test_the_built_in_grid_and_candidates_can_be_narrowed():
     assert {config["num_warps"] for config in Gather(spec).candidates()} == {1}
     with pytest.raises(InputError, match="1 to 32 rows"):
         Gather(TuneSpec(in_features=8, grid=("index_size=33",))).tasks()
+
+
+def test_truth_values_are_not_text():
+    assert points("DOUBLE=false,TRUE,False") == [{"DOUBLE": False}, {"DOUBLE": True}]

@@ -6,7 +6,8 @@ import pytest
 
 from mpconsole.core.autotune.driver import make_strategy
 from mpconsole.core.autotune.plan import KernelResult, Step
-from mpconsole.core.autotune.replay import TimingsFile, fastest, over_best, read_timings, replay
+from mpconsole.core.autotune.replay import fastest, over_best, replay
+from mpconsole.core.autotune.timings_file import TimingsFile, read_timings
 from mpconsole.core.runs.journal import Trial
 from support.tuning import made_up_recording
 
