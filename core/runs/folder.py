@@ -41,6 +41,11 @@ class RunFolder:
         return self.path / "replaced"
 
     @property
+    def outputs(self) -> Path:
+        """Copies of the files that this run names as its result."""
+        return self.path / "outputs"
+
+    @property
     def reserve(self) -> Path:
         """Room that is held while a run goes, so that it can end in order on a full disk."""
         return self.path / "reserve"

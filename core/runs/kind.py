@@ -53,7 +53,10 @@ class Kind(ABC, Generic[S]):
 
     @abstractmethod
     def summary(self, state: RunState) -> list[str]:
-        """The result so far, for a person. The first line also stands in lists of runs."""
+        """The result so far, for a person. The first line also stands in lists of runs.
+
+        A line such as `config: PATH` names an output, of which the run keeps a copy.
+        """
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         """A measured trial, for a person who follows the run."""

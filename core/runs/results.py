@@ -10,6 +10,7 @@ from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.outputs import changed_outputs, keep_outputs
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
@@ -42,7 +43,18 @@ def trial_line(state: RunState, trial: Trial) -> str:
     return f"{trial.label}: {trial.detail}"
 
 
+def summary(state: RunState) -> tuple[list[str], list[str]]:
+    """The kind's summary, pointing only at files that are the run's own, and the warnings."""
+    lines, changed = kind_named(state.kind).summary(state), changed_outputs(state)
+    copies = {output.path: output.copy or "changed since" for output in changed}
+    named = (line.partition(": ") for line in lines)
+    lines = [name + colon + copies.get(path, path) for name, colon, path in named]
+    return lines, state.warnings + [output.warning for output in changed]
+
+
 def document(state: RunState) -> dict[str, Any]:
+    changed = changed_outputs(state)
+    own = BY_FORM.mask_data(kind_named(state.kind).document(state))
     runner = {"pid": state.owner.pid} if state.active and state.owner else {}
     return {
         "run": state.id,
@@ -57,9 +69,17 @@ def document(state: RunState) -> dict[str, Any]:
         "folder": str(state.folder.path),
         "workdir": state.values["workdir"],
         "command": repeat_command(state),
-        "warnings": state.warnings,
-        **kind_named(state.kind).document(state),
+        "warnings": state.warnings + [output.warning for output in changed],
+        **_repointed(own, {output.path: output.copy for output in changed}),
     }
+
+
+def _repointed(data: Any, copies: dict[str, str | None]) -> Any:
+    if copies and isinstance(data, dict):
+        return {name: _repointed(value, copies) for name, value in data.items()}
+    if copies and isinstance(data, list):
+        return [_repointed(item, copies) for item in data]
+    return copies.get(data, data) if isinstance(data, str) else data
 
 
 def plan_export(
@@ -98,3 +118,5 @@ def write_export(state: RunState, files: list[ExportFile]) -> None:
         check_writable(file.path)
     for file in files:
         replace_file(state.folder, file.path, file.text)
+    if not state.active:
+        keep_outputs(state, [file.path for file in files])

@@ -16,6 +16,7 @@ from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.journal import Ended, Started
 from mpconsole.core.runs.kind import kind_named, read_spec
+from mpconsole.core.runs.outputs import forget_outputs, keep_outputs
 from mpconsole.core.runs.recovery import clean_up, clean_up_deleted, mark_unsettled
 from mpconsole.core.runs.run import Run, RunWriter
 from mpconsole.core.runs.spec import RunSpec
@@ -63,12 +64,15 @@ def _carry(spec: RunSpec, writer: RunWriter) -> None:
             clean_up(state)  # first: whoever sees the end finds their files back
         finally:
             writer.write(ended, durable=True)
+    with suppress(OSError):  # without copies, a change is still known by its time
+        keep_outputs(state)
     state.folder.unsettled_mark.unlink(missing_ok=True)
 
 
 def _announce(spec: RunSpec, writer: RunWriter) -> None:
     state = writer.state
     mark_unsettled(state.folder)
+    forget_outputs(state.folder)
     state.folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros may take no room
     before, now = state.toolchain, _toolchain(spec)
     earlier_trials = bool(state.trials)

@@ -140,8 +140,8 @@ def _show(state: RunState, as_json: bool) -> None:
     reason = f": {state.reason}" if state.reason else ""
     print_lines([f"run {state.id}: {state.kind} {results.title(state)}", state.status + reason])
     print_lines(f"  {results.trial_line(state, trial)}" for trial in state.trials)
-    print_lines(kind_named(state.kind).summary(state))
-    print_lines(f"warning: {warning}" for warning in state.warnings)
+    summary, warnings = results.summary(state)
+    print_lines([*summary, *(f"warning: {warning}" for warning in warnings)])
     print_lines([f"folder: {state.folder.path}", f"repeat: {results.repeat_command(state)}"])
 
 

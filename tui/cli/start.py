@@ -13,7 +13,6 @@ from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.settings import Setting, settings_of, typed
 from mpconsole.core.runs.spec import RunSpec, build_spec
 from mpconsole.core.runs.state import RunState
@@ -129,7 +128,10 @@ def conclude(
     elif state.active:
         print_lines([f"run {state.id} is {state.status}: `mpconsole attach {state.id}` follows it"])
     elif not state.bad_input:
-        print_lines(kind_named(state.kind).summary(state))
+        summary, warnings = results.summary(state)
+        print_lines(summary)
+        for warning in warnings[len(state.warnings) :]:  # the others were told as they came
+            say(f"warning: {warning}")
     if not state.active and state.status != "done":
         say(f"mpconsole: {state.reason or f'run {state.id} was {state.status}'}")
     sys.exit(2 if state.bad_input else _EXIT_CODES.get(state.status, 1))

@@ -7,7 +7,6 @@ from rich.text import Text
 
 from mpconsole.core.quantities import clock, plural
 from mpconsole.core.runs import results
-from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState, Stage
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
@@ -71,9 +70,8 @@ def _progress(state: RunState, stage: Stage, room: int) -> Text:
 def _details(state: RunState) -> list[Text]:
     ending = results.failure_lines(state, _LAST_LINES)
     lines = [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
-    summary = [
-        Text(shorter_paths(printable(line))) for line in kind_named(state.kind).summary(state)
-    ]
-    warnings = [Text(f"! {printable(warning)}", look.WARNING) for warning in state.warnings]
+    result, told = results.summary(state)
+    summary = [Text(shorter_paths(printable(line))) for line in result]
+    warnings = [Text(f"! {shorter_paths(printable(warning))}", look.WARNING) for warning in told]
     command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
     return [*lines, *summary[:1], *warnings, *summary[1:], command]
