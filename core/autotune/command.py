@@ -10,6 +10,7 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from mpconsole.core.devices.jobs import SCRATCH, Job
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
-from mpconsole.core.points import Point, names_of, value_of
+from mpconsole.core.points import Point, Value, names_of, value_of
 from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.runs.strategy import InOrder, explore
@@ -75,12 +77,22 @@ class CommandTuner(Tuner):
         caches: list[Path] = []
         total, done = len(plan.to_tune), len(plan.to_tune) - len(unfinished)
 
+        def probe(step: Step) -> Probe:
+            task, cache = plan.tasks[step.task], next(fresh_caches)
+            _forget_tunings(cache)
+            return Probe(
+                self._job(task.label, task.shape, cache), partial(self._judge, cache=cache)
+            )
+
+        samples = list(map(Step, dict.fromkeys(spread(unfinished))))
+        health = HealthCheck(run, self.spec.check_after, Step, probe, samples)
+
         async def measure(step: Step) -> Trial:
             nonlocal done
             task, cache = plan.tasks[step.task], caches.pop() if caches else next(fresh_caches)
             _forget_tunings(cache)
             job = self._job(task.label, task.shape, cache)
-            trial = await run.trial(job, step, lambda report: self._judge(report, cache))
+            trial = await health.trial(job, step, partial(self._judge, cache=cache))
             caches.append(cache)
             done += 1
             run.progress("shapes", done, total)
@@ -107,15 +119,23 @@ class CommandTuner(Tuner):
         )
 
     def _job(self, label: str, shape: Point, cache: Path) -> Job:
-        values = {"python": self.spec.interpreter, **shape}
+        values = {"python": self.spec.interpreter} | {
+            name: self._as_typed(name, value) for name, value in shape.items()
+        }
 
         def filled(text: str) -> str:
             """After the split into words, so a value is never read as anything but text."""
-            return _PLACEHOLDER.sub(lambda found: found[1] or str(values[found[2]]), text)
+            return _PLACEHOLDER.sub(lambda found: found[1] or values[found[2]], text)
 
         env = {**_ENVIRONMENT, _CACHE: SCRATCH if self.spec.remote else str(cache)}
         env |= {name: filled(value) for name, value in self.spec.env.items()}
         return Job(label=label, argv=tuple(map(filled, self.spec.words(self._command))), env=env)
+
+    def _as_typed(self, name: str, value: Value) -> str:
+        """A script that takes `false` may not take `False`."""
+        axis = rf"\b{name}\s*=[^=]*?\b((?i:{value}))\b"
+        typed = isinstance(value, bool) and re.search(axis, " ".join(self.spec.grid))
+        return typed[1] if typed else str(value)
 
     def _judge(self, report: Report, cache: Path) -> CommandResult | Failure | None:
         folder = report.scratch if self.spec.remote else cache

@@ -1,6 +1,8 @@
 """The built-in kernels, or the user's own, in a worker that stays up from shape to shape."""
 
 import re
+from collections.abc import Collection, Sequence
+from functools import partial
 
 import msgspec
 
@@ -26,6 +28,7 @@ from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.points import Point, label, varying_names
 from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.runs.strategy import explore
@@ -66,31 +69,57 @@ class KernelTuner(Tuner):
         strategy = make_strategy(self.spec.strategy, _space(plan), self.spec.budget)
         fields = varying_names(list(plan.configs))
         seconds = min(self.spec.timeout, self.spec.candidate_timeout)
+        judge = partial(_judge, origin=plan.origin, seconds=seconds)
+        finished: list[int] = []  # shapes that the strategy is done with, and the journal is not
 
-        async def measure(step: Step) -> Trial:
-            writer.results.update()
-            task, (line,) = plan.tasks[step.task], writer.results.by_task[step.task]
-            if step.config is None:
-                trial = run.add_trial(_last_trial(line, task.label))
-                writer.shape_finished()
-                return trial
-            done, config = strategy.measurements, plan.configs[step.config]
-            run.progress("measurements", done, max(strategy.budget, done + 1))
+        def job_for(step: Step, following: Sequence[int] = (), baselines: bool = False) -> Job:
+            task, config = plan.tasks[step.task], plan.configs[step.config or 0]
             request = TimeKernel(
                 self._reference(task.kernel),
                 task.shape,
                 config,
                 seconds,
-                tuple(plan.configs[number] for number in strategy.likely_next(step)),
-                not line.baselines,
+                tuple(plan.configs[number] for number in following),
+                baselines,
                 architecture,
             )
             name = f"{task.label} with {label({f: config[f] for f in config if f in fields})}"
             job = self._job(name, request)
-            job = msgspec.structs.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
-            return await run.trial(job, step, lambda report: _judge(report, plan.origin, seconds))
+            return msgspec.structs.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
+
+        health = HealthCheck(
+            run,
+            self.spec.check_after,
+            Step,
+            lambda step: Probe(job_for(step), judge),
+            _samples(plan),
+            lambda trial: not trial.detail.startswith("dropped: "),
+        )
+
+        def conclude(in_doubt: Collection[int] = ()) -> None:
+            """A shape waits while its best config may have been lost to a hung device."""
+            writer.results.update()
+            for task in [task for task in finished if task not in in_doubt]:
+                finished.remove(task)
+                run.add_trial(_last_trial(writer.results.by_task[task][0], plan.tasks[task].label))
+                writer.shape_finished()
+
+        async def measure(step: Step) -> Trial:
+            writer.results.update()
+            (line,) = writer.results.by_task[step.task]
+            if step.config is None:
+                finished.append(step.task)
+                trial = _last_trial(line, plan.tasks[step.task].label)
+            else:
+                done = strategy.measurements
+                run.progress("measurements", done, max(strategy.budget, done + 1))
+                job = job_for(step, strategy.likely_next(step), not line.baselines)
+                trial = await health.trial(job, step, judge)
+            conclude({doubted.task for doubted in health.in_doubt()})
+            return trial
 
         await explore(run, strategy, Step, measure)
+        conclude()
 
     def _built_in(self, origin: Origin) -> TuningPlan:
         interpreted = origin.timing == "interpreted"
@@ -168,6 +197,12 @@ def _space(plan: TuningPlan) -> TuningSpace:
     # As one more trait of a shape, the kernel lets the row and col kernels teach each other.
     shapes = [{"": plan.tasks[number].kernel, **plan.tasks[number].shape} for number in tasks]
     return TuningSpace(shapes, plan.configs, [range(len(plan.configs))] * len(tasks), tasks)
+
+
+def _samples(plan: TuningPlan) -> list[Step]:
+    """The last shape goes with the first config, since the last of both may be too large."""
+    tasks, configs = spread(plan.to_tune), spread(range(len(plan.configs)))
+    return list(dict.fromkeys(map(Step, tasks, reversed(configs))))
 
 
 def _last_trial(line: RowHistory, label: str) -> Trial:

@@ -8,7 +8,7 @@ import msgspec
 from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.quantities import fraction, whole_number
 from mpconsole.core.runs.settings import About, comma_separated
-from mpconsole.core.runs.spec import RunSpec, Seconds
+from mpconsole.core.runs.spec import CheckAfter, RunSpec, Seconds
 
 # Each field that picks where timings come from, with the optional fields that go with it.
 SOURCE_FIELDS = {
@@ -93,3 +93,4 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
     candidate_timeout: Annotated[
         Seconds, About("A candidate that takes longer has hung.", "SECONDS")
     ] = 60.0
+    check_after: CheckAfter = 3

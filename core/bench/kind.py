@@ -1,6 +1,8 @@
 """`bench` as a kind of run: every case is a trial, and each result is written out as it comes."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import Ranges
 from mpconsole.core.runs import control
+from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
@@ -125,10 +128,20 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     )
     total = sum(map(len, chosen))
 
+    def probe(number: int) -> Probe | None:
+        case = sweep.case(number)
+        nowhere = replace(outputs[case.entry.position].to, traces=None, dumps=None)
+        case_job = CaseJob(spec, case, nowhere, run.widest)
+        with suppress(Unfit, InputError):
+            return Probe(case_job.job(), case_job.judge)
+        return None
+
+    health = HealthCheck(run, spec.check_after, int, probe, _samples(chosen), has_failed)
+
     async def measure(number: int) -> Trial:
         case = sweep.case(number)
         output = outputs[case.entry.position]
-        trial = await _trial(run, CaseJob(spec, case, output.to, run.widest))
+        trial = await _trial(health, CaseJob(spec, case, output.to, run.widest))
         output.add(CaseResult(case, trial))
         if case.entry.builtin and _missed_its_card(trial):
             run.warn(f"PyTorch cannot use {trial.device}, so the built-ins measure the CPU instead")
@@ -142,6 +155,12 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     return _ending(run.state.trials, unknown)
 
 
+def _samples(chosen: list[Ranges]) -> list[int]:
+    """Cases of different entries come first: all of one entry may fail for its own reason."""
+    numbers = sorted(n for cases in chosen for span in cases.spans for n in spread(span))
+    return list(dict.fromkeys([*spread(sorted(set(numbers))), *numbers]))
+
+
 def _outputs(spec: BenchSpec, run: Run, entries: Iterable[Entry]) -> list[EntryOutput]:
     earlier = results_by_entry(run.state)
     return [EntryOutput(destinations(spec, e, run.state), earlier[e.position]) for e in entries]
@@ -152,8 +171,8 @@ def _outline(entry: Entry, chosen: Ranges, output: EntryOutput) -> Outline:
     return Outline(entry.name, entry.count, len(chosen), str(table) if table and chosen else None)
 
 
-async def _trial(run: Run, case_job: CaseJob) -> Trial:
-    point, label = case_job.case.number, case_job.label
+async def _trial(health: HealthCheck[int], case_job: CaseJob) -> Trial:
+    run, point, label = health.run, case_job.case.number, case_job.label
     try:
         job = case_job.job()
     except Unfit as reason:
@@ -165,7 +184,7 @@ async def _trial(run: Run, case_job: CaseJob) -> Trial:
         return run.add_trial(
             Trial(label=label, point=point, outcome="no_result", detail=str(error))
         )
-    return await run.trial(job, point, case_job.judge)
+    return await health.trial(job, point, case_job.judge)
 
 
 def _missed_its_card(trial: Trial) -> bool:

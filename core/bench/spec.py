@@ -10,7 +10,7 @@ from mpconsole.core.files.documents import MAX_YAML_BYTES, convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.runs.settings import About
-from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.spec import CheckAfter, RunSpec
 
 
 class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
@@ -23,6 +23,7 @@ class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
         Annotated[int, msgspec.Meta(ge=1)] | None,
         About('Ranks for "all devices".', "N", "GPUs, or 2"),
     ] = None
+    check_after: CheckAfter = 3
 
 
 class SweepFile(msgspec.Struct, frozen=True):

@@ -3,9 +3,10 @@
 import asyncio
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -124,6 +125,9 @@ class Failure:
 # Gives a job's result as JSON-like data or a struct, a Failure, or None to leave the cause and
 # the retry to the engine. It raises InputError or RunError to stop the whole run.
 Judge = Callable[[Report], Any]
+# Runs a job once more on a trial's slots, and records no trial. None if their host was lost.
+Recheck = Callable[[Job, Judge], Awaitable[Trial | None]]
+Afterwards = Callable[[Trial, Recheck], Awaitable[None]]
 
 
 class Run:
@@ -160,11 +164,19 @@ class Run:
             return None
 
     async def trial(
-        self, job: Job, point: object, judge: Judge, watch: Watch = _PLAIN_WATCH
+        self,
+        job: Job,
+        point: object,
+        judge: Judge,
+        watch: Watch = _PLAIN_WATCH,
+        *,
+        then: Afterwards | None = None,
     ) -> Trial:
-        """Measure a point, with the run's timeout, retries and reset. It is on disk on return."""
-        if job.timeout is None:
-            job = msgspec.structs.replace(job, timeout=self._spec.timeout)
+        """Measure a point, with the run's timeout, retries and reset. It is on disk on return.
+
+        `then` is called with the trial while its slots are still held.
+        """
+        job = self._timed(job)
         point = msgspec.json.decode(msgspec.json.encode(point))
 
         def conclude(trial: Trial) -> Trial:
@@ -174,7 +186,7 @@ class Run:
             return conclude(salvaged)
         if detail := self._misfit(job):
             return conclude(Trial(label=job.label, point=point, outcome="no_result", detail=detail))
-        return await self._with_retries(job, point, judge, watch, conclude)
+        return await self._with_retries(job, point, judge, watch, conclude, then)
 
     async def call(self, job: Job, reply: type[T], watch: Watch = _PLAIN_WATCH) -> T:
         """Have a worker prepare something. This is no trial, and the run stops if it fails."""
@@ -199,6 +211,9 @@ class Run:
         """Add a trial that needed no process: replayed, reused or skipped."""
         return self._writer.write(trial)
 
+    def _timed(self, job: Job) -> Job:
+        return msgspec.structs.replace(job, timeout=job.timeout or self._spec.timeout)
+
     def _misfit(self, job: Job) -> str:
         fits = job.slots <= self.widest
         return "" if fits else f"it needs {job.slots} devices on one host, and has {self.widest}"
@@ -210,6 +225,7 @@ class Run:
         judge: Judge,
         watch: Watch,
         conclude: Callable[[Trial], Trial],
+        then: Afterwards | None = None,
     ) -> Trial:
         """Attempt a job until it gives a result, or may not be tried again."""
         retries = self._spec.retries if job.retries is None else job.retries
@@ -237,7 +253,19 @@ class Run:
                 if not (report.ok or report.exit.bad_input or report.exit.lost):
                     await self._reset(lease)
                 if final:
+                    if then:
+                        await then(trial, partial(self._recheck, lease))
                     return trial
+
+    async def _recheck(self, lease: Lease, job: Job, judge: Judge) -> Trial | None:
+        number, report = await self._attempt(lease, self._timed(job), None, _PLAIN_WATCH)
+        trial = _trial(self.state.jobs[number], report, self._judged(number, judge, report), 1)
+        self._writer.write(Returned(job=number, failure=trial.detail))
+        if report.exit.lost:
+            return None
+        if not trial.measured:
+            await self._reset(lease)
+        return trial
 
     async def _attempt(
         self, lease: Lease, job: Job, point: object, watch: Watch

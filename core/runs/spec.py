@@ -19,6 +19,11 @@ from mpconsole.core.runs.settings import About, assignment, comma_separated, set
 SPEC_VERSION = 1
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+CheckAfter = Annotated[
+    int,
+    msgspec.Meta(ge=0),
+    About("Check the device after this many like failures in a row; 0 for never.", "N"),
+]
 
 
 class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):

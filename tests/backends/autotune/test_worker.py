@@ -28,6 +28,10 @@ def double_case(shape, device):
     def grid(meta):
         with open("launches", "a") as launches:
             print(os.getpid(), n, meta["BLOCK"], file=launches)
+        if meta["BLOCK"] == int(os.environ.get("WEDGES_AT", 0)) and not os.path.exists("mended"):
+            open("wedged", "w").close()
+        if os.path.exists("wedged"):
+            raise RuntimeError("the card does not answer")
         if meta["FAULT"] == "abort":
             os.abort()
         while meta["FAULT"] == "hang" or os.path.exists(f"hang-{n}"):
@@ -119,6 +123,18 @@ def test_bad_candidates_are_recorded_and_skipped_and_a_bad_shape_costs_no_other(
     assert len({pid for pid, *_ in launches(tmp_path)}) == 3
     assert "cannot make its inputs" in run["failed"][0]["cause"]
     assert run["measurements"] == 6
+
+
+def test_no_shape_gets_a_winner_while_a_hung_card_hides_its_other_configs(tmp_path):
+    stopped = document(
+        *("tune", "--kernel", "kernels.py:double", "--grid", "n=10,20,30"),
+        *("--candidates", "BLOCK=16..64*2", "--strategy", "exhaustive", "--env", "WEDGES_AT=64"),
+        code=1,
+    )
+    assert ("--reset-command" in stopped["reason"], stopped["table"]) == (True, [])
+    (tmp_path / "wedged").rename(tmp_path / "mended")
+    resumed = document("resume", stopped["run"])
+    assert [(row["measurements"], row["failures"]) for row in resumed["table"]] == [(3, [])] * 3
 
 
 def test_a_resume_repeats_no_measurement(tmp_path):

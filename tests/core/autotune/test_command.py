@@ -121,3 +121,10 @@ def test_bad_input_starts_no_run(tmp_path, values, cause):
     with pytest.raises(InputError, match=cause):
         control.start(build_spec(TuneSpec, values | {"workdir": str(tmp_path)}))
     assert control.list_runs() == ([], [])
+
+
+def test_a_script_gets_truth_values_as_they_were_typed(tune, tmp_path):
+    command = f"{script_command(tmp_path)} {{a}} {{b}}"
+    run = document("tune", "--command", command, "--grid", "m=1 a=True b=false,true")
+    assert calls(tmp_path) == ["1 True false", "1 True true"]
+    assert [row["shape"]["b"] for row in run["table"]] == [False, True]
