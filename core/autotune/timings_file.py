@@ -31,13 +31,14 @@ _STATISTIC_NAME = re.compile(
     r"std(_?(dev|err))?|stdev|sem|variance|p\d\d|[tg]flops?(_s)?|gb_?p?s|speedup|\w+_[mu]s|ms_\w+"
 )
 _REMARK_NAME = re.compile(
-    r"min|max|mean|median|avg|sd|err(or)?|status|notes?|comments?|date|time(stamp)?|bandwidth"
-    r"|(n|num)?_?(run|rep|repeat|trial|sample|iter|iteration)s?|(n|num)?_?(regs|spills)"
+    r"min|max|mean|median|avg|sd|err(or)?|status|(note|comment|remark)s?|date|time(stamp)?"
+    r"|bandwidth|(n|num)?_?(run|rep|repeat|trial|sample|iter|iteration)s?|(n|num)?_?(regs|spills)"
 )
 
 _GROUPED_BY_DOTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _GROUPED_BY_A_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
 _WITH_A_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_WITH_A_UNIT = re.compile(r"[\d.,]+\s+[^\W\d]+")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?")
 
 
@@ -179,6 +180,8 @@ class _Table:
             raise self._error(
                 name, cell, f"{name} is empty: fill it in, with None if that is meant"
             )
+        if _CONFIG_NAME.fullmatch(name) and _WITH_A_UNIT.fullmatch(cell):
+            raise self._error(name, cell, f"{name} is {cell!r}: write a plain number")
         value = typed_value(self._number(name, cell))
         return int(value) if isinstance(value, float) and value.is_integer() else value
 

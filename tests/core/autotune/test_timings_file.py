@@ -65,8 +65,9 @@ def test_which_columns_are_the_shape(tmp_path, header, asked, of_shape):
         ("m;BLOCK;ms\n4.096;2;3\n", "line 2: is the dot in 4.096"),
         ("m;BLOCK;ms\n1;2;0,5\n2;2;0.25\n3;2;4.096\n", "line 4: is the dot in 4.096"),
         ("m,BLOCK,ms,shared\n1,2,3,512\n1,4,3,1024\n", "is shared, after ms, a field"),
+        ("m,BLOCK,ms\n1,16 rows,3\n", "line 2: BLOCK is '16 rows'"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
