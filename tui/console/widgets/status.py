@@ -21,6 +21,7 @@ class StatusPane(TextPane):
     def __init__(self) -> None:
         super().__init__("Run")
         self._details: list[Text] = []
+        self._warnings: list[str] = []
 
     def show_run(self, state: RunState | None) -> None:
         if state is None:
@@ -28,7 +29,8 @@ class StatusPane(TextPane):
             self.show([])
             return
         self.set_title(printable(f"Run {state.id} · {state.folder.name or results.title(state)}"))
-        self._details = _details(state)
+        summary, self._warnings = results.summary(state)
+        self._details = _details(state, summary, self._warnings)
         self.show_time(state)
 
     def show_time(self, state: RunState) -> None:
@@ -44,7 +46,7 @@ class StatusPane(TextPane):
             line.append(f" · {printable(job.label)}")
         elif state.status in ("cancelled", "interrupted"):
             line.append(" · ").append_text(self.app.with_keys(_RESUMABLE))
-        if count := not state.active and len(state.warnings):
+        if count := not state.active and len(self._warnings):
             line.append(f" · {count} {plural('warning', count)}", look.WARNING)
         self.show([line, *self._details])
 
@@ -67,10 +69,9 @@ def _progress(state: RunState, stage: Stage, room: int) -> Text:
     return Text.assemble(label, *bar, " " * bool(cells), figures)
 
 
-def _details(state: RunState) -> list[Text]:
+def _details(state: RunState, result: list[str], told: list[str]) -> list[Text]:
     ending = results.failure_lines(state, _LAST_LINES)
     lines = [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
-    result, told = results.summary(state)
     summary = [Text(shorter_paths(printable(line))) for line in result]
     warnings = [Text(f"! {shorter_paths(printable(warning))}", look.WARNING) for warning in told]
     command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
