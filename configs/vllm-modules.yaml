@@ -2,19 +2,21 @@
 
 # Modules of one parent that vLLM loads as one, so that they must share a format. An entry applies
 # where all its `parts` are present, and takes those of `also` that are. The first to apply wins.
+# `irregular` marks parts other than those that vLLM looks for in a recipe.
 merged:
   - {name: in_proj_qkvbfg_a, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj, g_a_proj],
      in: [Glm5Next*]}
   - {name: in_proj_qkvgfab, parts: [q_proj, k_proj, v_proj, b_proj, f_a_proj], also: [g_proj]}
   - {name: in_proj_qkvgfab, parts: [q_proj, k_proj, v_proj, b_proj, forget_gate.f_a_proj],
-     also: [g_proj]}
+     also: [g_proj], irregular: true}
   - {name: in_proj_qkvz, parts: [q_proj, k_proj, v_proj, g_proj], in: [OlmoHybrid*]}
   - {name: qkvb_proj, parts: [q_proj, k_proj, v_proj, b_proj], in: [BailingMoeV3*]}
   - {name: qkv_gate_proj, parts: [q_proj, k_proj, v_proj, output_gate_proj]}
   - {name: qkg_proj, parts: [q_proj, k_proj, g_proj], in: [Ricursive*]}
   - {name: qkv_proj, parts: [q_proj, k_proj, v_proj]}
   - {name: qk_proj, parts: [q_proj, k_proj], in: [K2Horizon*]}
-  - {name: qkv_proj, parts: [q_proj, k_proj]} # where keys serve as values too
+  - {name: qkv_proj, parts: [q_proj, k_proj], irregular: true} # keys serve as values too
+  - {name: qkv_proj, parts: [q_proj], in: [Gemma3n*, Gemma4*], irregular: true} # shared keys
   - {name: qkv_proj, parts: [query, key, value]}
   - {name: qkv, parts: [q, k, v]}
   - {name: merged_qkv, parts: [wq, wk, wv]}
@@ -25,7 +27,7 @@ merged:
   - {name: fused_qkv_a_g_proj, parts: [q_a_proj, kv_a_proj_with_mqa, g_proj], in: [KimiK3*]}
   - {name: fused_qkv_a_proj, parts: [q_a_proj, kv_a_proj_with_mqa], also: [g_proj]}
   - {name: fused_qkv_a_proj, parts: [wq_a, wkv_a_with_mqa]}
-  - {name: fused_wqa_wkv, parts: [q_a_proj, kv_proj]}
+  - {name: fused_wqa_wkv, parts: [q_a_proj, kv_proj], irregular: true}
   - {name: fused_wqa_wkv, parts: [wq_a, wkv]}
   - {name: fused_wkv_wgate, parts: [kv_proj, gate_proj]}
   - {name: fused_wkv_wgate, parts: [wkv, wgate]}
@@ -41,9 +43,14 @@ merged:
   - {name: merged_proj, parts: [gate_proj, dense_h_to_4h]}
   - {name: input_mix_weight_down_block_inject, parts: [input_mix_weight_down, block_inject_weight]}
 
-# Parts of a parameter's name that vLLM spells otherwise, applied in this order.
+# Parts of a parameter's name that vLLM 0.26, which tt-xla's plugin runs on, spells otherwise.
 renamed:
   - {from: model.language_model, to: language_model.model}
+  - {from: lm_head, to: language_model.lm_head, in: ["*ForConditionalGeneration"]}
+  - {from: lm_head, to: embed_out, in: [GPTNeoXFor*]}
+  - {from: altup_projections, to: self_decoder.altup_projections}
+  - {from: per_layer_model_projection, to: self_decoder.per_layer_model_projection, in: [Gemma3n*]}
+  - {from: block_sparse_moe.router, to: block_sparse_moe.gate}
   - {from: mlp, to: block_sparse_moe, in: [Mixtral*, Phimoe*, MiniMaxM2*]}
   - {from: self_attn, to: attn, in: [GptOss*]}
   - {from: experts.gate_up_proj, to: experts.routed_experts.w13_weight}

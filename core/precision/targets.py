@@ -263,22 +263,24 @@ def _fields(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if parent := fields.pop("extends", None):
         inherited = _fields(_find(str(parent), path.parent), (*children, path))
         with located(f"{path}, kv_cache"):
-            return _still_true(inherited, fields) | fields
+            return _extended(inherited, fields)
     return fields
 
 
-def _still_true(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A parent's fields, less or with changes to those that its child's own contradict."""
+def _extended(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A child's fields over its parent's, of which it inherits none that its own contradict."""
     if own.get("export", inherited.get("export")) != inherited.get("export"):
-        return {key: value for key, value in inherited.items() if key not in _TOOLCHAIN_KEYS}
+        return {key: value for key, value in inherited.items() if key not in _TOOLCHAIN_KEYS} | own
     changes: dict[str, Any] = {}
-    if own.get("fixed_math") is False:
+    if isinstance(own.get("settings"), dict) and isinstance(inherited.get("settings"), dict):
+        changes["settings"] = inherited["settings"] | own["settings"]
+    if own.get("fixed_math") is False and "runs_at" not in own:
         changes["runs_at"] = None
-    if isinstance(assumes := inherited.get("assumes"), dict):
+    if "assumes" not in own and isinstance(assumes := inherited.get("assumes"), dict):
         changes["assumes"] = assumes = dict(assumes)
         if "block_axis" in own and _PERMUTE_FUSION in assumes:
             assumes[_PERMUTE_FUSION] = own["block_axis"] == "input"
         for option in assumes.keys() & _KV_CACHE if "kv_cache" in own else ():
             dtype = number_format(str(own["kv_cache"] or "bf16"))
             assumes[option] = dtype.tt_xla if dtype.block else "none"
-    return inherited | changes
+    return inherited | own | changes

@@ -1,5 +1,6 @@
 """A model as vLLM builds it: the modules that it merges, and the names that it gives them."""
 
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -21,6 +22,7 @@ class _Merge(_Entry, frozen=True):
     name: str
     parts: tuple[str, ...]
     also: tuple[str, ...] = ()
+    irregular: bool = False
 
 
 class _Renaming(_Entry, frozen=True):
@@ -35,15 +37,17 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def merged_modules(inventory: Inventory) -> dict[str, list[Weight]]:
     """The parts of each merged module, by its name under their parent's."""
-    merges = [merge for merge in _table().merged if merge.applies_to(inventory)]
-    unmerged = {weight.module: weight for weight in inventory.weights if not weight.fused}
-    merged = {}
-    for parent in dict.fromkeys(module.rpartition(".")[0] for module in unmerged):
-        for merge in merges:
-            if all(f"{parent}.{part}" in unmerged for part in merge.parts):
-                parts = (unmerged.pop(f"{parent}.{p}", None) for p in merge.parts + merge.also)
-                merged[f"{parent}.{merge.name}"] = [part for part in parts if part]
-    return merged
+    return {module: parts for module, parts, _ in _merges(inventory)}
+
+
+def irregular_merges(inventory: Inventory) -> dict[str, str]:
+    """For each part by which vLLM would not find its merged module, that module."""
+    return {
+        part.module: module
+        for module, parts, merge in _merges(inventory)
+        if merge.irregular
+        for part in parts
+    }
 
 
 def vllm_names(inventory: Inventory) -> dict[str, str]:
@@ -51,11 +55,20 @@ def vllm_names(inventory: Inventory) -> dict[str, str]:
     names = {parameter: parameter for parameter in inventory.parameter_names}
     for module, parts in merged_modules(inventory).items():
         names |= dict.fromkeys((part.name for part in parts), f"{module}.weight")
-    return {ours: respelt(name, inventory) for ours, name in names.items()}
+    return {ours: _respelt(name, inventory) for ours, name in names.items()}
 
 
-def respelt(name: str, inventory: Inventory) -> str:
-    """The name of a module or a parameter as vLLM spells it, merging aside."""
+def _merges(inventory: Inventory) -> Iterator[tuple[str, list[Weight], _Merge]]:
+    merges = [merge for merge in _table().merged if merge.applies_to(inventory)]
+    unmerged = {weight.module: weight for weight in inventory.weights if not weight.fused}
+    for parent in dict.fromkeys(module.rpartition(".")[0] for module in unmerged):
+        for merge in merges:
+            if all(f"{parent}.{part}" in unmerged for part in merge.parts):
+                parts = (unmerged.pop(f"{parent}.{p}", None) for p in merge.parts + merge.also)
+                yield f"{parent}.{merge.name}", [part for part in parts if part], merge
+
+
+def _respelt(name: str, inventory: Inventory) -> str:
     dotted = f".language_model.{name}." if inventory.text_half else f".{name}."
     for renaming in _table().renamed:
         if renaming.applies_to(inventory):

@@ -37,6 +37,10 @@ def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
         )
     start = starting_plan(target, inventory, policy)
     plan = start.plan
+    if fixed := [weight.module for weight in plan.unreachable if weight.layer is not None]:
+        plan = plan.warning(
+            f"{target.name} cannot set the format of {some_of(fixed)}, which shares leave out"
+        )
     lowered = {weight.name for weight in plan.lowered}
     pinned = pinned_groups(spec.pin, plan.groups)
     free = [g for g in start.free_groups if g.name not in pinned and g.names[0] not in lowered]

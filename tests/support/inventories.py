@@ -1,12 +1,15 @@
 """Inventories with the parameter names of well-known families, built without any model."""
 
-from mpconsole.core.precision.inventory import Inventory, Unlowerable, Weight
+from msgspec.structs import replace
+
+from mpconsole.core.precision.inventory import ROUTER, Inventory, Unlowerable, Weight
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import load_target
 
 ATTENTION = {f"self_attn.{role}_proj": role for role in "qkvo"}
 DENSE = {f"mlp.{role}_proj": role for role in ("gate", "up", "down")}
 JOINED = {"mlp.gate_up_proj": "gate_up", "mlp.down_proj": "down"}
+DELTA_NET = {f"linear_attn.in_proj_{part}": "other" for part in ("qkv", "z", "b", "a")}
 FUSED = {"mlp.experts.gate_up_proj": "gate_up", "mlp.experts.down_proj": "down"}
 NUMBERED = {f"mlp.experts.{n}.{role}_proj": role for n in (0, 1) for role in ("up", "down")}
 
@@ -27,6 +30,13 @@ def decoder(layers=4, mlp=DENSE, head=False, root="model", width=64):
         others.append(Unlowerable("lm_head.weight", 640, 0, "tied to the embedding"))
     parts = layers, tuple(weights), tuple(others)
     return Inventory("made/Tiny-Decoder", "0", "causal", *parts, tied_head=None if head else output)
+
+
+def mixtral(layers=2, head=True):
+    model = decoder(layers, FUSED, head)
+    names = (f"model.layers.{layer}.mlp.gate.weight" for layer in range(layers))
+    others = (*model.unlowerable, *(Unlowerable(name, 256, 512, ROUTER) for name in names))
+    return replace(model, unlowerable=others, architecture="MixtralForCausalLM")
 
 
 def every_third_group(inventory, target):

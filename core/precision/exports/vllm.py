@@ -15,7 +15,7 @@ from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory, Weight
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.targets import Target
-from mpconsole.core.precision.vllm_modules import merged_modules
+from mpconsole.core.precision.vllm_modules import irregular_merges, merged_modules
 
 Arguments = dict[str, Any]
 
@@ -56,6 +56,7 @@ class _Recipe(msgspec.Struct):
 def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
     settings = convert(plan.target.settings, _VllmSettings, plan.target.name)
     targets: dict[tuple[str, str], dict[str, None]] = {}
+    merged = irregular_merges(plan.inventory)
     for weight in plan.inventory.weights:
         dtypes = plan.precisions[weight.name].dtypes
         if weight.layout == "in_out" and not weight.fused and set(dtypes) != {_UNQUANTISED}:
@@ -63,7 +64,8 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
                 f"{weight.module} is a Conv1D, and llm-compressor quantises only nn.Linear"
                 " modules: use another target for this model"
             )
-        targets.setdefault(dtypes, {})[_target(weight, plan.inventory)] = None
+        target = _target(weight, merged.get(weight.module), plan.inventory.text_half)
+        targets.setdefault(dtypes, {})[target] = None
     ignore = list(targets.pop((_UNQUANTISED, _UNQUANTISED), ()))
     if not targets:
         raise InputError("nothing is quantised, and a recipe with no groups would fail")
@@ -118,18 +120,23 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     return Plan(inventory, target, precisions)
 
 
-def _target(weight: Weight, inventory: Inventory) -> str:
+def _target(weight: Weight, merged: str | None, text_half: bool) -> str:
     """The module's name, or a pattern where the tools spell that in several ways."""
-    if not (weight.fused or inventory.text_half):
+    if not (weight.fused or merged or text_half):
         return weight.module
-    pattern = re.escape(weight.module)
     if weight.fused:
         # Both tools see numbered linear modules, but llm-compressor has mlp.experts.0.gate_proj
         # where vLLM may have block_sparse_moe.experts.0.w1.
-        layer = re.sub(r"(\.[A-Za-z_]\w*)?\.experts\.\w+$", "", weight.module)
-        pattern = re.escape(layer) + r"\.(\w+\.)?experts\.\d+\.\w+"
-    if inventory.text_half:
-        pattern = re.sub(r"^model\b", lambda _: _ANY_ROOT, pattern)
+        start = re.sub(r"(\.[A-Za-z_]\w*)?\.experts\.\w+$", "", weight.module)
+        pattern = re.escape(start) + r"\.(\w+\.)?experts\.\d+\.\w+"
+    elif merged:
+        parent, _, leaf = merged.rpartition(".")
+        own = weight.module.removeprefix(f"{parent}.")
+        pattern = rf"{re.escape(parent)}\.({re.escape(own)}|{leaf})"
+    else:
+        pattern = re.escape(weight.module)
+    if text_half and pattern.startswith(r"model\."):
+        pattern = _ANY_ROOT + pattern.removeprefix("model")
     return f"re:{pattern}$"
 
 

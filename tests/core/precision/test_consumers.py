@@ -98,3 +98,15 @@ def test_hydra_composes_the_overrides_and_the_yaml_alike(recipe):
     assert by_file.fp8_config.enabled and by_file.fp4_config.enabled
     assert len(by_file.fp8_config) > 1
     assert {key: list(by_file[key]) for key in LAYER_KEYS} == LAYER_KEYS
+
+
+@pytest.mark.parametrize("lists", [{}, dict.fromkeys(LAYER_KEYS)])
+def test_the_llama_recipe_gets_its_layers_whether_or_not_it_has_lists(tmp_path, lists):
+    hydra = pytest.importorskip("hydra")
+    off = {f"{name}_config": {"enabled": False} for name in ("fp8", "fp4")}
+    (tmp_path / "train.yaml").write_text(yaml.dump(off | lists | {"config_kwargs": {"kept": 1}}))
+    overrides = render(every_third_group(decoder(3), "bionemo"), "bionemo", Path("x"))[1]
+    with hydra.initialize_config_dir(str(tmp_path), version_base=None):
+        config = hydra.compose("train", shlex.split(overrides.text))
+    assert config.config_kwargs == {"kept": 1, "layer_precision": ["fp4", "fp8", "fp8"]}
+    assert (config.fp8_layers, config.fp4_layers) == ([2, 3], [1])

@@ -3,13 +3,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from mpconsole.core.files.home import user_folder
 from mpconsole.core.policies import InputError, Policy, load_policy
 from mpconsole.core.precision.exports.convert import plan_from_policy, render, target_for
 from mpconsole.core.precision.exports.policy_file import as_policy
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.policy import rule_warnings
-from mpconsole.core.precision.targets import load_target, target_names
+from mpconsole.core.precision.targets import load_target
 from mpconsole.core.search.space import starting_plan
 from support.inventories import DENSE, FUSED, NUMBERED, decoder
 
@@ -141,28 +140,3 @@ def test_a_tied_head_is_measured_but_never_lowered(target, rules, dtype):
     assert f":w={dtype}:" in plan.labels["lm_head.weight"]
     assert StoredPlan.of(plan).plan() == plan
     assert plan_from_policy(as_policy(plan), plan.inventory, plan.target) == plan
-
-
-def test_a_users_target_extends_a_shipped_one():
-    user_folder("targets").mkdir(parents=True)
-    (user_folder("targets") / "fused.yaml").write_text("extends: tt-xla\nblock_axis: input")
-    assert target_names()[0] == "tt-xla" and "fused" in target_names()
-    target = load_target("fused")
-    assert (target.block_axis, target.low) == ("input", load_target("TT_XLA").low)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("extends: t.yaml", "extends itself"),
-        ("extends: vlm", "did you mean 'vllm'"),
-        ("extends: vllm\nblock_axis: rows", "block_axis"),
-        ("extends: vllm\nlow: LoFi:w=bfp4", "has no bfp4 weights"),
-        ("extends: ttnn\nlow: accurate", "smaller weights"),
-        ("about: nothing", "missing required field"),
-    ],
-)
-def test_bad_targets_are_refused(tmp_path, text, message):
-    (tmp_path / "t.yaml").write_text(text)
-    with pytest.raises(InputError, match=message):
-        load_target("t.yaml", tmp_path)

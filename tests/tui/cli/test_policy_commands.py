@@ -4,6 +4,7 @@ import os
 import pytest
 import yaml
 
+from mpconsole.core.policies import load_policy
 from support.commands import document, mpconsole, refusal
 from support.stats_logs import stats_line
 from support.tiny_models import save_llama
@@ -38,6 +39,24 @@ def test_a_config_converts_there_and_back(tmp_path):
     mpconsole("policy", "convert", "in.json", "--to", "p.yaml", cwd=tmp_path)
     back = mpconsole("policy", "convert", "p.yaml", "--format", "tt-xla", cwd=tmp_path).stdout
     assert list(json.loads(back).items()) == list(config.items())
+
+
+@pytest.mark.parametrize("suffix", [".yaml", ".txt", ".env"])
+def test_a_conversion_chooses_no_default(tmp_path, suffix):
+    path = tmp_path / f"p{suffix}"
+    mpconsole("policy", "convert", "*.mlp.*=fast", "--to", path)
+    assert load_policy(path, "HiFi3").text == "*.mlp.*=LoFi:w=bfp8;*=HiFi3"
+
+
+def test_a_config_that_needs_a_default_says_which_it_got():
+    done = mpconsole("policy", "convert", "*.mlp.*=fast", "--format", "tt-xla")
+    assert "names no default, so what no rule reaches is written as bf16" in done.stderr
+
+
+def test_layers_follows_the_recipe():
+    found = document("layers", "--num-layers", "2", "--fp8", "2", "--recipe", "llama3")
+    assert found["fp8_regex"].startswith(r"model\.model\.layers\.(2)")
+    assert found["overrides"][-1] == '++config_kwargs.layer_precision=[null,"fp8"]'
 
 
 def test_show_and_convert_with_a_model(tmp_path):

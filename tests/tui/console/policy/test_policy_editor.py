@@ -104,3 +104,17 @@ async def test_measuring_runs_the_emulator(tmp_path):
         assert figures["kl"] > 0
         await c.shows(f"{figures['top1_mean']:.2f}")
         assert c.editor.unmeasured() == []
+
+
+async def test_the_targets_default_is_shown_but_saved_only_once_chosen(no_real_model, tmp_path):
+    path = tmp_path / "mine.yaml"
+    async with editing("*.mlp.*=fast", size=(80, 24)) as c:
+        await c.shows("(target's default)")
+        c.editor.draft.save(str(path), None)
+        assert "default" not in path.read_text()
+        await c.press("G", "e", "enter")
+        await c.shows("(default)")
+        assert c.editor.draft.text == "*.mlp.*=LoFi:w=bfp8;*=HiFi2+fp32:w=bfp8"
+        await c.press("e", "ctrl+u", "enter")
+        await c.shows("(target's default)")
+        assert not c.editor.draft.edited
