@@ -3,13 +3,14 @@
 import random
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
 from mpconsole.core.measure.protocol import Measurement
-from mpconsole.core.streams.accuracy import Accuracy
+from mpconsole.core.streams.accuracy import STATISTICS, Accuracy
 
-PRINTED_STEP = 0.01  # devices print two decimals
+PRINTED_STEP = 0.01  # devices print percentages with two decimals
 
 _RESAMPLES = 2000
 
@@ -24,19 +25,49 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     lowered_share: float
     saving: float
     config: str  # a digest of every weight's precision
+    applied: bool = False  # whether the log proves that the device loaded that config
 
 
 def passes(accuracy: float, threshold: float | None) -> bool:
-    """To two decimals, as devices print: 84.375 meets a threshold of 84.38, and the reverse."""
-    return threshold is None or round(accuracy, 2) >= round(threshold, 2)
+    """As printed. A percentage of 90.62 may be 90.625, so it meets that threshold too."""
+    if threshold is None:
+        return True
+    return accuracy >= round(threshold, 12) or 1 < accuracy == round(threshold, 2)
+
+
+def figure_text(value: float) -> str:
+    """With all the decimals that it was printed or typed with, and at least two."""
+    digits = f"{value:.10f}".rstrip("0")
+    return f"{value:.2f}" if len(digits.partition(".")[2]) <= 2 else digits
 
 
 def figures_of(top1: Accuracy | None, top5: Accuracy | None) -> dict[str, float]:
     figures: dict[str, float] = {}
     for prefix, line in (("", top1), ("top5_", top5)):
-        named = msgspec.structs.asdict(line) if line else {}
-        figures |= {prefix + name: value for name, value in named.items() if value is not None}
+        for name in STATISTICS if line else ():
+            value = line.mean if line and line.users == 1 else getattr(line, name)
+            if value is not None:
+                figures[prefix + name] = value
     return figures
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Between a figure and points of TOP1, in which the forecast and the checks reason."""
+
+    top: float = 100.0
+    factor: float = 1.0
+
+    @staticmethod
+    def of_fraction(kept: float) -> "Scale":
+        """PCC moves far less than TOP1, so the loss that it is allowed counts as ten points."""
+        return Scale(1.0, 10 / min(max(1 - kept, 0.01), 0.1))
+
+    def points(self, figure: float) -> float:
+        return figure if self.factor == 1 else 100 - (self.top - figure) * self.factor
+
+    def figure(self, points: float) -> float:
+        return round(self.top - (100 - points) / self.factor, 2 if self.factor == 1 else 6)
 
 
 def metric_step(accuracies: Iterable[float], tokens: int) -> float:
@@ -68,10 +99,26 @@ class Validation(msgspec.Struct, frozen=True):
     general_kl: float | None = None  # on the default text, after rounding on the user's own
 
 
-def validation(holdout: Measurement, metric: str, general: Measurement | None) -> Validation:
+class AsDevice(msgspec.Struct, frozen=True):
+    """The winner of a search on exact products, emulated with the products that really run."""
+
+    math: str  # fidelity and flags
+    accuracy: float  # the search's metric
+    top1_p5: float
+    top1_mean: float
+    kl: float
+    baseline: float | None = None  # measured this way only if a relative goal is in doubt
+
+
+def metric_of(measurement: Measurement, metric: str) -> float:
     rank, _, statistic = metric.rpartition("_")
+    value: float = getattr(measurement.top5 if rank else measurement.top1, statistic)
+    return round(value, 2)
+
+
+def validation(holdout: Measurement, metric: str, general: Measurement | None) -> Validation:
     return Validation(
-        accuracy=round(getattr(holdout.top5 if rank else holdout.top1, statistic), 2),
+        accuracy=metric_of(holdout, metric),
         top1_mean=_bootstrap(holdout.window_top1, statistics.fmean),
         top1_p5=_bootstrap(holdout.window_top1, _p5),
         kl=holdout.kl,

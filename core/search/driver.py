@@ -1,36 +1,36 @@
 """A search from its spec to its files: prepare, explore, validate, write."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.corpus import corpus_digest, read_corpus
-from mpconsole.core.measure.devices import (
-    Candidate,
-    CommandDevice,
-    Device,
-    EmulatedDevice,
-    TrialCheckpoint,
-    UserTest,
-    reused_trial,
-)
+from mpconsole.core.measure.devices import Candidate, EmulatedDevice, reused_trial
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.figures import validation
+from mpconsole.core.measure.figures import AsDevice, figure_text, metric_of, passes, validation
 from mpconsole.core.measure.models import local_revision
 from mpconsole.core.measure.preflight import software_key
-from mpconsole.core.measure.protocol import Rounding, emulation_notes
+from mpconsole.core.measure.protocol import (
+    Rounding,
+    cast_warnings,
+    emulation_notes,
+    math_label,
+    runs_at,
+)
+from mpconsole.core.measure.user_test import CommandDevice, TrialCheckpoint, UserTest
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.spec import spec_values
 from mpconsole.core.runs.strategy import explore
 from mpconsole.core.runs.user_files import borrow_file, replace_file
-from mpconsole.core.search.forecast import forecast
+from mpconsole.core.search.doubt import Doubting, Voice
 from mpconsole.core.search.ladder import Ladder, LadderPoint, build_ladder
-from mpconsole.core.search.paths import Paths, config_files, search_paths
+from mpconsole.core.search.paths import Paths, config_files, has_private_config, search_paths
 from mpconsole.core.search.report import report_text, save_logs
 from mpconsole.core.search.results import Predicted, SearchResults, TrialRow, cautions
 from mpconsole.core.search.scores import Sensitivity
@@ -49,14 +49,17 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
         if search.paths.logs:
             save_logs(SearchResults(run.state), Path(search.paths.logs))
     if winner is None:
-        results = SearchResults(run.state)
-        return Ended(
-            status="unmet",
-            reason=f"the threshold of {results.threshold:.2f} cannot be met: with nothing lowered, "
-            f"{spec.metric_name} is {results.baseline:.2f}",
-        )
+        return Ended(status="unmet", reason=_why_unmet(SearchResults(run.state)))
     await search.conclude(search.candidate(winner).plan)
     return Ended(status="done")
+
+
+def _why_unmet(results: SearchResults) -> str:
+    unmet = f"the threshold of {figure_text(results.shown_threshold or 0)} cannot be met"
+    if results.baseline is None:
+        return f"{unmet} by any config that fits the device's memory"
+    baseline = figure_text(results.baseline)
+    return f"{unmet}: with nothing lowered, {results.spec.metric_name} is {baseline}"
 
 
 async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
@@ -77,6 +80,11 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
     run.note("inputs", inputs)
     if (spec.emulated or spec.round) and not run.state.trials:
         run.note("software", software_key())
+    elif spec.emulated and run.state.fact("software", str) != software_key():
+        run.warn(
+            "the emulator has changed since the earlier trials, so their figures may not compare "
+            f"with the new ones: `mpconsole rerun {run.state.id}` measures all again"
+        )
 
     emulator, rounding = EmulatorClient(run, setup), None
     if spec.emulated or spec.round or not (space.sensitivity or results.ladder):
@@ -89,12 +97,18 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
             rounding.scores if rounding else await emulator.scores(target), "the emulator", True
         )
         ladder = build_ladder(start, space.free, sensitivity.scores, sensitivity.in_nats)
-        notes = emulation_notes([*start.precisions.values(), target.low]) if spec.emulated else []
-        for warning in (*start.warnings, *sensitivity.warnings, *notes):
+        for warning in (*start.warnings, *sensitivity.warnings, *_notes(spec, start)):
             run.warn(warning)
         run.note("scored_by", sensitivity.source)
         run.note("ladder", ladder)
     return _Search(spec, run, paths, start, ladder, emulator, rounding)
+
+
+def _notes(spec: SearchSpec, start: Plan) -> list[str]:
+    used = [*start.precisions.values(), start.target.low]
+    casts = [] if spec.round else cast_warnings(start.target, used)
+    math = runs_at(start.target) if spec.products == "device" else None
+    return casts + (emulation_notes([math] if math else used) if spec.emulated else [])
 
 
 @dataclass(frozen=True)
@@ -121,11 +135,16 @@ class _Search:
         return Candidate(point, named.get(point.role, f"{len(plan.lowered)} weights"), plan)
 
     async def explore(self) -> LadderPoint | None:
-        strategy, device = strategy_for(self.ladder, self.spec), self._device()
-        if device.shared_file and self.run.width > 1:
-            self.run.warn(f"trials run one at a time, since they share {device.shared_file}")
+        strategy = strategy_for(self.ladder, self.spec)
         self._inherit()
         strategy.inherited = self.run.state.fact("inherited", int) or 0
+        await (self._on_the_emulator if self.spec.emulated else self._on_a_device)(strategy)
+        self._publish(strategy)
+        return strategy.winner
+
+    async def _on_the_emulator(self, strategy: SearchStrategy) -> None:
+        """It gives the same figures every time, so there is nothing to doubt."""
+        device = EmulatedDevice(self.run, self.emulator, self.spec.metric, self.rounding)
 
         async def measure(point: LadderPoint) -> Trial:
             self._publish(strategy)
@@ -137,15 +156,46 @@ class _Search:
                 )
             return trial
 
-        await explore(self.run, strategy, LadderPoint, measure, 1 if device.shared_file else None)
-        self._publish(strategy)
-        return strategy.winner
+        await explore(self.run, strategy, LadderPoint, measure)
+
+    async def _on_a_device(self, strategy: SearchStrategy) -> None:
+        run, device = self.run, self._user_device()
+        voice = Voice(run.warn, run.state.id, device.why_ignored)
+        doubting = Doubting(strategy, SearchResults(run.state).void, voice)
+
+        def note_void() -> None:
+            if doubting.void != SearchResults(run.state).void:
+                run.note("void", sorted(doubting.void))
+
+        async def measure(point: LadderPoint) -> Trial:
+            note_void()
+            if not doubting.checking:  # else the best so far may be the very reading in doubt
+                self._publish(strategy)
+            candidate = self.candidate(point)
+            if any(row.point.rungs == point.rungs for row in SearchResults(run.state).rows):
+                candidate = replace(candidate, label=f"{candidate.label} again")
+            return await device.measure(candidate)
+
+        try:
+            await explore(run, doubting, LadderPoint, measure, self._width(device))
+        finally:
+            note_void()
+
+    def _width(self, device: CommandDevice) -> int | None:
+        run, cards = self.run, self.spec.devices_per_trial
+        if cards > run.widest:
+            raise InputError(f"a trial needs {cards} devices on one host, and has {run.widest}")
+        if device.shared_file and run.width // cards > 1:
+            run.warn(f"trials run one at a time, since they share {device.shared_file}")
+        return 1 if device.shared_file else run.width // cards if cards > 1 else None
 
     async def conclude(self, plan: Plan) -> None:
         spec, run = self.spec, self.run
         if spec.emulated:
+            await self._measure_as_device(plan)
             holdout = await self.emulator.measure(plan, self.rounding, "holdout")
-            narrow = spec.round and spec.corpus and not self._reads_sequences()
+            own_text = spec.corpus and spec.protocol == "windows"
+            narrow = spec.round and own_text and not self._reads_sequences()
             general = (
                 await self.emulator.measure(plan, self.rounding, "general") if narrow else None
             )
@@ -159,15 +209,36 @@ class _Search:
             borrow_file(run.folder, file.path, file.text)
         replace_file(run.folder, Path(self.paths.report), report_text(SearchResults(run.state)))
 
+    async def _measure_as_device(self, plan: Plan) -> None:
+        """The search chose by exact products, which flatter a config."""
+        spec, measure = self.spec, self.emulator.measure_as_device
+        math, winner = runs_at(plan.target), await measure(plan, self.rounding, "search")
+        if not (math and winner):
+            return
+        accuracy, baseline = metric_of(winner, spec.metric), None
+        if not (spec.is_absolute or passes(accuracy, SearchResults(self.run.state).threshold)):
+            start = await measure(self.start, self.rounding, "search")
+            baseline = metric_of(start, spec.metric) if start else None
+        top1 = metric_of(winner, "p5"), metric_of(winner, "mean")
+        self.run.note("as_device", AsDevice(math_label(math), accuracy, *top1, winner.kl, baseline))
+
     def _reads_sequences(self) -> bool:
         """A protein model cannot read the general text."""
         return read_corpus(self.spec.setup(self.start.target).corpus).sequences
 
-    def _device(self) -> Device:
-        spec, folder = self.spec, self.trial_checkpoint
-        if spec.emulated:
-            return EmulatedDevice(self.run, self.emulator, spec.metric, self.rounding)
-        test = UserTest(spec.test, spec.command or "", spec.pattern, spec.metric, spec.linger)
+    def _user_device(self) -> CommandDevice:
+        spec, target, folder = self.spec, self.start.target, self.trial_checkpoint
+        test = UserTest(
+            pytest_id=spec.test,
+            command=spec.command or "",
+            pattern=spec.pattern,
+            metric=spec.metric,
+            linger=spec.linger,
+            slots=spec.devices_per_trial,
+            private=has_private_config(spec, target),
+            config_variable=target.config_variable,
+            env_prefix=spec.env_prefix,
+        )
         checkpoint = TrialCheckpoint(folder, self._write_checkpoint) if folder else None
         render = partial(config_files, spec)
         return CommandDevice(self.run, spec, test, Path(self.paths.config), render, checkpoint)
@@ -191,10 +262,10 @@ class _Search:
         if strategy.winner is not None:
             self.run.note("best", strategy.winner)
         if strategy.steps:
-            belief = forecast(self.ladder, strategy.steps, self.spec.scored_tokens)
-            columns = (belief.shares, belief.accuracy().round(2), belief.spread().round(2))
+            belief, scale = strategy.forecast(), strategy.scale
+            columns = (belief.shares, belief.accuracy(), belief.spread().round(2) / scale.factor)
             curve = zip(*(column.tolist() for column in columns), strict=True)
-            self.run.note("curve", [Predicted(*point) for point in curve])
+            self.run.note("curve", [Predicted(at, scale.figure(y), by) for at, y, by in curve])
         done = len(strategy.measured)
         self.run.progress("trials", done, done + strategy.trials_left())
 
@@ -204,6 +275,8 @@ def _inherited_trials(run: Run) -> list[TrialRow]:
     state, parent = run.state, run.parent()
     if parent is None or parent.toolchain != state.toolchain:
         return []
-    changed = {name for name, value in state.values.items() if parent.values.get(name) != value}
+    before, now = (spec_values(each.spec(SearchSpec)) for each in (parent, state))
+    changed = {name for name, value in now.items() if before[name] != value}
     alike = all(parent.fact(name, str) == state.fact(name, str) for name in ("inputs", "software"))
-    return SearchResults(parent).rows if alike and changed and changed <= set(GOALS) else []
+    rows = SearchResults(parent).rows if alike and changed and changed <= set(GOALS) else []
+    return [row for row in rows if not row.void]

@@ -58,7 +58,7 @@ class Evaluation(msgspec.Struct, frozen=True):
     bytes: int
 
 
-class AsDevice(msgspec.Struct, frozen=True):
+class _RealProducts(msgspec.Struct, frozen=True):
     """An eval run's fact "as_device": emulated with the products that the toolchain really runs."""
 
     math: str
@@ -88,7 +88,7 @@ class EvalKind(Kind[EvalSpec]):
         run.note("evaluation", Evaluation(measurement, plan.lowered_share, plan.saving, plan.bytes))
         if math:
             as_device = await emulator.measure_as_device(plan, None, "search")
-            run.note("as_device", AsDevice(math_label(math), as_device or measurement))
+            run.note("as_device", _RealProducts(math_label(math), as_device or measurement))
         return Ended(status="done")
 
     def title(self, spec: EvalSpec) -> str:
@@ -103,7 +103,7 @@ class EvalKind(Kind[EvalSpec]):
                 document |= {f"{rank}_{name}": round(value, 2) for name, value in figures.items()}
             document |= {"kl": found.measurement.kl, "lowered_share": found.lowered_share}
             document |= {"saving": found.saving, "bytes": found.bytes}
-        if real := state.fact("as_device", AsDevice):
+        if real := state.fact("as_device", _RealProducts):
             top1 = real.measurement.top1
             document["as_device"] = {
                 "math": real.math,
@@ -116,7 +116,7 @@ class EvalKind(Kind[EvalSpec]):
     def summary(self, state: RunState) -> list[str]:
         if not (found := state.fact("evaluation", Evaluation)):
             return []
-        measured, real = found.measurement, state.fact("as_device", AsDevice)
+        measured, real = found.measurement, state.fact("as_device", _RealProducts)
         window = " on tt-xla's one window" if state.spec(EvalSpec).protocol == "tt-xla" else ""
         return [
             f"TOP1 mean {measured.top1.mean:.2f}, KL {measured.kl:.4f}, emulated{window}",
@@ -160,7 +160,7 @@ def _line(rank: str, summary: Summary) -> str:
     return "  ".join([rank, *(f"{name} {value:.2f}" for name, value in figures)])
 
 
-def _as_device_line(real: AsDevice) -> str:
+def _as_device_line(real: _RealProducts) -> str:
     top1 = real.measurement.top1
     return (
         f"at the device's {real.math}: TOP1 p5 {top1.p5:.2f}, mean {top1.mean:.2f}, "

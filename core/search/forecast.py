@@ -70,13 +70,13 @@ class Forecast:
         level = np.array([value for step, value in self.measured.items() if step <= low])
         misfit = float(((level - level[:1]) ** 2).sum()) / (2 * 2.0**2)
         unexplained = len(self.measured) - max(len(level) - 1, 0)
-        log_evidence = (
+        evidence = (
             math.log(_CLIFF * (high - low) / (self.steps[-1] + 1))
             - max(len(level) - 1, 0) * math.log(2.0 * math.sqrt(2 * math.pi))
             - misfit
             - unexplained * math.log(100)
         )
-        return 0.5 + 0.5 * math.tanh((log_evidence - self.log_evidence) / 2)
+        return 0.5 + 0.5 * math.tanh((evidence - self.log_evidence) / 2)
 
 
 def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Forecast:
@@ -87,7 +87,32 @@ def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Fore
     seen = np.searchsorted(steps, list(measured)).astype(np.int64)
     everywhere = np.arange(len(steps))
     resolution = metric_step(measured.values(), tokens)
+    among_seen, solved, weights, evidence = _weigh(hypotheses, seen, measured, resolution)
 
+    evenly = (np.arange(_DRAWS_KEPT) + 0.5) / _DRAWS_KEPT * weights.sum()
+    hypothesis, draw = np.divmod(np.searchsorted(weights.cumsum(), evenly), _DRAWS_PER_HYPOTHESIS)
+    kept = hypotheses.only(hypothesis)
+    across = kept.covariance(seen, everywhere)
+    means = kept.means + np.einsum("ds,dsk->dk", solved[hypothesis, :, draw], across)
+    explained = (across * (np.linalg.inv(among_seen[hypothesis]) @ across)).sum(axis=1)
+    spreads = np.sqrt(np.maximum(kept.variance() - explained, 1e-6))
+    return Forecast(steps, shares, means, spreads, resolution, measured, evidence)
+
+
+def log_evidence(ladder: Ladder, measured: Mapping[int, float], resolution: float) -> float:
+    """How well any curve explains these readings: the log of their density, in points."""
+    steps = np.union1d([len(ladder)], list(measured)).astype(np.int64)
+    seen = np.searchsorted(steps, list(measured)).astype(np.int64)
+    return _weigh(_hypotheses(ladder, steps), seen, measured, resolution)[-1]
+
+
+def _weigh(
+    hypotheses: "_Hypotheses",
+    seen: NDArray[np.int64],
+    measured: Mapping[int, float],
+    resolution: float,
+) -> tuple[Array, Array, Array, float]:
+    """The readings' covariance, their residuals solved by it, each draw's weight, the evidence."""
     # An answer only places the true value within one step, so draw from those intervals.
     random = np.random.default_rng(0)
     truths = np.array(list(measured.values()))[:, None] + resolution * random.random(
@@ -101,16 +126,8 @@ def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Fore
         (residuals * solved).sum(axis=1) + normaliser[:, None]
     )
     weights = np.exp(log_weights - log_weights.max()).ravel()
-    log_evidence = log_weights.max() + math.log(weights.sum() / _DRAWS_PER_HYPOTHESIS)
-
-    evenly = (np.arange(_DRAWS_KEPT) + 0.5) / _DRAWS_KEPT * weights.sum()
-    hypothesis, draw = np.divmod(np.searchsorted(weights.cumsum(), evenly), _DRAWS_PER_HYPOTHESIS)
-    kept = hypotheses.only(hypothesis)
-    across = kept.covariance(seen, everywhere)
-    means = kept.means + np.einsum("ds,dsk->dk", solved[hypothesis, :, draw], across)
-    explained = (across * (np.linalg.inv(among_seen[hypothesis]) @ across)).sum(axis=1)
-    spreads = np.sqrt(np.maximum(kept.variance() - explained, 1e-6))
-    return Forecast(steps, shares, means, spreads, resolution, measured, float(log_evidence))
+    evidence = log_weights.max() + math.log(weights.sum() / _DRAWS_PER_HYPOTHESIS)
+    return among_seen, solved, weights, float(evidence)
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,23 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.files.writing import ExportFile, check_writable
-from mpconsole.core.measure.devices import CHECKPOINT, CONFIG
-from mpconsole.core.measure.figures import Reading
+from mpconsole.core.measure.figures import Reading, figure_text
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_roundable
+from mpconsole.core.measure.user_test import CHECKPOINT, CONFIG
 from mpconsole.core.precision.exports.convert import export_formats
-from mpconsole.core.precision.targets import load_target
+from mpconsole.core.precision.policy import environment_variable
+from mpconsole.core.precision.targets import Target, load_target
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.ladder import SHARE_SLACK
-from mpconsole.core.search.paths import Paths, config_files, experiment_config, search_paths
+from mpconsole.core.search.paths import (
+    Paths,
+    config_files,
+    experiment_config,
+    has_private_config,
+    search_paths,
+)
 from mpconsole.core.search.report import report_text
 from mpconsole.core.search.results import SearchResults, TrialRow
 from mpconsole.core.search.space import SearchSpace, scores_file, search_space
@@ -55,12 +62,13 @@ class SearchKind(Kind[SearchSpec]):
             "target": results.spec.target,
             "emulated": results.spec.emulated,
             "metric": results.spec.metric,
-            "threshold": None if results.threshold is None else round(results.threshold, 2),
+            "threshold": results.shown_threshold,
             "baseline": results.baseline,
             "trials": sum(trial.measured for trial in state.trials),
             "reused_trials": sum(trial.reused for trial in state.trials),
             **_figures(best),
             "holdout": results.validation,
+            "as_device": results.as_device,
             **{name: getattr(written, name, None) for name in Paths.__struct_fields__},
             "history": [_history(row) for row in results.rows],
         }
@@ -72,9 +80,14 @@ class SearchKind(Kind[SearchSpec]):
         emulated = ", emulated" if results.spec.emulated else ""
         lines = [
             f"{100 * best.lowered_share:.1f} % lowered, {100 * best.saving:.1f} % smaller, "
-            f"{results.spec.metric_name} {best.accuracy:.2f}{emulated}"
+            f"{results.spec.metric_name} {figure_text(best.accuracy)}{emulated}"
             + ("" if state.status == "done" else " (so far)")
         ]
+        if real := results.as_device:
+            lines.append(
+                f"with the device's products ({real.math}), emulated: "
+                f"{results.spec.metric_name} {real.accuracy:.2f}, KL {real.kl:.4f}"
+            )
         if held_out := results.validation:
             lines.append(
                 f"hold-out, emulated: TOP1 mean {held_out.top1_mean}, p5 {held_out.top1_p5}, "
@@ -91,8 +104,9 @@ class SearchKind(Kind[SearchSpec]):
         assert row.reading is not None
         marks = ["emulated"] * results.spec.emulated + ["reused"] * trial.reused
         return (
-            f"{trial.label:<12} {100 * row.reading.lowered_share:5.1f} % lowered  "
-            f"{results.spec.metric_name} {row.reading.accuracy:6.2f}  {row.verdict:<4}  "
+            f"{trial.label:<{12 if results.spec.emulated else 17}} "
+            f"{100 * row.reading.lowered_share:5.1f} % lowered  "
+            f"{results.spec.metric_name} {figure_text(row.reading.accuracy):>6}  {row.verdict:<4}  "
             f"{', '.join(marks if trial.reused else [*marks, f'{trial.seconds:.0f} s'])}"
         )
 
@@ -137,6 +151,8 @@ def _history(row: TrialRow) -> dict[str, Any]:
         **_figures(row.reading),
         "seconds": trial.seconds,
         "reused": trial.reused,
+        **({"void": True} if row.void else {}),
+        **({"detail": trial.detail} if trial.detail else {}),
     }
 
 
@@ -146,8 +162,8 @@ KIND = SearchKind()
 def check_search(spec: SearchSpec) -> None:
     if len(goals := [f"--{name}" for name in GOALS if getattr(spec, name) is not None]) > 1:
         raise InputError(f"{' and '.join(goals)} are different goals: give one")
-    _check_device(spec)
     target = load_target(spec.target, spec.workdir)
+    _check_device(spec, target)
     _check_rounding(spec)
     if spec.round:
         check_roundable(target.low.weights)
@@ -164,7 +180,7 @@ def check_search(spec: SearchSpec) -> None:
         check_writable(file.path)
 
 
-def _check_device(spec: SearchSpec) -> None:
+def _check_device(spec: SearchSpec, target: Target) -> None:
     if spec.test is not None and spec.command is not None:
         raise InputError("--test and --command both name the device's trial: give one")
     if spec.test is not None:
@@ -178,7 +194,13 @@ def _check_device(spec: SearchSpec) -> None:
         PatternRecogniser(spec.pattern)
         if spec.emulated:
             raise InputError("--pattern reads your own test's output: add --test or --command")
-    if spec.remote and not spec.emulated and CONFIG not in (spec.command or ""):
+    if spec.env_prefix:
+        environment_variable(spec.env_prefix)
+    if spec.devices_per_trial > 1 and spec.emulated:
+        raise InputError("the emulator takes one device: --devices-per-trial is for your own test")
+    if spec.devices_per_trial > 1 and spec.devices is None and not spec.remote:
+        raise InputError("--devices-per-trial needs --devices: without, a trial has every card")
+    if spec.remote and not (spec.emulated or has_private_config(spec, target)):
         raise InputError(
             f"a cluster's hosts do not share your config file: use {CONFIG} in --command"
         )

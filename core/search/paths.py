@@ -1,12 +1,15 @@
 """Where a search writes. The defaults are those of tt-xla's scripts."""
 
 import glob
+import re
 from pathlib import Path
 
 import msgspec
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.measure.user_test import CONFIG
 from mpconsole.core.precision.exports.convert import export_formats, render
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.plan import Plan
@@ -15,6 +18,7 @@ from mpconsole.core.search.scores import EXPERIMENTS
 from mpconsole.core.search.spec import SearchSpec
 
 _MODEL_ZOO = "third_party/tt_forge_models"
+_CONFIGS = "mixed_precision_configs"
 
 
 class Paths(msgspec.Struct, frozen=True):
@@ -50,15 +54,39 @@ def experiment_config(spec: SearchSpec, export: str) -> Path:
     return spec.path(EXPERIMENTS / "configs" / f"{spec.model_name}{mark}{suffix}")
 
 
+def has_private_config(spec: SearchSpec, target: Target) -> bool:
+    """Whether the user's test is told where each trial's config is."""
+    return CONFIG in (spec.command or "") or bool(target.config_variable)
+
+
 def _default_config(spec: SearchSpec, target: Target) -> Path:
-    matches = []
-    if not spec.emulated and target.export == DEFAULT_TARGET:
-        pattern = f"**/mixed_precision_configs/{glob.escape(spec.model_name)}.json"
-        matches = sorted(spec.path(_MODEL_ZOO).glob(pattern))
+    own = experiment_config(spec, target.export)
+    if target.config_variable:  # its keys may differ from those of the model zoo's files
+        return own.with_name(f"{spec.model_name}.{target.name}{own.suffix}")
+    if spec.emulated or target.export != DEFAULT_TARGET:
+        return own
+    name = f"{spec.model_name}.json"
+    matches = sorted(spec.path(_MODEL_ZOO).glob(f"**/{_CONFIGS}/{glob.escape(name)}"))
+    if not (matches or has_private_config(spec, target)):
+        matches = [loader.parent / _CONFIGS / name for loader in _loaders(spec)]
     if len(matches) > 1:
         names = ", ".join(str(match.relative_to(spec.workdir)) for match in matches)
         raise InputError(f"{len(matches)} config files match, so name one with --output: {names}")
-    return matches[0] if matches else experiment_config(spec, target.export)
+    return matches[0] if matches else own
+
+
+def _loaders(spec: SearchSpec) -> list[Path]:
+    """The model zoo's loaders that name the model. A test looks for its config beside its own."""
+    zoo = spec.path(_MODEL_ZOO)
+    named = re.compile(rb"[\"'/]%b[\"']" % re.escape(spec.model_name.encode()))
+    loaders = [
+        path for path in sorted(zoo.glob("**/pytorch/loader.py")) if named.search(read_bytes(path))
+    ]
+    file = spec.path((spec.test or "").partition("::")[0])
+    test = read_bytes(file) if file.is_file() else b""
+    imported = [p for p in loaders if ".".join(p.parent.relative_to(zoo).parts).encode() in test]
+    loaders = imported or loaders
+    return [path for path in loaders if "causal_lm" in path.relative_to(zoo).parts] or loaders
 
 
 def config_files(

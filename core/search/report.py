@@ -1,10 +1,12 @@
 """A search's result for people: the Markdown report, and the logs of `--save-logs`."""
 
-from collections import defaultdict
+import json
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
+from mpconsole.core.measure.figures import figure_text
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.quantities import byte_size, clock
@@ -43,7 +45,9 @@ def dtype_name(dtype: str) -> str:
 def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
     spec, target = results.spec, plan.target
     yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
-    if spec.emulated:
+    if spec.emulated and spec.protocol == "tt-xla":
+        yield "- Test: the emulator, on the one window of tt-xla's own test"
+    elif spec.emulated:
         yield (
             f"- Test: the emulator, on {spec.windows} windows of "
             f"{f'`{spec.corpus}`' if spec.corpus else 'the default text'}. Each has its own text, "
@@ -51,14 +55,17 @@ def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
         )
     else:
         yield f"- Test: `{spec.device_name}`"
-    if results.threshold is None:
+    if results.shown_threshold is None:
         yield f"- Goal: {spec.goal_text}"
     else:
         origin = "" if spec.threshold is not None else f" ({spec.goal_text})"
-        yield f"- Threshold: {spec.metric_name} at least {results.threshold:.2f} %{origin}"
+        least = _figure(results, results.shown_threshold)
+        yield f"- Threshold: {spec.metric_name} at least {least}{origin}"
     formats = " to ".join(dtype_name(side.weights) for side in (target.high, target.low))
     rounding = "compensated" if spec.round else "plain"
     yield f"- Target: {target.name}, {formats}, {rounding} rounding"
+    if options := [f"`{name}={json.dumps(value)}`" for name, value in target.assumes.items()]:
+        yield f"- The config assumes these options: {', '.join(options)}"
     yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
     yield f"- Strategy: {spec.strategy}, with scores from {results.state.fact('scored_by', str)}"
 
@@ -66,14 +73,25 @@ def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
 def _result(results: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
     assert best.reading is not None
     yield f"- Best k: {len(plan.lowered)} weights, {100 * plan.lowered_share:.1f} % of the elements"
-    yield f"- {results.spec.metric_name}: {best.reading.accuracy:.2f} %"
+    yield f"- {results.spec.metric_name}: {_figure(results, best.reading.accuracy)}"
     if best.reading.kl is not None:
         yield f"- KL: {best.reading.kl:.4f}"
+    if real := results.as_device:
+        baseline = "" if real.baseline is None else f" (baseline {real.baseline:.2f} %)"
+        yield (
+            f"- With the device's products, {real.math}, in place of exact ones: "
+            f"{results.spec.metric_name} {real.accuracy:.2f} %{baseline}, KL {real.kl:.4f}"
+        )
     high = number_format(plan.target.high.weights)
     yield (
         f"- Memory saved against all-{dtype_name(high.name)}: {100 * plan.saving:.1f} %, from "
         f"{byte_size(plan.high_bytes)} to {byte_size(plan.bytes)} of lowerable weights"
     )
+
+
+def _figure(results: SearchResults, value: float) -> str:
+    """The user's own figure need not be a percentage."""
+    return figure_text(value) + ("" if results.spec.pattern else " %")
 
 
 def _holdout(results: SearchResults) -> Iterator[str]:
@@ -107,14 +125,13 @@ def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
         (
             (
                 row.trial.label,
-                row.reading.lowered_weights,
-                f"{100 * row.reading.lowered_share:.1f} %",
-                f"{row.reading.accuracy:.2f}",
+                len(plan.lowered),
+                f"{100 * plan.lowered_share:.1f} %",
+                figure_text(row.reading.accuracy) if row.reading else "",
                 row.verdict,
                 "reused" if row.trial.reused else clock(row.trial.seconds),
             )
-            for row in rows
-            if row.reading
+            for row, plan in ((row, results.plan(row.point)) for row in rows)
         ),
     )
 
@@ -145,10 +162,11 @@ def save_logs(results: SearchResults, folder: Path) -> None:
     target, run_folder = results.start.target, results.state.folder
     high, low = (dtype_name(precision.weights) for precision in (target.high, target.low))
     baselines = {"baseline": f"all_{high}", "mlp": f"mlp_{low}", "all": f"all_{low}"}
-    iterations = count(1)
+    iterations, times = count(1), Counter[str]()
     for row in results.rows:
         if row.point.role in baselines:
-            name = f"baseline_{baselines[row.point.role]}.log"
+            times[role := row.point.role] += 1
+            name = f"baseline_{baselines[role]}{f'_{times[role]}' * (times[role] > 1)}.log"
         else:
             name = f"iter_{next(iterations):03d}_k{len(results.plan(row.point).lowered)}.log"
         if row.trial.job is not None:

@@ -1,10 +1,12 @@
 """What a search is asked."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
 from mpconsole.core.errors import unknown
+from mpconsole.core.measure.protocol import Count
 from mpconsole.core.measure.spec import ModelSpec
 from mpconsole.core.precision.targets import DEFAULT_TARGET
 from mpconsole.core.quantities import fraction, percentage
@@ -87,6 +89,20 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
     linger: Annotated[
         float, msgspec.Meta(ge=0), About("The wait for teardown after a result.", "SECONDS")
     ] = 30.0
+    devices_per_trial: Annotated[
+        Count, About("How many of the --devices each trial takes.", "N")
+    ] = 1
+    confirm: Annotated[
+        bool, About("Always end by measuring the winner and the baseline again.")
+    ] = False
+    trust: Annotated[
+        tuple[Literal["config", "baseline"], ...],
+        About(
+            "Believe that the test loads our config, or a baseline that looks broken.",
+            "config|baseline",
+            "neither",
+        ),
+    ] = ()
 
     output: Annotated[str | None, About("The config to write.", "PATH", "tt-xla's path")] = None
     results: Annotated[str | None, About("The Markdown report to write.", "PATH")] = None
@@ -95,7 +111,7 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
     ] = None
     save_logs: Annotated[bool, About("Copy each trial's log into the working folder.")] = False
     env_prefix: Annotated[
-        str | None, About("For ttnn: the PREFIX of PREFIX_PRECISION.", "PREFIX")
+        str | None, About("Each trial gets its policy as PREFIX_PRECISION.", "PREFIX")
     ] = None
     stats_prefix: Annotated[
         str | None, About("For bionemo: the module that holds the layers.", "PREFIX")
@@ -125,16 +141,25 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
         if self.share is not None:
             return f"lower {100 * self.share:.4g} %"
         if self.threshold is not None:
-            return f"keep {self.metric_name} at {self.threshold:g}"
+            return f"keep {self.metric_name} at {self.threshold:.10g}"
         return f"keep {100 * self.kept:.4g} % of baseline"
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether the goal can be met without a baseline."""
+        return self.threshold is not None or self.share is not None
 
     @property
     def kept(self) -> float:
         """The share of the baseline to keep, where no other goal is set."""
         return DEFAULT_RELATIVE if self.relative is None else self.relative
 
+    def is_fraction(self, readings: Iterable[float] = ()) -> bool:
+        """Whether the user's own figure runs up to 1, as far as is known."""
+        return bool(self.pattern) and max([self.threshold or 0, *readings]) <= 1
+
     def threshold_given(self, baseline: float | None) -> float | None:
         """The accuracy to keep. None if the goal is a share, or the baseline is yet to come."""
-        if self.share is not None or self.threshold is not None:
+        if self.is_absolute:
             return self.threshold
         return None if baseline is None else self.kept * baseline

@@ -1,13 +1,15 @@
 """Which config to try next: by the forecast, by bisection, or for a fixed share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
 
-from mpconsole.core.measure.figures import passes
+from mpconsole.core.measure.figures import Scale, passes
+from mpconsole.core.measure.user_test import ran_out_of_memory
 from mpconsole.core.runs.journal import Trial
-from mpconsole.core.search.forecast import forecast
+from mpconsole.core.search.forecast import Forecast, forecast
 from mpconsole.core.search.ladder import BASELINE, SHARE_SLACK, Ladder, LadderPoint
 from mpconsole.core.search.spec import SearchSpec
 
@@ -28,6 +30,8 @@ class SearchStrategy(ABC):
         self.ladder = ladder
         self.spec = spec
         self.measured: dict[LadderPoint, float] = {}
+        self.failed: set[LadderPoint] = set()  # gave no result on a device that works
+        self.too_large: set[LadderPoint] = set()  # ran out of memory, as all below them would
         self.pending: set[LadderPoint] = set()
         self.inherited = 0  # trials of an earlier run, which cost this one nothing
 
@@ -52,6 +56,36 @@ class SearchStrategy(ABC):
         self.pending.discard(point)
         if trial.measured:
             self.measured[point] = trial.result["accuracy"]
+        elif ran_out_of_memory(trial) and all(p.step > point.step for p in self.measured):
+            self.too_large.add(point)
+        else:
+            self.failed.add(point)
+
+    def believe(self, trials: Iterable[tuple[LadderPoint, Trial]]) -> None:
+        """These trials in place of all that it was told."""
+        self.measured, self.failed, self.too_large = {}, set(), set()
+        for point, trial in sorted(trials, key=lambda told: not told[1].measured):
+            self.tell(point, trial)
+
+    @property
+    def tried(self) -> set[LadderPoint]:
+        return {*self.measured, *self.failed, *self.too_large}
+
+    @property
+    def scale(self) -> Scale:
+        spec = self.spec
+        if spec.is_fraction(self.measured.values()):
+            return Scale.of_fraction(spec.threshold or spec.kept)
+        return Scale()
+
+    @property
+    def points(self) -> dict[int, float]:
+        """`steps`, on the forecast's scale."""
+        scale = self.scale
+        return {step: scale.points(accuracy) for step, accuracy in self.steps.items()}
+
+    def forecast(self) -> Forecast:
+        return forecast(self.ladder, self.points, self.spec.scored_tokens)
 
     @property
     def steps(self) -> dict[int, float]:
@@ -75,31 +109,41 @@ class SearchStrategy(ABC):
 
     @property
     def bracket(self) -> tuple[int, int]:
-        """The highest pass, and the first failure above it or else one past the top."""
-        low = self.winner.step if self.winner else 0
-        return low, min((step for step in self.steps if step > low), default=len(self.ladder) + 1)
+        """The highest pass or step too large, and the first failure above, or past the top."""
+        low = self.winner.step if self.winner else max(_steps(self.too_large), default=0)
+        above = (step for step in (*self.steps, *_steps(self.failed)) if step > low)
+        return low, min(above, default=len(self.ladder) + 1)
 
     def _next(self) -> LadderPoint | None:
         if self.baseline is None:
-            relative = self.spec.threshold is None and self.spec.share is None
-            if relative or not self.spec.skip_baselines:
+            if not (self.spec.skip_baselines and self.spec.is_absolute):
                 return None if self.pending else BASELINE
         elif self.winner is None and not passes(self.baseline, self.threshold):
             return None
         point = self.propose()
-        if point is None and not self.pending and self.winner is None and self.baseline is None:
+        untried = self.baseline is None and not self.too_large
+        if point is None and not self.pending and self.winner is None and untried:
             return BASELINE  # nothing passed, and only a config that passed may be exported
         return point
+
+
+def _steps(points: Iterable[LadderPoint]) -> list[int]:
+    return [point.step for point in points if not point.extra]
 
 
 class GuidedSearch(SearchStrategy):
     def propose(self) -> LadderPoint | None:
         assert self.threshold is not None
-        low, _ = self.bracket
-        belief = forecast(self.ladder, self.steps, self.spec.scored_tokens)
-        chance = belief.chance_to_pass(self.threshold, self.bracket)
+        low, high = self.bracket
+        belief = self.forecast()
+        chance = belief.chance_to_pass(self.scale.points(self.threshold), self.bracket)
         steps, shares = belief.steps, belief.shares
-        best = self.ladder.shares()[low]
+        best = self.ladder.share(self.winner or BASELINE)
+
+        # Nothing tells where within the bracket a device starts to crash, or a model to fit.
+        crashes, unfit = high in _steps(self.failed), bool(self.too_large and not self.winner)
+        way = np.clip((steps - low) / (high - low), 0, 1)
+        chance = chance * (1 - way if crashes else 1) * (way * (steps < high) if unfit else 1)
 
         # A step gains only where it passes and no pending step above it does.
         floor, rival = np.full(len(steps), best), np.zeros(len(steps))
@@ -108,10 +152,11 @@ class GuidedSearch(SearchStrategy):
             floor[place:] = np.maximum(floor[place:], shares[place])
             rival[:place] = np.maximum(rival[:place], chance[place])
         gain = np.maximum(shares - floor, 0) * np.maximum(chance - rival, 0)
-        gain[np.isin(steps, list(self.steps))] = 0
+        gain[np.isin(steps, _steps(self.tried))] = 0
 
         bar = max(_RELATIVE_GAIN * best, _ABSOLUTE_GAIN)
-        if belief.chance_of_cliff(self.bracket) < 0.5:  # at a cliff, no pass is luck
+        at_a_cliff = crashes or unfit or belief.chance_of_cliff(self.bracket) >= 0.5
+        if not at_a_cliff:  # there, no pass is luck
             bar *= _RISING_BAR ** max(self._spent + 1 - _USUAL_TRIALS, 0)
         return LadderPoint(int(steps[gain.argmax()])) if gain.max() > bar else None
 
@@ -127,7 +172,7 @@ class GuidedSearch(SearchStrategy):
 class Bisect(SearchStrategy):
     def propose(self) -> LadderPoint | None:
         for point in self._baselines():
-            if point not in self.measured and point not in self.pending:
+            if point not in self.tried | self.pending:
                 return point
         low, high = self.bracket
         tried = [p.step for p in self.pending if not p.extra and low < p.step < high]
@@ -152,7 +197,7 @@ class Bisect(SearchStrategy):
 class FixedShare(SearchStrategy):
     def propose(self) -> LadderPoint | None:
         point = cheapest_point(self.ladder, self.spec.share or 0.0)
-        asked = any(other.rungs == point.rungs for other in (*self.measured, *self.pending))
+        asked = any(other.rungs == point.rungs for other in self.tried | self.pending)
         return None if asked else point
 
     @property

@@ -1,14 +1,19 @@
 """Search strategies driven in memory, against devices that are plain functions."""
 
+import itertools
 import math
 import random
+from dataclasses import dataclass
 
+from mpconsole.core.errors import RunError
 from mpconsole.core.runs.journal import Trial
+from mpconsole.core.search.doubt import Doubting, Voice
 from mpconsole.core.search.ladder import Ladder, Rung
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.core.search.strategies import strategy_for
 
 TOKEN = 100 / 64
+_CLOCK = itertools.count()
 
 
 def search(ladder, device, width=1, **settings):
@@ -21,8 +26,55 @@ def search(ladder, device, width=1, **settings):
     return strategy
 
 
-def measured(point, accuracy):
-    return Trial(label="", point=point, outcome="measured", result={"accuracy": accuracy})
+def measured(point, accuracy, applied=False):
+    reading = {"accuracy": accuracy, "figures": {"p5": accuracy}, "applied": applied, "config": ""}
+    share = {"lowered_weights": len(point.rungs), "lowered_share": 0.0, "saving": 0.0}
+    label, at = f"{len(point.rungs)} weights", next(_CLOCK)
+    return Trial(label=label, point=point, outcome="measured", result=reading | share, at=at)
+
+
+@dataclass
+class Doubted:
+    """A search with its checks. `device(point, call)` gives an accuracy, or a failure's cause."""
+
+    ladder: Ladder
+    device: object
+    settings: dict
+    width: int = 1
+    applied: bool = False
+
+    def __post_init__(self):
+        self.trials, self.warnings, self.void = [], [], set()
+        self.resume()
+
+    def resume(self):
+        self.strategy = strategy_for(self.ladder, SearchSpec(model="model", **self.settings))
+        doubting = Doubting(self.strategy, self.void, Voice(self.warnings.append, "1", ""))
+        self.void, self.error = doubting.void, ""
+        for trial in self.trials:
+            if trial.measured:  # as the engine resumes a failed run
+                doubting.tell(trial.point, trial)
+        try:
+            while points := [p for _ in range(self.width) if (p := doubting.ask()) is not None]:
+                for point in points:
+                    self.trials.append(self._trial(point))
+                    doubting.tell(point, self.trials[-1])
+                assert len(self.trials) < 100
+        except RunError as error:
+            self.error = str(error)
+        return self
+
+    @property
+    def winner(self):
+        return None if self.error else self.strategy.winner
+
+    def _trial(self, point):
+        answer = self.device(point, len(self.trials) + 1)
+        if isinstance(answer, str):
+            return Trial(label="", point=point, outcome="crashed", detail=answer, at=next(_CLOCK))
+        trial = measured(point, answer, self.applied)
+        trial.result["lowered_share"] = self.ladder.share(point)
+        return trial
 
 
 def won_share(strategy):

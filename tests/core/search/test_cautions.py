@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mpconsole.core.measure.figures import validation
+from mpconsole.core.measure.figures import AsDevice, validation
 from mpconsole.core.measure.protocol import Measurement, Summary
 from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.results import cautions
+from mpconsole.core.search.results import TrialRow, cautions
 from mpconsole.core.search.spec import SearchSpec
 
 
@@ -14,13 +14,13 @@ def held_out(*windows):
     return validation(Measurement(summary, summary, 0.02, windows), "p5", None)
 
 
-def said(accuracies, holdout=None, **settings):
+def said(accuracies, holdout=None, real=None, **settings):
     spec = SearchSpec(model="model", **settings)
     readings = [
         SimpleNamespace(accuracy=value, figures={"p5": value}, lowered_share=float(step > 0))
         for step, value in enumerate(accuracies)
     ]
-    rows = [SimpleNamespace(reading=r, point=LadderPoint(0), passed=True) for r in readings]
+    rows = [TrialRow(None, LadderPoint(0), reading, True) for reading in readings]
     threshold = spec.threshold_given(accuracies[0])
     record = SimpleNamespace(
         spec=spec,
@@ -29,6 +29,8 @@ def said(accuracies, holdout=None, **settings):
         baseline=accuracies[0],
         threshold=threshold,
         validation=holdout,
+        as_device=real,
+        state=SimpleNamespace(id=7),
     )
     return " ".join(cautions(record))
 
@@ -50,8 +52,13 @@ def test_a_threshold_that_looks_like_a_share():
     assert "--relative" not in said([0.95, 0.92], command="x", threshold=0.9)
 
 
-def test_a_device_that_always_says_the_same():
-    assert "loads the config" in said([93.75, 93.75], command="x")
+def test_a_winner_that_misses_with_the_devices_products():
+    def real(accuracy, baseline=None):
+        return AsDevice("HiFi2", accuracy, accuracy, accuracy, 0.1, baseline)
+
+    assert "rerun 7 --set products=device" in said([95, 86], real=real(84), threshold=85)
+    assert "threshold of 85.50" in said([95, 86], real=real(84, baseline=95))
+    assert said([95, 86], real=real(84, baseline=90)) == ""
 
 
 def test_the_interval_is_that_of_the_mean_over_windows():

@@ -90,17 +90,17 @@ def test_a_hang_in_teardown_keeps_the_result(checkout):
     assert "hung after printing" in run["warnings"][0]
 
 
-def test_a_hang_times_out_and_a_resume_goes_on(checkout):
-    checkout.mishaps({2: "hang"})
+def test_a_card_that_hangs_times_out_and_a_resume_goes_on(checkout):
+    checkout.mishaps({2: "hang", 3: "crash", 4: "crash"})
     options = ("--timeout", 8, "--retries", 0)
     run = checkout.search("--test", TEST, "--threshold", 80, *BISECT, *options, code=1)
-    assert "timed out" in run["reason"]
+    assert "the device has changed" in run["reason"]
+    assert run["history"][1]["outcome"] == "timed_out"
     assert gone(checkout.calls[1]["pid"])
     assert checkout.config.read_text() == USERS_CONFIG
 
     resumed = document("resume", run["run"], cwd="/")
-    assert (resumed["top1_p5"], resumed["trials"]) == (81.25, len(checkout.calls) - 1)
-    assert [call["lowered"] for call in checkout.calls].count([]) == 1
+    assert (resumed["top1_p5"], resumed["trials"]) == (81.25, len(checkout.calls) - 3)
 
 
 def test_cancel_gives_the_users_file_back(checkout):

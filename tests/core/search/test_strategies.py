@@ -90,7 +90,11 @@ def test_a_share_is_reached_with_the_least_damage():
 
 def test_figures_are_compared_as_printed():
     assert passes(84.38, 0.9 * 93.75)
-    assert passes(84.375, 84.38)
+    assert passes(90.62, 90.625)
+    assert not passes(84.375, 84.38)
+    assert not passes(0.9852, 0.99)
+    assert not passes(0.99, 0.994)
+    assert passes(0.891, 0.9 * 0.99)
     assert not passes(84.37, 84.38)
     assert metric_step([68.75, 85.94, 92.19], 64) == 100 / 64
     assert metric_step([68.75, 91.2], 64) == 0.01

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpconsole.core.streams.accuracy import Top1
+from mpconsole.core.streams.accuracy import Matched, PatternRecogniser, Top1, Top5, Unusable
+from mpconsole.core.streams.failures import FailureRecogniser, NotRun
 from mpconsole.core.streams.lines import printable
+from mpconsole.core.streams.overrides import Overrides, OverridesRecogniser
 from mpconsole.core.streams.parser import StreamParser, parse_file
 from support.commands import document
 
@@ -57,3 +59,28 @@ def test_no_escape_survives():
 def test_a_log_that_was_truncated_under_its_writer_is_still_utf8(tmp_path, zeros):
     (log := tmp_path / "rotated.log").write_bytes(bytes(zeros) + b"\nTop1 Accuracy: 91.5%\n")
     assert [event.mean for event in parse_file(log)] == [91.5]
+
+
+@pytest.mark.parametrize(
+    ("line", "events"),
+    [
+        (
+            "Token accuracy: TOP1=81.25%, TOP5=96.88%",
+            [Top1(mean=81.25, users=1), Top5(mean=96.88, users=1)],
+        ),
+        ("  TOP1 — min=nan%  p5=nan%  median=nan%", [Unusable("nan")]),
+        ("Top1 Accuracy: nan%, Top5 Accuracy: 0.00%", [Unusable("nan")]),
+        ("PCC: 0.98523417.", [Matched(0.98523417)]),
+        ("PCC: 9.85e-01", [Matched(0.985)]),
+        ("PCC: 250", [Unusable("250")]),
+        ("INFO Applied 160 per-tensor weight dtype override(s)", [Overrides(160, None)]),
+        ("""f"Weight dtype override pattern '{pattern}' did not match any \"""", []),
+        ("==== 1 skipped in 0.01s ====", [NotRun("skipped")]),
+        ("XFAIL t.py::test[a-b] - low PCC\n1 xfailed in 2.1s", [NotRun("xfailed", "low PCC")]),
+    ],
+)
+def test_lines_of_a_users_test(line, events):
+    parser = StreamParser(
+        [PatternRecogniser("PCC: ([0-9.]+)"), FailureRecogniser(), OverridesRecogniser()]
+    )
+    assert parser.feed(line.encode()) + parser.finish() == events

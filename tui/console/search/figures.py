@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from mpconsole.core.measure.figures import figure_text
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.search.ladder import SHARE_SLACK, LadderPoint
 from mpconsole.core.search.results import SearchResults, TrialRow
@@ -12,7 +13,13 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
 from mpconsole.tui.console.widgets.table import Column
 
-_VERDICT_STYLES = {"PASS": look.GOOD, "FAIL": look.BAD, "base": look.ACCENT, "": ""}
+_VERDICT_STYLES = {
+    "PASS": look.GOOD,
+    "FAIL": look.BAD,
+    "base": look.ACCENT,
+    "void": look.MUTED,
+    "": "",
+}
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ def columns_for(metric: str, emulated: bool) -> list[Column[TrialLine]]:
     return [
         Column("#", lambda line: line.number, style=look.MUTED, right=True),
         Column("lowered", lambda line: line.share, percent, right=True),
-        Column(metric, lambda line: line.figure("accuracy"), "{:.2f}".format, right=True),
+        Column(metric, lambda line: line.figure("accuracy"), figure_text, right=True),
         Column("", lambda line: line.verdict, style=_verdict_style),
         Column("time", _took, style=look.MUTED, right=True, optional=True),
         Column("saving", lambda line: line.figure("saving"), percent, right=True, optional=True),
@@ -91,22 +98,23 @@ def columns_for(metric: str, emulated: bool) -> list[Column[TrialLine]]:
 def chart_of(results: SearchResults, lines: list[TrialLine]) -> Chart:
     groups: dict[str, list[Dot]] = {"pass": [], "fail": [], "best": []}
     for line in lines:
-        if line.row and (reading := line.row.reading):
+        if line.row and not line.row.void and (reading := line.row.reading):
             size = (
                 f"{byte_size(results.start.high_bytes * (1 - reading.saving))}"
                 if results.start
                 else ""
             )
-            label = f"{percent(reading.lowered_share)}: {reading.accuracy:.2f} · {size}"
+            label = f"{percent(reading.lowered_share)}: {figure_text(reading.accuracy)} · {size}"
             pick = Pick(line.config, line.share or 0, line.number)
             group = "best" if line.best else "fail" if line.row.passed is False else "pass"
             groups[group].append(Dot(100 * pick.share, reading.accuracy, label, pick))
     shares = results.ladder.shares() if results.ladder else []
+    form = ".4f" if results.fractional else ".1f"
     forecast = [
         Dot(
             100 * predicted.share,
             predicted.accuracy,
-            f"{percent(predicted.share)}: {predicted.accuracy:.1f} ± {predicted.spread:.1f}",
+            f"{percent(predicted.share)}: {predicted.accuracy:{form}} ± {predicted.spread:{form}}",
             Pick(LadderPoint(bisect_left(shares, predicted.share - SHARE_SLACK)), predicted.share),
         )
         for predicted in results.curve
@@ -120,4 +128,9 @@ def chart_of(results: SearchResults, lines: list[TrialLine]) -> Chart:
     ]
     rules = [] if results.threshold is None else [Level("threshold", results.threshold)]
     across = ChartAxis("share lowered", format="{:g}%".format, low=0, high=100)
-    return Chart(series, across, ChartAxis(format="{:.3g}".format), rules)
+    return Chart(
+        series,
+        across,
+        ChartAxis(format=("{:.4g}" if results.fractional else "{:.3g}").format),
+        rules,
+    )

@@ -110,7 +110,8 @@ class SearchForms(Widget):
             ]
         )
         elsewhere = spec.workdir not in ("", str(Path.cwd()))
-        own_code = [spec_field(spec, "python"), spec_field(spec, "reset_command")]
+        own_test = ("python", "reset_command", "pattern", "confirm", "trust", "devices_per_trial")
+        particular = ("windows", "products", "protocol") if spec.emulated else own_test
         self.device.set_rows(
             [
                 Field("trial", spec.device_name, edit=self.pick_device),
@@ -119,7 +120,7 @@ class SearchForms(Widget):
                 spec_field(spec, "ray"),
                 spec_field(spec, "timeout"),
                 spec_field(spec, "retries"),
-                *([spec_field(spec, "windows")] if spec.emulated else own_code),
+                *(spec_field(spec, name) for name in particular),
             ]
         )
 

@@ -29,6 +29,8 @@ def _nudged(spec: SearchSpec, up: int) -> dict[str, float]:
     """A goal one step stricter, or one step looser."""
     if spec.share is not None:
         return {"share": round(min(1, max(0, spec.share - 0.05 * up)), 4)}
+    if spec.threshold is not None and spec.is_fraction():
+        return {"threshold": round(min(1, max(0, spec.threshold + 0.001 * up)), 10)}
     if spec.threshold is not None:
         return {"threshold": round(min(100, max(0, spec.threshold + up)), 2)}
     return {"relative": round(min(1, max(0, spec.kept + 0.01 * up)), 4)}

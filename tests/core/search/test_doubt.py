@@ -1,0 +1,176 @@
+"""Devices that lie, change or crash, against the checks in memory."""
+
+from statistics import fmean
+
+import pytest
+
+from mpconsole.core.search.ladder import LadderPoint
+from support.searching import Doubted, in_tokens, made_up_model, root_law, search, won_share
+
+LADDER, TRUTH = made_up_model(11, groups=60)
+true = root_law(TRUTH)
+OUT_OF_MEMORY = "it ran out of memory: no room"
+
+every_strategy = pytest.mark.parametrize("strategy", ["guided", "bisect"])
+
+
+def doubted(device, width=1, applied=False, **settings):
+    return Doubted(LADDER, device, settings, width, applied)
+
+
+def true_at(step):
+    return true(LadderPoint(step))
+
+
+def saying(answer, when):
+    return lambda point, call: answer if when(point, call) else true(point)
+
+
+@every_strategy
+def test_a_healthy_device_pays_at_most_half_a_trial(strategy):
+    more = []
+    for seed in range(4):
+        ladder, truth = made_up_model(seed, groups=60)
+        device = root_law(truth, noise=seed * 0.7, seed=seed)
+        for settings in ({"strategy": strategy}, {"strategy": strategy, "threshold": 78}):
+            plain = search(ladder, device, **settings)
+            run = Doubted(ladder, lambda point, _, device=device: device(point), settings)
+            assert (run.winner, run.warnings) == (plain.winner, [])
+            more.append(len(run.trials) - len(plain.measured))
+    assert fmean(more) <= 0.5
+
+
+@pytest.mark.parametrize("lie", [0.0, 100.0])
+@pytest.mark.parametrize("call", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "settings", [{}, {"strategy": "bisect"}, {"threshold": 85, "skip_baselines": True}], ids=str
+)
+def test_one_false_reading_changes_nothing(lie, call, settings):
+    right = search(LADDER, true, **settings)
+    run = doubted(saying(lie, lambda _, now: now == call), **settings)
+    assert run.strategy.threshold == right.threshold
+    assert true(run.winner) >= right.threshold
+    assert won_share(run.strategy) >= 0.95 * won_share(right)
+
+
+@pytest.mark.parametrize("lie", [0.0, 100.0, "crashed"])
+def test_a_fault_among_trials_that_run_side_by_side(lie):
+    run = doubted(saying(lie, lambda _, call: call == 3), width=3)
+    assert true(run.winner) >= run.strategy.threshold
+    assert won_share(run.strategy) >= 0.9 * won_share(search(LADDER, true))
+
+
+def test_a_fault_that_lasts_into_the_control_voids_all_since_the_last_good_one():
+    run = doubted(saying(0.0, lambda _, call: call in (2, 3)))
+    assert run.void == {trial.at for trial in run.trials[1:3]}
+    assert run.winner == search(LADDER, true).winner
+
+
+def test_an_impossible_baseline_is_measured_again_and_refused():
+    run = doubted(lambda point, call: 0.0 if call <= 2 else true(point))
+    assert (len(run.trials), "which no working model does" in run.error) == (2, True)
+    assert run.resume().winner == search(LADDER, true).winner
+
+
+def test_a_low_baseline_stands_if_it_repeats_or_is_trusted():
+    assert doubted(lambda point, _: true(point) - 55).strategy.baseline == pytest.approx(41.88)
+    run = doubted(lambda point, _: round(true(point) / 10, 2), trust=("baseline",))
+    assert (run.strategy.baseline, run.error) == (9.69, "")
+
+
+CHANGES = {
+    "dead": lambda point, call: 0.0 if call > 1 else true(point),
+    "dead later": lambda point, call: 0.0 if call > 3 else true(point),
+    "perfect": lambda point, call: 100.0 if call > 1 else true(point),
+    "stuck": lambda point, call: 89.06 if call > 2 else true(point),
+    "drifting": lambda point, call: true(point) - 4 * (call - 1),
+    "wedged": lambda point, call: "crashed" if call > 2 else true(point),
+}
+
+
+@every_strategy
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_device_that_changes_fails_the_run_and_a_resume_recovers(change, strategy):
+    run = doubted(CHANGES[change], strategy=strategy)
+    assert run.error.startswith("the device has changed")
+    assert run.resume().error.startswith("the device has changed")
+
+    run.device = lambda point, _: true(point)
+    assert run.resume().winner == search(LADDER, true, strategy=strategy).winner
+
+
+def test_a_device_that_never_says_the_same_twice():
+    run = doubted(lambda point, call: 5.0 + 25 * (call % 2))
+    assert "too unsteady" in run.error
+
+
+def test_confirm_catches_a_lie_that_looks_true():
+    def device(point, call):
+        return true(point) + 3 * (call > 1 and call < 5)
+
+    run = doubted(device, confirm=True)
+    assert true(run.winner) >= run.strategy.threshold
+    assert not run.trials[-1].point.rungs
+
+
+@every_strategy
+@pytest.mark.parametrize("failure", ["crashed", OUT_OF_MEMORY])
+def test_configs_that_crash_have_failed(strategy, failure):
+    run = doubted(saying(failure, lambda p, _: len(p.rungs) > 20), threshold=60, strategy=strategy)
+    assert 19 <= run.winner.step <= 20
+    assert "counts as failed" in run.warnings[0]
+
+
+def test_no_result_comes_of_a_device_that_runs_only_the_baseline():
+    for goal in ({}, {"share": 0.5}):
+        assert "no lowered config runs" in doubted(saying("no", lambda p, _: p.rungs), **goal).error
+
+
+@every_strategy
+def test_the_way_on_from_a_baseline_that_does_not_fit(strategy):
+    device = saying(OUT_OF_MEMORY, lambda point, _: len(point.rungs) < 35)
+    assert "--skip-baselines" in doubted(device).error
+
+    settings = {"skip_baselines": True, "strategy": strategy}
+    run = doubted(device, threshold=true_at(42), **settings)
+    assert run.winner.step >= 40
+    assert true(run.winner) >= true_at(42)
+
+    unmet = doubted(device, threshold=true_at(5), **settings)
+    assert (unmet.winner, unmet.error) == (None, "")
+    assert "out of memory" in doubted(lambda *_: OUT_OF_MEMORY, threshold=1, **settings).error
+
+
+@pytest.mark.parametrize(
+    "goal", [{}, {"share": 0.1}, {"threshold": 80, "skip_baselines": True}], ids=str
+)
+def test_a_device_that_ignores_the_config(goal):
+    def deaf(point, call):
+        return 96.88
+
+    assert "seems to ignore our config" in doubted(deaf, **goal).error
+    assert doubted(deaf, applied=True, **goal).winner
+    assert doubted(deaf, trust=("config",), **goal).winner
+
+
+def test_an_unsteady_device_that_ignores_the_config():
+    run = doubted(lambda _, call: round(95 - 0.1 * (call * 7 % 11), 2))
+    assert "seems to ignore our config" in run.error
+
+
+def test_a_model_that_hardly_suffers_is_believed():
+    run = doubted(lambda point, _: in_tokens(96.9 - 2 * (len(point.rungs) > 30)))
+    assert run.winner.step == len(LADDER)
+
+
+def test_a_fraction_is_searched_as_well_as_a_percentage():
+    def pcc(point):
+        return round(0.9998 - 0.04 * sum(TRUTH[index] for index in point.rungs), 6)
+
+    goal = {"pattern": "(.*)", "threshold": 0.99}
+    run = doubted(lambda point, _: pcc(point), **goal)
+    assert pcc(run.winner) >= 0.99
+    assert won_share(run.strategy) >= 0.95 * won_share(
+        search(LADDER, pcc, strategy="bisect", **goal)
+    )
+    assert len(run.trials) <= 7
