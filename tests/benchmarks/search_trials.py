@@ -13,6 +13,7 @@ import json
 import math
 import statistics
 import sys
+from itertools import product
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ from mpconsole.core.search.ladder import build_ladder
 from mpconsole.core.search.scores import read_scores
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support.searching import in_tokens, search, won_share
+from support.searching import Doubted, in_tokens, search, won_share
 
 
 class Bench:
@@ -102,6 +103,22 @@ def compare(bench, name, devices, ladders, thresholds):
         print(f"| {name} | {method} | {trials:.1f} | {100 * share:.1f} % | {ratio} |", flush=True)
 
 
+def cost_of_checks(ladder, devices, thresholds):
+    """The trials that doubting a healthy device adds to a guided search."""
+    more = []
+    for device, threshold in product(devices, thresholds):
+
+        def reading(point, _call=0, device=device):
+            return device(ladder.weights(point))
+
+        doubted = Doubted(ladder, reading, {"threshold": threshold})
+        assert not doubted.error, doubted.error
+        more.append(
+            len(doubted.trials) - len(search(ladder, reading, threshold=threshold).measured)
+        )
+    return statistics.fmean(more)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -138,6 +155,10 @@ def main():
     print("| --- | --- | --- | --- | --- |")
     for name, some in devices.items():
         compare(bench, name, some, ladders, list(options.thresholds))
+        if name != "emulator":
+            print(
+                f"| {name} | checks | {cost_of_checks(ours, some, options.thresholds):+.2f} | | |"
+            )
 
 
 if __name__ == "__main__":
