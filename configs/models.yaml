@@ -27,6 +27,5 @@ experts: [experts]
 kept:
   a router: [router, gate, shared_expert_gate]
   not used to predict text:
-    [pooler, contact_head, vision_tower, vision_model, visual, audio_tower, multi_modal_projector,
-     embed_vision, embed_audio]
+    [pooler, contact_head, vision_tower, vision_model, visual, audio_tower, multi_modal_projector]
   read from outside its own module: [dt_proj]

@@ -46,6 +46,8 @@ merged:
 # Parts of a parameter's name that vLLM 0.26, which tt-xla's plugin runs on, spells otherwise.
 renamed:
   - {from: model.language_model, to: language_model.model}
+  - {from: model.embed_vision, to: embed_vision}
+  - {from: model.embed_audio, to: embed_audio}
   - {from: lm_head, to: language_model.lm_head, in: ["*ForConditionalGeneration"]}
   - {from: lm_head, to: embed_out, in: [GPTNeoXFor*]}
   - {from: altup_projections, to: self_decoder.altup_projections}

@@ -21,3 +21,4 @@ assumes:
   optimization_level: 2
   experimental_enable_permute_matmul_fusion: false
   experimental-kv-cache-dtype: bfp_bf8
+  experts_implementation: tt_dense # with a gather in the way, experts may not be cast
