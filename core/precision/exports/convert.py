@@ -84,18 +84,17 @@ def noted(files: list[ExportFile], notes: Iterable[str]) -> list[ExportFile]:
 def _differences(measured: Plan, exported: Plan) -> Iterator[str]:
     """How another target will run a plan otherwise than it was measured."""
     old, new = measured.target, exported.target
-    precisions = {exported.precisions[weight.name] for weight in exported.weights}
+    maths = {_math(exported.precisions[weight.name]) for weight in exported.weights}
     again = f"measure it with eval, or search with --target {new.name}"
     if old.block_axis != new.block_axis:
         yield (
             f"{new.name} runs blocks along {new.block_axis}s, and this was made for {old.name},"
             f" along {old.block_axis}s: {again}"
         )
-    if old.fixed_math and not new.fixed_math:
-        written = " and ".join(sorted({_math(precision) for precision in precisions}))
+    if old.fixed_math and not new.fixed_math and maths == {_math(old.high)}:
         yield (
-            f"{old.name} sets no fidelity, so every matmul is written as {written}, where"
-            f" {new.name} would use the faster {_math(new.high)} and {_math(new.low)}: {again}"
+            f"{old.name} sets no fidelity, so every matmul is written as {_math(old.high)}, where"
+            f" {new.name} would use {_math(new.high)} and {_math(new.low)}: {again}"
         )
     elif new.fixed_math and not old.fixed_math:
         yield (
@@ -104,7 +103,10 @@ def _differences(measured: Plan, exported: Plan) -> Iterator[str]:
         )
     if new.kv_cache and number_format(new.kv_cache) != number_format(old.kv_cache or "bf16"):
         yield f"{new.name} keeps the KV cache in {new.kv_cache}, which {old.name} does not"
-    if exported.inventory.tied_head and exported.raised_head and "head" not in new.alone:
+    if new.casts_routers and not old.casts_routers and exported.inventory.router_names:
+        dtype = number_format(exported.rest.weights).short
+        yield f"{new.name} casts routers to {dtype}, which {old.name} does not"
+    if exported.raised_head and "head" not in new.alone:
         yield f"{new.name} cannot keep the tied head at {exported.head.short}"
     yield from new.doubts(exported.inventory)
 

@@ -51,10 +51,14 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
         dtypes[_KV_CACHE] = _spelling(plan.target.kv_cache or _IF_MISSING)
         decoders[layer] = _Decoder(dtypes, fidelities)
     text = json.dumps(msgspec.to_builtins(_DecoderConfig(decoders)), indent=2) + "\n"
-    if all(_fidelity(precision, settings) == "HIFI4" for precision in chosen.values()):
-        note = "every fidelity is HIFI4, the slowest, and its fp32 sums may not fit an MLP in L1"
-        return [ExportFile(to, text, (note,))]
-    return [ExportFile(to, text)]
+    return [ExportFile(to, text, tuple(_notes(plan, settings)))]
+
+
+def _notes(plan: Plan, settings: _OperatorSettings) -> Iterator[str]:
+    if all(_fidelity(plan.precisions[w.name], settings) == "HIFI4" for w in plan.weights):
+        yield "every fidelity is HIFI4, the slowest, and its fp32 sums may not fit an MLP in L1"
+    if experts := [weight.module for weight in plan.lowered if weight.expert]:
+        yield f"tt-transformers keeps routed experts in BFP8, and will not lower {some_of(experts)}"
 
 
 def read(document: object, path: Path, inventory: Inventory, target: Target) -> Plan:

@@ -161,6 +161,18 @@ def test_mixtrals_experts_are_out_of_tt_transformers_reach(tmp_path):
         exported(planned(f"*.mlp.*={BFP4}", "tt-xla", mixtral()), "tt-transformers")
 
 
+def test_a_stored_run_that_lowered_experts_for_tt_transformers_is_noted():
+    target = load_target("tt-transformers")
+    older = replace(target, groupings=tuple(replace(g, experts=None) for g in target.groupings))
+    plan = Plan.all_high(mixtral(), older)
+    (note,) = exported(plan.lowering(plan.groups[2].names)).notes
+    assert "will not lower model.layers.0.mlp.experts.gate_up_proj" in note
+
+
+def test_an_export_says_when_routers_come_to_be_cast():
+    assert "casts routers to bfp8" in exported(planned("", "ttnn", mixtral()), "tt-xla").notes[-1]
+
+
 @pytest.mark.parametrize(
     ("target", "export", "words"),
     [

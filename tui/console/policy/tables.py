@@ -1,5 +1,6 @@
 """What the editor's tables show of a policy on a model: rules, modules, size and accuracy."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,6 +91,11 @@ RULE_COLUMNS: list[Column[RuleRow]] = [
 ]
 
 
+def _shortened(module: str) -> str:
+    """Less a long root, such as model.language_model: a narrow pane cuts the end, which matters."""
+    return re.sub(r"^(?:[^.\d]+\.){2,}(?=[^.]+\.\d+\.)", "….", module)
+
+
 def module_columns(selected: int | None, compared: str) -> list[Column[ModuleRow]]:
     """The modules of rule number `selected` stand out."""
 
@@ -100,7 +106,7 @@ def module_columns(selected: int | None, compared: str) -> list[Column[ModuleRow
         return row.precision.short + ("" if row.precision == row.asked else " (forced)")
 
     columns: list[Column[ModuleRow]] = [
-        Column("module", lambda row: row.weight.module, style=reached, flexible=True),
+        Column("module", lambda row: row.weight.module, _shortened, reached, flexible=True),
         Column("rule", lambda row: row.rule or "-", style=reached, right=True),
         Column("precision", runs, style=lambda r: "" if r.precision == r.asked else look.WARNING),
     ]
