@@ -40,6 +40,7 @@ def test_textual():
 def test_torch():
     assert torch.cpu._is_avx512_bf16_supported() in (True, False)
     assert callable(torch._scaled_mm)
+    assert torch.zeros(1).add_(1)._version == 1
     if torch.backends.mkldnn.is_available():
         assert torch.ops.mkldnn._is_mkldnn_bf16_supported() in (True, False)
         assert torch.ops.mkldnn._is_mkldnn_fp16_supported() in (True, False)

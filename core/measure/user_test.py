@@ -28,7 +28,6 @@ from mpconsole.core.streams.overrides import (
     Fused,
     NoConfig,
     Overrides,
-    OverridesRecogniser,
     Unmatched,
 )
 
@@ -154,15 +153,9 @@ class CommandDevice:
     def _watch(self) -> Watch:
         if pattern := self.test.pattern:
             # The user's line may be a running figure, so only the command's end settles it.
-            return Watch(
-                recognisers=lambda: [
-                    OverridesRecogniser(),
-                    FailureRecogniser(),
-                    PatternRecogniser(pattern),
-                ]
-            )
+            return Watch(recognisers=lambda: [FailureRecogniser(), PatternRecogniser(pattern)])
         return Watch(
-            recognisers=lambda: [OverridesRecogniser(), FailureRecogniser()],
+            recognisers=lambda: [FailureRecogniser()],
             settled_by=(Top5 if "top5" in self.test.metric else Top1,),
             linger=self.test.linger,
         )

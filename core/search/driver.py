@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from mpconsole.core.errors import InputError, RunError
@@ -200,12 +201,13 @@ class _Search:
                 await self.emulator.measure(plan, self.rounding, "general") if narrow else None
             )
             run.note("validation", validation(holdout, spec.metric, general))
-        for caution in cautions(SearchResults(run.state)):
+        files = config_files(spec, plan, Path(self.paths.config))
+        for caution in chain(cautions(SearchResults(run.state)), *(file.notes for file in files)):
             run.warn(caution)
         if self.paths.checkpoint:
             await self._write_checkpoint(plan, Path(self.paths.checkpoint))
         # Borrowed, so that the old files come back unless the run's end is in the journal.
-        for file in config_files(spec, plan, Path(self.paths.config)):
+        for file in files:
             borrow_file(run.folder, file.path, file.text)
         replace_file(run.folder, Path(self.paths.report), report_text(SearchResults(run.state)))
 

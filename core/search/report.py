@@ -33,7 +33,7 @@ def report_text(results: SearchResults) -> str:
         "## To repeat it": [f"    {repeat_command(results.state)}"],
     }
     bodies = {heading: "\n".join(lines) for heading, lines in sections.items()}
-    return "\n".join(f"{heading}\n\n{body}\n" for heading, body in bodies.items() if body)
+    return masked("\n".join(f"{heading}\n\n{body}\n" for heading, body in bodies.items() if body))
 
 
 def dtype_name(dtype: str) -> str:

@@ -30,11 +30,6 @@ def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
         inventory = spec.emulable_inventory(target)
     else:
         inventory = inspect_model(spec.model, spec.trust_remote_code, spec.workdir)
-    if spec.round and target.unties_head and inventory.tied_head:
-        raise InputError(
-            f"--round cannot round the head of {inventory.name}, which a checkpoint stores as its"
-            " embedding: drop --round, or use a target that leaves the head tied"
-        )
     start = starting_plan(target, inventory, policy)
     plan = start.plan
     if fixed := [weight.module for weight in plan.unreachable if weight.layer is not None]:

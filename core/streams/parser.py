@@ -9,11 +9,13 @@ from mpconsole.core.streams.accuracy import AccuracyRecogniser
 from mpconsole.core.streams.autotuning import InductorRecogniser, TritonRecogniser
 from mpconsole.core.streams.events import Event, ProgressRecogniser, Recogniser
 from mpconsole.core.streams.lines import decoded, log_encoding, shortened
+from mpconsole.core.streams.overrides import OverridesRecogniser
 
 CHUNK_BYTES = 1 << 20
 
 RECOGNISERS: tuple[type[Recogniser], ...] = (
     AccuracyRecogniser,
+    OverridesRecogniser,
     ProgressRecogniser,
     TritonRecogniser,
     InductorRecogniser,

@@ -13,7 +13,8 @@ import statistics
 from pathlib import Path
 
 from mpconsole.core.autotune.driver import make_strategy
-from mpconsole.core.autotune.replay import TimingsFile, fastest, over_best, read_timings, replay
+from mpconsole.core.autotune.replay import fastest, over_best, replay
+from mpconsole.core.autotune.timings_file import TimingsFile, read_timings
 
 RANDOM_DRAWS = 20
 VARIANTS = {

@@ -73,7 +73,7 @@ def test_an_untied_head_is_a_weight_like_any_other():
     assert StoredPlan.of(untied).plan() == untied
 
 
-def test_a_search_leaves_an_unscored_head_and_does_not_round_one(tmp_path, monkeypatch):
+def test_a_search_leaves_an_unscored_head(tmp_path, monkeypatch):
     model, target = decoder(1), load_target("tt-xla-untied")
     monkeypatch.setattr(SearchSpec, "emulable_inventory", lambda *_: model)
     (tmp_path / "s.json").write_text(json.dumps({w.name: 1 for w in model.weights}))
@@ -81,8 +81,6 @@ def test_a_search_leaves_an_unscored_head_and_does_not_round_one(tmp_path, monke
     assert space.search_space(spec, target).free[-1].names == ["lm_head.weight"]
     scored = space.search_space(replace(spec, scores="s.json"), target)
     assert "no score for lm_head.weight: left unlowered" in scored.start.warnings[0]
-    with pytest.raises(InputError, match="cannot round the head"):
-        space.search_space(replace(spec, round=True), target)
 
 
 @pytest.mark.parametrize(

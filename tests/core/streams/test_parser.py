@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mpconsole.core.streams.accuracy import Matched, PatternRecogniser, Top1, Top5, Unusable
 from mpconsole.core.streams.failures import FailureRecogniser, NotRun
 from mpconsole.core.streams.lines import printable
-from mpconsole.core.streams.overrides import Overrides, OverridesRecogniser
+from mpconsole.core.streams.overrides import Overrides
 from mpconsole.core.streams.parser import StreamParser, parse_file
 from support.commands import document
 
@@ -80,7 +80,5 @@ def test_a_log_that_was_truncated_under_its_writer_is_still_utf8(tmp_path, zeros
     ],
 )
 def test_lines_of_a_users_test(line, events):
-    parser = StreamParser(
-        [PatternRecogniser("PCC: ([0-9.]+)"), FailureRecogniser(), OverridesRecogniser()]
-    )
+    parser = StreamParser([PatternRecogniser("PCC: ([0-9.]+)"), FailureRecogniser()])
     assert parser.feed(line.encode()) + parser.finish() == events
