@@ -25,11 +25,17 @@ def test_score_search_eval_and_a_cached_rerun(checkout):
     held_out = run["holdout"]["top1_mean"]
     assert held_out["low"] <= held_out["value"] <= held_out["high"]
     assert "## Hold-out (emulated)" in Path(run["report"]).read_text()
+    assert "With the device's products, HiFi2+l1acc" in Path(run["report"]).read_text()
     assert checkout.config.read_text() == USERS_CONFIG  # only their own test writes there
 
     measured = document("eval", *model, "--config", run["config"], **here)
     assert (measured["top1_p5"], measured["kl"]) == (run["top1_p5"], pytest.approx(run["kl"]))
+    assert run["as_device"]["kl"] == pytest.approx(measured["as_device"]["kl"])
+    assert run["as_device"]["kl"] != pytest.approx(run["kl"])
     assert document("rerun", run["run"])["reused_trials"] == run["trials"] == 2
+
+    slowly = document("rerun", run["run"], "--set", "products=device")
+    assert (slowly["kl"], slowly["as_device"]) == (pytest.approx(run["as_device"]["kl"]), None)
 
 
 def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):
@@ -45,7 +51,9 @@ def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):
 
 def test_round_on_ones_own_corpus_also_shows_the_general_text(checkout):
     checkout.write("own.txt", " ".join(f"part {n * 7919 % 1000}" for n in range(1500)))
-    run = checkout.search(*SMALL_OPTIONS, "--round", "--corpus", "own.txt", "--share", 1)
+    untied = ("--target", "tt-xla-untied")
+    run = checkout.search(*SMALL_OPTIONS, *untied, "--round", "--corpus", "own.txt", "--share", 1)
+    assert "lm_head.weight" in lowered_in(run["config"])
     assert run["holdout"]["general_kl"] > 0
     assert "KL on the general text" in Path(run["report"]).read_text()
 
