@@ -30,7 +30,7 @@ class _Renaming(_Entry, frozen=True):
     new: str = msgspec.field(name="to")
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _ModulesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     merged: tuple[_Merge, ...]
     renamed: tuple[_Renaming, ...]
 
@@ -77,6 +77,6 @@ def _respelt(name: str, inventory: Inventory) -> str:
 
 
 @cache
-def _table() -> _Table:
+def _table() -> _ModulesFile:
     path = CONFIGS / "vllm-modules.yaml"
-    return convert(read_yaml(path), _Table, path)
+    return convert(read_yaml(path), _ModulesFile, path)

@@ -112,7 +112,7 @@ class _FormatConfig(msgspec.Struct, frozen=True):
     fp8_recipe: str = ""
 
 
-class _ModelConfig(msgspec.Struct, frozen=True):
+class _RecipeModel(msgspec.Struct, frozen=True):
     layer_precision: tuple[LayerFormat | None, ...] | None = None
 
 
@@ -121,7 +121,7 @@ class _HydraConfig(msgspec.Struct):
     fp4_config: _FormatConfig | None = None
     fp8_layers: list[int] | None = None
     fp4_layers: list[int] | None = None
-    config_kwargs: _ModelConfig | None = None
+    config_kwargs: _RecipeModel | None = None
 
 
 def hydra_text(plan: LayerPlan, fp8_recipe: str = "", *, recipe: str = DEFAULT_RECIPE) -> str:
@@ -146,7 +146,7 @@ def hydra_overrides(
 def parse_hydra(document: object, source: Path, num_layers: int) -> tuple[LayerPlan, str]:
     """The plan and the FP8 recipe of one config file. Its `defaults` list is not followed."""
     config = convert(document, _HydraConfig, source)
-    listed = (config.config_kwargs or _ModelConfig()).layer_precision
+    listed = (config.config_kwargs or _RecipeModel()).layer_precision
     if listed is None and replace(config, config_kwargs=None) == _HydraConfig():
         raise InputError(f"{source} has none of fp8_config, fp4_config, fp8_layers, fp4_layers")
     fp8, fp4 = config.fp8_config or _FormatConfig(), config.fp4_config or _FormatConfig()

@@ -37,7 +37,10 @@ class TrialLine:
 
     @property
     def verdict(self) -> str:
-        return "…" if not self.row else "BEST" if self.best else self.row.verdict
+        if not self.row:
+            return "…"
+        failed = not (self.row.reading or self.row.void)  # four letters are all that fit
+        return "BEST" if self.best else "ERR" if failed else self.row.verdict
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ def _took(line: TrialLine) -> str:
     return "" if not trial else "reused" if trial.reused else clock(trial.seconds)
 
 
+def _clipped(figure: float) -> str:
+    return figure_text(figure)[:7]
+
+
 def columns_for(metric: str, emulated: bool) -> list[Column[TrialLine]]:
     def figure(title: str, name: str, pattern: str) -> Column[TrialLine]:
         return Column(
@@ -86,7 +93,7 @@ def columns_for(metric: str, emulated: bool) -> list[Column[TrialLine]]:
     return [
         Column("#", lambda line: line.number, style=look.MUTED, right=True),
         Column("lowered", lambda line: line.share, percent, right=True),
-        Column(metric, lambda line: line.figure("accuracy"), figure_text, right=True),
+        Column(metric, lambda line: line.figure("accuracy"), _clipped, right=True),
         Column("", lambda line: line.verdict, style=_verdict_style),
         Column("time", _took, style=look.MUTED, right=True, optional=True),
         Column("saving", lambda line: line.figure("saving"), percent, right=True, optional=True),

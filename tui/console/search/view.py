@@ -84,7 +84,7 @@ class SearchView(KindView):
             self.settings.describe_model(results.spec.model, size)
         if results:
             lines, spec = figures.lines_of(results), results.spec
-            metric = spec.metric_name.removeprefix("TOP1 ")
+            metric = "figure" if spec.pattern else spec.metric_name.removeprefix("TOP1 ")
             self.trials.set_rows(lines, figures.columns_for(metric, spec.emulated))
             self.plot.show(figures.chart_of(results, lines))
         self._show_map()
