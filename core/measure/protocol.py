@@ -118,6 +118,8 @@ class Measurement(msgspec.Struct, frozen=True):
     kl: float  # nats per scored token, KL(unrounded || rounded)
     window_top1: tuple[float, ...]
     notes: tuple[str, ...] = ()  # what was asked for, and could not be done to this model
+    # Pearson's correlation of the logits with the unrounded model's, averaged over scored tokens.
+    pcc: float | None = None
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):
@@ -127,6 +129,8 @@ class Score(msgspec.Struct, frozen=True, tag=True):
     high: str  # Precision labels
     low: str
     rounded: str | None = None  # Rounding.folder: score the error left after that rounding
+    middle: tuple[str, ...] = ()  # the levels between them, scored in the same pass
+    kv_caches: tuple[str, ...] = ()  # formats to score the KV cache at
 
 
 class Scores(msgspec.Struct, frozen=True):
@@ -148,6 +152,10 @@ class Scores(msgspec.Struct, frozen=True):
     """
 
     scores: dict[str, float]
+    middle: tuple[dict[str, float], ...] = ()  # likewise, from `high` to each of Score.middle
+    # By format as asked: the nats that casting the whole KV cache adds against an uncast one.
+    # Empty if the model has no cache that we can reach.
+    kv_caches: dict[str, float] = {}
 
 
 class Round(msgspec.Struct, frozen=True, tag=True):
@@ -158,11 +166,13 @@ class Round(msgspec.Struct, frozen=True, tag=True):
     low: str
     weights: tuple[str, ...]  # a tied head among them is left out: no checkpoint can hold it
     reorders_heads: bool = False  # as in Target
+    middle: tuple[str, ...] = ()  # as in Score: scored, but not rounded with compensation
 
 
 class Rounding(msgspec.Struct, frozen=True):
     folder: str
     scores: dict[str, float]  # as in Scores, of the error that is left
+    middle: tuple[dict[str, float], ...] = ()  # as in Scores
 
 
 class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):

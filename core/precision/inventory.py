@@ -10,7 +10,8 @@ from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 
 Role = Literal["q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down", "head", "other"]
-Objective = Literal["causal", "masked"]
+Objective = Literal["causal", "masked", "image"]  # what the emulator can run
+Task = Objective | Literal["unknown"]
 
 # The order of the last two axes as stored. nn.Linear and Mixtral's experts are "out_in";
 # GPT-2's Conv1D and gpt-oss's experts are "in_out". Fused experts have one more axis in front.
@@ -52,7 +53,7 @@ class Unlowerable(msgspec.Struct, frozen=True):
 class Inventory(msgspec.Struct, frozen=True):
     model: str  # a hub name, or an absolute folder
     revision: str  # the hub's commit, or a digest of a folder's file sizes and times
-    task: Objective
+    task: Task
     layers: int
     weights: tuple[Weight, ...]  # in the model's own order
     unlowerable: tuple[Unlowerable, ...] = ()
@@ -65,6 +66,12 @@ class Inventory(msgspec.Struct, frozen=True):
     shared_inputs: tuple[tuple[str, ...], ...] = ()
     untraced: str = ""  # why those could not be found
     text_half: bool = False  # the language model of a multimodal checkpoint, built alone
+    kv_elements: int = 0  # what one token adds to the whole KV cache; 0 if none, or unknown
+    sized: bool = True  # False if only names are known: each weight then has a nominal shape
+
+    @property
+    def emulable(self) -> bool:
+        return self.task != "unknown"
 
     @property
     def name(self) -> str:
