@@ -1,20 +1,27 @@
 # Number formats, by canonical name. Names and aliases are matched in any letter case.
 #   bits:   stored bits a weight, with the shared exponent or block scale counted in
+#   error:  the relative RMS error of casting Gaussian values, which guides a search without scores
 #   block:  neighbours that share an exponent or scale (0: a whole row, tile or tensor, or none)
 #   short:  the spelling in rule text and tables
 #   ttnn:   whether ttnn has a dtype of the canonical name
 #   tt_xla: its name in a tt-xla config
-float32: {bits: 32, short: fp32, ttnn: true, about: IEEE single precision}
-bfloat16: {bits: 16, short: bf16, ttnn: true, tt_xla: bf16, about: brain float}
+float32: {bits: 32, error: 0, short: fp32, ttnn: true, about: IEEE single precision}
+bfloat16: {bits: 16, error: 0.0017, short: bf16, ttnn: true, tt_xla: bf16, about: brain float}
 bfloat8_b:
-  {bits: 8.5, block: 16, short: bfp8, ttnn: true, tt_xla: bfp_bf8,
+  {bits: 8.5, error: 0.0078, block: 16, short: bfp8, ttnn: true, tt_xla: bfp_bf8,
    about: "Tenstorrent block float, 7 magnitude bits"}
 bfloat4_b:
-  {bits: 4.5, block: 16, short: bfp4, ttnn: true, tt_xla: bfp_bf4,
+  {bits: 4.5, error: 0.117, block: 16, short: bfp4, ttnn: true, tt_xla: bfp_bf4,
    about: "Tenstorrent block float, 3 magnitude bits"}
-fp8_tensor: {bits: 8, short: fp8, aliases: [fp8_e4m3], about: "E4M3, one scale a tensor"}
-fp8_row: {bits: 8, short: fp8_row, aliases: [fp8_channel], about: "E4M3, one scale a row"}
-fp8_block: {bits: 8, short: fp8_block, about: "E4M3, one scale a 128 x 128 tile"}
-mxfp8: {bits: 8.25, block: 32, short: mxfp8, about: "E4M3, a power-of-two scale a block"}
-mxfp4: {bits: 4.25, block: 32, short: mxfp4, about: "E2M1, a power-of-two scale a block"}
-nvfp4: {bits: 4.5, block: 16, short: nvfp4, about: "E2M1, an E4M3 scale a block and a tensor scale"}
+fp8_tensor:
+  {bits: 8, error: 0.026, short: fp8, aliases: [fp8_e4m3], about: "E4M3, one scale a tensor"}
+fp8_row:
+  {bits: 8, error: 0.026, short: fp8_row, aliases: [fp8_channel], about: "E4M3, one scale a row"}
+fp8_block: {bits: 8, error: 0.026, short: fp8_block, about: "E4M3, one scale a 128 x 128 tile"}
+mxfp8:
+  {bits: 8.25, error: 0.029, block: 32, short: mxfp8, about: "E4M3, a power-of-two scale a block"}
+mxfp4:
+  {bits: 4.25, error: 0.115, block: 32, short: mxfp4, about: "E2M1, a power-of-two scale a block"}
+nvfp4:
+  {bits: 4.5, error: 0.095, block: 16, short: nvfp4,
+   about: "E2M1, an E4M3 scale a block and a tensor scale"}

@@ -45,6 +45,20 @@ def fraction(value: object, name: str) -> float:
     return parsed
 
 
+def size_in_bytes(value: object, name: str) -> int:
+    """`200MB`, `1.5 GiB` or `2e8`. Without the i, units are powers of 1,000."""
+    found = re.fullmatch(r"(.*?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower(), re.DOTALL)
+    assert found
+    power = " kmgt".index(found[2] or " ")
+    try:
+        size: int = round(number(found[1], name) * (1024 if found[3] else 1000) ** power)
+    except (InputError, OverflowError):
+        size = 0
+    if not 0 < size < 1 << 62:
+        raise InputError(f"{name} must be a size such as 200MB or 1.5GiB, not {value!r}")
+    return size
+
+
 def span_of(text: str) -> range:
     """`3`, `7-9` or `7..9`, with both ends. Empty for any other text."""
     found = re.fullmatch(r"([0-9]{1,9})(?:(?:-|\.\.)([0-9]{1,9}))?", text)

@@ -1,19 +1,21 @@
 """A config on its way to a device, and the emulator as a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.figures import Reading, figures_of
-from mpconsole.core.measure.protocol import Measurement, Rounding
+from mpconsole.core.measure.figures import SPEED, Reading, emulated_figures, percentages
+from mpconsole.core.measure.protocol import Measurement, Rounding, runs_at
+from mpconsole.core.precision.levels import at_math, seconds
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.attempt import Report, Watch
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Run
-from mpconsole.core.streams.accuracy import Top1, Top5
 
 
 @dataclass(frozen=True)
@@ -26,29 +28,35 @@ class Candidate:
 
     @property
     def digest(self) -> str:
-        return cache.digest(self.plan.labels)
+        plan = self.plan
+        return cache.digest(plan.labels, *([plan.target.kv_cache] if plan.chosen_levels else []))
 
-    def reading(self, figures: dict[str, float], metric: str, kl: float | None = None) -> Reading:
-        if metric not in figures:
-            raise InputError(
-                f"the device printed no {metric}, only {', '.join(figures)}: "
-                f"use --metric {'mean' if 'mean' in figures else next(iter(figures))}"
-            )
+    def reading(self, figures: dict[str, float], deciding: str) -> Reading:
         return Reading(
-            accuracy=figures[metric],
+            accuracy=figures[deciding],
             figures=figures,
-            kl=kl,
             lowered_weights=len(self.plan.lowered),
             lowered_share=self.plan.lowered_share,
             saving=self.plan.saving,
             config=self.digest,
+            model_bytes=self.plan.model_bytes,
         )
 
+    def emulated(self, measurement: Measurement, needed: Sequence[str]) -> Reading:
+        """The first of the `needed` figures decides. A speed is estimated only if it is needed."""
+        figures = emulated_figures(measurement)
+        if SPEED in needed:
+            figures[SPEED] = estimated_speed(self.plan)
+        reading = self.reading(figures, needed[0])
+        return replace(reading, kl=measurement.kl, unrounded=percentages(measurement))
 
-def printed_figures(report: Report) -> dict[str, float]:
-    """The last TOP1 and TOP5 lines of a trial's log; nothing without a TOP1."""
-    top1, top5 = report.all(Top1), report.all(Top5)
-    return figures_of(top1[-1], top5[-1] if top5 else None) if top1 else {}
+
+def estimated_speed(plan: Plan) -> float:
+    """Steps a second on a nominal card, counting nothing but the matmuls."""
+    inventory, math = plan.inventory, runs_at(plan.target)
+    matmuls = [(weight, plan.precisions[weight.name]) for weight in inventory.weights]
+    matmuls += [(inventory.tied_head, plan.head)] if inventory.tied_head else []
+    return 1 / sum(seconds(at_math(own, math), weight.elements) for weight, own in matmuls)
 
 
 def reused_trial(candidate: Candidate, reading: Reading) -> Trial:
@@ -61,32 +69,27 @@ def reused_trial(candidate: Candidate, reading: Reading) -> Trial:
     )
 
 
-class _EmulatedTrial(msgspec.Struct, frozen=True):
-    figures: dict[str, float]
-    kl: float
-
-
 @dataclass(frozen=True)
 class EmulatedDevice:
     run: Run
     emulator: EmulatorClient
-    metric: str
+    needed: tuple[str, ...]
     rounding: Rounding | None
 
     async def measure(self, candidate: Candidate) -> Trial:
         request = self.emulator.measure_request(candidate.plan, self.rounding)
-        if known := self.emulator.recall(request, _EmulatedTrial):
-            reading = candidate.reading(known.figures, self.metric, known.kl)
+        if known := self.emulator.recall(request, Measurement):
+            reading = candidate.emulated(known, self.needed)
             return self.run.add_trial(reused_trial(candidate, reading))
 
         def judge(report: Report) -> Reading | None:
             if report.exit.bad_input:
                 raise InputError(report.exit.error)
-            if not (report.ok and (figures := printed_figures(report))):
+            if not report.ok:
                 return None
-            answer = _EmulatedTrial(figures, msgspec.convert(report.exit.reply, Measurement).kl)
-            self.emulator.remember(request, answer)
-            return candidate.reading(answer.figures, self.metric, answer.kl)
+            measurement = msgspec.convert(report.exit.reply, Measurement)
+            self.emulator.remember(request, measurement)
+            return candidate.emulated(measurement, self.needed)
 
         job = self.emulator.job(candidate.label, request)
         # The first trial shows its own progress. From then on, its pace times the whole search.

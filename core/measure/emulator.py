@@ -15,8 +15,8 @@ from mpconsole.core.measure.models import local_folder, weight_bytes
 from mpconsole.core.measure.preflight import setup_key
 from mpconsole.core.measure.protocol import Measurement, Request, Rounding, Setup, Split
 from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.levels import Levels, at_math
 from mpconsole.core.precision.plan import Plan
-from mpconsole.core.precision.targets import Target
 from mpconsole.core.runs.run import Run
 
 T = TypeVar("T")
@@ -71,18 +71,21 @@ class EmulatorClient:
             return None
         return await self._measure(f"{split}, as the device", request)
 
-    async def scores(self, target: Target) -> dict[str, float]:
-        request = protocol.Score(self._setup, target.high.label, target.low.label)
-        return (await self._ask("scoring", request, protocol.Scores)).scores
+    async def scores(self, levels: Levels, kv_caches: Iterable[str] = ()) -> protocol.Scores:
+        high, *middle, low = (level.label for level in levels)
+        request = protocol.Score(self._setup, high, low, None, tuple(middle), tuple(kv_caches))
+        return await self._ask("scoring", request, protocol.Scores)
 
-    async def round(self, target: Target, weights: Iterable[str]) -> Rounding:
+    async def round(self, plan: Plan) -> Rounding:
         """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
-        high, low = target.high.label, target.low.label
-        request = protocol.Round(self._setup, high, low, tuple(weights), target.reorders_heads)
+        high, *middle, low = (level.label for level in plan.levels)
+        weights, reorders = tuple(w.name for w in plan.weights), plan.target.reorders_heads
+        request = protocol.Round(self._setup, high, low, weights, reorders, tuple(middle))
         return await self._run.call(self.job("rounding", request), Rounding)
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
-        lowered = tuple(weight.name for weight in plan.lowered)
+        low = plan.levels[-1].weights
+        lowered = tuple(w.name for w in plan.lowered if plan.precisions[w.name].weights == low)
         request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
         await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
 
@@ -92,11 +95,10 @@ class EmulatorClient:
         """With `math`, every matmul has its fidelity and flags."""
 
         def label(planned: str) -> str:
-            own = Precision.parse(planned)
-            return (math or own).replace(weights=own.weights, activations=own.activations).label
+            return at_math(Precision.parse(planned), math).label
 
         return protocol.Measure(
-            self._setup,
+            self._setup.for_target(plan.target),  # a plan may move the KV cache
             {name: label(planned) for name, planned in plan.labels.items()},
             split,
             rounded=rounding.folder if rounding else None,
@@ -117,5 +119,6 @@ class EmulatorClient:
         return answer
 
     def _entry(self, request: Request, reply: type) -> str:
-        asked = msgspec.to_builtins(request) | {"setup": None}  # the key has its content instead
+        # The key has the setup's content instead, but for what a plan can change.
+        asked = msgspec.to_builtins(request) | {"setup": request.setup.kv_cache}
         return cache.digest(self._key, asked, reply.__name__)

@@ -1,31 +1,101 @@
-"""What a trial measured, how finely that tells configs apart, and how sure a hold-out figure is."""
+"""Figures: the named numbers that a trial gives, and how finely they tell configs apart."""
 
-import random
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
 
 import msgspec
 
+from mpconsole.core.files.documents import convert, read_yaml
+from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.measure.protocol import Measurement
+from mpconsole.core.quantities import byte_size
 from mpconsole.core.streams.accuracy import STATISTICS, Accuracy
 
 PRINTED_STEP = 0.01  # devices print percentages with two decimals
 
-_RESAMPLES = 2000
+SIZE = "model_bytes"
+SHARE = "lowered_share"
+SPEED = "tokens_per_second"
+PATTERN = "accuracy"  # the name of what `--pattern` reads
+
+TOP_FIGURES = tuple(f"top{rank}_{name}" for rank in (1, 5) for name in STATISTICS)
+PLAN_FIGURES = (SIZE, SHARE)  # known without a trial
+EMULATED_FIGURES = (*TOP_FIGURES, "kl", "pcc", SPEED)
+PRINTED_FIGURES = (*TOP_FIGURES, "pcc", "prefill_pcc", "decode_pcc", SPEED, "ttft_ms")
+
+
+class Figure(msgspec.Struct, frozen=True):
+    """See configs/figures.yaml."""
+
+    name: str = ""
+    higher: bool = True
+    cost: bool = False
+    top: float | None = None
+    percent: bool = False
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher else -1
+
+    @property
+    def label(self) -> str:
+        if self.name in TOP_FIGURES:
+            return self.name[:4].upper() + self.name[4:].replace("_", " ")
+        return self.name.upper() if self.name in ("kl", "pcc") else self.name
+
+    def text(self, value: float) -> str:
+        if self.name == SIZE:
+            return byte_size(value)
+        if self.name == SHARE:
+            return f"{100 * value:.1f} %"
+        return figure_text(value) if self.percent or self.name == PATTERN else f"{value:.6g}"
+
+
+class _Entry(Figure, frozen=True, forbid_unknown_fields=True):
+    names: tuple[str, ...] = ()
+
+
+@cache
+def known_figure(name: str) -> Figure | None:
+    """What its name says of a figure, if anything."""
+    for entry in _entries():
+        if any(fnmatchcase(name.lower(), glob) for glob in entry.names):
+            return Figure(name, entry.higher, entry.cost, entry.top, entry.percent)
+    return None
+
+
+def figure_named(name: str) -> Figure:
+    return known_figure(name) or Figure(name)
+
+
+@cache
+def _entries() -> list[_Entry]:
+    path = CONFIGS / "figures.yaml"
+    return convert(read_yaml(path), list[_Entry], path)
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True):
     """A measured trial's result. This is a stored format."""
 
-    accuracy: float  # the search's metric
-    figures: dict[str, float]  # all that the device printed, by metric name
+    accuracy: float  # the goal's figure
+    figures: dict[str, float]  # all that the device printed, by name
     kl: float | None = None  # only the emulator knows it
     lowered_weights: int
     lowered_share: float
     saving: float
     config: str  # a digest of every weight's precision
     applied: bool = False  # whether the log proves that the device loaded that config
+    model_bytes: int | None = None
+    rejected: str = ""  # how the test failed the config, after it had printed the figures
+    unrounded: dict[str, float] = {}  # the emulator's percentages, which are judged as printed
+
+    @property
+    def values(self) -> dict[str, float]:
+        """Every figure that a goal can name."""
+        sized = {} if self.model_bytes is None else {SIZE: self.model_bytes}
+        return {SHARE: self.lowered_share, **sized, **self.figures}
 
 
 def passes(accuracy: float, threshold: float | None) -> bool:
@@ -41,14 +111,28 @@ def figure_text(value: float) -> str:
     return f"{value:.2f}" if len(digits.partition(".")[2]) <= 2 else digits
 
 
-def figures_of(top1: Accuracy | None, top5: Accuracy | None) -> dict[str, float]:
+def top_figures(top1: Accuracy | None, top5: Accuracy | None) -> dict[str, float]:
     figures: dict[str, float] = {}
-    for prefix, line in (("", top1), ("top5_", top5)):
+    for rank, line in (("top1", top1), ("top5", top5)):
         for name in STATISTICS if line else ():
             value = line.mean if line and line.users == 1 else getattr(line, name)
             if value is not None:
-                figures[prefix + name] = value
+                figures[f"{rank}_{name}"] = value
     return figures
+
+
+def percentages(measurement: Measurement) -> dict[str, float]:
+    ranks = {"top1": measurement.top1, "top5": measurement.top5}
+    return {
+        f"{rank}_{n}": getattr(summary, n) for rank, summary in ranks.items() for n in STATISTICS
+    }
+
+
+def emulated_figures(measurement: Measurement) -> dict[str, float]:
+    """With the percentages as a device would print them."""
+    printed = {name: round(value, 2) for name, value in percentages(measurement).items()}
+    pcc = {} if measurement.pcc is None else {"pcc": measurement.pcc}
+    return {**printed, "kl": measurement.kl, **pcc}
 
 
 @dataclass(frozen=True)
@@ -77,63 +161,3 @@ def metric_step(accuracies: Iterable[float], tokens: int) -> float:
         if all(abs(value - step * round(value / step)) < 0.6 * PRINTED_STEP for value in seen):
             return max(step, PRINTED_STEP)
     return PRINTED_STEP
-
-
-class Estimate(msgspec.Struct, frozen=True):
-    """A figure with its 95 % confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
-
-
-class Validation(msgspec.Struct, frozen=True):
-    accuracy: float  # the search's metric
-    top1_mean: Estimate
-    top1_p5: Estimate
-    kl: float
-    windows: int
-    general_kl: float | None = None  # on the default text, after rounding on the user's own
-
-
-class AsDevice(msgspec.Struct, frozen=True):
-    """The winner of a search on exact products, emulated with the products that really run."""
-
-    math: str  # fidelity and flags
-    accuracy: float  # the search's metric
-    top1_p5: float
-    top1_mean: float
-    kl: float
-    baseline: float | None = None  # measured this way only if a relative goal is in doubt
-
-
-def metric_of(measurement: Measurement, metric: str) -> float:
-    rank, _, statistic = metric.rpartition("_")
-    value: float = getattr(measurement.top5 if rank else measurement.top1, statistic)
-    return round(value, 2)
-
-
-def validation(holdout: Measurement, metric: str, general: Measurement | None) -> Validation:
-    return Validation(
-        accuracy=metric_of(holdout, metric),
-        top1_mean=_bootstrap(holdout.window_top1, statistics.fmean),
-        top1_p5=_bootstrap(holdout.window_top1, _p5),
-        kl=holdout.kl,
-        windows=len(holdout.window_top1),
-        general_kl=general.kl if general else None,
-    )
-
-
-def _p5(values: Sequence[float]) -> float:
-    return statistics.quantiles(values, n=20, method="inclusive")[0] if values[1:] else values[0]
-
-
-def _bootstrap(values: Sequence[float], figure: Callable[[Sequence[float]], float]) -> Estimate:
-    """Whole windows are resampled: the tokens of one are not independent."""
-    draw = random.Random(0).choices
-    figures = [figure(draw(values, k=len(values))) for _ in range(_RESAMPLES)]
-    low, *_, high = statistics.quantiles(figures, n=40)
-    return Estimate(round(figure(values), 2), round(low, 2), round(high, 2))

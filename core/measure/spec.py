@@ -1,26 +1,40 @@
-"""The settings shared by all runs that may use the emulator."""
+"""The settings shared by all runs that measure a model, on the emulator or by the user's test."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
-from mpconsole.core.errors import InputError
+import msgspec
+
+from mpconsole.core.errors import InputError, located
+from mpconsole.core.files.documents import parse_yaml
+from mpconsole.core.files.reading import read_bytes
+from mpconsole.core.measure.figures import PLAN_FIGURES
 from mpconsole.core.measure.models import model_source
-from mpconsole.core.measure.preflight import preflight
+from mpconsole.core.measure.outlines import read_modules
+from mpconsole.core.measure.preflight import inspect_model, preflight
 from mpconsole.core.measure.protocol import Count, Products, Protocol, Setup
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.policy import environment_variable
 from mpconsole.core.precision.targets import Target
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.streams.figures import FigureRecogniser
+
+CONFIG = "{config}"
+CHECKPOINT = "{checkpoint}"
+KV_CACHE = "{kv_cache}"
 
 _DEFAULTS = Setup(model="")
 _TT_XLA_TEXT = Path("tests/benchmark/reference_outputs/tale-of-two-cities.txt.bz2")
+_MODEL = About("A Hugging Face name, or a folder.", "NAME", first=True)
 
 
 class ModelSpec(RunSpec, frozen=True, kw_only=True):
-    model: Annotated[str, About("A Hugging Face name, or a folder.", "NAME")]
+    model: Annotated[str, _MODEL]
     corpus: Annotated[
         str | None,
-        About("Your own text, JSONL or FASTA for the emulator.", "PATH", "default text"),
+        About("Your own text, JSONL, FASTA or images for the emulator.", "PATH", "default text"),
     ] = None
     windows: Annotated[Count, About("Windows of text to measure.", "N")] = _DEFAULTS.windows
     window_tokens: Annotated[Count, About("Tokens in a window.", "N")] = _DEFAULTS.window_tokens
@@ -51,7 +65,7 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
 
     def setup(self, target: Target, revision: str = "") -> Setup:
         return Setup(
-            model=model_source(self.model, self.workdir),
+            model=self.model and model_source(self.model, self.workdir),
             revision=revision,
             corpus=self._corpus_path(),
             windows=self.windows,
@@ -79,3 +93,143 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
                 "run in a tt-xla checkout, or give that file with --corpus"
             )
         return str(self.path(_TT_XLA_TEXT))
+
+
+def _own_figures(value: object, name: str) -> dict[str, str]:
+    """From a mapping, or from one or more of NAME=REGEX."""
+    if isinstance(value, str):
+        value = parse_yaml(value, name) if value.lstrip().startswith("{") else [value]
+    if isinstance(value, dict):
+        value = [f"{figure}={pattern}" for figure, pattern in value.items()]
+    patterns: dict[str, str] = {}
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        figure, equals, pattern = str(entry).partition("=")
+        if not (equals and re.fullmatch(r"[^\W\d][\w./-]*", figure := figure.strip())):
+            raise InputError(f"--figure takes NAME=REGEX, as in 'fps=FPS: (\\S+)', not {entry!r}")
+        if figure in patterns:
+            raise InputError(f"--figure gives {figure} twice; keep one")
+        if figure in PLAN_FIGURES:
+            raise InputError(f"--figure {figure}: we work that one out, so choose another name")
+        patterns[figure] = pattern
+    return patterns
+
+
+class TrialSpec(ModelSpec, frozen=True, kw_only=True):
+    """With the user's own test, the model need not be one that we can load."""
+
+    model: Annotated[str, _MODEL] = ""
+    modules: Annotated[
+        str | None,
+        About(
+            "In place of --model: module names, one a line.",
+            "PATH",
+            example="modules.txt",
+            first=True,
+        ),
+    ] = None
+    test: Annotated[
+        str | None,
+        About(
+            "Your pytest test, on a real device.",
+            "TEST",
+            example="tests/benchmark/test_llms.py::test_llama",
+        ),
+    ] = None
+    command: Annotated[
+        str | None,
+        About(
+            "Any command that prints figures; {config} is the file.",
+            "COMMAND",
+            example="python measure.py {config}",
+        ),
+    ] = None
+    figure: Annotated[
+        dict[str, str],
+        About(
+            "Read a figure of your own from the output.",
+            "NAME=REGEX",
+            example="fps=FPS: (\\S+)",
+            read=_own_figures,
+        ),
+    ] = msgspec.field(default_factory=dict)
+    env_prefix: Annotated[
+        str | None, About("Each trial gets its policy as PREFIX_PRECISION.", "PREFIX")
+    ] = None
+    linger: Annotated[
+        float, msgspec.Meta(ge=0), About("The wait for teardown after a result.", "SECONDS")
+    ] = 30.0
+    devices_per_trial: Annotated[
+        Count, About("How many of the --devices each trial takes.", "N")
+    ] = 1
+
+    @property
+    def model_name(self) -> str:
+        return self.path(self.modules).stem if self.modules else super().model_name
+
+    @property
+    def emulated(self) -> bool:
+        return self.test is None and self.command is None
+
+    @property
+    def device_name(self) -> str:
+        return self.test or self.command or "emulator"
+
+    def has_private_config(self, target: Target) -> bool:
+        """Whether the user's test is told each trial's config, and so needs no shared file."""
+        by_variable = bool(target.config_variable or (self.modules and self.env_prefix))
+        return by_variable or CONFIG in (self.command or "")
+
+    def inventory(self) -> Inventory:
+        """Of a model that the emulator need not run."""
+        if self.modules:
+            return read_modules(self.path(self.modules))
+        return inspect_model(self.model, self.trust_remote_code, self.workdir)
+
+    def check_model(self) -> None:
+        if bool(self.model.strip()) == bool(self.modules):
+            raise InputError("give one of --model and --modules")
+        if self.modules and self.emulated:
+            raise InputError(
+                "the emulator needs a --model: with --modules, add --test or --command"
+            )
+
+    def check_device(self, target: Target) -> None:
+        if self.test is not None and self.command is not None:
+            raise InputError("--test and --command both name the device's trial: give one")
+        if self.test is not None:
+            self._check_test(self.test)
+        if self.command is not None:
+            words = self.words(self.command)
+            script = words[1] if len(words) > 1 and Path(words[0]).name.startswith("python") else ""
+            if script.endswith(".py") and not self.remote and not self.path(script).is_file():
+                raise InputError(f"the command's script {self.path(script)} does not exist")
+        with located("--figure"):
+            FigureRecogniser(self.figure)
+        if self.figure and self.emulated:
+            raise InputError("--figure reads your own test's output: add --test or --command")
+        if self.env_prefix:
+            environment_variable(self.env_prefix)
+        if self.modules and target.export != "ttnn":
+            raise InputError(f"--modules gives a ttnn policy, which {target.name} does not load")
+        if self.devices_per_trial > 1 and self.emulated:
+            raise InputError(
+                "the emulator takes one device: --devices-per-trial is for your own test"
+            )
+        if self.devices_per_trial > 1 and self.devices is None and not self.remote:
+            raise InputError("--devices-per-trial needs --devices: without, a trial has every card")
+        if self.remote and not (self.emulated or self.has_private_config(target)):
+            raise InputError(
+                f"a cluster's hosts do not share your config file: use {CONFIG} in --command"
+            )
+
+    def _check_test(self, test: str) -> None:
+        """Without pytest: collecting a device's tests may open the device."""
+        file, *names = test.partition("[")[0].split("::")
+        path = self.path(file)
+        if not file or not path.exists():
+            raise InputError(f"no such test: {path} does not exist")
+        source = read_bytes(path) if path.is_file() else b""
+        named = not names or re.search(rb"\b%b\b" % re.escape(names[-1].encode()), source)
+        made_on_import = re.search(rb"import \*|globals\(\)|setattr\(", source)
+        if not (named or made_on_import):
+            raise InputError(f"no such test: {path} has no {names[-1]}")

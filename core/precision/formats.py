@@ -27,6 +27,7 @@ _OPTIONS = {
 class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     bits: float
+    error: float
     short: str
     about: str
     block: int = 0

@@ -1,13 +1,17 @@
 """Globs on dotted names: checking them, moving them from parameters to modules, finding few."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
 from glob import escape
+from typing import TypeVar
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import Ranges
+
+K = TypeVar("K")
 
 MAX_GLOB_LENGTH = 512
 
@@ -16,6 +20,12 @@ _OUT_OF_PLACE = re.compile(r"[\s;=:\x00-\x1f\x7f]")
 
 _FIRST_INDEX = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.|$)")
 _ANY_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
+_LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)|[0-9]+(?=[._/])")  # not the 1 of a last fc1
+
+
+def family(name: str) -> str:
+    """A glob for the name in every layer."""
+    return _LAYER_NUMBER.sub("*", escape(name))
 
 
 def check_glob(glob: str) -> None:
@@ -62,6 +72,31 @@ def shortest_globs(names: Iterable[str], universe: Collection[str]) -> list[str]
         else:
             globs += _by_digit_classes(members)
     return globs
+
+
+def shadowing_globs(
+    classes: Mapping[K, Sequence[str]], universe: Collection[str]
+) -> list[tuple[str, K]]:
+    """Few globs that give each name its class, if the first match wins. The last is the default.
+
+    Each family gets one glob, behind its exceptions.
+    """
+    *_, default = classes
+    class_of = {name: key for key, names in classes.items() for name in names}
+    families: dict[str, list[str]] = {}
+    for name in class_of:
+        families.setdefault(family(name), []).append(name)
+    exceptions: dict[K, list[str]] = {key: [] for key in classes}
+    general = []
+    for glob, members in families.items():
+        usual = Counter(class_of[name] for name in members).most_common(1)[0][0]
+        if len(members) == 1 or set(filter(matcher(glob), universe)) - set(members):
+            usual = default
+        general += [(glob, usual)] * (usual != default)
+        for name in members:
+            exceptions[class_of[name]] += [name] * (class_of[name] != usual)
+    exact = [(glob, key) for key, names in exceptions.items() for glob in _by_digit_classes(names)]
+    return exact + general
 
 
 def _by_digit_classes(names: list[str]) -> list[str]:

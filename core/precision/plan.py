@@ -7,9 +7,10 @@ from functools import cached_property
 
 import msgspec
 
-from mpconsole.core.precision.formats import FIDELITIES, Precision, number_format
+from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory, Weight
-from mpconsole.core.precision.policy import Policy
+from mpconsole.core.precision.levels import Levels, level_names, rank
+from mpconsole.core.precision.policy import EVERYTHING, FUSED_EXPERTS, Policy
 from mpconsole.core.precision.targets import Group, Target
 from mpconsole.core.quantities import byte_size
 
@@ -25,6 +26,9 @@ class Plan:
     raised_head: Precision | None = None  # a tied head's, where it is above the target's rest
     # The config's or the policy's, where the toolchain gives it to routers. None is the target's.
     default: Precision | None = field(default=None, compare=False)
+    # Whether the config that it was read from names weights, but none of this model's.
+    matches_nothing: bool = field(default=False, compare=False)
+    chosen_levels: Levels = field(default=(), compare=False)  # a search's, if not the target's two
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inventory", self.target.loaded(self.inventory))
@@ -43,7 +47,9 @@ class Plan:
         plan = plan.setting({weight.name: policy.resolve(weight.module) for weight in reached})
         if head := plan.inventory.tied_head:
             plan = plan.raising_head(policy.resolve(head.module))
-        return plan.warning(*policy.warnings)
+        named = [rule for rule in policy.rules if rule.glob not in (EVERYTHING, FUSED_EXPERTS)]
+        matched = any(rule.matches(w.module) for rule in named for w in plan.inventory.weights)
+        return replace(plan, matches_nothing=bool(named) and not matched).warning(*policy.warnings)
 
     def defaulting(self, default: Precision) -> "Plan":
         """With this for the matmuls that no key names, if the toolchain's default reaches them."""
@@ -56,13 +62,17 @@ class Plan:
         return replace(self, precisions={**self.precisions, **precisions})
 
     def lowering(self, names: Iterable[str]) -> "Plan":
-        """This plan with the named parameters at the target's low precision."""
-        return self.setting(dict.fromkeys(names, self.target.low))
+        """This plan with the named parameters at the last level."""
+        return self.setting(dict.fromkeys(names, self.levels[-1]))
+
+    def caching(self, dtype: str) -> "Plan":
+        """This plan with the KV cache in another format."""
+        return replace(self, target=self.target.with_kv_cache(dtype))
 
     def raising_head(self, asked: Precision) -> "Plan":
         """A tied head is never lowered, but where a target sets heads it can be kept higher."""
         can_set = self.inventory.tied_head is not None and "head" in self.target.alone
-        higher = can_set and _rank(asked) > _rank(self.target.rest)
+        higher = can_set and rank(asked) > rank(self.target.rest)
         return replace(self, raised_head=asked if higher else None)
 
     def warning(self, *warnings: str) -> "Plan":
@@ -74,7 +84,7 @@ class Plan:
         warnings = []
         if split := self.split_groups():
             for group in split:
-                highest = max((self.precisions[name] for name in group.names), key=_rank)
+                highest = max((self.precisions[name] for name in group.names), key=rank)
                 changes |= dict.fromkeys(group.names, highest)
             warnings.append(
                 f"{self.target.name} runs each group at the highest precision in it, which raises"
@@ -114,6 +124,17 @@ class Plan:
         return [weight for weight in self.inventory.weights if weight.name not in names]
 
     @property
+    def levels(self) -> Levels:
+        return self.chosen_levels or (self.target.high, self.target.low)
+
+    def level_of(self, weight: Weight) -> int:
+        """The place of the lowest level that is no lower than its precision; 0 above them all."""
+        own = rank(self.precisions[weight.name])
+        if not self.chosen_levels:
+            return int(own[0] <= rank(self.target.low)[0])
+        return sum(rank(level) >= own for level in self.levels[1:])
+
+    @property
     def rest(self) -> Precision:
         """What the toolchain gives to a matmul that no key of the config names."""
         return self.default or self.target.rest
@@ -126,7 +147,7 @@ class Plan:
     @property
     def file_default(self) -> Precision:
         """What a config or a policy of this plan names as its default."""
-        return self.rest if self.default_is_binding else self.target.high
+        return self.rest if self.default_is_binding else self.levels[0]
 
     @property
     def head(self) -> Precision:
@@ -143,9 +164,8 @@ class Plan:
 
     @property
     def lowered(self) -> list[Weight]:
-        """The weights with fewer bits than the low format, or as few."""
-        low = number_format(self.target.low.weights).bits
-        return [w for w in self.weights if _rank(self.precisions[w.name])[0] <= low]
+        """The weights below the first level."""
+        return [weight for weight in self.weights if self.level_of(weight)]
 
     @property
     def elements(self) -> int:
@@ -164,7 +184,20 @@ class Plan:
 
     @property
     def high_bytes(self) -> int:
-        return round(number_format(self.target.high.weights).bytes_of(self.elements))
+        return round(number_format(self.levels[0].weights).bytes_of(self.elements))
+
+    @property
+    def model_bytes(self) -> int | None:
+        """Of every parameter as the target stores it, a tied one once. None if unknown."""
+        inventory = self.inventory
+        cast = set(inventory.router_names if self.target.casts_routers else ())
+        rest = number_format(self.rest.weights)
+        others = (
+            rest.bytes_of(other.elements) if other.name in cast else other.bytes
+            for other in inventory.unlowerable
+        )
+        total = sum(map(self.bytes_of, inventory.weights)) + sum(others)
+        return round(total) if inventory.sized else None
 
     @property
     def saving(self) -> float:
@@ -174,14 +207,22 @@ class Plan:
     @property
     def size_summary(self) -> str:
         change = f"{abs(self.saving):.1%} {'more' if self.saving < 0 else 'less'} than"
-        high = number_format(self.target.high.weights).short
+        high = number_format(self.levels[0].weights).short
         return f"{byte_size(self.bytes)}, {change if self.saving else 'the same as'} all {high}"
 
     def by_dtype(self) -> dict[str, list[Weight]]:
         """The weights in each weight dtype, widest first."""
         members: dict[str, list[Weight]] = {}
-        for weight in sorted(self.weights, key=lambda w: -_rank(self.precisions[w.name])[0]):
+        for weight in sorted(self.weights, key=lambda w: -rank(self.precisions[w.name])[0]):
             members.setdefault(self.precisions[weight.name].weights, []).append(weight)
+        return members
+
+    def by_level(self) -> dict[str, list[Weight]]:
+        """The weights at each level, by the level's name."""
+        names = level_names(self.levels)
+        members: dict[str, list[Weight]] = {name: [] for name in names}
+        for weight in self.weights:
+            members[names[self.level_of(weight)]].append(weight)
         return members
 
     def commonest(self) -> Precision:
@@ -194,24 +235,24 @@ def some_of(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def _rank(precision: Precision) -> tuple[float, float, int, bool]:
-    weights, activations = (number_format(dtype).bits for dtype in precision.dtypes)
-    return weights, activations, FIDELITIES.index(precision.fidelity), precision.fp32
-
-
 class StoredPlan(msgspec.Struct, frozen=True):
     inventory: Inventory
     target: Target
     labels: dict[str, str]
     default: Precision | None = None
+    levels: Levels = ()
 
     @staticmethod
     def of(plan: Plan) -> "StoredPlan":
-        return StoredPlan(plan.inventory, plan.target, plan.labels, plan.default)
+        return StoredPlan(
+            plan.inventory, plan.target, plan.labels, plan.default, plan.chosen_levels
+        )
 
     def plan(self) -> Plan:
         precisions = {name: Precision.parse(label) for name, label in self.labels.items()}
         tied = self.inventory.tied_head
         head = precisions.pop(tied.name, self.target.rest) if tied else self.target.rest
-        plan = Plan(self.inventory, self.target, precisions, default=self.default)
+        plan = Plan(
+            self.inventory, self.target, precisions, default=self.default, chosen_levels=self.levels
+        )
         return plan.raising_head(head)

@@ -157,6 +157,11 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return precision
         return self.high.replace(weights=precision.weights, activations=precision.activations)
 
+    def with_kv_cache(self, dtype: str) -> "Target":
+        options = dict.fromkeys(self.assumes.keys() & _KV_CACHE, kv_cache_option(dtype))
+        short = number_format(dtype).short
+        return msgspec.structs.replace(self, kv_cache=short, assumes=self.assumes | options)
+
     def format_misfit(self, precision: Precision) -> str | None:
         """Why the toolchain cannot run these dtypes, if it cannot."""
         weights, activations = number_format(precision.weights), precision.activations
@@ -195,6 +200,12 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if name := grouping.group_of(weight):
                 return name, grouping.name
         return (weight.name, weight.role) if weight.role in self.alone else None
+
+
+def kv_cache_option(dtype: str) -> str:
+    """As tt-xla's compiler option spells it."""
+    cache = number_format(dtype)
+    return cache.tt_xla if cache.block else "none"
 
 
 def target_names() -> list[str]:
@@ -281,6 +292,5 @@ def _extended(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         if "block_axis" in own and _PERMUTE_FUSION in assumes:
             assumes[_PERMUTE_FUSION] = own["block_axis"] == "input"
         for option in assumes.keys() & _KV_CACHE if "kv_cache" in own else ():
-            dtype = number_format(str(own["kv_cache"] or "bf16"))
-            assumes[option] = dtype.tt_xla if dtype.block else "none"
+            assumes[option] = kv_cache_option(str(own["kv_cache"] or "bf16"))
     return inherited | own | changes

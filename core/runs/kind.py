@@ -70,6 +70,13 @@ class Kind(ABC, Generic[S]):
         """What exporting in one of `export_formats` would write. `force` waives a safeguard."""
         raise InputError(f"a {state.kind} run has nothing to export")
 
+    def trial_formats(self, state: RunState, number: int) -> dict[str, Path]:
+        """As `export_formats`, for the config of one trial, counted from 1."""
+        raise InputError(f"only a search's trials can be exported, and run {state.id} is no search")
+
+    def export_trial(self, state: RunState, number: int, format: str, to: Path) -> list[ExportFile]:
+        raise NotImplementedError
+
     def command(self, spec: S) -> str:
         """The command that repeats a run, from its working folder."""
         words = ["mpconsole", spec.kind]

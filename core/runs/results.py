@@ -82,17 +82,28 @@ def _repointed(data: Any, copies: dict[str, str | None]) -> Any:
     return copies.get(data, data) if isinstance(data, str) else data
 
 
+def export_formats(state: RunState, trial: int | None = None) -> dict[str, Path]:
+    """Of the run's result, or of one trial's config."""
+    kind = kind_named(state.kind)
+    formats = kind.export_formats(state) if trial is None else kind.trial_formats(state, trial)
+    if not formats:
+        raise InputError(f"run {state.id} is {state.status}, with nothing to export")
+    return formats
+
+
 def plan_export(
-    state: RunState, format: str | None = None, to: str | Path = "", *, force: bool = False
+    state: RunState,
+    format: str | None = None,
+    to: str | Path = "",
+    *,
+    force: bool = False,
+    trial: int | None = None,
 ) -> list[ExportFile]:
     """The files of an export, not yet written.
 
     `to` is as a person typed it. A folder, or a path that ends in /, gets the suggested file name.
     """
-    kind = kind_named(state.kind)
-    formats = kind.export_formats(state)
-    if not formats:
-        raise InputError(f"run {state.id} is {state.status}, with nothing to export")
+    kind, formats = kind_named(state.kind), export_formats(state, trial)
     chosen = (format or next(iter(formats))).lower()
     if chosen not in formats:
         raise unknown("format", chosen, formats)
@@ -100,6 +111,8 @@ def plan_export(
     path = user_path(to or suggested)
     if to and (str(to).endswith("/") or path.is_dir()) and suggested.suffix:
         path /= suggested.name
+    if trial is not None:
+        return kind.export_trial(state, trial, chosen, path)
     return kind.export(state, chosen, path, force)
 
 
@@ -112,11 +125,11 @@ def export_warnings(state: RunState, files: list[ExportFile]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def write_export(state: RunState, files: list[ExportFile]) -> None:
+def write_export(state: RunState, files: list[ExportFile], trial: int | None = None) -> None:
     """Write all files or none. Those that they replace are kept in the run's folder."""
     for file in files:
         check_writable(file.path)
     for file in files:
         replace_file(state.folder, file.path, file.text)
-    if not state.active:
+    if trial is None and not state.active:
         keep_outputs(state, [file.path for file in files])

@@ -24,6 +24,7 @@ class About:
     unset: str = ""  # what leaving it out means, where the default does not say
     example: str = ""
     read: Callable[[object, str], object] | None = None  # for more spellings than its type has
+    first: bool = False  # in a command's help
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
-import msgspec
-
 from mpconsole.core.errors import RunError
-from mpconsole.core.measure.figures import Reading, figure_text, passes
-from mpconsole.core.measure.user_test import ran_out_of_memory
+from mpconsole.core.measure.figures import Reading, figure_named
+from mpconsole.core.measure.trial_output import ran_out_of_memory
 from mpconsole.core.runs.journal import Trial
+from mpconsole.core.search.goal import Goal
 from mpconsole.core.search.ladder import BASELINE, LadderPoint
 from mpconsole.core.search.plausibility import Plausibility
 from mpconsole.core.search.results import trial_that_counts
-from mpconsole.core.search.strategies import SearchStrategy
+from mpconsole.core.search.strategies.base import SearchStrategy
 
 _MOST_DISPROVED = 5  # by then, no reading of the device is worth having
 _WIDE_SPAN = 0.25  # of the share: configs this far apart never give the same figures
+_WIDE_SPEEDS = 0.1  # times this far apart are not noise
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,33 @@ class _Seen:
     number: int  # its place in time
     point: LadderPoint
     trial: Trial
+    goal: Goal
 
     @cached_property
     def reading(self) -> Reading:
-        return msgspec.convert(self.trial.result, Reading)
+        return self.goal.read(self.trial)
 
     @property
     def accuracy(self) -> float:
         return self.reading.accuracy
 
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Less the times, which differ even where nothing else does."""
+        costs = {figure.name for figure in self.goal.timed}
+        return {
+            n: y
+            for n, y in self.reading.figures.items()
+            if not (n in costs or figure_named(n).cost)
+        }
+
     @property
     def said(self) -> str:
         """What the device gave, for a sentence."""
         measured = self.trial.measured
-        return figure_text(self.accuracy) if measured else f"no result ({self.trial.detail})"
+        return (
+            self.goal.figure.text(self.accuracy) if measured else f"no result ({self.trial.detail})"
+        )
 
 
 def _measured(trials: Iterable[_Seen]) -> list[_Seen]:
@@ -76,7 +89,7 @@ class Doubting:
         self._take_stock()
 
     def tell(self, point: LadderPoint, trial: Trial) -> None:
-        self._seen.append(_Seen(len(self._seen), point, trial))
+        self._seen.append(_Seen(len(self._seen), point, trial, self.strategy.goal))
         self.strategy.pending.discard(point)
         self.checking = None
         self._take_stock()
@@ -97,12 +110,13 @@ class Doubting:
         self._configs: dict[tuple[int, ...], list[_Seen]] = {}
         for seen in self._standing:
             self._configs.setdefault(seen.point.rungs, []).append(seen)
+        baseline = next((seen.reading for seen in _measured(self._configs.get((), []))), None)
         self._counted = [
-            trials[trial_that_counts([seen.trial for seen in trials], baseline=not rungs)]
-            for rungs, trials in self._configs.items()
+            trials[trial_that_counts([seen.trial for seen in trials], self.strategy.goal, baseline)]
+            for trials in self._configs.values()
         ]
         self.strategy.believe((seen.point, seen.trial) for seen in self._counted)
-        self._plausible = Plausibility(self.strategy)
+        self._plausible = Plausibility.of(self.strategy)
 
     def _due(self) -> LadderPoint | None:
         for check in (self._for_the_baseline, self._for_the_device, self._for_each_config):
@@ -116,8 +130,7 @@ class Doubting:
     def _due_at_the_end(self) -> LadderPoint | None:
         if point := self._for_an_ignored_config():
             return point
-        low, high = self.strategy.bracket
-        deciding = [seen for seen in self._read_once if seen.point.step in (low, high)]
+        deciding = [seen for seen in self._read_once if self.strategy.decides(seen.point)]
         extreme = (seen.point for seen in deciding if self._plausible.extreme(seen.accuracy))
         if point := next(extreme, None) or self._surprise(deciding):
             return point
@@ -162,7 +175,7 @@ class Doubting:
         said = f"the baseline gave {failed.said}"
         if not ran_out_of_memory(failed.trial):
             return f"{said}; {self._resume} tries it again"
-        if self._spec.skip_baselines and self._spec.is_absolute:
+        if self._spec.skip_baselines and self.strategy.goal.is_absolute:
             return f"{said}, and no other config has run either; {self._resume} tries again"
         return (
             f"{said}. With nothing lowered the model does not fit. To search among configs that "
@@ -209,7 +222,7 @@ class Doubting:
             return self._due()
         if before or not self._plausible.extreme(last.accuracy):
             return None
-        if any(self._agree(last, seen) for seen in self._repeats):  # one more beyond a cliff
+        if any(self._beyond_one_cliff(last, seen) for seen in self._repeats):
             return None
         return last.point if self._controlled_since(last) else self._control
 
@@ -232,10 +245,10 @@ class Doubting:
     def _for_an_ignored_config(self) -> LadderPoint | None:
         strategy, readings = self.strategy, _measured(self._counted)
         proven = any(seen.reading.applied for seen in readings)
-        felt = strategy.failed or strategy.too_large
+        felt = strategy.failed or strategy.too_large or self._speed_changed
         if "config" in self._spec.trust or proven or felt or not self._lowered_readings:
             return None
-        if strategy.baseline is None and self._spec.share is not None:
+        if strategy.baseline is None and not strategy.goal.objective.cost:
             self._voice.warn("with one trial, nothing shows that the test loaded the config")
             return None
         if strategy.baseline is None:
@@ -250,7 +263,7 @@ class Doubting:
             first, *again = self._controls
             if not again:
                 return BASELINE
-            if all(seen.reading.figures == first.reading.figures for seen in again):
+            if all(seen.figures == first.figures for seen in again):
                 return None
         raise self._error(
             self._standing,
@@ -266,9 +279,12 @@ class Doubting:
         winner, readings = self.strategy.winner, self._lowered_readings
         if not readings:
             return False
-        newest = readings[-1].reading
-        alike = [s.reading.lowered_share for s in readings if s.reading.figures == newest.figures]
-        stuck = max(alike) - min(alike) > _WIDE_SPAN and not self._all_alike
+        newest = readings[-1].figures
+        alike = [self.strategy.ladder.share(s.point) for s in readings if s.figures == newest]
+        # Off the ladder, configs that differ only in harmless groups do give the same figures.
+        stuck = (
+            max(alike) - min(alike) > _WIDE_SPAN and self.strategy.climbs and not self._all_alike
+        )
         numbers = {seen.point.step: seen.number for seen in self._counted if not seen.point.extra}
         nothing = winner is None or not winner.rungs
         repeated = bool(self._repeats)  # by --confirm, or after a surprise
@@ -277,9 +293,8 @@ class Doubting:
     @property
     def _control(self) -> LadderPoint:
         """The baseline or, where that does not fit the card, the first config that passed."""
-        threshold = self.strategy.threshold
         firsts = _measured(trials[0] for trials in self._configs.values())
-        passed = (seen.point for seen in firsts if passes(seen.accuracy, threshold))
+        passed = (seen.point for seen in firsts if self.strategy.goal.keeps(seen.reading, None))
         return next(passed, BASELINE) if self.strategy.too_large else BASELINE
 
     @property
@@ -315,8 +330,22 @@ class Doubting:
 
     @property
     def _all_alike(self) -> bool:
-        figures = [seen.reading.figures for seen in _measured(self._counted)]
+        figures = [seen.figures for seen in _measured(self._counted)]
         return all(each == figures[0] for each in figures)
+
+    @property
+    def _speed_changed(self) -> bool:
+        """Between lowered configs: the baseline may have been slow only for being first."""
+        for figure in self.strategy.goal.timed:
+            values = [s.reading.figures.get(figure.name) for s in self._lowered_readings]
+            known = [value for value in values if value is not None]
+            if known and max(known) - min(known) > _WIDE_SPEEDS * abs(max(known)):
+                return True
+        return False
+
+    def _beyond_one_cliff(self, one: _Seen, other: _Seen) -> bool:
+        collapsed = all(self._plausible.collapsed(seen.accuracy) for seen in (one, other))
+        return self._agree(one, other) or (collapsed and not self.strategy.climbs)
 
     def _agree(self, one: _Seen, other: _Seen) -> bool:
         return other.trial.measured and self._plausible.agree(one.accuracy, other.accuracy)

@@ -6,12 +6,14 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import msgspec
+
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.corpus import corpus_digest, read_corpus
 from mpconsole.core.measure.devices import Candidate, EmulatedDevice, reused_trial
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.figures import AsDevice, figure_text, metric_of, passes, validation
+from mpconsole.core.measure.figures import emulated_figures
 from mpconsole.core.measure.models import local_revision
 from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import (
@@ -21,7 +23,9 @@ from mpconsole.core.measure.protocol import (
     math_label,
     runs_at,
 )
-from mpconsole.core.measure.user_test import CommandDevice, TrialCheckpoint, UserTest
+from mpconsole.core.measure.trial_output import TrialOutput
+from mpconsole.core.measure.user_test import CommandDevice, TrialCheckpoint
+from mpconsole.core.measure.validation import AsDevice, validation
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.journal import Ended, Trial
@@ -29,15 +33,17 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import spec_values
 from mpconsole.core.runs.strategy import explore
 from mpconsole.core.runs.user_files import borrow_file, replace_file
+from mpconsole.core.search.cautions import cautions, why_unmet
 from mpconsole.core.search.doubt import Doubting, Voice
 from mpconsole.core.search.ladder import Ladder, LadderPoint, build_ladder
-from mpconsole.core.search.paths import Paths, config_files, has_private_config, search_paths
+from mpconsole.core.search.paths import Paths, config_files, search_paths
 from mpconsole.core.search.report import report_text, save_logs
-from mpconsole.core.search.results import Predicted, SearchResults, TrialRow, cautions
+from mpconsole.core.search.results import Predicted, SearchResults, TrialRow
 from mpconsole.core.search.scores import Sensitivity
-from mpconsole.core.search.space import search_space
+from mpconsole.core.search.space import SearchSpace, search_space
 from mpconsole.core.search.spec import GOALS, SearchSpec
-from mpconsole.core.search.strategies import SearchStrategy, strategy_for
+from mpconsole.core.search.strategies.base import SearchStrategy
+from mpconsole.core.search.strategies.choice import strategy_for
 
 
 async def drive_search(spec: SearchSpec, run: Run) -> Ended:
@@ -50,17 +56,9 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
         if search.paths.logs:
             save_logs(SearchResults(run.state), Path(search.paths.logs))
     if winner is None:
-        return Ended(status="unmet", reason=_why_unmet(SearchResults(run.state)))
+        return Ended(status="unmet", reason=why_unmet(SearchResults(run.state)))
     await search.conclude(search.candidate(winner).plan)
     return Ended(status="done")
-
-
-def _why_unmet(results: SearchResults) -> str:
-    unmet = f"the threshold of {figure_text(results.shown_threshold or 0)} cannot be met"
-    if results.baseline is None:
-        return f"{unmet} by any config that fits the device's memory"
-    baseline = figure_text(results.baseline)
-    return f"{unmet}: with nothing lowered, {results.spec.metric_name} is {baseline}"
 
 
 async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
@@ -75,7 +73,8 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
     start = results.start if results.start and results.ladder else space.start
     run.note("start", StoredPlan.of(start))
     setup = spec.setup(target, start.inventory.revision)
-    inputs = cache.digest(local_revision(setup.model), corpus_digest(setup.corpus))
+    revision = space.start.inventory.revision if spec.modules else local_revision(setup.model)
+    inputs = cache.digest(revision, corpus_digest(setup.corpus))
     if run.state.trials and inputs != run.state.fact("inputs", str):
         raise InputError("the model or the corpus has changed since the earlier trials: rerun")
     run.note("inputs", inputs)
@@ -87,26 +86,47 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
             f"with the new ones: `mpconsole rerun {run.state.id}` measures all again"
         )
 
-    emulator, rounding = EmulatorClient(run, setup), None
-    if spec.emulated or spec.round or not (space.sensitivity or results.ladder):
+    emulator, ladder = EmulatorClient(run, setup), results.ladder
+    if spec.emulated or spec.round or (space.emulable and not (space.sensitivity or ladder)):
         await emulator.download()
-    if spec.round:
-        rounding = await emulator.round(target, (weight.name for weight in start.weights))
-    ladder = results.ladder
+    rounding = await emulator.round(start) if spec.round else None
     if ladder is None:
-        sensitivity = space.sensitivity or Sensitivity(
-            rounding.scores if rounding else await emulator.scores(target), "the emulator", True
-        )
-        ladder = build_ladder(start, space.free, sensitivity.scores, sensitivity.in_nats)
-        for warning in (*start.warnings, *sensitivity.warnings, *_notes(spec, start)):
-            run.warn(warning)
-        run.note("scored_by", sensitivity.source)
+        ladder = await _score(spec, run, space, emulator, rounding)
         run.note("ladder", ladder)
     return _Search(spec, run, paths, start, ladder, emulator, rounding)
 
 
+async def _score(
+    spec: SearchSpec,
+    run: Run,
+    space: SearchSpace,
+    emulator: EmulatorClient,
+    rounding: Rounding | None,
+) -> Ladder:
+    start, found = space.start, space.sensitivity
+    if found is None and rounding:
+        found = Sensitivity(rounding.scores, "the emulator", True, middle=rounding.middle)
+    elif found is None and space.emulable:
+        scores = await emulator.scores(start.levels, space.caches)
+        found = Sensitivity(
+            scores.scores, "the emulator", True, (), scores.middle, scores.kv_caches
+        )
+    for warning in (*start.warnings, *(found.warnings if found else ()), *_notes(spec, start)):
+        run.warn(warning)
+    run.note("scored_by", found.source if found else "")
+    return build_ladder(
+        start,
+        space.free,
+        found.scores if found else None,
+        bool(found and found.in_nats),
+        middle=found.middle if found else (),
+        caches={dtype: found.kv_caches.get(dtype) if found else None for dtype in space.caches},
+        kv_tokens=spec.kv_tokens,
+    )
+
+
 def _notes(spec: SearchSpec, start: Plan) -> list[str]:
-    used = [*start.precisions.values(), start.target.low]
+    used = [*start.precisions.values(), *start.levels]
     casts = [] if spec.round else cast_warnings(start.target, used)
     math = runs_at(start.target) if spec.products == "device" else None
     return casts + (emulation_notes([math] if math else used) if spec.emulated else [])
@@ -131,7 +151,7 @@ class _Search:
         return exported.with_name(f".{exported.name}.trial")
 
     def candidate(self, point: LadderPoint) -> Candidate:
-        plan = self.start.lowering(self.ladder.weights(point))
+        plan = self.ladder.plan(self.start, point)
         named = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
         return Candidate(point, named.get(point.role, f"{len(plan.lowered)} weights"), plan)
 
@@ -145,7 +165,7 @@ class _Search:
 
     async def _on_the_emulator(self, strategy: SearchStrategy) -> None:
         """It gives the same figures every time, so there is nothing to doubt."""
-        device = EmulatedDevice(self.run, self.emulator, self.spec.metric, self.rounding)
+        device = EmulatedDevice(self.run, self.emulator, self.spec.goal.needed, self.rounding)
 
         async def measure(point: LadderPoint) -> Trial:
             self._publish(strategy)
@@ -200,7 +220,7 @@ class _Search:
             general = (
                 await self.emulator.measure(plan, self.rounding, "general") if narrow else None
             )
-            run.note("validation", validation(holdout, spec.metric, general))
+            run.note("validation", validation(holdout, spec.goal.figure.name, general))
         files = config_files(spec, plan, Path(self.paths.config))
         for caution in chain(cautions(SearchResults(run.state)), *(file.notes for file in files)):
             run.warn(caution)
@@ -213,15 +233,16 @@ class _Search:
 
     async def _measure_as_device(self, plan: Plan) -> None:
         """The search chose by exact products, which flatter a config."""
-        spec, measure = self.spec, self.emulator.measure_as_device
+        goal, measure = self.spec.goal, self.emulator.measure_as_device
         math, winner = runs_at(plan.target), await measure(plan, self.rounding, "search")
         if not (math and winner):
             return
-        accuracy, baseline = metric_of(winner, spec.metric), None
-        if not (spec.is_absolute or passes(accuracy, SearchResults(self.run.state).threshold)):
+        figures, leading, baseline = emulated_figures(winner), goal.leading, None
+        accuracy, threshold = figures[goal.figure.name], SearchResults(self.run.state).threshold
+        if leading and leading.relative and not leading.allows(accuracy, threshold):
             start = await measure(self.start, self.rounding, "search")
-            baseline = metric_of(start, spec.metric) if start else None
-        top1 = metric_of(winner, "p5"), metric_of(winner, "mean")
+            baseline = emulated_figures(start)[goal.figure.name] if start else None
+        top1 = figures["top1_p5"], figures["top1_mean"]
         self.run.note("as_device", AsDevice(math_label(math), accuracy, *top1, winner.kl, baseline))
 
     def _reads_sequences(self) -> bool:
@@ -230,45 +251,50 @@ class _Search:
 
     def _user_device(self) -> CommandDevice:
         spec, target, folder = self.spec, self.start.target, self.trial_checkpoint
-        test = UserTest(
-            pytest_id=spec.test,
-            command=spec.command or "",
-            pattern=spec.pattern,
-            metric=spec.metric,
-            linger=spec.linger,
-            slots=spec.devices_per_trial,
-            private=has_private_config(spec, target),
-            config_variable=target.config_variable,
-            env_prefix=spec.env_prefix,
-        )
+        output = TrialOutput(self.run, spec, spec.goal.needed, spec.pattern)
         checkpoint = TrialCheckpoint(folder, self._write_checkpoint) if folder else None
-        render = partial(config_files, spec)
-        return CommandDevice(self.run, spec, test, Path(self.paths.config), render, checkpoint)
+        config, render = Path(self.paths.config), partial(config_files, spec)
+        return CommandDevice(self.run, spec, target, output, config, render, checkpoint)
 
     async def _write_checkpoint(self, plan: Plan, folder: Path) -> None:
         assert self.rounding is not None
         await self.emulator.write_checkpoint(plan, self.rounding, folder)
 
     def _inherit(self) -> None:
-        known = {row.point for row in SearchResults(self.run.state).rows}
+        known, needed = (
+            {row.point for row in SearchResults(self.run.state).rows},
+            self.spec.goal.needed,
+        )
         for row in _inherited_trials(self.run):
             on_ladder = all(index < len(self.ladder) for index in row.point.rungs)
-            if row.reading and on_ladder and row.point not in known:
+            reading = row.reading
+            if (
+                reading
+                and on_ladder
+                and row.point not in known
+                and set(needed) <= set(reading.figures)
+            ):
                 candidate = self.candidate(row.point)
-                if candidate.digest == row.reading.config:
-                    self.run.add_trial(reused_trial(candidate, row.reading))
+                if candidate.digest == reading.config:
+                    again = {
+                        "accuracy": reading.figures[needed[0]],
+                        "model_bytes": candidate.plan.model_bytes,
+                    }
+                    self.run.add_trial(
+                        reused_trial(candidate, msgspec.structs.replace(reading, **again))
+                    )
                     self.run.note("inherited", len(self.run.state.trials))
 
     def _publish(self, strategy: SearchStrategy) -> None:
         """Put the best config so far and the forecast in the journal, for the console."""
         if strategy.winner is not None:
             self.run.note("best", strategy.winner)
-        if strategy.steps:
+        if strategy.points and self.ladder.has_two_levels:
             belief, scale = strategy.forecast(), strategy.scale
             columns = (belief.shares, belief.accuracy(), belief.spread().round(2) / scale.factor)
             curve = zip(*(column.tolist() for column in columns), strict=True)
             self.run.note("curve", [Predicted(at, scale.figure(y), by) for at, y, by in curve])
-        done = len(strategy.measured)
+        done = len(strategy.readings)
         self.run.progress("trials", done, done + strategy.trials_left())
 
 

@@ -1,6 +1,5 @@
 """`search`, as the engine and the commands see it, with the checks that come before it."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,30 +7,25 @@ import msgspec
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
-from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.files.writing import ExportFile, check_writable
-from mpconsole.core.measure.figures import Reading, figure_text
+from mpconsole.core.measure.figures import SIZE, known_figure
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_roundable
-from mpconsole.core.measure.user_test import CHECKPOINT, CONFIG
-from mpconsole.core.precision.exports.convert import export_formats
-from mpconsole.core.precision.policy import environment_variable
-from mpconsole.core.precision.targets import Target, load_target
+from mpconsole.core.measure.spec import CHECKPOINT, CONFIG
+from mpconsole.core.precision.exports.convert import export_formats, noted
+from mpconsole.core.precision.levels import level_names, parse_levels
+from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
+from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.ladder import SHARE_SLACK
-from mpconsole.core.search.paths import (
-    Paths,
-    config_files,
-    experiment_config,
-    has_private_config,
-    search_paths,
-)
+from mpconsole.core.search.goal import SHARE_SLACK, check_figures
+from mpconsole.core.search.paths import Paths, config_files, experiment_config, search_paths
 from mpconsole.core.search.report import report_text
-from mpconsole.core.search.results import SearchResults, TrialRow
+from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.space import SearchSpace, scores_file, search_space
-from mpconsole.core.search.spec import GOALS, SearchSpec
-from mpconsole.core.streams.accuracy import PatternRecogniser
+from mpconsole.core.search.spec import EXCLUSIVE_GOALS, SearchSpec
+from mpconsole.core.search.summary import search_document, summary_lines, trial_line
+from mpconsole.core.streams.figures import PatternRecogniser
 
 if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
@@ -43,6 +37,8 @@ class SearchKind(Kind[SearchSpec]):
     spec_type = SearchSpec
 
     def check(self, spec: SearchSpec) -> SearchSpec:
+        if spec.modules and spec.target == DEFAULT_TARGET:
+            spec = msgspec.structs.replace(spec, target="ttnn")
         check_search(spec)
         return spec
 
@@ -55,68 +51,20 @@ class SearchKind(Kind[SearchSpec]):
         return f"{spec.model_name}, {spec.goal_text}"
 
     def document(self, state: RunState) -> dict[str, Any]:
-        results = SearchResults(state)
-        best, written = results.best.reading if results.best else None, results.written
-        return {
-            "model": results.spec.model,
-            "target": results.spec.target,
-            "emulated": results.spec.emulated,
-            "metric": results.spec.metric,
-            "threshold": results.shown_threshold,
-            "baseline": results.baseline,
-            "trials": sum(trial.measured for trial in state.trials),
-            "reused_trials": sum(trial.reused for trial in state.trials),
-            **_figures(best),
-            "holdout": results.validation,
-            "as_device": results.as_device,
-            **{name: getattr(written, name, None) for name in Paths.__struct_fields__},
-            "history": [_history(row) for row in results.rows],
-        }
+        return search_document(SearchResults(state))
 
     def summary(self, state: RunState) -> list[str]:
-        results = SearchResults(state)
-        if not (results.best and (best := results.best.reading)):
-            return []
-        emulated = ", emulated" if results.spec.emulated else ""
-        lines = [
-            f"{100 * best.lowered_share:.1f} % lowered, {100 * best.saving:.1f} % smaller, "
-            f"{results.spec.metric_name} {figure_text(best.accuracy)}{emulated}"
-            + ("" if state.status == "done" else " (so far)")
-        ]
-        if real := results.as_device:
-            lines.append(
-                f"with the device's products ({real.math}), emulated: "
-                f"{results.spec.metric_name} {real.accuracy:.2f}, KL {real.kl:.4f}"
-            )
-        if held_out := results.validation:
-            lines.append(
-                f"hold-out, emulated: TOP1 mean {held_out.top1_mean}, p5 {held_out.top1_p5}, "
-                f"KL {held_out.kl:.4f}"
-            )
-            if held_out.general_kl is not None:
-                lines.append(f"general text, emulated: KL {held_out.general_kl:.4f}")
-        written = msgspec.structs.asdict(results.written) if results.written else {}
-        return lines + [f"{name}: {path}" for name, path in written.items() if path]
+        return list(summary_lines(SearchResults(state)))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         results = SearchResults(state)
-        row = results.row(trial)
-        assert row.reading is not None
-        marks = ["emulated"] * results.spec.emulated + ["reused"] * trial.reused
-        return (
-            f"{trial.label:<{12 if results.spec.emulated else 17}} "
-            f"{100 * row.reading.lowered_share:5.1f} % lowered  "
-            f"{results.spec.metric_name} {figure_text(row.reading.accuracy):>6}  {row.verdict:<4}  "
-            f"{', '.join(marks if trial.reused else [*marks, f'{trial.seconds:.0f} s'])}"
-        )
+        return trial_line(results, next(row for row in results.rows if row.trial == trial))
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
         results, paths = SearchResults(state), state.fact("paths", Paths)
-        if not (results.best and results.start and paths):
+        if not (results.best and paths):
             return {}
-        own = {results.start.target.export: Path(paths.config)}
-        others = {name: experiment_config(results.spec, name) for name in export_formats()}
-        return own | others | own | {_REPORT: Path(paths.report)}
+        return _config_formats(results) | {_REPORT: Path(paths.report)}
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         results, paths = SearchResults(state), state.fact("paths", Paths)
@@ -131,42 +79,49 @@ class SearchKind(Kind[SearchSpec]):
             )
         return config_files(results.spec, results.plan(results.best.point), to, format)
 
+    def trial_formats(self, state: RunState, number: int) -> dict[str, Path]:
+        results = SearchResults(state)
+        if not 0 < number <= len(results.rows):
+            raise InputError(f"run {state.id} has {len(results.rows)} trials, so no trial {number}")
+        formats = _config_formats(results).items()
+        return {name: path.with_stem(f"{path.stem}.trial-{number}") for name, path in formats}
 
-def _figures(reading: Reading | None) -> dict[str, float | None]:
-    figures = reading.figures if reading else {}
-    fields = ("accuracy", "kl", "lowered_weights", "lowered_share", "saving")
-    return {
-        "top1_p5": figures.get("p5"),
-        "top1_mean": figures.get("mean"),
-        **{name: getattr(reading, name, None) for name in fields},
-    }
+    def export_trial(self, state: RunState, number: int, format: str, to: Path) -> list[ExportFile]:
+        results = SearchResults(state)
+        row = results.rows[number - 1]
+        if state.active and to == _config_formats(results)[format]:
+            raise InputError(f"run {state.id} is still using {to}: export to another file")
+        if results.spec.round and row.point != (results.best and results.best.point):
+            raise InputError(
+                f"trial {number} needs a checkpoint of its own: rerun with a goal that it meets"
+            )
+        files = config_files(results.spec, results.plan(row.point), to, format)
+        if row.void or not row.reading:
+            return noted(files, [f"trial {number} has no reading that stands"])
+        misses = results.goal.misses(row.reading, results.reference) if row.passed is False else []
+        return noted(files, [f"in trial {number}, {miss}" for miss in misses])
 
 
-def _history(row: TrialRow) -> dict[str, Any]:
-    trial = row.trial
-    return {
-        "label": trial.label,
-        "outcome": trial.outcome,
-        "passed": row.passed,
-        **_figures(row.reading),
-        "seconds": trial.seconds,
-        "reused": trial.reused,
-        **({"void": True} if row.void else {}),
-        **({"detail": trial.detail} if trial.detail else {}),
-    }
+def _config_formats(results: SearchResults) -> dict[str, Path]:
+    paths = results.state.fact("paths", Paths)
+    assert results.start and paths
+    own = {results.start.target.export: Path(paths.config)}
+    names = export_formats() if results.start.inventory.sized else results.start.target.exports
+    return own | {name: experiment_config(results.spec, name) for name in names} | own
 
 
 KIND = SearchKind()
 
 
 def check_search(spec: SearchSpec) -> None:
-    if len(goals := [f"--{name}" for name in GOALS if getattr(spec, name) is not None]) > 1:
-        raise InputError(f"{' and '.join(goals)} are different goals: give one")
+    spec.check_model()
     target = load_target(spec.target, spec.workdir)
-    _check_device(spec, target)
+    spec.check_device(target)
+    _check_goal(spec, target)
     _check_rounding(spec)
+    levels = parse_levels(spec.levels, target) if spec.levels is not None else (target.low,)
     if spec.round:
-        check_roundable(target.low.weights)
+        check_roundable(levels[-1].weights)
     paths = search_paths(spec, target)
     _check_paths(paths)
     if scores := scores_file(spec, target):
@@ -174,49 +129,37 @@ def check_search(spec: SearchSpec) -> None:
         if str(scores) in (paths.config, paths.report):
             raise InputError(f"{scores} holds the scores: name another file to write")
     space = search_space(spec, target)
-    _check_share(spec, space)
-    everything = space.start.lowering(name for group in space.free for name in group.names)
-    for file in config_files(spec, everything, Path(paths.config)):
+    _check_reach(spec, space)
+    for file in config_files(spec, space.lowest, Path(paths.config)):
         check_writable(file.path)
 
 
-def _check_device(spec: SearchSpec, target: Target) -> None:
-    if spec.test is not None and spec.command is not None:
-        raise InputError("--test and --command both name the device's trial: give one")
-    if spec.test is not None:
-        _check_test(spec, spec.test)
-    if spec.command is not None:
-        words = spec.words(spec.command)
-        script = words[1] if len(words) > 1 and Path(words[0]).name.startswith("python") else ""
-        if script.endswith(".py") and not spec.remote and not spec.path(script).is_file():
-            raise InputError(f"the command's script {spec.path(script)} does not exist")
+def _check_goal(spec: SearchSpec, target: Target) -> None:
+    for names in EXCLUSIVE_GOALS:
+        if len(given := [f"--{name}" for name in names if getattr(spec, name) is not None]) > 1:
+            raise InputError(f"{' and '.join(given)} are different goals: give one")
     if spec.pattern is not None:
         PatternRecogniser(spec.pattern)
         if spec.emulated:
             raise InputError("--pattern reads your own test's output: add --test or --command")
-    if spec.env_prefix:
-        environment_variable(spec.env_prefix)
-    if spec.devices_per_trial > 1 and spec.emulated:
-        raise InputError("the emulator takes one device: --devices-per-trial is for your own test")
-    if spec.devices_per_trial > 1 and spec.devices is None and not spec.remote:
-        raise InputError("--devices-per-trial needs --devices: without, a trial has every card")
-    if spec.remote and not (spec.emulated or has_private_config(spec, target)):
+    goal = spec.goal
+    check_figures(spec, goal.requirements, goal.objective, by_pattern=spec.pattern is not None)
+    objective = goal.objective
+    if not (objective.cost or goal.costs):
         raise InputError(
-            f"a cluster's hosts do not share your config file: use {CONFIG} in --command"
+            f"nothing beats the baseline's {objective.label}: bound a cost with --fit or --require"
         )
-
-
-def _check_test(spec: SearchSpec, test: str) -> None:
-    """Without pytest: collecting a device's tests may open the device."""
-    file, *names = test.partition("[")[0].split("::")
-    path = spec.path(file)
-    if not file or not path.exists():
-        raise InputError(f"no such test: {path} does not exist")
-    source = read_bytes(path) if path.is_file() else b""
-    named = not names or re.search(rb"\b%b\b" % re.escape(names[-1].encode()), source)
-    made_on_import = re.search(rb"import \*|globals\(\)|setattr\(", source)
-    if not (named or made_on_import):
-        raise InputError(f"no such test: {path} has no {names[-1]}")
+    usual = known_figure(objective.name)
+    if usual and usual.higher != objective.higher and objective.name not in spec.figure:
+        flag = "--maximize" if usual.higher else "--minimize"
+        raise InputError(
+            f"{'more' if usual.higher else 'less'} {objective.name} is better: use {flag}"
+        )
+    if spec.modules and not (spec.output or spec.has_private_config(target)):
+        raise InputError(
+            f"nothing would tell your test each policy: give --env-prefix, {CONFIG} in --command, "
+            "or the file that it reads as --output"
+        )
 
 
 def _check_rounding(spec: SearchSpec) -> None:
@@ -239,8 +182,18 @@ def _check_paths(paths: Paths) -> None:
         check_checkpoint_folder(Path(paths.checkpoint))
 
 
-def _check_share(spec: SearchSpec, space: SearchSpace) -> None:
-    start = space.start
-    most = start.lowered_share + sum(group.elements for group in space.free) / start.elements
-    if spec.share is not None and spec.share > most + SHARE_SLACK:
+def _check_reach(spec: SearchSpec, space: SearchSpace) -> None:
+    lowest = space.lowest
+    if spec.share is not None and len(lowest.levels) > 2:
+        raise InputError("--share is for two levels: with more, give a size with --fit")
+    if spec.share is not None and spec.share > (most := lowest.lowered_share) + SHARE_SLACK:
         raise InputError(f"--share {spec.share:g} is out of reach: pins leave at most {most:.3f}")
+    for each in spec.goal.costs:
+        sized = each.figure.name == SIZE and not each.figure.higher
+        bound = each.value * ((space.start.model_bytes or 0) if each.relative else 1)
+        if sized and not each.allows(least := lowest.model_bytes or 0, bound):
+            raise InputError(
+                f"{byte_size(bound)} is out of reach: with all that can be lowered at "
+                f"{level_names(lowest.levels)[-1]}, the model takes {byte_size(least)} "
+                f"({least:,} bytes)"
+            )

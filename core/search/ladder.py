@@ -1,15 +1,19 @@
-"""The order in which a search lowers groups, and the points that it can try."""
+"""The moves open to a search, in the order that it makes them, and the points that it can try."""
 
-from collections.abc import Iterable, Mapping
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import msgspec
 
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.levels import Levels, noise, seconds, work
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Group
 
-SHARE_SLACK = 1e-9  # sums of shares are not exact
+CACHE_GROUP = "kv_cache"
+
+_LEAST_STEP = 1e-3  # of a level that saves only time, where others save bytes
 
 
 class LadderPoint(msgspec.Struct, frozen=True):
@@ -18,6 +22,12 @@ class LadderPoint(msgspec.Struct, frozen=True):
     step: int
     extra: tuple[int, ...] = ()
     role: Literal["search", "baseline", "mlp", "all"] = "search"
+
+    @staticmethod
+    def of(rungs: Iterable[int]) -> "LadderPoint":
+        ordered = sorted(rungs)
+        step = sum(place == rung for place, rung in enumerate(ordered))
+        return LadderPoint(step, tuple(ordered[step:])) if ordered else BASELINE
 
     @property
     def rungs(self) -> tuple[int, ...]:
@@ -28,21 +38,34 @@ BASELINE = LadderPoint(0, role="baseline")
 
 
 class Rung(msgspec.Struct, frozen=True):
+    """A move: one group, or the KV cache, goes down one level."""
+
     group: str
     weights: tuple[str, ...]
-    share: float  # of the elements that the target can lower
+    share: float  # of all that the levels can save; with two, of the elements
     damage: float  # score x elements, summed over its weights
+    level: int = 1  # the one that it goes to
+    bytes: float = 0.0  # that it takes off the model
+    seconds: float = 0.0  # that it takes off a step, as estimated
+    cache: str = ""  # the KV cache's new format
 
 
 class Ladder(msgspec.Struct, frozen=True):
-    """The groups that may be lowered, least sensitive first."""
+    """Least damage for the saving first. A group's rungs are in the order of its levels."""
 
     rungs: tuple[Rung, ...]
     start_share: float = 0.0  # what the starting policy has lowered already
     in_nats: bool = False  # whether damage predicts the added KL
+    scored: bool = True  # if not, damage follows from the formats alone
+    whole: float = 2.0  # what the weights cost at the first level, in shares
+    bytes: int | None = None  # the whole model's, at the start
 
     def __len__(self) -> int:
         return len(self.rungs)
+
+    @property
+    def has_two_levels(self) -> bool:
+        return all(rung.level == 1 and not rung.cache for rung in self.rungs)
 
     def shares(self) -> list[float]:
         """The lowered share at each step, from 0 to the top."""
@@ -54,22 +77,129 @@ class Ladder(msgspec.Struct, frozen=True):
     def weights(self, point: LadderPoint) -> list[str]:
         return [name for index in point.rungs for name in self.rungs[index].weights]
 
+    def plan(self, start: Plan, point: LadderPoint) -> Plan:
+        rungs = [self.rungs[index] for index in point.rungs]
+        plan = start.setting({name: start.levels[r.level] for r in rungs for name in r.weights})
+        caches = [rung.cache for rung in rungs if rung.cache]
+        return plan.caching(caches[-1]) if caches else plan
+
 
 def build_ladder(
-    start: Plan, groups: Iterable[Group], scores: Mapping[str, float], in_nats: bool = False
+    start: Plan,
+    groups: Iterable[Group],
+    scores: Mapping[str, float] | None,
+    in_nats: bool = False,
+    *,
+    middle: Sequence[Mapping[str, float]] = (),
+    caches: Mapping[str, float | None] | None = None,
+    kv_tokens: int = 0,
 ) -> Ladder:
-    """Least damage per element first. Equal scores keep the order that `scores` has them in."""
-    places = {name: place for place, name in enumerate(scores)}
-    total = start.elements
+    """`scores` are of the last level, and `caches` has the damage of each of the KV cache's.
 
-    def damage(group: Group) -> float:
-        return sum(scores[weight.name] * weight.elements for weight in group.weights)
+    Equal scores keep the order that `scores` has them in.
+    """
+    levels, places = start.levels, {name: place for place, name in enumerate(scores or ())}
+    costs = _costs(levels)
+    saved = [(costs[0] - cost) / (costs[0] - costs[-1]) / start.elements for cost in costs]
+    chains = [
+        list(_chain(start, group, _damages(levels, group, scores, middle), saved))
+        for group in groups
+    ]
+    if caches:
+        # Without a score, the cache is taken for as sensitive as the mean group of each layer.
+        usual = sum(rung.damage for chain in chains for rung in chain) / len(chains)
+        usual *= max(start.inventory.layers, 1) / noise(levels[-1])
+        damages = {
+            dtype: usual * number_format(dtype).error ** 2 if damage is None else damage
+            for dtype, damage in caches.items()
+        }
+        per_bit = saved[-1] / (costs[0] - costs[-1])
+        chains.append(list(_cache_chain(damages, start.inventory.kv_elements * kv_tokens, per_bit)))
 
-    def order(group: Group) -> tuple[float, int]:
-        return float(f"{damage(group) / group.elements:.12g}"), -min(places[n] for n in group.names)
+    def ordered(chain: list[Rung]) -> Iterator[tuple[tuple[float, int], Rung]]:
+        place = -min((places.get(name, 0) for name in chain[0].weights), default=0)
+        slopes = hull_slopes([rung.damage for rung in chain], [rung.share for rung in chain])
+        for slope, rung in zip(slopes, chain, strict=True):
+            yield (float(f"{slope:.12g}"), place), rung
 
-    rungs = tuple(
-        Rung(group.name, tuple(group.names), group.elements / total, damage(group))
-        for group in sorted(groups, key=order)
+    pairs = sorted(
+        (pair for chain in chains if chain for pair in ordered(chain)), key=lambda p: p[0]
     )
-    return Ladder(rungs, start.lowered_share, in_nats)
+    return Ladder(
+        rungs=tuple(rung for _, rung in pairs),
+        start_share=sum(saved[start.level_of(w)] * w.elements for w in start.weights),
+        in_nats=in_nats,
+        scored=scores is not None,
+        whole=costs[0] / (costs[0] - costs[-1]),
+        bytes=start.model_bytes,
+    )
+
+
+def hull_slopes(damages: Sequence[float], savings: Sequence[float]) -> list[float]:
+    """Damage per saving of one group's moves, along their convex hull, so that it never falls.
+
+    A move that is only worth making for the sake of the next shares its slope.
+    """
+    pools: list[tuple[float, float, int]] = []
+    for damage, saving in zip(damages, savings, strict=True):
+        moves = 1
+        while pools and _slope(*pools[-1][:2]) > _slope(damage, saving):
+            before = pools.pop()
+            damage, saving, moves = damage + before[0], saving + before[1], moves + before[2]
+        pools.append((damage, saving, moves))
+    return [_slope(damage, saving) for damage, saving, moves in pools for _ in range(moves)]
+
+
+def _slope(damage: float, saving: float) -> float:
+    return damage / saving if saving > 0 else float("inf")
+
+
+def _costs(levels: Levels) -> list[float]:
+    """An element's at each level: its bits or, where those are all alike, the multiplier's work."""
+    bits = [number_format(level.weights).bits for level in levels]
+    costs = bits if bits[0] > bits[-1] else [work(level) for level in levels]
+    return list(accumulate(costs, lambda above, own: min(own, above * (1 - _LEAST_STEP))))
+
+
+def _damages(
+    levels: Levels,
+    group: Group,
+    scores: Mapping[str, float] | None,
+    middle: Sequence[Mapping[str, float]],
+) -> list[float]:
+    """From the first level to each. What is not scored goes by the levels' noise."""
+
+    def summed(scored: Mapping[str, float]) -> float:
+        return sum(scored[weight.name] * weight.elements for weight in group.weights)
+
+    last = 1.0 if scores is None else summed(scores)
+    if middle:
+        between = [summed(scored) for scored in middle]
+    else:
+        between = [last * noise(level) / noise(levels[-1]) for level in levels[1:-1]]
+    return list(accumulate([0.0, *between, last], max))
+
+
+def _chain(start: Plan, group: Group, damages: list[float], saved: list[float]) -> Iterator[Rung]:
+    first, elements = group.weights[0], group.elements
+    above = start.precisions[first.name]
+    for level in range(start.level_of(first) + 1, len(start.levels)):
+        below = start.levels[level]
+        sizes = [number_format(each.weights).bytes_of(elements) for each in (above, below)]
+        yield Rung(
+            group=group.name,
+            weights=tuple(group.names),
+            share=(saved[level] - saved[level - 1]) * elements,
+            damage=damages[level] - damages[level - 1],
+            level=level,
+            bytes=sizes[0] - sizes[1],
+            seconds=seconds(above, elements) - seconds(below, elements),
+        )
+        above = below
+
+
+def _cache_chain(damages: Mapping[str, float], elements: int, per_bit: float) -> Iterator[Rung]:
+    for level, (above, below) in enumerate(pairwise(damages), 1):
+        share = per_bit * elements * (number_format(above).bits - number_format(below).bits)
+        damage = max(damages[below] - damages[above], 0.0)
+        yield Rung(CACHE_GROUP, (), share, damage, level, cache=below)

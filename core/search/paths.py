@@ -9,7 +9,7 @@ import msgspec
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.files.writing import ExportFile
-from mpconsole.core.measure.user_test import CONFIG
+from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.exports.convert import export_formats, render
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.plan import Plan
@@ -32,7 +32,7 @@ class Paths(msgspec.Struct, frozen=True):
 
 def search_paths(spec: SearchSpec, target: Target) -> Paths:
     name = spec.model_name
-    config = spec.file(spec.output) if spec.output else _default_config(spec, target)
+    config = spec.file(spec.output) if spec.output else default_config(spec, target)
     mark = "" if target.name == DEFAULT_TARGET else f".{target.name}"
     report = spec.file(spec.results or EXPERIMENTS / "results" / f"lowering_{name}{mark}.md")
     logs = spec.path(EXPERIMENTS / "search_logs" / name)
@@ -47,19 +47,14 @@ def search_paths(spec: SearchSpec, target: Target) -> Paths:
     )
 
 
-def experiment_config(spec: SearchSpec, export: str) -> Path:
+def experiment_config(spec: TrialSpec, export: str) -> Path:
     """A config's default place, outside the user's checkout of models."""
     mark = "" if export == DEFAULT_TARGET else f".{export}"
     suffix = export_formats()[export].suffix
     return spec.path(EXPERIMENTS / "configs" / f"{spec.model_name}{mark}{suffix}")
 
 
-def has_private_config(spec: SearchSpec, target: Target) -> bool:
-    """Whether the user's test is told where each trial's config is."""
-    return CONFIG in (spec.command or "") or bool(target.config_variable)
-
-
-def _default_config(spec: SearchSpec, target: Target) -> Path:
+def default_config(spec: TrialSpec, target: Target) -> Path:
     own = experiment_config(spec, target.export)
     if target.config_variable:  # its keys may differ from those of the model zoo's files
         return own.with_name(f"{spec.model_name}.{target.name}{own.suffix}")
@@ -67,7 +62,7 @@ def _default_config(spec: SearchSpec, target: Target) -> Path:
         return own
     name = f"{spec.model_name}.json"
     matches = sorted(spec.path(_MODEL_ZOO).glob(f"**/{_CONFIGS}/{glob.escape(name)}"))
-    if not (matches or has_private_config(spec, target)):
+    if not (matches or spec.has_private_config(target)):
         matches = [loader.parent / _CONFIGS / name for loader in _loaders(spec)]
     if len(matches) > 1:
         names = ", ".join(str(match.relative_to(spec.workdir)) for match in matches)
@@ -75,7 +70,7 @@ def _default_config(spec: SearchSpec, target: Target) -> Path:
     return matches[0] if matches else own
 
 
-def _loaders(spec: SearchSpec) -> list[Path]:
+def _loaders(spec: TrialSpec) -> list[Path]:
     """The model zoo's loaders that name the model. A test looks for its config beside its own."""
     zoo = spec.path(_MODEL_ZOO)
     named = re.compile(rb"[\"'/]%b[\"']" % re.escape(spec.model_name.encode()))
@@ -92,9 +87,9 @@ def _loaders(spec: SearchSpec) -> list[Path]:
 def config_files(
     spec: SearchSpec, plan: Plan, to: Path, export: str | None = None
 ) -> list[ExportFile]:
-    """A search's own config names each weight; an `export` is shortened with globs."""
+    """A search's own config names each weight; an `export` or a policy is shortened with globs."""
     options = ExportOptions(
-        globs=export is not None,
+        globs=export is not None or plan.target.export == "ttnn",
         env_prefix=spec.env_prefix or "",
         stats_prefix=spec.stats_prefix or ExportOptions().stats_prefix,
         stats_config=str(spec.path(spec.stats_config)) if spec.stats_config else "",

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from mpconsole.core.measure.figures import figure_text
 from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.results import repeat_command
 from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.search.results import SearchResults, TrialRow
+from mpconsole.core.search.summary import model_size, smaller
 
 
 def report_text(results: SearchResults) -> str:
@@ -26,7 +27,9 @@ def report_text(results: SearchResults) -> str:
         f"## Result{emulated}": _result(results, results.best, plan),
         "## Warnings": (f"- {warning}" for warning in results.state.warnings),
         f"## Hold-out{emulated}": _holdout(results),
+        "## Weights by level": _levels(plan),
         "## Weights by dtype": _dtypes(plan),
+        f"## Frontier{emulated}": _frontier(results),
         f"## Baselines{emulated}": _trials(results, baselines),
         f"## Trials{emulated}": _trials(results, [r for r in results.rows if r not in baselines]),
         "## What cannot be lowered": _unlowerable(plan),
@@ -44,9 +47,14 @@ def dtype_name(dtype: str) -> str:
 
 def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
     spec, target = results.spec, plan.target
-    yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
+    if spec.modules:
+        yield f"- Modules: `{spec.modules}`"
+    else:
+        yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
     if spec.emulated and spec.protocol == "tt-xla":
         yield "- Test: the emulator, on the one window of tt-xla's own test"
+    elif spec.emulated and plan.inventory.task == "image":
+        yield f"- Test: the emulator, on the images in `{spec.corpus}`"
     elif spec.emulated:
         yield (
             f"- Test: the emulator, on {spec.windows} windows of "
@@ -55,43 +63,58 @@ def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
         )
     else:
         yield f"- Test: `{spec.device_name}`"
-    if results.shown_threshold is None:
-        yield f"- Goal: {spec.goal_text}"
-    else:
-        origin = "" if spec.threshold is not None else f" ({spec.goal_text})"
-        least = _figure(results, results.shown_threshold)
-        yield f"- Threshold: {spec.metric_name} at least {least}{origin}"
-    formats = " to ".join(dtype_name(side.weights) for side in (target.high, target.low))
+    yield f"- Goal: {spec.goal_text}"
+    if (threshold := results.shown_threshold) is not None:
+        side = "at least" if results.goal.figure.higher else "at most"
+        yield f"- Threshold: {spec.metric_name} {side} {_figure(results, threshold)}"
+    formats = " to ".join(_level_names(plan))
     rounding = "compensated" if spec.round else "plain"
     yield f"- Target: {target.name}, {formats}, {rounding} rounding"
     if options := [f"`{name}={json.dumps(value)}`" for name, value in target.assumes.items()]:
         yield f"- The config assumes these options: {', '.join(options)}"
     yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
-    yield f"- Strategy: {spec.strategy}, with scores from {results.state.fact('scored_by', str)}"
+    scored_by = results.state.fact("scored_by", str)
+    scores = f"with scores from {scored_by}" if scored_by else "without scores"
+    yield f"- Strategy: {spec.strategy}, {scores}"
+
+
+def _level_names(plan: Plan) -> list[str]:
+    dtypes = [dtype_name(level.weights) for level in plan.levels]
+    return dtypes if len(set(dtypes)) == len(dtypes) else level_names(plan.levels)
 
 
 def _result(results: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
     assert best.reading is not None
-    yield f"- Best k: {len(plan.lowered)} weights, {100 * plan.lowered_share:.1f} % of the elements"
+    counted = "elements" if plan.inventory.sized else "modules"
+    share = f"{100 * plan.lowered_share:.1f} % of the {counted}"
+    yield f"- Best k: {len(plan.lowered)} weights, {share}"
     yield f"- {results.spec.metric_name}: {_figure(results, best.reading.accuracy)}"
-    if best.reading.kl is not None:
+    for figure in results.shown[1:]:
+        if (value := results.value(best, figure)) is not None:
+            yield f"- {results.label(figure)}: {figure.text(value)}"
+    if best.reading.kl is not None and "kl" not in results.goal.needed:
         yield f"- KL: {best.reading.kl:.4f}"
     if real := results.as_device:
-        baseline = "" if real.baseline is None else f" (baseline {real.baseline:.2f} %)"
+        baseline = "" if real.baseline is None else f" (baseline {_figure(results, real.baseline)})"
         yield (
             f"- With the device's products, {real.math}, in place of exact ones: "
-            f"{results.spec.metric_name} {real.accuracy:.2f} %{baseline}, KL {real.kl:.4f}"
+            f"{results.spec.metric_name} {_figure(results, real.accuracy)}{baseline}, "
+            f"KL {real.kl:.4f}"
         )
-    high = number_format(plan.target.high.weights)
-    yield (
-        f"- Memory saved against all-{dtype_name(high.name)}: {100 * plan.saving:.1f} %, from "
-        f"{byte_size(plan.high_bytes)} to {byte_size(plan.bytes)} of lowerable weights"
-    )
+    if plan.chosen_levels and plan.target.kv_cache and plan.inventory.kv_elements:
+        yield f"- KV cache: {plan.target.kv_cache}"
+    if size := model_size(results, plan):
+        yield f"- The whole model: {size}, {smaller(results, plan)}"
+        yield (
+            f"- Of the weights that can be lowered: {100 * plan.saving:.1f} % less than "
+            f"all-{_level_names(plan)[0]}, from {byte_size(plan.high_bytes)} "
+            f"to {byte_size(plan.bytes)}"
+        )
 
 
 def _figure(results: SearchResults, value: float) -> str:
-    """The user's own figure need not be a percentage."""
-    return figure_text(value) + ("" if results.spec.pattern else " %")
+    figure = results.goal.figure
+    return figure.text(value) + " %" * figure.percent
 
 
 def _holdout(results: SearchResults) -> Iterator[str]:
@@ -102,6 +125,23 @@ def _holdout(results: SearchResults) -> Iterator[str]:
         yield f"- KL: {held_out.kl:.4f}"
         if held_out.general_kl is not None:
             yield f"- KL on the general text: {held_out.general_kl:.4f}"
+
+
+def _levels(plan: Plan) -> Iterator[str]:
+    levels = zip(plan.levels, plan.by_level().values(), strict=True) if plan.chosen_levels else ()
+    return _table(("level", "weights"), ((f"`{level.short}`", len(own)) for level, own in levels))
+
+
+def _frontier(results: SearchResults) -> Iterator[str]:
+    if not results.frontier[1:]:
+        return
+    figures = list(dict.fromkeys([*results.shown, *results.costs]))
+    export = f"mpconsole export {results.state.id} --trial N"
+    yield f"No other measured config beats these. `{export}` writes one.\n"
+    yield from _table(
+        ("N", *map(results.label, figures), "verdict"),
+        ((row.number, *results.texts(row, figures), row.verdict) for row in results.frontier),
+    )
 
 
 def _dtypes(plan: Plan) -> Iterator[str]:
@@ -115,19 +155,27 @@ def _dtypes(plan: Plan) -> Iterator[str]:
                 byte_size(sum(map(plan.bytes_of, weights))),
             )
             for dtype, weights in plan.by_dtype().items()
+            if plan.inventory.sized
         ),
     )
 
 
 def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
     return _table(
-        ("trial", "weights lowered", "share", results.spec.metric_name, "verdict", "time"),
+        (
+            "trial",
+            "weights lowered",
+            "share",
+            *map(results.label, results.shown),
+            "verdict",
+            "time",
+        ),
         (
             (
                 row.trial.label,
                 len(plan.lowered),
                 f"{100 * plan.lowered_share:.1f} %",
-                figure_text(row.reading.accuracy) if row.reading else "",
+                *results.texts(row, results.shown),
                 row.verdict,
                 "reused" if row.trial.reused else clock(row.trial.seconds),
             )
@@ -159,8 +207,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
 
 def save_logs(results: SearchResults, folder: Path) -> None:
     assert results.start is not None
-    target, run_folder = results.start.target, results.state.folder
-    high, low = (dtype_name(precision.weights) for precision in (target.high, target.low))
+    run_folder = results.state.folder
+    high, *_, low = _level_names(results.start)
     baselines = {"baseline": f"all_{high}", "mlp": f"mlp_{low}", "all": f"all_{low}"}
     iterations, times = count(1), Counter[str]()
     for row in results.rows:

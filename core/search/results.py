@@ -1,24 +1,27 @@
-"""A search as its journal tells it, and what a reader should know before trusting it."""
+"""A search as its journal tells it."""
 
-import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
 
 from mpconsole.core.measure.figures import (
-    PRINTED_STEP,
-    AsDevice,
+    SHARE,
+    SIZE,
+    SPEED,
+    Figure,
     Reading,
-    Validation,
+    figure_named,
     figure_text,
-    metric_step,
-    passes,
 )
+from mpconsole.core.measure.validation import AsDevice, Validation
+from mpconsole.core.precision.levels import wider_levels
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.goal import Goal
 from mpconsole.core.search.ladder import Ladder, LadderPoint
 from mpconsole.core.search.paths import Paths
 from mpconsole.core.search.spec import SearchSpec
@@ -39,6 +42,8 @@ class TrialRow:
     reading: Reading | None
     passed: bool | None  # None without a reading, or without a threshold
     void: bool = False  # a check disproved it
+    number: int = 0  # from 1
+    accurate: bool = True  # it may still miss a requirement on its cost
 
     @property
     def verdict(self) -> str:
@@ -46,19 +51,23 @@ class TrialRow:
             return "void"
         if self.reading is None:
             return self.trial.outcome.replace("_", " ")
-        if self.point.role == "baseline" and self.passed is not False:
+        if self.point.role == "baseline" and self.accurate:
             return "base"
         return {True: "PASS", False: "FAIL", None: ""}[self.passed]
 
 
-def trial_that_counts(trials: Sequence[Trial], *, baseline: bool) -> int:
+def trial_that_counts(trials: Sequence[Trial], goal: Goal, baseline: Reading | None) -> int:
     """Which of one config's trials: the baseline's first reading, and any other config's worst."""
-    readings = [place for place, trial in enumerate(trials) if trial.measured]
-    if baseline and readings:
-        return readings[0]
+    readings = {place: goal.read(trial) for place, trial in enumerate(trials) if trial.measured}
+    if readings and not msgspec.convert(trials[0].point, LadderPoint).rungs:
+        return min(readings)
     if not trials[-1].measured:
         return len(trials) - 1
-    return min(readings, key=lambda place: trials[place].result["accuracy"])
+
+    def merit(place: int) -> tuple[bool, float]:
+        return goal.met(readings[place], baseline), goal.figure.sign * readings[place].accuracy
+
+    return min(readings, key=merit)
 
 
 class SearchResults:
@@ -67,6 +76,7 @@ class SearchResults:
     def __init__(self, state: RunState) -> None:
         self.state = state
         self.spec = state.spec(SearchSpec)
+        self.goal = self.spec.goal
 
     @cached_property
     def void(self) -> set[float]:
@@ -74,16 +84,21 @@ class SearchResults:
         return self.state.fact("void", set[float]) or set()
 
     @cached_property
-    def baseline(self) -> float | None:
+    def reference(self) -> Reading | None:
+        """The baseline's reading."""
         for trial in self.state.trials:
             stands = trial.measured and trial.at not in self.void
             if stands and not msgspec.convert(trial.point, LadderPoint).rungs:
-                return msgspec.convert(trial.result, Reading).accuracy
+                return self.goal.read(trial)
         return None
 
     @property
+    def baseline(self) -> float | None:
+        return self.reference.accuracy if self.reference else None
+
+    @property
     def threshold(self) -> float | None:
-        return self.spec.threshold_given(self.baseline)
+        return self.goal.threshold(self.reference)
 
     @cached_property
     def fractional(self) -> bool:
@@ -94,31 +109,114 @@ class SearchResults:
     def shown_threshold(self) -> float | None:
         """As it was typed, or else about as fine as the baseline was printed."""
         threshold = self.threshold
-        if threshold is None or self.spec.threshold is not None:
+        if threshold is None or not (self.goal.leading and self.goal.leading.relative):
             return threshold
+        if not self.goal.has_curve:
+            return float(f"{threshold:.6g}")
         printed = len(figure_text(self.baseline or 0).partition(".")[2])
         return round(threshold, printed if threshold > 1 else printed + 2)
 
     @cached_property
     def rows(self) -> list[TrialRow]:
-        return [self.row(trial) for trial in self.state.trials]
+        return [self._row(number, trial) for number, trial in enumerate(self.state.trials, 1)]
 
-    def row(self, trial: Trial) -> TrialRow:
-        reading = msgspec.convert(trial.result, Reading) if trial.measured else None
-        threshold, void = self.threshold, trial.at in self.void
-        judged = threshold is not None and not void
-        passed = passes(reading.accuracy, threshold) if reading and judged else None
-        return TrialRow(trial, msgspec.convert(trial.point, LadderPoint), reading, passed, void)
+    def _row(self, number: int, trial: Trial) -> TrialRow:
+        goal, reference, void = self.goal, self.reference, trial.at in self.void
+        point = msgspec.convert(trial.point, LadderPoint)
+        if not trial.measured:
+            return TrialRow(trial, point, None, None, void, number)
+        reading = goal.read(trial)
+        bounds = [r.bound(reference) for r in goal.requirements if r.figure.name != SHARE]
+        judged = not void and (reading.rejected or (bounds and None not in bounds))
+        passed = goal.met(reading, reference) if judged else None
+        accurate = not judged or goal.keeps(reading, reference)
+        return TrialRow(trial, point, reading, passed, void, number, accurate)
+
+    @cached_property
+    def counted(self) -> list[TrialRow]:
+        """For each config with a reading, the trial that stands for it."""
+        configs: dict[tuple[int, ...], list[TrialRow]] = {}
+        for row in self.rows:
+            if not row.void:
+                configs.setdefault(row.point.rungs, []).append(row)
+        rows = (
+            rows[trial_that_counts([row.trial for row in rows], self.goal, self.reference)]
+            for rows in configs.values()
+        )
+        return [row for row in rows if row.reading]
 
     @cached_property
     def best(self) -> TrialRow | None:
         """The result or, while the search goes on, the best pass so far."""
         point = self.state.fact("best", LadderPoint)
-        rows = [row for row in self.rows if row.point == point and not row.void]
-        if not (point and rows):
+        rows = (row for row in self.counted if point and row.point.rungs == point.rungs)
+        return next((row for row in rows if row.passed is not False), None)
+
+    @cached_property
+    def costs(self) -> list[Figure]:
+        """What the goal weighs against accuracy: speeds, a size, or else the share lowered."""
+        start = self.start
+        sized = (
+            start and start.inventory.sized and start.levels[0].weights != start.levels[-1].weights
+        )
+        size = figure_named(SIZE if sized else SHARE)
+        named = (
+            each if each in self.goal.timed else size for each in self.goal.figures if each.cost
+        )
+        return list(dict.fromkeys(named))
+
+    def value(self, row: TrialRow, figure: Figure) -> float | None:
+        """With several levels, the share is of all that they can save."""
+        if figure.name == SHARE and self.ladder:
+            return self.ladder.share(row.point)
+        if figure.name == SIZE and row.reading and row.reading.model_bytes is None:
+            return self.plan(row.point).model_bytes  # format 1 did not store it
+        return row.reading.values.get(figure.name) if row.reading else None
+
+    @cached_property
+    def frontier(self) -> list[TrialRow]:
+        """The measured configs that no other beats on accuracy and cost, least accurate last."""
+        figures = [*(each for each in self.goal.figures if not each.cost), *self.costs]
+        merits = {}
+        for row in self.counted:
+            values = [(figure.sign, self.value(row, figure)) for figure in figures]
+            if len(known := [sign * value for sign, value in values if value is not None]) == len(
+                values
+            ):
+                merits[row.number] = known
+
+        def beaten(own: list[float]) -> bool:
+            return any(
+                other != own and all(map(operator.ge, other, own)) for other in merits.values()
+            )
+
+        numbers = sorted(merits, key=merits.__getitem__, reverse=True)
+        return [self.rows[number - 1] for number in numbers if not beaten(merits[number])]
+
+    @property
+    def estimated(self) -> list[str]:
+        """The figures that nothing measured."""
+        return [SPEED] if self.spec.emulated and SPEED in self.goal.needed else []
+
+    @property
+    def shown(self) -> list[Figure]:
+        """Those that each trial is listed with."""
+        return [each for each in self.goal.figures if each.name in self.goal.needed]
+
+    def texts(self, row: TrialRow, figures: Sequence[Figure]) -> list[str]:
+        values = ((figure, self.value(row, figure)) for figure in figures)
+        return ["" if value is None else figure.text(value) for figure, value in values]
+
+    def label(self, figure: Figure) -> str:
+        return figure.label + " (estimated)" * (figure.name in self.estimated)
+
+    @property
+    def wider_levels(self) -> str | None:
+        """Those of a search that starts higher, if this one's baseline is not accurate enough."""
+        reference, start = self.reference, self.start
+        if not (reference and start) or self.goal.keeps(reference, reference):
             return None
-        row = rows[trial_that_counts([row.trial for row in rows], baseline=not point.rungs)]
-        return row if row.reading and row.passed is not False else None
+        return wider_levels(start.levels, start.target)
 
     @cached_property
     def start(self) -> Plan | None:
@@ -133,7 +231,7 @@ class SearchResults:
 
     def plan(self, point: LadderPoint) -> Plan:
         assert self.start and self.ladder
-        return self.start.lowering(self.ladder.weights(point))
+        return self.ladder.plan(self.start, point)
 
     @property
     def curve(self) -> list[Predicted]:
@@ -153,61 +251,3 @@ class SearchResults:
     def written(self) -> Paths | None:
         """The files of a search that has ended with a result."""
         return self.state.fact("paths", Paths) if self.state.status == "done" else None
-
-
-def cautions(results: SearchResults) -> Iterator[str]:
-    yield from _coarse_metric(results)
-    yield from _poor_ranking(results)
-    yield from _real_products(results)
-    spec, threshold, held_out = results.spec, results.threshold, results.validation
-    if spec.threshold and spec.threshold < 1 < (results.baseline or 0):
-        yield (
-            f"--threshold is in percent, so {spec.threshold:g} lets nearly anything pass: "
-            f"for a share of the baseline, use --relative {spec.threshold:g}"
-        )
-    comparable = threshold is not None and spec.protocol == "windows"
-    if held_out and comparable and not passes(held_out.accuracy, threshold):
-        yield (
-            f"on hold-out windows {spec.metric_name} is {held_out.accuracy:.2f}, which misses the "
-            f"threshold of {threshold:.2f}: raise the threshold, or measure more --windows"
-        )
-
-
-def _coarse_metric(results: SearchResults) -> Iterator[str]:
-    spec, threshold, baseline = results.spec, results.threshold, results.baseline
-    if threshold is None:
-        return
-    accuracies = {row.reading.accuracy for row in results.rows if row.reading and not row.void}
-    if spec.emulated:
-        windows = spec.measured_windows if spec.metric.endswith("mean") else 1
-        step = 100 / spec.scored_tokens / windows
-    else:
-        step = metric_step(accuracies, spec.scored_tokens)
-    acts_as = step * math.ceil((threshold - PRINTED_STEP / 2) / step)
-    said = f"the threshold is finer than the metric, which moves in steps of {step:.2f}"
-    if step <= PRINTED_STEP:
-        return
-    if baseline is not None and 0 <= baseline - threshold < step - PRINTED_STEP:
-        yield f"{said}: it allows a loss of {baseline - threshold:.2f}, less than one token"
-    elif spec.threshold is not None and threshold % 1 and acts_as - threshold > PRINTED_STEP:
-        yield said if spec.emulated else f"{said}: {threshold:g} acts as {acts_as:.2f}"
-
-
-def _real_products(results: SearchResults) -> Iterator[str]:
-    if not (real := results.as_device):
-        return
-    threshold = results.spec.threshold_given(real.baseline or results.baseline)
-    if threshold is not None and not passes(real.accuracy, threshold):
-        yield (
-            f"with the device's products ({real.math}, emulated) {results.spec.metric_name} is "
-            f"{real.accuracy:.2f}, which misses the threshold of {threshold:.2f} there: "
-            f"`mpconsole rerun {results.state.id} --set products=device` searches with them"
-        )
-
-
-def _poor_ranking(results: SearchResults) -> Iterator[str]:
-    best = results.best.reading if results.best else None
-    for row in results.rows:
-        larger = best and row.reading and row.reading.lowered_share > best.lowered_share
-        if row.point.role == "mlp" and row.passed and larger:
-            yield "lowering every mlp passes and saves more: the scores rank this model poorly"

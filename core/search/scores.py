@@ -35,6 +35,8 @@ class Sensitivity(msgspec.Struct, frozen=True):
     source: str  # for people
     in_nats: bool = False  # whether score x elements predicts the added KL
     warnings: tuple[str, ...] = ()
+    middle: tuple[dict[str, float], ...] = ()  # as in protocol.Scores, if those were scored
+    kv_caches: dict[str, float] = {}
 
 
 def default_scores_path(model_name: str, target: Target) -> Path:
@@ -112,7 +114,7 @@ class ScoreKind(Kind[ScoreSpec]):
         target = load_target(spec.target, spec.workdir)
         emulator = EmulatorClient(run, spec.setup(target, spec.emulable_inventory(target).revision))
         await emulator.download()
-        scores = await emulator.scores(target)
+        scores = (await emulator.scores((target.high, target.low))).scores
         run.note("scores", scores)
         replace_file(run.folder, spec.output_path(target), scores_text(scores))
         run.note("output", str(spec.output_path(target)))

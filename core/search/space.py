@@ -1,17 +1,20 @@
 """What a search may change: the model, where it starts from, and which groups are free."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.preflight import inspect_model
+from mpconsole.core.measure.spec import KV_CACHE
 from mpconsole.core.precision.exports.convert import misfit
 from mpconsole.core.precision.exports.policy_file import load_policy
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.levels import Levels, cache_formats, parse_levels
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.policy import Policy, rule_warnings
 from mpconsole.core.precision.targets import Group, Target
+from mpconsole.core.search.ladder import CACHE_GROUP
 from mpconsole.core.search.scores import Sensitivity, default_scores_path, read_scores
 from mpconsole.core.search.spec import SearchSpec
 
@@ -20,25 +23,33 @@ from mpconsole.core.search.spec import SearchSpec
 class SearchSpace:
     start: Plan
     free: list[Group]
-    sensitivity: Sensitivity | None  # from a file; else the emulator scores the model
+    sensitivity: Sensitivity | None  # from a file
+    emulable: bool  # so that the emulator can score the model, where no file does
+    caches: list[str]  # the KV cache's levels, if it is to move
+
+    @property
+    def lowest(self) -> Plan:
+        return self.start.lowering(name for group in self.free for name in group.names)
 
 
 def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
-    policy = load_policy(spec.policy, target.high, spec.workdir) if spec.policy else None
+    levels = parse_levels(spec.levels, target) if spec.levels is not None else ()
+    first = levels[0] if levels else target.high
+    policy = load_policy(spec.policy, first, spec.workdir) if spec.policy else None
     scores = scores_file(spec, target)
-    if spec.emulated or spec.round or spec.corpus or scores is None:
-        inventory = spec.emulable_inventory(target)
-    else:
-        inventory = inspect_model(spec.model, spec.trust_remote_code, spec.workdir)
-    start = starting_plan(target, inventory, policy)
-    plan = start.plan
+    inventory, emulable, warnings = _inventory(spec, target, scored=scores is not None)
+    start = starting_plan(target, inventory, policy, levels)
+    plan = start.plan.warning(*warnings)
     if fixed := [weight.module for weight in plan.unreachable if weight.layer is not None]:
         plan = plan.warning(
             f"{target.name} cannot set the format of {some_of(fixed)}, which shares leave out"
         )
-    lowered = {weight.name for weight in plan.lowered}
     pinned = pinned_groups(spec.pin, plan.groups)
-    free = [g for g in start.free_groups if g.name not in pinned and g.names[0] not in lowered]
+    free = [
+        g
+        for g in start.free_groups
+        if g.name not in pinned and plan.level_of(g.weights[0]) < len(plan.levels) - 1
+    ]
     sensitivity = read_scores(scores, plan) if scores else None
     if sensitivity:
         unscored = [g for g in free if not all(name in sensitivity.scores for name in g.names)]
@@ -48,7 +59,35 @@ def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
             plan = plan.warning(f"{scores} has no score for {names}: left unlowered")
     if not free:
         raise InputError("nothing is left to lower: every weight is pinned, or lowered already")
-    return SearchSpace(plan, free, sensitivity)
+    caches = _cache_levels(spec, plan)
+    return SearchSpace(
+        plan.caching(caches[0]) if caches else plan, free, sensitivity, emulable, caches
+    )
+
+
+def _inventory(
+    spec: SearchSpec, target: Target, *, scored: bool
+) -> tuple[Inventory, bool, list[str]]:
+    """With whether the emulator can run the model, and why not, if that costs us the scores."""
+    if spec.emulated or spec.round or spec.corpus:
+        return spec.emulable_inventory(target), True, []
+    if scored or spec.modules:
+        return spec.inventory(), False, []
+    try:
+        return spec.emulable_inventory(target), True, []
+    except InputError as error:
+        warning = f"with no scores, the search learns from the device, in more trials: {error}"
+        return spec.inventory(), False, [warning]
+
+
+def _cache_levels(spec: SearchSpec, plan: Plan) -> list[str]:
+    """The KV cache moves only where trials can be told its format. It is no part of a model's size."""
+    told = (
+        spec.emulated or plan.target.export == "tt-transformers" or KV_CACHE in (spec.command or "")
+    )
+    formats = cache_formats(plan.chosen_levels, plan.target)
+    moves = told and plan.inventory.kv_elements and spec.goal.objective.cost
+    return formats if moves and len(formats) > 1 and CACHE_GROUP not in spec.pin else []
 
 
 def scores_file(spec: SearchSpec, target: Target) -> Path | None:
@@ -62,7 +101,7 @@ def scores_file(spec: SearchSpec, target: Target) -> Path | None:
 def pinned_groups(globs: tuple[str, ...], groups: list[Group]) -> set[str]:
     """A pin on one weight holds its whole group."""
     pinned = set()
-    for glob in globs:
+    for glob in (glob for glob in globs if glob != CACHE_GROUP):
         matched = {
             group.name
             for group in groups
@@ -87,19 +126,21 @@ class StartingPlan:
 
 
 def starting_plan(
-    target: Target, inventory: Inventory, policy: Policy | None = None
+    target: Target, inventory: Inventory, policy: Policy | None = None, levels: Levels = ()
 ) -> StartingPlan:
     """The policy's plan, or all-high. Refuses one whose result could not be exported.
 
     A rule pins what it reaches, and the whole group with it. A `*` rule is only a default.
     """
-    plan = Plan.all_high(inventory, target)
+    plan = replace(Plan.all_high(inventory, target), chosen_levels=levels)
+    policy = policy or (Policy(default=levels[0]) if levels else None)
     start = _pinning(plan, policy) if policy else StartingPlan(plan, frozenset())
     if not (free := start.free_groups):
         raise InputError("the policy's rules pin every weight, so a search has nothing to lower")
     # The least and the most that a search can lower show every format that its result may have.
-    for groups in (free[:1], free):
-        if reason := misfit(start.plan.lowering(name for group in groups for name in group.names)):
+    for groups, level in product((free[:1], free), plan.levels[1:]):
+        names = (name for group in groups for name in group.names)
+        if reason := misfit(start.plan.setting(dict.fromkeys(names, level))):
             raise InputError(reason)
     return start
 
@@ -116,7 +157,7 @@ def _pinning(plan: Plan, policy: Policy) -> StartingPlan:
         for weight in group.weights:
             asked = policy.resolve(pins[0] if pins and weight.module not in pins else weight.module)
             precisions[weight.name] = target.with_own_math(asked)
-    if (head := plan.inventory.tied_head) and not target.fixed_math:
-        plan = plan.raising_head(policy.resolve(head.module))
+    if (head := plan.inventory.tied_head) and (plan.chosen_levels or not target.fixed_math):
+        plan = plan.raising_head(target.with_own_math(policy.resolve(head.module)))
     warnings = (*policy.warnings, *rule_warnings(policy, plan.inventory).values())
     return StartingPlan(plan.setting(precisions).warning(*warnings).as_run(), frozenset(pinned))

@@ -3,21 +3,37 @@
 from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
-import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.errors import unknown
+from mpconsole.core.measure.figures import PATTERN, SHARE, SIZE, Figure, figure_named, known_figure
 from mpconsole.core.measure.protocol import Count
-from mpconsole.core.measure.spec import ModelSpec
+from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.targets import DEFAULT_TARGET
-from mpconsole.core.quantities import fraction, percentage
-from mpconsole.core.runs.settings import About
+from mpconsole.core.quantities import byte_size, fraction, percentage, size_in_bytes
+from mpconsole.core.runs.settings import About, comma_separated
 from mpconsole.core.runs.spec import field_name
+from mpconsole.core.search.goal import Goal, Requirement, Requirements, figure_name
 from mpconsole.core.streams.accuracy import STATISTICS
 
 DEFAULT_RELATIVE = 0.9
-GOALS = ("threshold", "relative", "share")
+# Settings of which a search takes one at most.
+EXCLUSIVE_GOALS = (("threshold", "relative", "share"), ("share", "fit"), ("maximize", "minimize"))
+# Those that change what is tried and what passes, but not what a trial measures.
+GOALS = (
+    "threshold",
+    "relative",
+    "share",
+    "fit",
+    "require",
+    "maximize",
+    "minimize",
+    "effort",
+    "max_trials",
+)
 METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
 
+Effort = Literal["quick", "normal", "thorough"]
 TargetName = Annotated[str, About("One of `mpconsole targets`.", "NAME")]
 
 
@@ -29,8 +45,12 @@ def _metric(value: object, name: str) -> str:
     return metric
 
 
-class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
-    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (GOALS, ("test", "command"))
+class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
+        *EXCLUSIVE_GOALS,
+        ("test", "command"),
+        ("model", "modules"),
+    )
 
     threshold: Annotated[
         float | None,
@@ -50,13 +70,45 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
         float | None,
         About("Lower a share of the weights, and lose least.", "S", example="50%", read=fraction),
     ] = None
+    fit: Annotated[
+        int | None,
+        About(
+            "Fit the whole model in a size, and lose least.",
+            "SIZE",
+            example="200MB",
+            read=size_in_bytes,
+        ),
+    ] = None
+    require: Requirements = ()
+    maximize: Annotated[
+        str | None,
+        About("Make a figure as high as it can be.", "NAME", example="tokens_per_second"),
+    ] = None
+    minimize: Annotated[
+        str | None, About("Make a figure as low as it can be.", "NAME", SIZE, example="ttft_ms")
+    ] = None
     metric: Annotated[
         str, About("p5, mean, min, median, max or top5_p5...", "NAME", read=_metric)
     ] = "p5"
     strategy: Annotated[Literal["guided", "bisect"], About("How to choose trials.")] = "guided"
+    effort: Annotated[Effort, About("How small a gain is still worth a trial.")] = "normal"
+    max_trials: Annotated[
+        Count | None, About("The most configs to try, with the baseline.", "N", "no limit")
+    ] = None
     skip_baselines: Annotated[bool, About("Skip baselines that the goal does not need.")] = False
 
     target: TargetName = DEFAULT_TARGET
+    levels: Annotated[
+        str | None,
+        About(
+            "Dtypes or precisions, highest first.",
+            "LIST",
+            "the target's two",
+            example="bf16,bfp8,bfp4",
+            read=comma_separated,
+        ),
+    ] = None
+    kv_tokens: Annotated[Count, About("Tokens in the KV cache, to weigh its bytes by.", "N")] = 4096
     policy: Annotated[
         str | None, About("Start from a policy, and keep its rules.", "NAME|FILE|RULES", "none")
     ] = None
@@ -67,31 +119,9 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
         About("A scores file, in place of the one at tt-xla's path.", "PATH", "on demand"),
     ] = None
 
-    test: Annotated[
-        str | None,
-        About(
-            "Your pytest test, on a real device.",
-            "TEST",
-            example="tests/benchmark/test_llms.py::test_llama",
-        ),
-    ] = None
-    command: Annotated[
-        str | None,
-        About(
-            "Any command that prints a TOP1 line; {config} is the file.",
-            "COMMAND",
-            example="python measure.py {config}",
-        ),
-    ] = None
     pattern: Annotated[
         str | None, About("Your own result line, with a group for the figure.", "REGEX")
     ] = None
-    linger: Annotated[
-        float, msgspec.Meta(ge=0), About("The wait for teardown after a result.", "SECONDS")
-    ] = 30.0
-    devices_per_trial: Annotated[
-        Count, About("How many of the --devices each trial takes.", "N")
-    ] = 1
     confirm: Annotated[
         bool, About("Always end by measuring the winner and the baseline again.")
     ] = False
@@ -110,9 +140,6 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
         str | None, About("The folder for --round.", "PATH", "beside the config")
     ] = None
     save_logs: Annotated[bool, About("Copy each trial's log into the working folder.")] = False
-    env_prefix: Annotated[
-        str | None, About("Each trial gets its policy as PREFIX_PRECISION.", "PREFIX")
-    ] = None
     stats_prefix: Annotated[
         str | None, About("For bionemo: the module that holds the layers.", "PREFIX")
     ] = None
@@ -121,33 +148,59 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
     ] = None
 
     @property
-    def emulated(self) -> bool:
-        return self.test is None and self.command is None
+    def goal(self) -> Goal:
+        """`threshold`, `relative`, `share` and `fit` are spellings of requirements."""
+        metric = figure_named(PATTERN if self.pattern else figure_name(self.metric))
+        spelt = (
+            Requirement(metric, ">=", self.threshold) if self.threshold is not None else None,
+            Requirement(metric, ">=", self.relative, True) if self.relative is not None else None,
+            Requirement(figure_named(SHARE), ">=", self.share) if self.share is not None else None,
+            Requirement(figure_named(SIZE), "<=", self.fit) if self.fit is not None else None,
+        )
+        required = [
+            *filter(None, spelt),
+            *(Requirement.parse(r, self.figure) for r in self.require),
+        ]
+        kept = [each.figure for each in required if not each.figure.cost]
+        objective = self._named_objective(costs_alone=bool(required) and not kept)
+        if objective is None:
+            least_loss = self.share is not None or self.fit is not None
+            objective = [*kept, metric][0] if least_loss else figure_named(SIZE)
+        if objective.cost and not kept:
+            required.insert(0, Requirement(metric, ">=", DEFAULT_RELATIVE, relative=True))
+        return Goal(tuple(required), objective, [*kept, metric][0] if objective.cost else objective)
 
-    @property
-    def device_name(self) -> str:
-        return self.test or self.command or "emulator"
+    def _named_objective(self, *, costs_alone: bool) -> Figure | None:
+        """One whose name says nothing is what the requirements are not: a cost, or an accuracy."""
+        if not (typed := self.maximize or self.minimize):
+            return None
+        name = figure_name(typed, self.figure)
+        figure = known_figure(name) or Figure(name, cost=not costs_alone)
+        return replace(figure, higher=bool(self.maximize))
 
     @property
     def metric_name(self) -> str:
         """`TOP1 p5`, say."""
-        if self.pattern:
-            return "accuracy"
-        rank, _, statistic = self.metric.rpartition("_")
-        return f"{rank.upper() or 'TOP1'} {statistic}"
+        return self.goal.figure.label
 
     @property
     def goal_text(self) -> str:
-        if self.share is not None:
-            return f"lower {100 * self.share:.4g} %"
-        if self.threshold is not None:
-            return f"keep {self.metric_name} at {self.threshold:.10g}"
-        return f"keep {100 * self.kept:.4g} % of baseline"
+        aims = {
+            f"maximise {self.maximize}": self.maximize,
+            f"minimise {self.minimize}": self.minimize,
+            f"lower {100 * (self.share or 0):.4g} %": self.share is not None,
+            f"fit in {byte_size(self.fit or 0)}": self.fit,
+            f"keep {self.metric_name} at {self.threshold or 0:.10g}": self.threshold is not None,
+            f"keep {100 * self.kept:.4g} % of baseline": self.is_relative,
+            f"keep {', '.join(self.require)}": self.require,
+        }
+        return ", ".join(text for text, given in aims.items() if given)
 
     @property
-    def is_absolute(self) -> bool:
-        """Whether the goal can be met without a baseline."""
-        return self.threshold is not None or self.share is not None
+    def is_relative(self) -> bool:
+        """Whether `relative` counts, given or by default."""
+        spelt = sum(each is not None for each in (self.threshold, self.share, self.fit))
+        return len(self.goal.requirements) > spelt + len(self.require)
 
     @property
     def kept(self) -> float:
@@ -155,11 +208,6 @@ class SearchSpec(ModelSpec, frozen=True, kw_only=True, tag="search"):
         return DEFAULT_RELATIVE if self.relative is None else self.relative
 
     def is_fraction(self, readings: Iterable[float] = ()) -> bool:
-        """Whether the user's own figure runs up to 1, as far as is known."""
-        return bool(self.pattern) and max([self.threshold or 0, *readings]) <= 1
-
-    def threshold_given(self, baseline: float | None) -> float | None:
-        """The accuracy to keep. None if the goal is a share, or the baseline is yet to come."""
-        if self.is_absolute:
-            return self.threshold
-        return None if baseline is None else self.kept * baseline
+        """Whether the figure of `pattern` runs up to 1, as far as is known."""
+        goal = self.goal
+        return goal.figure.name == PATTERN and max([goal.threshold(None) or 0, *readings]) <= 1

@@ -1,9 +1,8 @@
-"""Accuracy lines of tt-xla, tt-metal and our emulator, and lines of the user's own."""
+"""Accuracy lines of tt-xla, tt-metal and our emulator."""
 
 import re
 from collections.abc import Iterator
 
-from mpconsole.core.errors import InputError
 from mpconsole.core.streams.events import Event, Recogniser
 
 STATISTICS = ("min", "p5", "median", "mean", "max")
@@ -15,7 +14,6 @@ _STATISTIC = re.compile(rf"\b({'|'.join(STATISTICS)})\s*=\s*{_NUMBER}\s*%")
 _TT_METAL = re.compile(rf"Top([15]) Accuracy:\s*{_NUMBER}\s*%")
 _FIRST_USER = re.compile(rf"TOP([15])={_NUMBER}%")  # tt-xla's, before May 2026
 _NOT_A_NUMBER = re.compile(r"TOP1\b.*?=\s*-?(nan|inf)\s*%|Top1 Accuracy:\s*-?(nan|inf)", re.I)
-_EXPONENT = re.compile(r"[eE][-+]?\d+")
 
 
 class Accuracy(Event, frozen=True):
@@ -35,12 +33,6 @@ class Top1(Accuracy, frozen=True, tag="top1"):
 
 class Top5(Accuracy, frozen=True, tag="top5"):
     pass
-
-
-class Matched(Event, frozen=True, tag="matched"):
-    """The figure in a line that matched `--pattern`."""
-
-    value: float
 
 
 class Unusable(Event, frozen=True, tag="unusable"):
@@ -69,32 +61,3 @@ class AccuracyRecogniser(Recogniser):
         for rank, figure in _FIRST_USER.findall(line) if "Token accuracy:" in line else ():
             if float(figure) <= 100:
                 yield _BY_RANK[rank](mean=float(figure), users=1)
-
-
-class PatternRecogniser(Recogniser):
-    """Reads a percentage or a fraction from the first group of the user's regular expression."""
-
-    def __init__(self, pattern: str) -> None:
-        try:
-            self._pattern = re.compile(pattern)
-        except re.error as error:
-            raise InputError(f"pattern {pattern!r} is not a regular expression: {error}") from None
-        if not self._pattern.groups:
-            raise InputError(f"pattern {pattern!r} needs a group around the figure: ([0-9.]+)")
-
-    @property
-    def hungry(self) -> bool:
-        return True
-
-    def feed(self, line: str) -> Iterator[Event]:
-        found = self._pattern.search(line)
-        if not (found and found[1]):
-            return
-        # `[0-9.]+` takes in a sentence's full stop, and stops short of an exponent.
-        exponent = _EXPONENT.match(line, found.end(1))
-        figure = found[1].rstrip("%. ") + (exponent[0] if exponent else "")
-        try:
-            value = float(figure)
-        except ValueError:
-            return
-        yield Matched(value) if -1 <= value <= 100 else Unusable(figure)

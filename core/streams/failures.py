@@ -12,6 +12,16 @@ _OUT_OF_MEMORY = re.compile(
 _SKIPPED = re.compile(r"SKIPPED \[\d+\] .+?\.py(?::\d+)?: (?:Skipped: )?(.*)")
 _XFAILED = re.compile(r"XFAIL \S.*?(?: - (?:reason: )?(.*))?$")
 _COUNTED = re.compile(r"[= ]*\d+ (skipped|xfailed)\b.* in [\d.]+s\b")
+# A traceback's last line, and pytest's report of an assertion or of pytest.fail.
+_ASSERTION = re.compile(
+    r"(?:E\s+|FAILED \S.* - )(?:assert |Failed: (?!Timeout))|(?:E\s+|.*: )?AssertionError\b"
+)
+
+
+class Asserted(Event, frozen=True, tag="asserted"):
+    """One of the test's own assertions has failed."""
+
+    line: str
 
 
 class OutOfMemory(Event, frozen=True, tag="out_of_memory"):
@@ -29,6 +39,7 @@ class FailureRecogniser(Recogniser):
     triggers = (
         *(b"emory", b"MEMORY", b"RESOURCE_EXHAUSTED", b"bad_alloc"),
         *(b"SKIPPED", b"XFAIL", b" skipped", b" xfailed"),
+        *(b"AssertionError", b"assert ", b"Failed: "),
     )
 
     def __init__(self) -> None:
@@ -41,5 +52,7 @@ class FailureRecogniser(Recogniser):
                 yield NotRun(how, found[1] or "")
         if not self._explained and (counted := _COUNTED.match(line)):
             yield NotRun(counted[1])
+        if _ASSERTION.match(line):
+            yield Asserted(line.removeprefix("E ").strip()[:200])
         if found := _OUT_OF_MEMORY.search(line):
             yield OutOfMemory(line[max(0, found.start() - 40) :].strip()[:200])

@@ -8,6 +8,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.streams.accuracy import AccuracyRecogniser
 from mpconsole.core.streams.autotuning import InductorRecogniser, TritonRecogniser
 from mpconsole.core.streams.events import Event, ProgressRecogniser, Recogniser
+from mpconsole.core.streams.figures import BenchmarkRecogniser
 from mpconsole.core.streams.lines import decoded, log_encoding, shortened
 from mpconsole.core.streams.overrides import OverridesRecogniser
 
@@ -15,6 +16,7 @@ CHUNK_BYTES = 1 << 20
 
 RECOGNISERS: tuple[type[Recogniser], ...] = (
     AccuracyRecogniser,
+    BenchmarkRecogniser,
     OverridesRecogniser,
     ProgressRecogniser,
     TritonRecogniser,

@@ -10,7 +10,7 @@ from mpconsole.core.runs.journal import Trial
 from mpconsole.core.search.doubt import Doubting, Voice
 from mpconsole.core.search.ladder import Ladder, Rung
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies import strategy_for
+from mpconsole.core.search.strategies.choice import strategy_for
 
 TOKEN = 100 / 64
 _CLOCK = itertools.count()

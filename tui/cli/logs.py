@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from mpconsole.core.files.reading import user_path
-from mpconsole.core.streams.accuracy import PatternRecogniser
+from mpconsole.core.streams.figures import PatternRecogniser
 from mpconsole.core.streams.parser import parse_file
 from mpconsole.core.streams.stats_log import Statistic, StatsLog, read_stats
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say

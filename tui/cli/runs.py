@@ -149,19 +149,26 @@ def _show(state: RunState, as_json: bool) -> None:
 @run_argument
 @click.option("--format", metavar="FORMAT", help="What to write.  [default: the run's own]")
 @path_option("--to", help="The file to write, or a folder for it.")
+@click.option("--trial", type=int, metavar="N", help="That trial of a search, not its winner.")
 @click.option("--diff", is_flag=True, help="Show what would change, and write nothing.")
 @click.option("--force", is_flag=True, help="Export timings that say nothing of a device.")
 @json_option
 def export(
-    reference: str, format: str | None, to: str | None, diff: bool, force: bool, as_json: bool
+    reference: str,
+    format: str | None,
+    to: str | None,
+    trial: int | None,
+    diff: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Write a run's result in a format that its consumer loads."""
     state = control.open_run(reference)
-    files = results.plan_export(state, format, to or "", force=force)
+    files = results.plan_export(state, format, to or "", force=force, trial=trial)
     paths = [str(file.path) for file in files]
     changes = "\n".join(file.difference() for file in files) if diff else None
     if not diff:
-        results.write_export(state, files)
+        results.write_export(state, files, trial)
     warnings = results.export_warnings(state, files)
     for warning in warnings:
         say(f"warning: {warning}")

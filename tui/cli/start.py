@@ -58,7 +58,7 @@ def run_options(spec_type: type[RunSpec], *, requires: bool = True) -> Callable[
 
     def place(setting: Setting) -> tuple[bool, int]:
         shared_by = sum(hasattr(base, setting.name) for base in spec_type.__mro__)
-        return setting.default is not msgspec.NODEFAULT, shared_by
+        return setting.default is not msgspec.NODEFAULT and not setting.about.first, shared_by
 
     settings = [setting for setting in settings_of(spec_type).values() if setting.about.help]
     return options(
@@ -81,7 +81,7 @@ def _option(setting: Setting, requires: bool) -> Callable[[Any], Any]:
         metavar=about.metavar or "|".join(setting.choices),
         required=required,
         multiple=isinstance(default, tuple | dict),
-        callback=not_blank if required or about.metavar == "PATH" else None,
+        callback=not_blank if required or about.first or about.metavar == "PATH" else None,
         help=about.help + (f"  [default: {shown}]" if shown else ""),
     )
 
@@ -161,7 +161,7 @@ def _narrate(state: RunState) -> None:
 @click.command()
 @run_options(SearchSpec)
 def search(**values: Any) -> None:
-    """Find the smallest mixed-precision config that keeps its accuracy."""
+    """Find the smallest or fastest mixed-precision config that keeps its accuracy."""
     launch(SearchSpec, values)
 
 
@@ -175,7 +175,7 @@ def score(**values: Any) -> None:
 @click.command("eval")
 @run_options(EvalSpec)
 def evaluate(**values: Any) -> None:
-    """Measure a config or a policy on the emulator."""
+    """Measure a config or a policy, and check it against --require."""
     launch(EvalSpec, values)
 
 

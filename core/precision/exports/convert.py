@@ -170,18 +170,30 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
     def loading(export: str) -> Target:
         return target if target and target.export == export else load_target(export)
 
-    text = read_text(path, MAX_CONFIG_BYTES)
-    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-    is_yaml = path.suffix.lower() in YAML_SUFFIXES and any(key in text for key in _READERS)
-    document = parse_yaml(text, path) if is_yaml else parse_json(text, path) if is_json else None
+    document, is_json = _document(path)
     for key, (export, read) in _READERS.items():
         if isinstance(document, dict) and key in document:
             return read(document, path, inventory, loading(export)).as_run()
-    if is_json and not is_yaml:
+    if is_json:
         if target is None and tt_xla.has_vllm_names(document, path, inventory):
             target = load_target("tt-xla-vllm")
         return tt_xla.read(document, path, inventory, loading("tt-xla")).as_run()
     return plan_from_policy(load_policy(path), inventory, target)
+
+
+def is_toolchains(path: Path) -> bool:
+    """Whether a file is a toolchain's own config, and not a policy."""
+    document, is_json = _document(path)
+    return is_json or (isinstance(document, dict) and not _READERS.keys().isdisjoint(document))
+
+
+def _document(path: Path) -> tuple[object, bool]:
+    """What the file holds if it may be a toolchain's, and whether it is JSON."""
+    text = read_text(path, MAX_CONFIG_BYTES)
+    if path.suffix.lower() in YAML_SUFFIXES and any(key in text for key in _READERS):
+        return parse_yaml(text, path), False
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    return parse_json(text, path) if is_json else None, is_json
 
 
 def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None = None) -> Plan:

@@ -23,7 +23,7 @@ from mpconsole.core.files.writing import ExportFile, check_writable, write_atomi
 from mpconsole.core.precision.exports import tt_xla
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.formats import Precision, number_format
-from mpconsole.core.precision.globs import shortest_globs
+from mpconsole.core.precision.globs import shadowing_globs, shortest_globs
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import (
     EVERYTHING,
@@ -159,10 +159,10 @@ def _from_text(text: str) -> Policy:
 
 
 def as_policy(plan: Plan, globs: bool = True) -> Policy:
-    """The default is the target's high precision, so a search from it pins only the rest."""
+    """The default is the first level, so a search from it pins only the rest."""
     inventory = plan.inventory
     default, used = plan.file_default, set(plan.precisions.values())
-    if not plan.default_is_binding and used.isdisjoint((default, plan.target.low)):
+    if not plan.default_is_binding and used.isdisjoint((default, *plan.levels[1:])):
         default = plan.commonest()
     modules: dict[Precision, list[str]] = {}
     for weight in inventory.weights:
@@ -172,11 +172,16 @@ def as_policy(plan: Plan, globs: bool = True) -> Policy:
         modules.setdefault(plan.head, []).append(head.module)
     universe = [weight.module for weight in inventory.weights]
     universe += [other.name.removesuffix(".weight") for other in inventory.unlowerable]
-    rules = [
-        Rule(glob, precision)
-        for precision, members in modules.items()
-        for glob in (shortest_globs(members, universe) if globs else map(escape, members))
-    ]
+    if globs and (plan.chosen_levels or not inventory.sized):
+        others = [w.module for w in inventory.weights if plan.precisions[w.name] == default]
+        modules[default] = modules.pop(default, []) + others
+        rules = [Rule(*rule) for rule in shadowing_globs(modules, universe)]
+    else:
+        rules = [
+            Rule(glob, precision)
+            for precision, members in modules.items()
+            for glob in (shortest_globs(members, universe) if globs else map(escape, members))
+        ]
     return Policy(rules, default, about=f"{inventory.name} on {plan.target.name}")
 
 

@@ -7,6 +7,7 @@ not end in `.weight`; a policy addresses those by their parameter names.
 
 import json
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from glob import escape
 from pathlib import Path
 from typing import Literal
@@ -44,6 +45,11 @@ class TtXlaConfig(msgspec.Struct, frozen=True):
             if matcher(glob)(parameter):
                 return dtype
         return self.default if parameter.endswith(WEIGHT) else UNCONVERTED
+
+    @property
+    def has_keys(self) -> bool:
+        """Beside a default. A key that can match nothing is among the warnings."""
+        return bool(self.overrides or (self.warnings and self.default == UNCONVERTED))
 
     @property
     def text(self) -> str:
@@ -169,6 +175,10 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     plan = plan.setting({weight.name: precision(weight.name) for weight in inventory.weights})
     for glob in _unmatched(config, theirs.values()):
         plan = plan.warning(f"{path}: {glob!r} matches no parameter of {inventory.name}")
+    unmatched = _unmatched(config, [theirs[weight.name] for weight in inventory.weights])
+    plan = replace(
+        plan, matches_nothing=config.has_keys and len(unmatched) == len(config.overrides)
+    )
     if len(set(routers)) > 1:
         lowest = number_format(rest.weights).short
         plan = plan.warning(f"{path} gives routers several dtypes: all are read as {lowest}")

@@ -2,28 +2,31 @@ from types import SimpleNamespace
 
 import pytest
 
-from mpconsole.core.measure.figures import AsDevice, validation
 from mpconsole.core.measure.protocol import Measurement, Summary
+from mpconsole.core.measure.validation import AsDevice, validation
+from mpconsole.core.search.cautions import cautions
 from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.results import TrialRow, cautions
+from mpconsole.core.search.results import TrialRow
 from mpconsole.core.search.spec import SearchSpec
 
 
 def held_out(*windows):
     summary = Summary(min(windows), min(windows), 0, sum(windows) / len(windows), max(windows))
-    return validation(Measurement(summary, summary, 0.02, windows), "p5", None)
+    return validation(Measurement(summary, summary, 0.02, windows), "top1_p5", None)
 
 
 def said(accuracies, holdout=None, real=None, **settings):
     spec = SearchSpec(model="model", **settings)
     readings = [
-        SimpleNamespace(accuracy=value, figures={"p5": value}, lowered_share=float(step > 0))
+        SimpleNamespace(accuracy=value, values={"top1_p5": value}, lowered_share=float(step > 0))
         for step, value in enumerate(accuracies)
     ]
     rows = [TrialRow(None, LadderPoint(0), reading, True) for reading in readings]
-    threshold = spec.threshold_given(accuracies[0])
+    threshold = spec.goal.threshold(readings[0])
     record = SimpleNamespace(
         spec=spec,
+        goal=spec.goal,
+        shown_threshold=threshold,
         rows=rows,
         best=rows[-1],
         baseline=accuracies[0],

@@ -5,7 +5,8 @@ import pytest
 from mpconsole.core.measure.figures import metric_step, passes
 from mpconsole.core.search.ladder import Ladder, LadderPoint, Rung
 from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies import cheapest_point, strategy_for
+from mpconsole.core.search.strategies.choice import strategy_for
+from mpconsole.core.search.strategies.fixed import cheapest_point
 from support.searching import in_tokens, made_up_model, measured, root_law, search, won_share
 
 every_strategy = pytest.mark.parametrize("strategy", ["bisect", "guided"])

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpconsole.core.streams.accuracy import Matched, PatternRecogniser, Top1, Top5, Unusable
+from mpconsole.core.streams.accuracy import Top1, Top5, Unusable
 from mpconsole.core.streams.failures import FailureRecogniser, NotRun
+from mpconsole.core.streams.figures import Matched, PatternRecogniser
 from mpconsole.core.streams.lines import printable
 from mpconsole.core.streams.overrides import Overrides
 from mpconsole.core.streams.parser import StreamParser, parse_file

@@ -7,7 +7,8 @@ import msgspec
 
 from mpconsole.core.measure.figures import figure_text
 from mpconsole.core.quantities import byte_size, clock
-from mpconsole.core.search.ladder import SHARE_SLACK, LadderPoint
+from mpconsole.core.search.goal import SHARE_SLACK
+from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults, TrialRow
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series

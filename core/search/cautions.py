@@ -1,0 +1,93 @@
+"""What a reader should know before trusting a search's result, or why it has none."""
+
+import math
+from collections.abc import Iterator
+
+from mpconsole.core.measure.figures import PRINTED_STEP, metric_step
+from mpconsole.core.search.results import SearchResults
+
+
+def why_unmet(results: SearchResults) -> str:
+    goal, reference, threshold = results.goal, results.reference, results.shown_threshold
+    figure = goal.figure
+    unmet = f"the threshold of {figure.text(threshold or 0)} cannot be met"
+    if reference and not goal.keeps(reference, reference):
+        if goal.leading and not goal.leading.holds(reference, reference):
+            cause = f"{figure.label} is {figure.text(reference.accuracy)}"
+        else:
+            unmet, cause = "the goal cannot be met", goal.misses(reference, reference)[-1]
+        said, levels = f"{unmet}: with nothing lowered, {cause}", results.wider_levels
+        offer = f". `mpconsole rerun {results.state.id} --set levels={levels}` starts higher"
+        return said + offer * bool(levels)
+    rows = [row for row in results.counted if row.reading]
+    if not rows or (reference is None and not goal.costs and not results.spec.max_trials):
+        return f"{unmet} by any config that fits the device's memory"
+    missed = {row.number: goal.misses(row.reading, reference) for row in rows if row.reading}
+    nearest = min(reversed(missed), key=lambda number: len(missed[number]))
+    cause = " and ".join(missed[nearest])
+    return f"no config that was tried meets the goal: in trial {nearest}, {cause}"
+
+
+def cautions(results: SearchResults) -> Iterator[str]:
+    yield from _coarse_metric(results)
+    yield from _poor_ranking(results)
+    yield from _real_products(results)
+    spec, threshold, held_out = results.spec, results.threshold, results.validation
+    if spec.threshold and spec.threshold < 1 < (results.baseline or 0):
+        yield (
+            f"--threshold is in percent, so {spec.threshold:g} lets nearly anything pass: "
+            f"for a share of the baseline, use --relative {spec.threshold:g}"
+        )
+    leading, figure = results.goal.leading, results.goal.figure
+    comparable = leading and held_out and threshold is not None and spec.protocol == "windows"
+    if leading and held_out and comparable and not leading.allows(held_out.accuracy, threshold):
+        yield (
+            f"on hold-out windows {figure.label} is {figure.text(held_out.accuracy)}, which misses "
+            f"the threshold of {figure.text(results.shown_threshold or 0)}: make the threshold "
+            "stricter, or measure more --windows"
+        )
+    if spec.max_trials and len({row.point.rungs for row in results.rows}) >= spec.max_trials:
+        yield f"the search ended at --max-trials {spec.max_trials}, so a better config may exist"
+
+
+def _coarse_metric(results: SearchResults) -> Iterator[str]:
+    spec, threshold, baseline = results.spec, results.threshold, results.baseline
+    if threshold is None or not results.goal.has_curve:
+        return
+    accuracies = {row.reading.accuracy for row in results.rows if row.reading and not row.void}
+    if spec.emulated:
+        windows = spec.measured_windows if results.goal.figure.name.endswith("mean") else 1
+        step = 100 / spec.scored_tokens / windows
+    else:
+        step = metric_step(accuracies, spec.scored_tokens)
+    acts_as = step * math.ceil((threshold - PRINTED_STEP / 2) / step)
+    said = f"the threshold is finer than the metric, which moves in steps of {step:.2f}"
+    if step <= PRINTED_STEP:
+        return
+    if baseline is not None and 0 <= baseline - threshold < step - PRINTED_STEP:
+        yield f"{said}: it allows a loss of {baseline - threshold:.2f}, less than one token"
+    elif spec.threshold is not None and threshold % 1 and acts_as - threshold > PRINTED_STEP:
+        yield said if spec.emulated else f"{said}: {threshold:g} acts as {acts_as:.2f}"
+
+
+def _real_products(results: SearchResults) -> Iterator[str]:
+    real, leading, figure = results.as_device, results.goal.leading, results.goal.figure
+    if not (real and leading):
+        return
+    baseline = real.baseline or results.baseline or 0
+    threshold = leading.value * (baseline if leading.relative else 1)
+    if not leading.allows(real.accuracy, threshold):
+        shown = figure.text(round(threshold, 2) if figure.percent else threshold)
+        yield (
+            f"with the device's products ({real.math}, emulated) {figure.label} is "
+            f"{figure.text(real.accuracy)}, which misses the threshold of {shown} there: "
+            f"`mpconsole rerun {results.state.id} --set products=device` searches with them"
+        )
+
+
+def _poor_ranking(results: SearchResults) -> Iterator[str]:
+    best = results.best.reading if results.best else None
+    for row in results.rows:
+        larger = best and row.reading and row.reading.lowered_share > best.lowered_share
+        if row.point.role == "mlp" and row.passed and larger:
+            yield "lowering every mlp passes and saves more: the scores rank this model poorly"

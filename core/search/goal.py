@@ -1,0 +1,252 @@
+"""A goal: requirements on figures, and one figure to optimise."""
+
+import operator
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from mpconsole.core.errors import InputError, located, unknown
+from mpconsole.core.files.documents import parse_yaml
+from mpconsole.core.measure.figures import (
+    EMULATED_FIGURES,
+    PATTERN,
+    PLAN_FIGURES,
+    PRINTED_FIGURES,
+    SHARE,
+    SIZE,
+    SPEED,
+    Figure,
+    Reading,
+    figure_named,
+    figure_text,
+    passes,
+)
+from mpconsole.core.measure.spec import TrialSpec
+from mpconsole.core.quantities import fraction, number, size_in_bytes
+from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.settings import About
+from mpconsole.core.runs.spec import field_name
+from mpconsole.core.streams.accuracy import STATISTICS
+
+SHARE_SLACK = 1e-9  # sums of shares are not exact
+
+_OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_REQUIREMENT = re.compile(r"\s*([^<>=]+?)\s*([<>]=?)\s*([^<>=]+?)\s*")
+_SPELLINGS = {
+    **{name: f"top1_{name}" for name in STATISTICS},
+    "top1": "top1_mean",
+    "top5": "top5_mean",
+    "samples_per_second": SPEED,
+    "speed": SPEED,
+    "ttft": "ttft_ms",
+    "bytes": SIZE,
+    "size": SIZE,
+}
+
+
+def figure_name(typed: str, own: Collection[str] = ()) -> str:
+    """The user's own figures come before our spellings."""
+    name = field_name(typed).replace(" ", "_")
+    return next((each for each in own if field_name(each) == name), _SPELLINGS.get(name, name))
+
+
+@dataclass(frozen=True)
+class Requirement:
+    figure: Figure  # with the direction that the requirement gives it
+    operator: str
+    value: float
+    relative: bool = False  # to the baseline
+
+    @staticmethod
+    def parse(text: str, own: Collection[str] = ()) -> "Requirement":
+        found = _REQUIREMENT.fullmatch(text.replace("≥", ">=").replace("≤", "<="))
+        if not found:
+            raise InputError(
+                f"--require takes NAME>=VALUE or NAME<=VALUE, not {text!r}; "
+                "in a shell, put it in quotes: 'pcc>=0.99'"
+            )
+        name, sign, typed = found.groups()
+        figure = replace(figure_named(figure_name(name, own)), higher=sign[0] == ">")
+        with located(f"--require {text.strip()}"):
+            if typed[-1] in "xX×":
+                return Requirement(figure, sign, number(typed[:-1], "the factor"), relative=True)
+            return Requirement(figure, sign, _bound(typed, figure))
+
+    def bound(self, baseline: Reading | None) -> float | None:
+        """None while the baseline that it depends on is to come."""
+        if not self.relative:
+            return self.value
+        start = baseline.values.get(self.figure.name) if baseline else None
+        return None if start is None else self.value * start
+
+    def holds(self, reading: Reading, baseline: Reading | None) -> bool:
+        value = reading.values.get(self.figure.name)
+        return value is not None and self.allows(value, self.bound(baseline))
+
+    def allows(self, value: float, bound: float | None) -> bool:
+        if bound is None:
+            return False
+        if self.operator == ">=" and (self.figure.percent or self.figure.name == PATTERN):
+            return passes(value, bound)
+        slack = SHARE_SLACK if self.figure.name == SHARE else 0
+        bound = float(f"{bound:.14g}") if self.relative else bound  # 0.9 x 0.99 is 0.891
+        return bool(_OPERATORS[self.operator](value + slack, bound))
+
+    def miss(self, reading: Reading, baseline: Reading | None) -> str:
+        """A sentence on a reading for which it does not hold."""
+        figure, bound = self.figure, self.bound(baseline)
+        if (value := reading.values.get(figure.name)) is None or bound is None:
+            return f"there is no {figure.label} for {self}"
+        shown = round(bound, 2) if figure.percent else bound
+        of_baseline = f" ({figure.text(shown)})" if self.relative else ""
+        return f"{figure.label} is {figure.text(value)}, which misses {self}{of_baseline}"
+
+    def __str__(self) -> str:
+        sized = self.figure.name == SIZE and not self.relative
+        value = self.figure.text(self.value) if sized else f"{self.value:.10g}"
+        return f"{self.figure.name}{self.operator}{value}{'x' * self.relative}"
+
+
+def _bound(typed: str, figure: Figure) -> float:
+    if figure.name == SIZE:
+        return size_in_bytes(typed, "the size")
+    if typed.endswith("%") and (figure.top == 1 or figure.name == SHARE):
+        return fraction(typed, "the value")
+    return number(typed.removesuffix("%"), "the value")
+
+
+def _requirements(value: object, name: str) -> list[str]:
+    if isinstance(value, str):
+        value = parse_yaml(value, name) if value.lstrip().startswith("[") else [value]
+    entries = value if isinstance(value, list | tuple) else [value]
+    # A comma that starts no name is in a number, which is then refused.
+    parts = (part for entry in entries for part in re.split(r"[,;]\s*(?=[^\W\d])", str(entry)))
+    texts = [part.strip() for part in parts]
+    for text in texts:
+        Requirement.parse(text)
+    return texts
+
+
+Requirements = Annotated[
+    tuple[str, ...],
+    About(
+        "A bound on a figure; 0.9x is of the baseline.",
+        "'NAME>=VALUE'",
+        example="pcc>=0.99",
+        read=_requirements,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Goal:
+    requirements: tuple[Requirement, ...]
+    objective: Figure
+    figure: Figure  # the accuracy that is shown for each trial
+
+    @cached_property
+    def accuracy(self) -> list[Requirement]:
+        return [each for each in self.requirements if not each.figure.cost]
+
+    @cached_property
+    def costs(self) -> list[Requirement]:
+        return [each for each in self.requirements if each.figure.cost]
+
+    @cached_property
+    def figures(self) -> list[Figure]:
+        """All that it names, each once, and `figure` first."""
+        named: dict[str, Figure] = {}
+        for figure in (self.figure, self.objective, *(each.figure for each in self.requirements)):
+            named.setdefault(figure.name, figure)
+        return list(named.values())
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        """What each trial must give."""
+        return tuple(figure.name for figure in self.figures if figure.name not in PLAN_FIGURES)
+
+    @property
+    def timed(self) -> list[Figure]:
+        """The costs that only a trial can tell."""
+        return [each for each in self.figures if each.cost and each.name not in PLAN_FIGURES]
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether it can be met without a baseline."""
+        return not any(each.relative for each in self.requirements)
+
+    @property
+    def has_curve(self) -> bool:
+        """Whether `figure` is a percentage or a fraction, whose fall the forecast knows."""
+        return self.figure.higher and (self.figure.percent or self.figure.name == PATTERN)
+
+    @property
+    def leading(self) -> Requirement | None:
+        """The first requirement on `figure`."""
+        return next((each for each in self.accuracy if each.figure == self.figure), None)
+
+    def threshold(self, baseline: Reading | None) -> float | None:
+        return self.leading.bound(baseline) if self.leading else None
+
+    def keeps(self, reading: Reading, baseline: Reading | None) -> bool:
+        """Whether the accuracy is enough, for us and for the user's test."""
+        return not reading.rejected and all(r.holds(reading, baseline) for r in self.accuracy)
+
+    def met(self, reading: Reading, baseline: Reading | None) -> bool:
+        return self.keeps(reading, baseline) and all(r.holds(reading, baseline) for r in self.costs)
+
+    def misses(self, reading: Reading, baseline: Reading | None) -> list[str]:
+        return misses(self.requirements, reading, baseline)
+
+    def read(self, trial: Trial) -> Reading:
+        """A measured trial's reading, for this goal. Format 1 has other names for the figures."""
+        reading = msgspec.convert(trial.result, Reading)
+        if "model_bytes" not in trial.result:
+            figures = {_SPELLINGS.get(name, name): value for name, value in reading.figures.items()}
+            figures |= {} if reading.kl is None else {"kl": reading.kl}
+            by_pattern = self.figure.name == PATTERN
+            reading = replace(
+                reading, figures={PATTERN: reading.accuracy} if by_pattern else figures
+            )
+        return replace(reading, accuracy=reading.figures.get(self.figure.name, reading.accuracy))
+
+
+def misses(
+    requirements: Sequence[Requirement], reading: Reading, baseline: Reading | None
+) -> list[str]:
+    missed = [r.miss(reading, baseline) for r in requirements if not r.holds(reading, baseline)]
+    return missed + [f"the test failed: {reading.rejected}"] * bool(reading.rejected)
+
+
+def check_figures(
+    spec: TrialSpec, requirements: Sequence[Requirement], *others: Figure, by_pattern: bool = False
+) -> None:
+    """Refuse a figure that no trial could give."""
+    given = EMULATED_FIGURES if spec.emulated else (*PRINTED_FIGURES, *spec.figure)
+    known = [*given, *PLAN_FIGURES, *[PATTERN] * by_pattern]
+    figures = (*others, *(each.figure for each in requirements))
+    for name in (figure.name for figure in figures):
+        if name == "kl" and name not in known:
+            raise InputError("only the emulator measures kl: read your test's with --figure")
+        if name in PRINTED_FIGURES and name not in known:
+            raise InputError(f"the emulator has no {name}: add --test or --command")
+        if name not in known:
+            own = "" if spec.emulated else f" (--figure {name}=REGEX reads your own)"
+            raise InputError(f"{unknown('figure', name, known)}{own}")
+    for each in requirements:
+        figure = each.figure
+        if figure.name == SPEED and spec.emulated and not each.relative:
+            raise InputError(
+                f"{each}: the emulator only estimates speed, so bound it by the baseline's, "
+                "as in 1.2x, or add --test or --command"
+            )
+        ours = figure.name not in spec.figure and not each.relative
+        if ours and figure.top is not None and each.value > figure.top:
+            raise InputError(f"{each}: {figure.label} is at most {figure_text(figure.top)}")
+        if figure.name == SIZE and spec.modules:
+            raise InputError("a list of --modules does not say their sizes: give --model")

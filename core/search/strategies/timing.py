@@ -1,0 +1,88 @@
+"""What each rung saves of a cost: known for bytes, and learnt from the trials for a time.
+
+A time is the baseline's less the savings of the rungs taken. Those start in proportion to bytes
+and fidelity phases, and each part, role, level and layer may save more or less than that. This is
+a Bayesian linear model, so a config's time is judged by all the trials, and not by its own luck.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from mpconsole.core.search.strategies.moves import Array, Moves
+
+_USUAL_SAVING = 0.4  # of the time, with everything at the last level
+_NOISES = {0.003: 0.2, 0.01: 0.5, 0.03: 0.25, 0.1: 0.05}  # of one timing, with prior weights
+_SCATTERS = {0.15: 0.5, 0.4: 0.3, 1.0: 0.2}  # of single groups and layers around their role
+_OUTLIER = 4.0  # standard deviations from what the other trials predict
+
+
+@dataclass(frozen=True)
+class Savings:
+    """In shares of the baseline's cost."""
+
+    mean: Array
+    covariance: Array | None = None  # None if they are known
+    noise: float = 0.0
+
+    def spread(self, taken: Array) -> Array:
+        """Of one measurement of each config."""
+        if self.covariance is None:
+            return np.zeros(len(taken))
+        spread: Array = np.sqrt(((taken @ self.covariance) * taken).sum(axis=1) + self.noise**2)
+        return spread
+
+    def surprise(self, taken: Array) -> Array:
+        """How the mean would move, if each config saved one deviation more than expected."""
+        if self.covariance is None:
+            return np.zeros_like(taken)
+        moved: Array = taken @ self.covariance / self.spread(taken)[:, None]
+        return moved
+
+
+def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) -> Savings:
+    """`times` are over the baseline's, for the configs in the rows of `taken`."""
+    # An estimate can be nothing, as for the KV cache, where a device may still gain.
+    prior = np.maximum(estimates, 0.05 * np.abs(estimates).mean() + 1e-30)
+    prior = prior * _USUAL_SAVING / prior.sum()
+
+    def alike(ids: np.ndarray) -> Array:
+        same: Array = (ids[:, None] == ids[None, :]).astype(float)
+        return same
+
+    part, role, layer = (
+        alike(ids[moves.group_of]) for ids in (moves.part, moves.role, moves.layer)
+    )
+    shared = 0.5**2 + 0.6**2 * part + 0.3**2 * role + 0.3**2 * alike(moves.level)
+    single = alike(moves.group_of) + 0.25 * layer
+    residuals = 1 - times - taken @ prior
+    fits = []
+    for (noise, one), (scatter, other) in product(_NOISES.items(), _SCATTERS.items()):
+        covariance = np.outer(prior, prior) * (shared + scatter**2 * single)
+        across = covariance @ taken.T
+        # The constant is the error of the baseline, by which every time was divided.
+        among = taken @ across + 0.05**2 + np.diag((noise * times) ** 2)
+        among, evidence = _without_outliers(among, residuals)
+        fits.append((evidence + np.log(one * other), noise, covariance, across, among))
+    weights = np.exp([fit[0] - max(each[0] for each in fits) for fit in fits])
+    mean, spread, noise = prior.copy(), np.zeros_like(shared), 0.0
+    for weight, (_, own, covariance, across, among) in zip(
+        weights / weights.sum(), fits, strict=True
+    ):
+        solved = np.linalg.solve(among, across.T)
+        mean += weight * residuals @ solved
+        spread += weight * (covariance - across @ solved)
+        noise += weight * own
+    return Savings(mean, spread, noise)
+
+
+def _without_outliers(among: Array, residuals: Array) -> tuple[Array, float]:
+    """One timing can be far off, on a busy host. Gives the covariance and the log evidence."""
+    inverse = np.linalg.inv(among)
+    deviations = np.abs(inverse @ residuals) / np.sqrt(np.diag(inverse))
+    penalty = 0.0
+    if deviations.max() > _OUTLIER:
+        among, penalty = among + np.diag(0.3**2 * (deviations == deviations.max())), np.log(50)
+    misfit = residuals @ np.linalg.solve(among, residuals) + np.linalg.slogdet(among)[1]
+    return among, float(-misfit / 2 - penalty)
