@@ -13,6 +13,8 @@ from mpconsole.backends.model.windows import Batch
 # Told of each matmul: the matrix, the expert (0 if it has none), its inputs [tokens, in] and the
 # gradient at its outputs [tokens, out]. Either may be bfloat16.
 Observer = Callable[[Matrix, int, Tensor, Tensor], None]
+# Told of the keys, and of the values, that each layer writes to its cache, and of their gradient.
+KvObserver = Callable[[Tensor, Tensor], None]
 
 
 @contextmanager
@@ -34,6 +36,7 @@ def backpropagate(
     generator: torch.Generator,
     observe: Observer,
     matrices: Iterable[Matrix] | None = None,
+    observe_kv: KvObserver | None = None,
 ) -> None:
     """One pass forward and one back, observing these matrices or all. No weight gets a gradient.
 
@@ -46,6 +49,12 @@ def backpropagate(
         if outputs.requires_grad:
             outputs.register_hook(lambda gradient: observe(matrix, expert, kept, gradient))
 
+    def tap_kv(states: Tensor) -> Tensor:
+        cached, kept = states.clone(), states.detach()  # only the cache's readers count
+        if observe_kv and cached.requires_grad:
+            cached.register_hook(lambda gradient: observe_kv(kept, gradient))
+        return cached
+
     def halved() -> torch.autocast:
         is_bfloat16 = next(iter(model.matrices.values())).values.dtype == torch.bfloat16
         return torch.autocast(model.device.type, torch.bfloat16, enabled=is_bfloat16)
@@ -54,7 +63,7 @@ def backpropagate(
     embeddings = model.network.get_input_embeddings()
     with torch.enable_grad(), model.tapping(tap, matrices):
         with halved(), embeddings.register_forward_hook(lambda _m, _i, output: output + origin):
-            hidden = model.head_inputs(batch)
+            hidden = model.head_inputs(batch, cast_kv=tap_kv if observe_kv else None)
         pieces = [piece.requires_grad_() for piece in hidden.detach().split(LOGIT_ROWS)]
         for piece in pieces:
             with halved():

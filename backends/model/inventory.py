@@ -6,7 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from mpconsole.backends.model.matrices import expert_projections
-from mpconsole.backends.model.tracing import shared_inputs
+from mpconsole.backends.model.tracing import kv_elements, shared_inputs
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.measure.models import CONFIG, local_folder
@@ -78,7 +78,15 @@ def take_inventory(network: Any, model: str, revision: str, task: Objective) -> 
         tied_head,
         *_traced(network),
         _is_text_half(network, model, revision),
+        _kv_elements(network) if task == "causal" else 0,
     )
+
+
+def _kv_elements(network: Any) -> int:
+    try:
+        return kv_elements(network)
+    except Exception:  # whatever a model raises whose cache needs a GPU's kernels
+        return 0
 
 
 def _traced(network: Any) -> tuple[tuple[tuple[str, ...], ...], str]:

@@ -12,9 +12,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mpconsole.backends.formats import quantize
+from mpconsole.core.precision.formats import number_format
+
 Cast = Callable[[Tensor], Tensor]  # of [rows, heads, tokens, head dimension]
 
 _STATES = {"key_states", "value_states"}
+
+
+def narrowed(name: str | None) -> str | None:
+    """The format's own name, or None if a cache in it counts as uncast."""
+    return number_format(name).name if name and number_format(name).bits < 16 else None
+
+
+def cast_states(states: Tensor, name: str) -> Tensor:
+    """Keys and values arise on the device, so no host casts them."""
+    return quantize(states, name, on="device")
 
 
 @contextmanager

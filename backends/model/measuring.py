@@ -7,6 +7,7 @@ import msgspec
 import numpy
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from mpconsole.backends.model.model import LOGIT_ROWS, LayerOutput, LoadedModel
 from mpconsole.backends.model.references import Reference
@@ -17,6 +18,7 @@ from mpconsole.core.measure.preflight import kept_output_bytes
 from mpconsole.core.measure.protocol import Measurement, Summary
 
 _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
+_RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
 
 
 class LayerCache:
@@ -74,29 +76,31 @@ def measure(model: LoadedModel, layer_cache: LayerCache, reference: Reference) -
             figures += map(_compare, model.logits(piece).split(step), expected.split(step))
             done += len(piece)
         progress("measuring", done, total)
-    by_window = torch.cat(figures).cpu().double().view(len(layer_cache.windows), -1, 3).mean(1)
+    by_window = torch.cat(figures).cpu().double().view(len(layer_cache.windows), -1, 4).mean(1)
     if not by_window.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
-    top1, top5, kl = by_window.T
+    top1, top5, kl, pcc = by_window.T
     return Measurement(
         top1=_summary(100 * top1),
         top5=_summary(100 * top5),
         kl=kl.mean().item(),
         window_top1=tuple((100 * top1).tolist()),
+        pcc=pcc.mean().item(),
     )
 
 
 def result_lines(measurement: Measurement) -> str:
-    """As tt-xla's accuracy test prints them, and then the KL divergence."""
+    """As tt-xla's accuracy test prints them, and then the KL divergence and PCC."""
     lines = [f"Token accuracy over {len(measurement.window_top1)} users:"]
     for name, summary in (("TOP1", measurement.top1), ("TOP5", measurement.top5)):
         figures = (f"{key}={value:.2f}%" for key, value in msgspec.structs.asdict(summary).items())
         lines.append(f"  {name} — {'  '.join(figures)}")
-    return "\n".join([*lines, f"  KL {measurement.kl:.5f} nats a token (emulated)"])
+    lines.append(f"  KL {measurement.kl:.5f} nats a token (emulated)")
+    return "\n".join([*lines, f"  PCC={measurement.pcc:.6f} (emulated)"])
 
 
 def _compare(logits: Tensor, expected: Tensor) -> Tensor:
-    """A row a token: whether its choice is the expected one, or among the expected five; KL.
+    """A row a token: whether its choice is the expected one, or among the expected five; KL; PCC.
 
     As on a device, one token is chosen even where bf16 logits tie.
     """
@@ -111,7 +115,16 @@ def _compare(logits: Tensor, expected: Tensor) -> Tensor:
     # A token that both models rule out gives 0 x (inf - inf).
     kl = log_p.sub_(log_q).mul_(p).nansum(-1).clamp_(min=0)
     kl = kl.masked_fill(log_q.amax(-1).isnan(), torch.nan)
-    return torch.stack([is_first, in_five, kl], -1)
+    return torch.stack([is_first, in_five, kl, _correlation(logits, expected)], -1)
+
+
+def _correlation(logits: Tensor, expected: Tensor) -> Tensor:
+    """Pearson's, of each row. As a distance between unit vectors, it keeps its digits near 1."""
+    if expected.amin() < _RULED_OUT:
+        possible = expected.amin(0) >= _RULED_OUT
+        logits, expected = logits[:, possible], expected[:, possible]
+    ours, theirs = (normalize(rows - rows.mean(-1, keepdim=True)) for rows in (logits, expected))
+    return 1 - ours.sub_(theirs).square_().sum(-1) / 2
 
 
 def _summary(percentages: Tensor) -> Summary:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.products import multiply
 from mpconsole.backends.model.inventory import find_layers
-from mpconsole.backends.model.kv_cache import Cast, casting_kv
+from mpconsole.backends.model.kv_cache import Cast, cast_states, casting_kv, narrowed
 from mpconsole.backends.model.matrices import Matrix, Multiply, Tap, expert_forward
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.routers import route_router, router_weights
@@ -66,7 +65,7 @@ class LoadedModel:
         whole = self.head_inputs(self._probe, keep=self._probe_outputs)
         # False where layers pass each other more than their outputs, such as shared keys.
         self.can_resume = self._resumes(whole, self._probe_outputs)
-        self._has_kv_cache = inventory.task == "causal" and self._probe_kv_cache(whole)
+        self.has_kv_cache = inventory.task == "causal" and self._probe_kv_cache(whole)
 
     def set_precisions(
         self,
@@ -82,7 +81,7 @@ class LoadedModel:
             matrix.set_precision(precisions.get(name), setup, rounded)
         for router in self.routers:
             router.set_precision(routers, setup)
-        self.kv_cache = setup.kv_cache if self._has_kv_cache else None
+        self.kv_cache = narrowed(setup.kv_cache) if self.has_kv_cache else None
 
     def restore(self, dtype: torch.dtype = torch.float32) -> None:
         """Undo all rounding."""
@@ -112,24 +111,16 @@ class LoadedModel:
         start: int = 0,
         before: LayerOutput = None,
         keep: dict[int, LayerOutput] | None = None,
+        cast_kv: Cast | None = None,
     ) -> Tensor:
         """What reaches the head at the scored positions: [scored tokens, width].
 
         Begins at layer `start`, given `before`, the output of the layer before that one.
         Each layer whose index is a key of `keep` leaves a copy of its output there.
+        `cast_kv` stands in for the cast to `kv_cache`.
         """
-        # Keys and values arise on the device, so no host casts them.
-        cast = partial(quantize, name=self.kv_cache, on="device") if self.kv_cache else None
-        return self._head_inputs(batch, start, before, keep, cast)
-
-    def _head_inputs(
-        self,
-        batch: Batch,
-        start: int,
-        before: LayerOutput,
-        keep: dict[int, LayerOutput] | None,
-        cast_kv: Cast | None,
-    ) -> Tensor:
+        if cast_kv is None and self.kv_cache:
+            cast_kv = partial(cast_states, name=self.kv_cache)
         reached: list[Tensor] = []
 
         def stop(hidden: Tensor) -> None:
@@ -184,7 +175,7 @@ class LoadedModel:
         if last < 1:
             return last == 0
         try:
-            resumed = self._head_inputs(self._probe, last, outputs[last - 1], None, cast_kv)
+            resumed = self.head_inputs(self._probe, last, outputs[last - 1], None, cast_kv)
         except Exception:  # whatever a layer raises on missing what a skipped one leaves for it
             return False
         return torch.equal(whole, resumed)
@@ -199,7 +190,7 @@ class LoadedModel:
 
         outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
         try:
-            cached = self._head_inputs(self._probe, 0, None, outputs, record)
+            cached = self.head_inputs(self._probe, 0, None, outputs, record)
         except Exception:  # whatever a model raises whose cache needs a GPU's kernels
             return False
         if not written or (cached - plain).norm() > _SAME_WITHIN * plain.norm():

@@ -20,7 +20,7 @@ from mpconsole.core.devices.host import host_bytes
 from mpconsole.core.errors import RunError, unknown
 from mpconsole.core.files import cache
 from mpconsole.core.measure.preflight import check_roundable, check_space, setup_key
-from mpconsole.core.measure.protocol import Round, Rounding, Score, Setup
+from mpconsole.core.measure.protocol import Round, Rounding, Score, Scores, Setup
 from mpconsole.core.precision.formats import Precision
 
 _LEAST_BUDGET = 2 << 30  # lets a small model finish in one pass over the text
@@ -45,13 +45,13 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
         fitted = calibration[setup.score_windows :] if can_spare else calibration
         grids = {matrix: _grid(model, matrix, dtype, request) for matrix in missing}
         _round_into(store, model, fitted, grids, setup)
-    scoring = Score(setup, request.high, request.low, str(store.folder))
+    scoring = Score(setup, request.high, request.low, str(store.folder), request.middle)
     key = cache.digest(scoring, sorted(name for name in model.matrices if name in store))
-    if (scores := cache.load("rounding-scores", key, dict[str, float])) is None:
+    if (scores := cache.load("rounding-scores", key, Scores)) is None:
         spared = calibration[: setup.score_windows]  # so that no fitted one is picked as unusual
-        scores = score_weights(model, spared, scoring, store).scores
+        scores = score_weights(model, spared, scoring, store)
         cache.store("rounding-scores", key, scores)
-    return Rounding(str(store.folder), scores)
+    return Rounding(str(store.folder), scores.scores, scores.middle)
 
 
 def _grid(model: LoadedModel, matrix: Matrix, dtype: str, request: Round) -> SharedExponent:

@@ -7,12 +7,17 @@ over the largest model needs no memory to speak of.
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from mpconsole.backends.model.kv_cache import casting_kv
+
+T = TypeVar("T")
 
 _TOKENS = 4
 
@@ -33,20 +38,41 @@ def shared_inputs(network: Any) -> tuple[tuple[str, ...], ...]:
 
     Raises whatever the network's own code does.
     """
-    try:
-        # As devices run it: a cast to float32 then makes another tensor here too.
-        return _trace(_hollow_copy(network, torch.bfloat16))
-    except RuntimeError:  # some networks work only in float32
-        return _trace(_hollow_copy(network, torch.float32))
-
-
-def _trace(hollow: Any) -> tuple[tuple[str, ...], ...]:
-    names = {_storage(parameter): name for name, parameter in hollow.named_parameters()}
-    tokens = torch.zeros(1, _TOKENS, dtype=torch.long)
-    with torch.no_grad(), _Products(names) as products:
-        hollow(input_ids=tokens, use_cache=False)
+    products = _on_hollow_copy(network, partial(_run, use_cache=False))
     shared = (tuple(users) for _, users in products.inputs.values() if len(users) > 1)
     return tuple(dict.fromkeys(shared))
+
+
+def kv_elements(network: Any) -> int:
+    """What one token adds to the keys and values of all layers. It may raise anything too."""
+
+    def count(hollow: Any) -> int:
+        sizes: list[int] = []
+
+        def record(states: Tensor) -> Tensor:
+            sizes.append(states.numel())
+            return states
+
+        with casting_kv(hollow.modules(), record):
+            _run(hollow, use_cache=True)
+        return sum(sizes) // _TOKENS
+
+    return _on_hollow_copy(network, count)
+
+
+def _on_hollow_copy(network: Any, work: Callable[[Any], T]) -> T:
+    try:
+        # As devices run it: a cast to float32 then makes another tensor here too.
+        return work(_hollow_copy(network, torch.bfloat16))
+    except RuntimeError:  # some networks work only in float32
+        return work(_hollow_copy(network, torch.float32))
+
+
+def _run(hollow: Any, use_cache: bool) -> "_Products":
+    names = {_storage(parameter): name for name, parameter in hollow.named_parameters()}
+    with torch.no_grad(), _Products(names) as products:
+        hollow(input_ids=torch.zeros(1, _TOKENS, dtype=torch.long), use_cache=use_cache)
+    return products
 
 
 def _hollow_copy(network: Any, floats: torch.dtype) -> Any:

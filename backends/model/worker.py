@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.checkpoint import write_checkpoint
+from mpconsole.backends.model.kv_cache import narrowed
 from mpconsole.backends.model.loading import load_model
 from mpconsole.backends.model.measuring import LayerCache, measure, result_lines
 from mpconsole.backends.model.model import LoadedModel
@@ -61,7 +62,7 @@ class Emulator:
 
     def splits(self, setup: Setup) -> Splits:
         model = self.model(setup)
-        key = setup_key(setup)
+        key = setup_key(replace(setup.for_inspection(), block_axis="output"))
         if key not in self._splits:
             tokenizer = loading.load_tokenizer(setup, model.folder)
             self._splits[key] = cut_splits(setup, tokenizer, model.inventory.task)
@@ -90,7 +91,7 @@ class Emulator:
 
 
 def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
-    if model.kv_cache == setup.kv_cache:
+    if model.kv_cache == narrowed(setup.kv_cache):
         return ()
     reachable = " that the emulator can reach" if model.inventory.task == "causal" else ""
     return (f"{model.inventory.name} has no KV cache{reachable}, so none is cast.",)

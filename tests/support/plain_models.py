@@ -28,3 +28,6 @@ def assert_agrees(measurement, network, rounded, windows):
     kl = (expected.exp() * (expected - got)).sum(-1).mean().item()
     assert measurement.kl == pytest.approx(kl, rel=2e-3)
     assert kl > 1e-4
+    # A row's log-probabilities are its logits less a constant, so they correlate alike.
+    pcc = numpy.mean([numpy.corrcoef(*rows)[0, 1] for rows in zip(expected, got, strict=True)])
+    assert 1 - measurement.pcc == pytest.approx(1 - pcc, rel=5e-3)
