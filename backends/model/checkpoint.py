@@ -46,7 +46,8 @@ def write_checkpoint(request: WriteCheckpoint) -> Checkpoint:
     tensors: Tensors = remove_tied_weights_from_state_dict(network.state_dict(), network)
     store = RoundedWeights(Path(request.rounded))
     # A tied head has only the embedding's values, which must stay as they are.
-    lowered = {name: store.checksum(name) for name in request.lowered if name in tensors}
+    own = (name for name in request.lowered if name in tensors)
+    lowered = {name: store.checksum(name) for name in own if tensors[name].ndim < 4}  # no kernels
     origin = (setup.model, hub.revision_of(setup.model, source), software_key())
     shards = _shards(network, tensors, origin, lowered)
     missing = {file: shard for file, shard in shards.items() if not _keys_in(folder / file)}

@@ -60,9 +60,8 @@ def backpropagate(
         return torch.autocast(model.device.type, torch.bfloat16, enabled=is_bfloat16)
 
     origin = torch.zeros((), device=model.device, requires_grad=True)
-    embeddings = model.network.get_input_embeddings()
     with torch.enable_grad(), model.tapping(tap, matrices):
-        with halved(), embeddings.register_forward_hook(lambda _m, _i, output: output + origin):
+        with halved(), model.adding_to_inputs(origin):
             hidden = model.head_inputs(batch, cast_kv=tap_kv if observe_kv else None)
         pieces = [piece.requires_grad_() for piece in hidden.detach().split(LOGIT_ROWS)]
         for piece in pieces:

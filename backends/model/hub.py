@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, model_info, snapshot_download
+from huggingface_hub import errors, model_info, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from mpconsole.backends.serving import progress
@@ -18,6 +18,7 @@ from mpconsole.core.files.reading import MIB, read_text
 from mpconsole.core.measure.models import (
     CONFIG,
     DESCRIPTION,
+    IMAGE_PROCESSOR,
     SHARD_INDEX,
     SINGLE_FILE,
     catalog,
@@ -31,16 +32,19 @@ from mpconsole.core.measure.models import (
 from mpconsole.core.measure.preflight import GIB
 from mpconsole.core.measure.protocol import Setup
 
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype, as in BF16, and its shape
+
+_PREPROCESSORS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", IMAGE_PROCESSOR)
 _TIMEOUT_SECONDS = 30
 
 
 def fetch_description(setup: Setup) -> Path:
-    """The model's folder, with its config and tokenizer in it."""
+    """The model's folder, with its config and its tokenizer or image processor, if it has them."""
     folder = local_folder(setup.model, setup.revision)
     if is_folder(setup.model):
-        if folder is None:
-            raise InputError(f"{setup.model} holds no {CONFIG} on this host")
+        folder = Path(setup.model)
+        if not folder.is_dir():
+            raise InputError(f"{setup.model} is not a folder on this host")
         if setup.revision not in ("", local_revision(setup.model)):
             raise InputError(f"{setup.model} has changed since this run began: start a new run")
         return folder
@@ -51,8 +55,6 @@ def fetch_description(setup: Setup) -> Path:
     others = [glob for glob in DESCRIPTION if glob != CONFIG] + ["*.py"] * setup.trust_remote_code
     folder = _download(setup.model, revision, others)
     _download(setup.model, folder.name, [CONFIG])  # last, since it marks the folder as whole
-    if not (folder / CONFIG).is_file():
-        raise InputError(f"{setup.model} has no {CONFIG}, so transformers cannot load it")
     return folder
 
 
@@ -102,6 +104,23 @@ def fetch_model(setup: Setup) -> Path:
     return folder
 
 
+def listed_files(model: str, folder: Path) -> list[str]:
+    """Those at the top of the hub's repository. Any index of shards is fetched into `folder`."""
+    with _explained(model):
+        info = model_info(model, revision=folder.name, timeout=_TIMEOUT_SECONDS)
+    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    if SHARD_INDEX in names:
+        _download(model, folder.name, [SHARD_INDEX])
+    return names
+
+
+def read_header(model: str, folder: Path, file: str) -> Header:
+    """From the first bytes of a safetensors file on the hub."""
+    with _explained(model):
+        tensors = parse_safetensors_file_metadata(model, file, revision=folder.name).tensors
+    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+
 def _check_reachable(model: str, revision: str | None) -> None:
     """`snapshot_download` waits on a silent hub for ever, and offline returns half a folder."""
     with _explained(model):
@@ -120,8 +139,8 @@ def _download(model: str, revision: str | None, globs: list[str], size: int = 0)
 
 def _is_described(folder: Path, trust_remote_code: bool) -> bool:
     wants_code = trust_remote_code and '"auto_map"' in read_text(folder / CONFIG)
-    has_vocabulary = any(any(folder.glob(glob)) for glob in _VOCABULARIES)
-    return has_vocabulary and (not wants_code or any(folder.glob("*.py")))
+    has_preprocessor = any(any(folder.glob(glob)) for glob in _PREPROCESSORS)
+    return has_preprocessor and (not wants_code or any(folder.glob("*.py")))
 
 
 def _reporting_bar(total: int) -> type[tqdm]:

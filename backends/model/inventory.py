@@ -5,15 +5,17 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from mpconsole.backends.model.convolutions import is_matmul
 from mpconsole.backends.model.matrices import expert_projections
 from mpconsole.backends.model.tracing import kv_elements, shared_inputs
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.measure.models import CONFIG, local_folder
+from mpconsole.core.measure.outlines import layer_count, with_layers
 from mpconsole.core.precision.inventory import (
     Inventory,
     Layout,
-    Objective,
+    Task,
     Unlowerable,
     Weight,
     is_expert,
@@ -23,20 +25,25 @@ from mpconsole.core.precision.inventory import (
 
 
 def find_layers(network: Any) -> tuple[str, list[nn.Module]]:
-    """The name and members of the stack of transformer layers. Empty if it has no such list."""
+    """The name and members of the stack of transformer layers. Empty if it has no such list.
+
+    An image model's layers are its largest list: for a ResNet, its stages.
+    """
     count = getattr(network.config.get_text_config(), "num_hidden_layers", None)
+    is_image = network.main_input_name == "pixel_values"
     stacks = [
         (name, list(module))
         for name, module in network.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == count and not reason_to_keep(name)
+        if isinstance(module, nn.ModuleList)
+        and (is_image or (len(module) == count and not reason_to_keep(name)))
     ]
     return max(stacks, key=lambda stack: sum(map(_elements, stack[1])), default=("", []))
 
 
-def take_inventory(network: Any, model: str, revision: str, task: Objective) -> Inventory:
+def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inventory:
     """Needs only shapes, so the network may be an empty one."""
     stack, layers = find_layers(network)
-    head = network.get_output_embeddings()
+    head = _classifier(network) if task == "image" else network.get_output_embeddings()
     # Embeddings come first, so that a tied head is found to be theirs and not the reverse.
     owners = {
         id(module.weight): f"{name}.weight"
@@ -48,12 +55,12 @@ def take_inventory(network: Any, model: str, revision: str, task: Objective) -> 
         for attribute, parameter in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".removeprefix(".")
             elements = parameter.numel()
-            layout = _layout(module, attribute)
+            layout = _layout(module, attribute, task)
             if (owner := owners.setdefault(id(parameter), name)) != name:
                 kept.append(Unlowerable(name, elements, 0, f"tied to {owner}"))
                 if module is head and layout:
                     tied_head = Weight(name, path, tuple(parameter.shape), layout, role="head")
-            elif (reason := reason_to_keep(path)) or layout is None:
+            elif (reason := reason_to_keep(path, task)) or layout is None:
                 reason = reason or _kind(module, attribute, parameter)
                 kept.append(Unlowerable(name, elements, parameter.nbytes, reason))
             else:
@@ -61,17 +68,21 @@ def take_inventory(network: Any, model: str, revision: str, task: Objective) -> 
                 role = "head" if module is head else role_of(matched)
                 layer = layer_of(name, stack)
                 shape = tuple(parameter.shape)
+                if isinstance(module, nn.Conv1d):  # it runs as one row of a 2-D one
+                    shape = (*shape[:2], 1, shape[2])
                 weights.append(Weight(name, matched, shape, layout, layer, role, is_expert(path)))
     if not weights:
         raise InputError(f"{model} has no matrices whose format can be chosen")
+    # It may have two stacks, as an encoder-decoder does.
+    placed = with_layers(weights) if task == "unknown" else tuple(weights)
     dtype = str(network.dtype).removeprefix("torch.")
     architecture = type(network).__name__
     return Inventory(
         model,
         revision,
         task,
-        len(layers),
-        tuple(weights),
+        layer_count(placed) if task == "unknown" else len(layers),
+        placed,
         tuple(kept),
         architecture,
         dtype,
@@ -79,6 +90,13 @@ def take_inventory(network: Any, model: str, revision: str, task: Objective) -> 
         *_traced(network),
         _is_text_half(network, model, revision),
         _kv_elements(network) if task == "causal" else 0,
+    )
+
+
+def _classifier(network: Any) -> nn.Module | None:
+    linears = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    return (
+        linears[-1] if linears and linears[-1].out_features == network.config.num_labels else None
     )
 
 
@@ -104,7 +122,10 @@ def _is_text_half(network: Any, model: str, revision: str) -> bool:
     return "text_config" in read_json(folder / CONFIG)
 
 
-def _layout(module: Any, attribute: str) -> Layout | None:
+def _layout(module: Any, attribute: str, task: Task) -> Layout | None:
+    if attribute == "weight" and isinstance(module, nn.Conv1d | nn.Conv2d):
+        counts = module.groups == 1 if task == "unknown" else task == "image" and is_matmul(module)
+        return "out_in" if counts else None
     if attribute == "weight" and isinstance(module, nn.Linear):
         return "out_in"
     if attribute == "weight" and isinstance(module, Conv1D):

@@ -12,15 +12,18 @@ import psutil
 import torch
 import transformers
 
-from mpconsole.backends.model import hub
+from mpconsole.backends.model import headers, hub
+from mpconsole.backends.model.classifier import Classifier
+from mpconsole.backends.model.images import cut_image_splits
 from mpconsole.backends.model.inventory import take_inventory
+from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.windows import cut_splits
+from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
 from mpconsole.core.devices.host import host_bytes
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
-from mpconsole.core.measure.models import CONFIG, LANGUAGE_MODEL
+from mpconsole.core.measure.models import CONFIG, IMAGE_CLASSIFIER, IMAGE_PROCESSOR, LANGUAGE_MODEL
 from mpconsole.core.measure.preflight import check_fits
 from mpconsole.core.measure.protocol import Findings, Inspect, Setup
 from mpconsole.core.precision.inventory import Inventory, Objective
@@ -28,22 +31,45 @@ from mpconsole.core.precision.inventory import Inventory, Objective
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-_AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
+_AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "image": "AutoModelForImageClassification",
+}
 
 
 def inspect(question: Inspect) -> Findings:
     """Without the model's weights."""
     setup = question.setup
     folder = hub.fetch_description(setup)
+    if not question.emulate:
+        return Findings(_any_inventory(setup, folder))
     config = load_config(setup, folder)
     inventory = inventory_of(setup, folder, config)
-    if not question.emulate:
-        return Findings(inventory)
     check_emulable(setup, config, inventory)
     hub.missing_weights(setup.model, folder)
-    cut_splits(setup, load_tokenizer(setup, folder), inventory.task)
+    load_splits(setup, folder, config)
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return Findings(inventory, max((gpu.total_memory for gpu in gpus), default=0))
+
+
+def _any_inventory(setup: Setup, folder: Path) -> Inventory:
+    """Of the built model where it can be: transformers may rename what a checkpoint holds."""
+    revision = hub.revision_of(setup.model, folder)
+    try:
+        config = load_config(setup, folder)
+        if _objective(config):
+            return inventory_of(setup, folder, config)
+        if not hasattr(transformers, (config.architectures or [""])[0]):
+            raise InputError(f"transformers has no class for {setup.model}")
+        with _explained(f"cannot build {setup.model}"), torch.device("meta"):
+            network = getattr(transformers, config.architectures[0])(config)
+            network.to(config.dtype or torch.float32).tie_weights()
+        return take_inventory(network, setup.model, revision, "unknown")
+    except InputError as unbuilt:
+        if not (tensors := headers.read_headers(setup.model, folder)):
+            raise
+        return headers.inventory_of(tensors, setup.model, revision, str(unbuilt))
 
 
 def inventory_of(setup: Setup, folder: Path, config: Any) -> Inventory:
@@ -69,12 +95,15 @@ def load_model(setup: Setup) -> LoadedModel:
     progress("loading", 0, 1)
     # A fresh config: building the empty network wrote a default dtype into the first.
     network = load_network(setup, folder, load_config(setup, folder))
-    model = LoadedModel(network, inventory, folder, device)
+    kind = Classifier if inventory.task == "image" else LanguageModel
+    model = kind(network, inventory, folder, device)
     progress("loading", 1, 1)
     return model
 
 
 def load_config(setup: Setup, folder: Path) -> Any:
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{setup.model} has no {CONFIG}, so transformers cannot load it")
     stored = convert(read_json(folder / CONFIG), dict[str, Any], folder / CONFIG)
     is_built_in = str(stored.get("model_type")) in transformers.CONFIG_MAPPING
     if "auto_map" in stored and not is_built_in and not setup.trust_remote_code:
@@ -85,6 +114,20 @@ def load_config(setup: Setup, folder: Path) -> Any:
         return transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=setup.trust_remote_code
         )
+
+
+def load_splits(setup: Setup, folder: Path, config: Any) -> Splits:
+    task = task_of(config, setup.model)
+    if task != "image":
+        return cut_splits(setup, load_tokenizer(setup, folder), task)
+    if not (folder / IMAGE_PROCESSOR).is_file():
+        raise InputError(f"{setup.model} has no {IMAGE_PROCESSOR}: save one in the same folder")
+    with _explained(f"cannot load the image processor of {setup.model}"):
+        # Pillow's, so that the pixels do not depend on whether torchvision is installed.
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            folder, use_fast=False, trust_remote_code=setup.trust_remote_code
+        )
+    return cut_image_splits(setup, processor)
 
 
 def load_tokenizer(setup: Setup, folder: Path) -> Any:
@@ -99,13 +142,22 @@ def load_tokenizer(setup: Setup, folder: Path) -> Any:
 
 
 def task_of(config: Any, model: str) -> Objective:
+    if task := _objective(config):
+        return task
+    raise InputError(
+        f"cannot emulate {model}, a {' '.join(config.architectures or [config.model_type])}: give "
+        "a causal or masked language model or an image classifier, or measure with your own test"
+    )
+
+
+def _objective(config: Any) -> Objective | None:
     classes = " ".join(config.architectures or ())
+    if IMAGE_CLASSIFIER.search(classes):
+        return "image"
     if getattr(config, "is_encoder_decoder", False) or (
         classes and not LANGUAGE_MODEL.search(classes)
     ):
-        raise InputError(
-            f"{model} is a {classes or config.model_type}: give a causal or masked language model"
-        )
+        return None
     if "CausalLM" in classes or getattr(config, "is_decoder", False):
         return "causal"
     is_masked = "MaskedLM" in classes or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -139,7 +191,12 @@ def load_network(setup: Setup, folder: Path, config: Any, dtype: Any = "auto") -
 
 
 def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
-    if not inventory.tied_head and all(weight.role != "head" for weight in inventory.weights):
+    is_image = inventory.task == "image"
+    if is_image and config.num_labels < 2:
+        raise InputError(f"cannot emulate {setup.model}: it has no classes to choose among")
+    if is_image and getattr(config, "num_channels", 3) != 3:
+        raise InputError(f"cannot emulate {setup.model}: it does not read RGB images")
+    if not (is_image or inventory.tied_head or any(w.role == "head" for w in inventory.weights)):
         raise InputError(f"cannot emulate {setup.model}: its head is not a linear layer")
     if getattr(config, "quantization_config", None):
         raise InputError(
@@ -150,7 +207,7 @@ def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
     if shares_keys and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 6):
         raise InputError(f"{setup.model} shares keys between layers: it needs transformers 5.6")
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    if 0 < longest < setup.window_tokens:
+    if 0 < longest < setup.window_tokens and not is_image:
         raise InputError(
             f"{setup.model} reads at most {longest} tokens, not windows of {setup.window_tokens}"
         )

@@ -47,14 +47,24 @@ class Matrix:
         return self.as_matrices(self._stored.to(self._device, torch.float32, copy=True))
 
     def as_matrices(self, stored: Tensor) -> Tensor:
-        """A view as [experts, out, in] of a tensor in the parameter's own shape."""
+        """As [experts, out, in], a tensor in the parameter's own shape."""
+        if self.weight.convolution:  # channels run fastest, as on a device
+            return stored.movedim(1, -1).flatten(1)[None]
         stack = stored if self.weight.fused else stored[None]
         return stack.mT if self.weight.layout == "in_out" else stack
 
     def as_stored(self, matrices: Tensor) -> Tensor:
         """The reverse of `as_matrices`."""
+        if self.weight.convolution:
+            return torch.unflatten(matrices[0], 1, (*self.weight.shape[2:], -1)).movedim(-1, 1)
         stack = matrices.mT if self.weight.layout == "in_out" else matrices
         return stack if self.weight.fused else stack[0]
+
+    def scale_outputs(self, scale: Tensor) -> None:
+        """Take the checkpoint to have had each output's weights multiplied by its `scale`."""
+        self._stored = self.as_stored(self.original() * scale[:, None]).contiguous()
+        self.holds = None
+        self.restore()
 
     def assign(self, matrices: Tensor, holds: Hashable = None) -> None:
         """Compute with these [experts, out, in] values from now on."""

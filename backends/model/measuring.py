@@ -1,7 +1,6 @@
 """Teacher-forced agreement of the rounded model with the unrounded one."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import msgspec
 import numpy
@@ -16,6 +15,7 @@ from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
 from mpconsole.core.measure.preflight import kept_output_bytes
 from mpconsole.core.measure.protocol import Measurement, Summary
+from mpconsole.core.precision.inventory import Task
 
 _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
 _RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
@@ -31,8 +31,7 @@ class LayerCache:
         self.windows = windows
         self._model = model
         self._batches = windows.batches()
-        config: Any = model.network.config.get_text_config()
-        layer_bytes = windows.tokens.numel() * config.hidden_size * torch.float32.itemsize
+        layer_bytes = model.layer_elements(windows) * torch.float32.itemsize
         count = len(model.layers)
         room = min(count, kept_output_bytes(model.inventory) // layer_bytes)
         spacing = -(-count // (room + 1))
@@ -80,22 +79,30 @@ def measure(model: LoadedModel, layer_cache: LayerCache, reference: Reference) -
     if not by_window.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
     top1, top5, kl, pcc = by_window.T
+    # One image agrees or it does not, so percentiles of images would be 0 or 100.
+    pooled = model.inventory.task == "image"
     return Measurement(
-        top1=_summary(100 * top1),
-        top5=_summary(100 * top5),
+        top1=_summary(100 * (top1.mean(0, keepdim=True) if pooled else top1)),
+        top5=_summary(100 * (top5.mean(0, keepdim=True) if pooled else top5)),
         kl=kl.mean().item(),
         window_top1=tuple((100 * top1).tolist()),
         pcc=pcc.mean().item(),
     )
 
 
-def result_lines(measurement: Measurement) -> str:
+def result_lines(measurement: Measurement, task: Task = "causal") -> str:
     """As tt-xla's accuracy test prints them, and then the KL divergence and PCC."""
-    lines = [f"Token accuracy over {len(measurement.window_top1)} users:"]
+    count, each = len(measurement.window_top1), "an image" if task == "image" else "a token"
+    what = (
+        f"Agreement over {count} images"
+        if task == "image"
+        else f"Token accuracy over {count} users"
+    )
+    lines = [f"{what}:"]
     for name, summary in (("TOP1", measurement.top1), ("TOP5", measurement.top5)):
         figures = (f"{key}={value:.2f}%" for key, value in msgspec.structs.asdict(summary).items())
         lines.append(f"  {name} — {'  '.join(figures)}")
-    lines.append(f"  KL {measurement.kl:.5f} nats a token (emulated)")
+    lines.append(f"  KL {measurement.kl:.5f} nats {each} (emulated)")
     return "\n".join([*lines, f"  PCC={measurement.pcc:.6f} (emulated)"])
 
 

@@ -1,22 +1,23 @@
 """A loaded model that can be rounded, tapped, and run whole or in parts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from mpconsole.backends.formats.products import multiply
 from mpconsole.backends.model.inventory import find_layers
 from mpconsole.backends.model.kv_cache import Cast, cast_states, casting_kv, narrowed
 from mpconsole.backends.model.matrices import Matrix, Multiply, Tap, expert_forward
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.routers import route_router, router_weights
-from mpconsole.backends.model.windows import Batch
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.backends.model.windows import Batch, Windows
+from mpconsole.core.errors import unknown
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.inventory import Inventory
@@ -25,15 +26,9 @@ from mpconsole.core.precision.inventory import Inventory
 LayerOutput = Any
 
 LOGIT_ROWS = 128  # tokens whose logits are held at once
-_PROBE_TOKENS = 4
-_SAME_WITHIN = 1e-3  # a cache may change the order of float32 sums
 
 
-class _Reached(BaseException):
-    """Ends a forward pass early. Not an Exception, which a model's own code might catch."""
-
-
-class LoadedModel:
+class LoadedModel(ABC):
     def __init__(
         self, network: Any, inventory: Inventory, folder: Path, device: torch.device
     ) -> None:
@@ -51,21 +46,30 @@ class LoadedModel:
             for weight in router_weights(network, inventory)
         ]
         self.kv_cache: str | None = None  # the format that keys and values are cast to
-        self._head = network.get_output_embeddings()
-        self._embedding: Tensor | None = self._head.weight if inventory.tied_head else None
-        self._head_matrix = self._find_head_matrix()
-        # Those that can be lowered, and a tied head.
-        self.matmuls = self.matrices | {self._head_matrix.weight.name: self._head_matrix}
-        self.restore()
-        network.to(device, torch.float32)
-        self._route_matmuls()
-        tokens = torch.arange(_PROBE_TOKENS)[None] + self._head.out_features // 2
-        self._probe = Batch(tokens, torch.ones_like(tokens, dtype=torch.bool))
-        self._probe_outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
-        whole = self.head_inputs(self._probe, keep=self._probe_outputs)
+        self.has_kv_cache = False
         # False where layers pass each other more than their outputs, such as shared keys.
-        self.can_resume = self._resumes(whole, self._probe_outputs)
-        self.has_kv_cache = inventory.task == "causal" and self._probe_kv_cache(whole)
+        self.can_resume = False
+        self.matmuls = dict(self.matrices)  # those that can be lowered, and a tied head
+
+    @abstractmethod
+    def logits(self, head_inputs: Tensor) -> Tensor:
+        """[predictions, vocabulary or classes]."""
+
+    @abstractmethod
+    def unrounded_logits(self) -> Callable[[Tensor], Tensor]:
+        """As `logits`, with the head unrounded whatever its precision is."""
+
+    @abstractmethod
+    def adding_to_inputs(self, origin: Tensor) -> RemovableHandle:
+        """Adds this before the first matmul, so that a gradient flows though no weight has one."""
+
+    @abstractmethod
+    def layer_elements(self, windows: Windows) -> int:
+        """Of the largest of the layers' outputs over these windows."""
+
+    @abstractmethod
+    def _up_to_head(self, batch: Batch, use_cache: bool) -> Tensor:
+        """One pass of the network."""
 
     def set_precisions(
         self,
@@ -121,51 +125,33 @@ class LoadedModel:
         """
         if cast_kv is None and self.kv_cache:
             cast_kv = partial(cast_states, name=self.kv_cache)
-        reached: list[Tensor] = []
-
-        def stop(hidden: Tensor) -> None:
-            reached.append(hidden[batch.scored.to(self.device)])
-            raise _Reached
-
         with ExitStack() as stack:
-            stack.enter_context(_replaced(self._head, stop))
             for index in keep or ():
                 hook = partial(_keep_output, keep, index)
                 stack.enter_context(self.layers[index].register_forward_hook(hook))
             if cast_kv:
                 stack.enter_context(casting_kv(self.layers, cast_kv))
-            self._run(batch, start, before, use_cache=cast_kv is not None)
-        if not reached:
-            raise InputError(f"cannot emulate {self.inventory.model}: it bypasses its own head")
-        return reached[0]
+            stack.enter_context(self._skipping(start, before))
+            return self._up_to_head(batch, use_cache=cast_kv is not None)
 
-    def logits(self, head_inputs: Tensor, head: Tensor | None = None) -> Tensor:
-        """[tokens, vocabulary]. With `head`, that matrix stands in for the model's own."""
-        if head is None:
-            products = self._head_matrix.multiply(head_inputs, self._head.bias)
-        else:
-            products = multiply(head_inputs, head)
-            if self._head.bias is not None:
-                products = products.add_(self._head.bias)
-        # Models scale, cap or shift their logits in their own ways, so the network's own code
-        # finishes them, in a pass that skips every layer.
-        last = self._probe_outputs.get(len(self.layers) - 1)
-        with _replaced(self._head, lambda _: products[None]), self.tapping(None):
-            finished: Tensor = self._run(self._probe, len(self.layers), last).logits[0]
-        return finished
+    @contextmanager
+    def _skipping(self, layers: int, before: LayerOutput) -> Iterator[None]:
+        before = _copy(before) if layers else None  # a layer may write into its input
+        with ExitStack() as stack:
+            for layer in self.layers[:layers]:
+                stack.enter_context(replaced(layer, lambda *_, **__: before))
+            yield
 
-    def unrounded_head(self) -> Tensor:
-        """[vocabulary, width], for `logits`."""
-        return self._head_matrix.original()[0] if self._embedding is None else self._embedding.data
-
-    def _run(self, batch: Batch, start: int, before: LayerOutput, use_cache: bool = False) -> Any:
-        tokens = batch.tokens.to(self.device)
-        options = {"use_cache": use_cache} if self.inventory.task == "causal" else {}
-        before = _copy(before) if start else None  # a layer may write into its input
-        with ExitStack() as stack, suppress(_Reached):
-            for layer in self.layers[:start]:
-                stack.enter_context(_replaced(layer, lambda *_, **__: before))
-            return self.network(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
+    def _prepare(self, probe: Batch) -> Tensor:
+        """Takes over the matmuls, and tries the layers on `probe`. Returns its head's inputs."""
+        self.restore()
+        self.network.to(self.device, torch.float32)
+        self._probe = probe
+        self._route_matmuls()
+        self._probe_outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
+        whole = self.head_inputs(probe, keep=self._probe_outputs)
+        self.can_resume = self._resumes(whole, self._probe_outputs)
+        return whole
 
     def _resumes(
         self, whole: Tensor, outputs: dict[int, LayerOutput], cast_kv: Cast | None = None
@@ -180,31 +166,6 @@ class LoadedModel:
             return False
         return torch.equal(whole, resumed)
 
-    def _probe_kv_cache(self, plain: Tensor) -> bool:
-        """Whether the model writes to a cache where we see it, and computes the same with one."""
-        written: list[Tensor] = []
-
-        def record(states: Tensor) -> Tensor:
-            written.append(states)
-            return states
-
-        outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
-        try:
-            cached = self.head_inputs(self._probe, 0, None, outputs, record)
-        except Exception:  # whatever a model raises whose cache needs a GPU's kernels
-            return False
-        if not written or (cached - plain).norm() > _SAME_WITHIN * plain.norm():
-            return False
-        self.can_resume = self.can_resume and self._resumes(cached, outputs, record)
-        return True
-
-    def _find_head_matrix(self) -> Matrix:
-        if weight := self.inventory.tied_head:
-            # Untied, so that rounding the head leaves the embedding as it is.
-            self._head.weight = nn.Parameter(self._head.weight.data, requires_grad=False)
-            return Matrix(weight, self._head.weight, self.device)
-        return next(m for m in self.matrices.values() if self._module_of(m) is self._head)
-
     def _module_of(self, matrix: Matrix) -> Any:
         return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])
 
@@ -214,7 +175,7 @@ class LoadedModel:
             module = self._module_of(matrix)
             if matrix.weight.fused:
                 fused.setdefault(module, {})[name.rpartition(".")[2]] = matrix.multiply
-            else:
+            elif not matrix.weight.convolution:
                 module.forward = partial(matrix.multiply, bias=module.bias)
         for module, products in fused.items():
             module.forward = expert_forward(module, products)
@@ -223,7 +184,7 @@ class LoadedModel:
 
 
 @contextmanager
-def _replaced(module: Any, forward: Callable[..., object]) -> Iterator[None]:
+def replaced(module: Any, forward: Callable[..., object]) -> Iterator[None]:
     earlier = module.forward
     module.forward = forward
     try:

@@ -38,8 +38,8 @@ def float32_reference(model: LoadedModel, windows: Windows) -> Reference:
             progress("reference", done, len(batches))
         return torch.cat(pieces)
 
-    head_inputs, head = _cached("head_inputs", model, windows, compute), model.unrounded_head()
-    return lambda tokens: model.logits(head_inputs[tokens], head)
+    head_inputs, finish = _cached("head_inputs", model, windows, compute), model.unrounded_logits()
+    return lambda tokens: finish(head_inputs[tokens])
 
 
 def tt_xla_reference(model: LoadedModel, window: Windows, setup: Setup) -> Reference:

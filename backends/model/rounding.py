@@ -35,7 +35,9 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
         raise unknown("weight", min(strangers), model.matmuls)
     variant = "_heads" if request.reorders_heads else ""
     store = RoundedWeights(cache.entry("rounding", f"{dtype}-{setup_key(setup)}{variant}", ""))
-    wanted = [matrix for name, matrix in model.matrices.items() if name in request.weights]
+    # A port scales a convolution by its batch norm before the cast, which would undo our rounding.
+    asked = (matrix for name, matrix in model.matrices.items() if name in request.weights)
+    wanted = [matrix for matrix in asked if not matrix.weight.convolution]
     missing = [matrix for matrix in wanted if not store.intact(matrix.weight.name)]
     needed = sum(matrix.weight.elements for matrix in missing) * STORED_DTYPE.itemsize
     check_space(store.folder, needed, "rounding")

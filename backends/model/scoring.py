@@ -32,13 +32,16 @@ def score_weights(
     model: LoadedModel, calibration: Windows, request: Score, rounded: RoundedWeights | None
 ) -> Scores:
     count = min(request.setup.score_windows, len(calibration))
-    typical = calibration[: count - int(_UNUSUAL_SHARE * count)]
+    share = 0 if model.inventory.task == "image" else _UNUSUAL_SHARE  # pixels have no rare tokens
+    typical = calibration[: count - int(share * count)]
     batches = typical.batches(_BATCH_TOKENS)
     for_scale = len(batches)
     if count > len(typical):
         unusual = calibration[len(typical) :].most_unusual(count - len(typical))
         batches += unusual.batches(_BATCH_TOKENS)
-    matrices = model.matmuls if request.setup.unties_head else model.matrices
+    held = model.matmuls if request.setup.unties_head else model.matrices
+    reaches = request.setup.convolutions
+    matrices = {name: m for name, m in held.items() if reaches or not m.weight.convolution}
     formats = request.kv_caches if model.has_kv_cache else ()
     squares, kv_squares = _damage(model, matrices.values(), formats, batches, request, rounded)
     if not (squares.isfinite().all() and kv_squares.isfinite().all()):
@@ -105,8 +108,11 @@ def _damage(
 
 def _by_window(effects: Tensor, matrix: Matrix, batch: Batch) -> Tensor:
     """[windows, tokens, out]. An expert sees only some tokens, whose windows are not known."""
+    if batch.tokens.ndim == 4:  # an image's patches are its tokens, however many a layer has
+        images = len(batch.tokens)
+        return torch.unflatten(effects, 0, (1 if len(effects) % images else images, -1))
     whole = len(effects) == batch.tokens.numel() and not matrix.weight.fused
-    return effects.unflatten(0, batch.tokens.shape if whole else (1, len(effects)))
+    return torch.unflatten(effects, 0, batch.tokens.shape if whole else (1, len(effects)))
 
 
 def _errs_by_token(matrix: Matrix, level: Precision, rounded: RoundedWeights | None) -> bool:

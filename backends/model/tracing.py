@@ -20,6 +20,7 @@ from mpconsole.backends.model.kv_cache import casting_kv
 T = TypeVar("T")
 
 _TOKENS = 4
+_ANY_SIZE = 64  # pixels, for a network of convolutions
 
 # Where a function takes the input, and the matrix.
 _PRODUCTS: dict[Callable[..., Any], tuple[int, int]] = {
@@ -60,6 +61,14 @@ def kv_elements(network: Any) -> int:
     return _on_hollow_copy(network, count)
 
 
+def blank_image(config: Any) -> Tensor:
+    """A batch of one, of a size that the model accepts."""
+    config = getattr(config, "vision_config", config)
+    size = getattr(config, "image_size", None) or _ANY_SIZE
+    height, width = (size, size) if isinstance(size, int) else size
+    return torch.zeros(1, getattr(config, "num_channels", 3), height, width)
+
+
 def _on_hollow_copy(network: Any, work: Callable[[Any], T]) -> T:
     try:
         # As devices run it: a cast to float32 then makes another tensor here too.
@@ -70,8 +79,15 @@ def _on_hollow_copy(network: Any, work: Callable[[Any], T]) -> T:
 
 def _run(hollow: Any, use_cache: bool) -> "_Products":
     names = {_storage(parameter): name for name, parameter in hollow.named_parameters()}
-    with torch.no_grad(), _Products(names) as products:
-        hollow(input_ids=torch.zeros(1, _TOKENS, dtype=torch.long), use_cache=use_cache)
+    products = _Products(names)
+    with torch.no_grad(), products:
+        if hollow.main_input_name == "pixel_values":
+            hollow(pixel_values=blank_image(hollow.config).to(hollow.dtype))
+        else:
+            is_seq2seq = getattr(hollow.config, "is_encoder_decoder", False)
+            tokens = torch.zeros(1, _TOKENS, dtype=torch.long)
+            decoder = {"decoder_input_ids": tokens} if is_seq2seq else {}
+            hollow(input_ids=tokens, use_cache=use_cache, **decoder)
     return products
 
 

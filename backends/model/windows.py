@@ -21,12 +21,13 @@ _MAX_UNKNOWN_SHARE = 0.2
 _MASKED_SHARE = 0.15  # of a window in one pass, as masked models are trained
 _SAMPLE_CHARACTERS = 1 << 19  # a longer corpus is sampled, not tokenised whole
 _CHARACTERS_PER_TOKEN = 8  # generously
+_IMAGE_TOKENS = 128  # what an image counts as in a batch
 
 
 @dataclass(frozen=True)
 class Batch:
-    tokens: Tensor  # [rows, window_tokens]
-    scored: Tensor  # the same shape: True where the model's prediction counts
+    tokens: Tensor  # [rows, window_tokens]; or a classifier's pixels, [rows, 3, height, width]
+    scored: Tensor  # [rows, predictions]: True where the model's prediction counts
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Windows:
 
     def batches(self, tokens: int = 1024) -> list[Batch]:
         """In order, each of about this many tokens."""
-        rows = max(1, tokens // self.tokens.shape[1])
+        rows = max(1, tokens // (self.tokens.shape[1] if self.tokens.ndim == 2 else _IMAGE_TOKENS))
         pairs = zip(self.tokens.split(rows), self.scored.split(rows), strict=True)
         return [Batch(*pair) for pair in pairs]
 
@@ -75,11 +76,22 @@ class Splits:
     calibration: Windows
 
 
+def windows_needed(setup: Setup) -> int:
+    return 2 * setup.windows + min(_MIN_CALIBRATION_WINDOWS, setup.calibration_windows)
+
+
+def deal(windows: Windows, setup: Setup) -> Splits:
+    count = setup.windows
+    return Splits(windows[:count], windows[count : 2 * count], windows[2 * count :])
+
+
 def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
+    corpus = read_corpus(setup.corpus)
+    if corpus.images:
+        raise InputError(f"{setup.model} reads text, not a folder of images: give --corpus a file")
     if setup.protocol == "tt-xla":
         window = _first_window(setup, tokenizer, task)
         return replace(cut_splits(setup.on_default_text(), tokenizer, task), search=window)
-    corpus = read_corpus(setup.corpus)
     before, after = _special_tokens(tokenizer, task)
     length = setup.window_tokens - len(before) - len(after)
     if task == "masked" and tokenizer.mask_token_id is None:
@@ -90,11 +102,9 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
             f"too few to score {setup.scored_tokens}: make the windows longer"
         )
     generator = random.Random(setup.seed)
-    measured = 2 * setup.windows
-    wanted = measured + setup.calibration_windows
+    wanted = 2 * setup.windows + setup.calibration_windows
     pieces = _pieces(corpus, tokenizer, length, wanted, generator)
-    needed = measured + min(_MIN_CALIBRATION_WINDOWS, setup.calibration_windows)
-    if len(pieces) < needed:
+    if len(pieces) < (needed := windows_needed(setup)):
         source = ", each within one sequence" if corpus.sequences else ""
         raise InputError(
             f"{corpus.name} is too short: it gives {len(pieces)} different windows of "
@@ -108,7 +118,7 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
     else:
         last = torch.arange(setup.window_tokens) >= setup.window_tokens - setup.scored_tokens
         windows = Windows(tokens, last.expand_as(tokens))
-    return Splits(windows[: setup.windows], windows[setup.windows : measured], windows[measured:])
+    return deal(windows, setup)
 
 
 def _first_window(setup: Setup, tokenizer: Any, task: Objective) -> Windows:

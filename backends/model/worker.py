@@ -17,12 +17,14 @@ from mpconsole.backends.model.references import float32_reference, tt_xla_refere
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.windows import Splits, Windows, cut_splits
+from mpconsole.backends.model.windows import Splits, Windows
 from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
 from mpconsole.core.measure.preflight import setup_key
 from mpconsole.core.measure.protocol import Setup, Split, emulation_notes
 from mpconsole.core.precision.formats import Precision
+
+_CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
 
 
 class Emulator:
@@ -64,8 +66,8 @@ class Emulator:
         model = self.model(setup)
         key = setup_key(replace(setup.for_inspection(), block_axis="output"))
         if key not in self._splits:
-            tokenizer = loading.load_tokenizer(setup, model.folder)
-            self._splits[key] = cut_splits(setup, tokenizer, model.inventory.task)
+            config = loading.load_config(setup, model.folder)
+            self._splits[key] = loading.load_splits(setup, model.folder, config)
         return self._splits[key]
 
     def _windows(self, setup: Setup, split: Split) -> Windows:
@@ -86,11 +88,16 @@ class Emulator:
         model.set_precisions(precisions, setup, _rounded(request.rounded), routers)
         measurement = measure(model, self._layer_cache, reference)
         notes = _left_out(model, setup)
-        print(result_lines(measurement), *emulation_notes(precisions.values()), *notes, sep="\n")
+        lines = result_lines(measurement, model.inventory.task)
+        print(lines, *emulation_notes(precisions.values()), *notes, sep="\n")
         return replace(measurement, notes=notes)
 
 
 def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
+    if model.inventory.task == "image":  # nobody expects it to have a KV cache
+        classes = model.network.config.num_labels
+        few = f"PCC says little of {model.inventory.name}, which has {classes} classes: use KL."
+        return (few,) if classes < _CLASSES_FOR_PCC else ()
     if model.kv_cache == narrowed(setup.kv_cache):
         return ()
     reachable = " that the emulator can reach" if model.inventory.task == "causal" else ""

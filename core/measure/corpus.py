@@ -1,15 +1,17 @@
-"""The text to measure on: the default one, or the user's text, JSONL or FASTA, or its .bz2."""
+"""What to measure on: the default text, the user's text, JSONL or FASTA, or a folder of images."""
 
 import bz2
 import codecs
 import hashlib
 import io
+import os
 import re
 from pathlib import Path
 
 import msgspec
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, parse_json
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import (
@@ -23,6 +25,7 @@ from mpconsole.core.files.reading import (
 
 _JSONL_SUFFIXES = (".jsonl", ".ndjson")
 _FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fna")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
 _JSONL_START = re.compile(r'\s*\{\s*".*\}[ \t]*\n\s*\{')
 _LIST_START = re.compile(r"\s*\[[ \t]*\n")
 _FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
@@ -34,14 +37,18 @@ _TEXT_FIELDS = ("text", "content", "messages", "prompt", "sequence")
 class Corpus(msgspec.Struct, frozen=True):
     name: str  # for messages
     documents: tuple[str, ...]
-    sequences: bool = False  # from FASTA: no window may span two of them
+    # From FASTA or images: no window may span two of them, and their model reads no prose.
+    sequences: bool = False
+    images: tuple[str, ...] = ()  # their files, in place of documents
 
 
 def read_corpus(corpus: str) -> Corpus:
-    """The file at `corpus`, or the default text if that is empty."""
+    """The file or folder at `corpus`, or the default text if that is empty."""
     if not corpus:
         return Corpus("the default text", tuple(read_text(path) for path in _files(corpus)))
     path = user_path(corpus)
+    if path.is_dir():
+        return Corpus(str(path), (), sequences=True, images=tuple(map(str, _images(path))))
     text = decode(_unpacked(path), path)
     suffix = _suffix(path)
     if not text.strip():
@@ -66,12 +73,35 @@ def read_verbatim(corpus: str) -> str:
 
 
 def corpus_digest(corpus: str) -> str:
-    """Names the content, wherever the file lies. The suffix counts: it says how to read it."""
+    """Names the content, wherever the file lies. The suffix counts: it says how to read it.
+
+    Images can be too many to read, so their names, sizes and times stand for them.
+    """
+    if corpus and (folder := user_path(corpus)).is_dir():
+        found = ((os.fsencode(p.relative_to(folder)), p.stat()) for p in _images(folder))
+        return cache.digest([(name, s.st_size, s.st_mtime_ns) for name, s in found])
     digest = hashlib.sha256()
     for path in _files(corpus):
         digest.update(_suffix(path).encode())
         digest.update(read_bytes(path))
     return digest.hexdigest()
+
+
+def _images(folder: Path) -> list[Path]:
+    """At any depth, less hidden files and folders: macOS leaves a ._NAME.jpg beside each."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        names = (n for n in files if n.lower().endswith(_IMAGE_SUFFIXES) and n[0] != ".")
+        found += [Path(parent, name) for name in names]
+    if not found:
+        raise InputError(
+            f"{folder} is a folder with no images: give a file of text, or for a classifier a "
+            "folder of JPEG, PNG or the like"
+        )
+    if lost := next((path for path in found if not path.is_file()), None):
+        raise InputError(f"cannot read the image {lost} (it leads to no file): remove it")
+    return sorted(found)
 
 
 def _files(corpus: str) -> list[Path]:

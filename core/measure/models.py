@@ -14,12 +14,14 @@ from mpconsole.core.precision.inventory import presets
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
+IMAGE_PROCESSOR = "preprocessor_config.json"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 DESCRIPTION = (
     CONFIG,
     "generation_config.json",
+    IMAGE_PROCESSOR,
     "tokenizer*",
     "vocab.*",
     "merges.txt",
@@ -32,6 +34,7 @@ DESCRIPTION = (
 
 # Class names of checkpoints that hold a head for predicting tokens.
 LANGUAGE_MODEL = re.compile("CausalLM|LMHead|MaskedLM|PreTraining|ConditionalGeneration")
+IMAGE_CLASSIFIER = re.compile("ForImageClassification")
 
 
 def model_source(model: str, workdir: str | Path = "") -> str:
@@ -40,12 +43,12 @@ def model_source(model: str, workdir: str | Path = "") -> str:
     if not model:
         raise InputError("no model is named: give a Hugging Face name or a folder")
     folder = user_path(model, workdir)
-    if (folder / CONFIG).is_file():
+    if (folder / CONFIG).is_file() or any(folder.glob("*.safetensors")):
         return str(folder)
     if folder.is_file():
-        raise InputError(f"{folder} is a file: give the folder that holds the model's {CONFIG}")
+        raise InputError(f"{folder} is a file: give the folder that holds the model")
     if folder.is_dir():
-        raise InputError(f"{folder} holds no {CONFIG}, so it is not a Hugging Face model")
+        raise InputError(f"{folder} holds no {CONFIG} and no safetensors, so it is not a model")
     if not _HUB_NAME.fullmatch(model) or "--" in model or ".." in model:
         raise InputError(f"unknown model {model!r}: it is neither a folder nor an OWNER/NAME")
     return model
@@ -56,7 +59,7 @@ def is_folder(source: str) -> bool:
 
 
 def describes_model(file_name: str) -> bool:
-    """Whether this is one of a model's small files: its config, or part of its tokenizer."""
+    """Whether this is one of a model's small files: its config, or what prepares its inputs."""
     return "/" not in file_name and any(fnmatchcase(file_name, glob) for glob in DESCRIPTION)
 
 
@@ -148,7 +151,8 @@ def _cached(name: str) -> CatalogEntry | None:
         config = convert(read_json(folder / CONFIG), _ModelConfig, name)
     except (InputError, OSError):  # the cache is other programs' too
         return None
-    usable = [kind for kind in config.architectures if LANGUAGE_MODEL.search(kind)]
+    kinds = config.architectures
+    usable = [*filter(LANGUAGE_MODEL.search, kinds), *filter(IMAGE_CLASSIFIER.search, kinds)]
     if not usable or config.is_encoder_decoder:
         return None
     return CatalogEntry(name, size, True, usable[0])

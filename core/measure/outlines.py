@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
@@ -48,14 +49,17 @@ def read_modules(path: Path) -> Inventory:
     if not places:
         raise InputError(f"{path} names no modules: give one a line, as in encoder.layer.0.mlp")
     names = list(places)
-    layers = layers_by_name(names)
-    weights = tuple(
-        Weight(name, name, NOMINAL_SHAPE, "out_in", layer, role_of(name), is_expert(name))
-        for name, layer in zip(names, layers, strict=True)
+    weights = with_layers(
+        [Weight(n, n, NOMINAL_SHAPE, role=role_of(n), expert=is_expert(n)) for n in names]
     )
     return Inventory(
         str(path), cache.digest(names), "unknown", layer_count(weights), weights, sized=False
     )
+
+
+def with_layers(weights: Sequence[Weight]) -> tuple[Weight, ...]:
+    layers = layers_by_name([weight.module for weight in weights])
+    return tuple(replace(w, layer=layer) for w, layer in zip(weights, layers, strict=True))
 
 
 def layers_by_name(modules: Sequence[str]) -> list[int | None]:

@@ -56,7 +56,10 @@ CHECKPOINT_MARKER = ".mpconsole-checkpoint"
 
 
 def inspect_model(model: str, trust_remote_code: bool = False, workdir: str = "") -> Inventory:
-    """Blocks for some seconds on a model's first use. No weights are downloaded or loaded."""
+    """Of any model that transformers builds or that has safetensors, `emulable` or not.
+
+    Blocks for some seconds on a model's first use. No weights are downloaded or loaded.
+    """
     source = model_source(model, workdir)
     key = _inventory_key(source, local_revision(source), trust_remote_code)
     if known := cache.load(_INVENTORIES, key, Inventory):

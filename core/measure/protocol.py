@@ -30,8 +30,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str  # Inventory.model
     revision: str = ""  # Inventory.revision; empty takes what is there
-    corpus: str = ""  # an absolute path; empty is the default text
-    windows: Count = 32  # in the search split, and as many again in the hold-out
+    corpus: str = ""  # an absolute path, for images a folder's; empty is the default text
+    windows: Count = 32  # in the search split, and as many again in the hold-out; an image is one
     window_tokens: Count = 128
     scored_tokens: Count = 64  # a window's last; for a masked model, that many masked positions
     calibration_windows: Count = 256  # at most: calibration gets what the other splits leave
@@ -45,6 +45,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     device_casts: tuple[str, ...] = ()
     kv_cache: str | None = None
     unties_head: bool = False
+    convolutions: bool = False
 
     def for_target(self, target: Target) -> "Setup":
         return replace(
@@ -53,11 +54,13 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             device_casts=_device_casts(target),
             kv_cache=target.kv_cache and number_format(target.kv_cache).name,
             unties_head=target.unties_head,
+            convolutions=target.convolutions,
         )
 
     def for_inspection(self) -> "Setup":
         """Less the arithmetic, so that one inspection serves every target."""
-        return replace(self, products="exact", device_casts=(), kv_cache=None, unties_head=False)
+        plain = replace(self, products="exact", device_casts=(), kv_cache=None)
+        return replace(plain, unties_head=False, convolutions=False)
 
     def on_default_text(self) -> "Setup":
         return replace(self, corpus="", protocol="windows")
@@ -103,7 +106,7 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
 
 
 class Summary(msgspec.Struct, frozen=True):
-    """Percentages over windows."""
+    """Percentages over windows. An image agrees or it does not, so for images all are the mean."""
 
     min: float
     p5: float
@@ -164,7 +167,7 @@ class Round(msgspec.Struct, frozen=True, tag=True):
     setup: Setup
     high: str
     low: str
-    weights: tuple[str, ...]  # a tied head among them is left out: no checkpoint can hold it
+    weights: tuple[str, ...]  # a tied head and convolutions among them are left to the plain cast
     reorders_heads: bool = False  # as in Target
     middle: tuple[str, ...] = ()  # as in Score: scored, but not rounded with compensation
 

@@ -1,6 +1,7 @@
 """A model's parameters: those that can be lowered, the rest, and what their names mean."""
 
 import math
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Literal
 
@@ -15,13 +16,15 @@ Task = Objective | Literal["unknown"]
 
 # The order of the last two axes as stored. nn.Linear and Mixtral's experts are "out_in";
 # GPT-2's Conv1D and gpt-oss's experts are "in_out". Fused experts have one more axis in front.
+# A convolution's kernel is "out_in" too, with its rows and columns as two more axes behind.
 Layout = Literal["out_in", "in_out"]
 
 ROUTER = "a router"  # as configs/models.yaml gives the reason to keep one
+CONVOLUTION = "a convolution"  # the reason, where a target cannot reach one
 
 
 class Weight(msgspec.Struct, frozen=True):
-    """A matrix, or a stack of experts' matrices, whose format can be chosen."""
+    """A matrix, a stack of experts' matrices or a convolution, whose format can be chosen."""
 
     name: str  # the parameter's: model.layers.0.mlp.up_proj.weight
     module: str  # what policies match: the name without ".weight"; for fused experts, the name
@@ -39,6 +42,10 @@ class Weight(msgspec.Struct, frozen=True):
     def fused(self) -> bool:
         """Whether this is one 3-D parameter for all of a layer's experts."""
         return len(self.shape) == 3
+
+    @property
+    def convolution(self) -> bool:
+        return len(self.shape) == 4
 
 
 class Unlowerable(msgspec.Struct, frozen=True):
@@ -68,6 +75,7 @@ class Inventory(msgspec.Struct, frozen=True):
     text_half: bool = False  # the language model of a multimodal checkpoint, built alone
     kv_elements: int = 0  # what one token adds to the whole KV cache; 0 if none, or unknown
     sized: bool = True  # False if only names are known: each weight then has a nominal shape
+    unbuilt: str = ""  # why the model could not be built, so that its names are its checkpoint's
 
     @property
     def emulable(self) -> bool:
@@ -105,6 +113,19 @@ class Inventory(msgspec.Struct, frozen=True):
         weights = (*self.weights, head)
         return msgspec.structs.replace(self, weights=weights, unlowerable=others, tied_head=None)
 
+    def without_convolutions(self) -> "Inventory":
+        """With their weights among those that keep their format."""
+        size = {"float64": 8, "float32": 4}.get(self.dtype, 2)
+        kept = tuple(
+            Unlowerable(weight.name, weight.elements, weight.elements * size, CONVOLUTION)
+            for weight in self.weights
+            if weight.convolution
+        )
+        if not kept:
+            return self
+        weights = tuple(weight for weight in self.weights if not weight.convolution)
+        return msgspec.structs.replace(self, weights=weights, unlowerable=self.unlowerable + kept)
+
 
 class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model: str
@@ -117,6 +138,7 @@ class _Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     roles: dict[Role, tuple[str, ...]]
     experts: frozenset[str]
     kept: dict[str, frozenset[str]]
+    tables: dict[str, tuple[str, ...]]
 
 
 def presets() -> tuple[Preset, ...]:
@@ -134,10 +156,18 @@ def is_expert(module: str) -> bool:
     return not _known().experts.isdisjoint(module.split("."))
 
 
-def reason_to_keep(module: str) -> str | None:
+def reason_to_keep(module: str, task: Task = "causal") -> str | None:
     """Why this module's parameters are never lowered, if its name says so."""
     parts = module.split(".")
-    return next((why for why, names in _known().kept.items() if not names.isdisjoint(parts)), None)
+    reasons = (why for why, names in _known().kept.items() if not names.isdisjoint(parts))
+    return next((why for why in reasons if why == ROUTER or task in ("causal", "masked")), None)
+
+
+def table_kind(parameter: str) -> str | None:
+    """What a tensor is, if its name says that it is looked up or added, and not multiplied."""
+    leaf = parameter.removesuffix(".weight").rpartition(".")[2].lower()
+    kinds = _known().tables.items()
+    return next((kind for kind, globs in kinds if any(fnmatchcase(leaf, g) for g in globs)), None)
 
 
 @cache

@@ -12,7 +12,7 @@ from mpconsole.core.files.documents import YAML_SUFFIXES, convert, read_yaml
 from mpconsole.core.files.home import named_files
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.precision.formats import Precision, number_format
-from mpconsole.core.precision.inventory import Inventory, Role, Weight
+from mpconsole.core.precision.inventory import CONVOLUTION, Inventory, Role, Weight
 from mpconsole.core.precision.vllm_modules import merged_modules
 
 DEFAULT_TARGET = "tt-xla"
@@ -34,6 +34,8 @@ _TOOLCHAIN_KEYS = (
     "unties_head",
     "config_variable",
     "assumes",
+    "convolutions",
+    "modules_alone",
 )
 
 
@@ -110,6 +112,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unties_head: bool = False
     config_variable: str = ""  # tells a test where its config is
     assumes: dict[str, str | int | bool] = {}  # compiler options, which each report names
+    convolutions: bool = False  # whether its config reaches their weights
+    modules_alone: bool = False  # whether each name of a list of modules is a group of its own
 
     @property
     def exports(self) -> tuple[str, ...]:
@@ -118,6 +122,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def loaded(self, inventory: Inventory) -> Inventory:
         """The model as this toolchain holds it."""
+        inventory = inventory if self.convolutions else inventory.without_convolutions()
         return inventory.untied() if self.unties_head else inventory
 
     def groups(self, inventory: Inventory) -> list[Group]:
@@ -126,6 +131,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         One that is fused with a matmul out of reach, such as a router, is out of reach too.
         """
         inventory = self.loaded(inventory)
+        if self.modules_alone and not inventory.sized:
+            return [Group(weight.name, weight.role, (weight,)) for weight in inventory.weights]
         places = {weight.name: self._place(weight) for weight in inventory.weights}
         joined: dict[_Place | None, _Place | None] = {}
 
@@ -143,13 +150,26 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return [Group(name, label, tuple(weights)) for (name, label), weights in members.items()]
 
     def doubts(self, inventory: Inventory) -> tuple[str, ...]:
-        """Why its groups may be finer than the toolchain's."""
-        if inventory.untraced and self._grouping("input"):
-            return (
-                f"could not trace {inventory.name} ({inventory.untraced}), so its groups go by"
-                f" name: {self.name} may fuse other matmuls on one input, at their highest dtype",
+        """Why its groups may not be the toolchain's, or leave out much of the model."""
+        doubts = []
+        if inventory.unbuilt:
+            doubts.append(
+                f"{inventory.name}'s weights are named and grouped from its checkpoint alone,"
+                f" so check the names against your model's ({inventory.unbuilt})"
             )
-        return ()
+        if inventory.untraced and self._grouping("input"):
+            doubts.append(
+                f"could not trace {inventory.name} ({inventory.untraced}), so its groups go by"
+                f" name: {self.name} may fuse other matmuls on one input, at their highest dtype"
+            )
+        held = self.loaded(inventory)
+        kept = sum(other.elements for other in held.unlowerable if other.reason == CONVOLUTION)
+        if kept and not self.convolutions:
+            doubts.append(
+                f"{self.name} cannot set the format of convolutions, which are"
+                f" {kept / held.parameters:.1%} of {inventory.name}: --target ttnn can"
+            )
+        return tuple(doubts)
 
     def with_own_math(self, precision: Precision) -> Precision:
         """`precision`, less any fidelity and flags that this toolchain's config cannot set."""

@@ -3,6 +3,7 @@
 Each `save_*(folder, **config)` returns the folder. Text is tokenised a byte at a time.
 """
 
+import json
 import random
 from pathlib import Path
 
@@ -69,6 +70,52 @@ def save_esm(folder, **config):
     (folder / "vocab.txt").write_text("\n".join(tokens))
     EsmTokenizer(str(folder / "vocab.txt")).save_pretrained(folder)
     return folder
+
+
+def save_vit(folder, **config):
+    """A convolution for the patches, then six nn.Linear a layer."""
+    sizes = {"image_size": 32, "patch_size": 8, "hidden_size": 32, "intermediate_size": 64}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.15}
+    return save_classifier(folder, "vit", sizes | config)
+
+
+def save_resnet(folder, **config):
+    """Two stages of convolutions, each with a batch norm."""
+    sizes = {"embedding_size": 16, "hidden_sizes": [64, 64], "depths": [1, 1]}
+    return save_classifier(folder, "resnet", sizes | config)
+
+
+def save_classifier(folder, model_type, settings):
+    """Of 32 x 32 images, into 20 classes."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    config = AutoConfig.for_model(model_type, **{"num_labels": 20} | settings)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = AutoModelForImageClassification.from_config(config)
+        for module in network.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):  # they start as the identity
+                module.weight.data.uniform_(-1.5, 1.5)[0] = 0
+                module.running_var.uniform_(0.5, 2)
+            if getattr(module, "bias", None) is not None:
+                module.bias.data.normal_(std=0.05)
+    network.save_pretrained(folder)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    return Path(folder)
+
+
+def save_images(folder, count=48, seed=0):
+    """Coarse patterns of colour, in several sizes."""
+    from PIL import Image
+
+    chance = random.Random(seed)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        image = Image.frombytes("RGB", (3, 3), chance.randbytes(27))
+        image.resize((40, 30 + number)).save(Path(folder, f"{number}.png"))
+    return Path(folder)
 
 
 def save_text(path, words=4000, seed=0):

@@ -15,7 +15,8 @@ def tiny(tmp_path_factory):
     def setup(kind, **config):
         folder = getattr(tiny_models, f"save_{kind}")(tmp_path_factory.mktemp(kind), **config)
         corpus = tmp_path_factory.mktemp("corpus") / "corpus"
-        (tiny_models.save_fasta if kind == "esm" else tiny_models.save_text)(corpus)
+        reads = {"esm": "fasta", "vit": "images", "resnet": "images"}.get(kind, "text")
+        getattr(tiny_models, f"save_{reads}")(corpus)
         return Setup(
             model=str(folder),
             corpus=str(corpus),

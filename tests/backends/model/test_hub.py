@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -10,7 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import numpy
 import pytest
+import safetensors.numpy
 
 COMMIT = "c" * 40
 INDEX = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
@@ -23,6 +26,7 @@ NEEDED = {
 }
 EXTRAS = dict.fromkeys(["pytorch_model.bin", "modeling.py", "onnx/config.json"], b"unwanted")
 FILES = NEEDED | EXTRAS
+BARE = {"net.safetensors": safetensors.numpy.save({"fc.weight": numpy.zeros((512, 256), "f4")})}
 
 # In a process of its own, because the hub client reads its settings once, on import.
 FETCH = """
@@ -32,6 +36,11 @@ try:
     print(fetch_model(Setup(model=sys.argv[1])))
 except InputError as error:
     print(error)
+"""
+READ_HEADERS = """
+import sys
+from mpconsole.backends.model import headers, hub
+print(headers.read_headers(sys.argv[1], hub.fetch_description(hub.Setup(model=sys.argv[1]))))
 """
 
 
@@ -43,6 +52,7 @@ class Hub(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         self.server.asked.append(path)
         status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
+        held = BARE if "/lab/bare" in path else FILES
         if "/lab/gated/resolve" in path:
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif "/lab/" not in path:
@@ -50,14 +60,16 @@ class Hub(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             files = [
                 {"type": "file", "path": name, "size": len(data), "oid": "0" * 40}
-                for name, data in FILES.items()
+                for name, data in held.items()
             ]
             body = json.dumps(files).encode()
         elif path.startswith("/api/"):
-            files = [{"rfilename": name, "size": len(data)} for name, data in FILES.items()]
+            files = [{"rfilename": name, "size": len(data)} for name, data in held.items()]
             body = json.dumps({"id": "lab/tiny", "sha": COMMIT, "siblings": files}).encode()
         else:
-            body = FILES[path.split("/", 5)[5]]
+            body = held[path.split("/", 5)[5]]
+            if asked := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                status, body = 206, body[: int(asked[1]) + 1]
         headers |= {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
         self.send_response(status)
         for name, value in headers.items():
@@ -80,8 +92,8 @@ def hub(tmp_path):
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
 
-    def fetch(model, **more):
-        command, env = [sys.executable, "-c", FETCH, model], inherited | settings | more
+    def fetch(model, script=FETCH, **more):
+        command, env = [sys.executable, "-c", script, model], inherited | settings | more
         return subprocess.check_output(command, env=env, text=True, timeout=300).splitlines()
 
     server.fetch = fetch
@@ -102,6 +114,11 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path, bars_off
     hub.asked.clear()
     assert hub.fetch("lab/tiny") == [folder]
     assert hub.asked == []
+
+
+def test_headers_are_read_with_no_config_and_no_download(hub, tmp_path):
+    assert hub.fetch("lab/bare", READ_HEADERS) == ["{'fc.weight': ('F32', (512, 256))}"]
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_gated_model_says_what_to_do(hub):

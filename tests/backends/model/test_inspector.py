@@ -96,7 +96,8 @@ def test_remote_code_does_not_run_unasked(own, tmp_path):
     Path(own.model, "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     configure(own, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
     with pytest.raises(InputError, match="--trust-remote-code"):
-        inventory_of(own)
+        inventory_of(own, emulate=True)
+    assert "--trust-remote-code" in inventory_of(own).unbuilt
     assert not (tmp_path / "ran").exists()
 
 

@@ -35,7 +35,8 @@ def test_each_levels_scores_predict_its_kl(emulator, tiny):
     for level, by_name in zip(MIDDLE, scores.middle, strict=True):
         predicted = sum(by_name[weight.name] * weight.elements for weight in weights)
         measured = emulator.handle(Measure(setup, dict.fromkeys(by_name, level))).kl
-        assert 1 / 2 < predicted / measured < 3, level
+        # LoFi shrinks all of a matmul's outputs alike, which these narrow norms mostly undo.
+        assert 1 / 2 < predicted / measured < (3 if "LoFi" in level else 2), level
 
 
 def test_rounding_scores_a_middle_level_as_a_plain_cast(tmp_path):

@@ -51,7 +51,7 @@ def test_an_index_names_only_safetensors_beside_it(folder, shard):
         source.weight_files(folder)
 
 
-def test_the_catalog_has_presets_then_whole_cached_language_models(tmp_path, monkeypatch):
+def test_the_catalog_has_presets_then_whole_cached_emulable_models(tmp_path, monkeypatch):
     def cache(name, config, weights=b"12345"):
         repository = tmp_path / f"models--{name.replace('/', '--')}"
         snapshot = repository / "snapshots" / "abc"
@@ -68,7 +68,9 @@ def test_the_catalog_has_presets_then_whole_cached_language_models(tmp_path, mon
     cache("lab/whole", causal)
     cache("lab/partial", causal, weights=None)
     cache("lab/images", '{"architectures": ["ViTForImageClassification"]}')
+    cache("lab/speech", '{"architectures": ["Wav2Vec2ForCTC"]}')
     cache("lab/corrupt", "{")
     entries = catalog()
-    assert [entry.model for entry in entries if entry.cached] == [default_model(), "lab/whole"]
+    cached = [entry.model for entry in entries if entry.cached]
+    assert cached == [default_model(), "lab/images", "lab/whole"]
     assert (entries[0].model, entries[-1].bytes) == (default_model(), 5)
