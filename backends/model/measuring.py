@@ -15,7 +15,6 @@ from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
 from mpconsole.core.measure.preflight import kept_output_bytes
 from mpconsole.core.measure.protocol import Measurement, Summary
-from mpconsole.core.precision.inventory import Task
 
 _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
 _RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
@@ -87,18 +86,15 @@ def measure(model: LoadedModel, layer_cache: LayerCache, reference: Reference) -
         kl=kl.mean().item(),
         window_top1=tuple((100 * top1).tolist()),
         pcc=pcc.mean().item(),
+        pooled=pooled,
     )
 
 
-def result_lines(measurement: Measurement, task: Task = "causal") -> str:
+def result_lines(measurement: Measurement) -> str:
     """As tt-xla's accuracy test prints them, and then the KL divergence and PCC."""
-    count, each = len(measurement.window_top1), "an image" if task == "image" else "a token"
-    what = (
-        f"Agreement over {count} images"
-        if task == "image"
-        else f"Token accuracy over {count} users"
-    )
-    lines = [f"{what}:"]
+    count, each = len(measurement.window_top1), "an image" if measurement.pooled else "a token"
+    title = "Agreement over {} images:" if measurement.pooled else "Token accuracy over {} users:"
+    lines = [title.format(count)]
     for name, summary in (("TOP1", measurement.top1), ("TOP5", measurement.top5)):
         figures = (f"{key}={value:.2f}%" for key, value in msgspec.structs.asdict(summary).items())
         lines.append(f"  {name} — {'  '.join(figures)}")

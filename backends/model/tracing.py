@@ -83,6 +83,8 @@ def _run(hollow: Any, use_cache: bool) -> "_Products":
     with torch.no_grad(), products:
         if hollow.main_input_name == "pixel_values":
             hollow(pixel_values=blank_image(hollow.config).to(hollow.dtype))
+        elif hollow.main_input_name != "input_ids":
+            raise NotImplementedError(f"it reads {hollow.main_input_name}")
         else:
             is_seq2seq = getattr(hollow.config, "is_encoder_decoder", False)
             tokens = torch.zeros(1, _TOKENS, dtype=torch.long)

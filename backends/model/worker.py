@@ -88,8 +88,7 @@ class Emulator:
         model.set_precisions(precisions, setup, _rounded(request.rounded), routers)
         measurement = measure(model, self._layer_cache, reference)
         notes = _left_out(model, setup)
-        lines = result_lines(measurement, model.inventory.task)
-        print(lines, *emulation_notes(precisions.values()), *notes, sep="\n")
+        print(result_lines(measurement), *emulation_notes(precisions.values()), *notes, sep="\n")
         return replace(measurement, notes=notes)
 
 

@@ -123,6 +123,7 @@ class Measurement(msgspec.Struct, frozen=True):
     notes: tuple[str, ...] = ()  # what was asked for, and could not be done to this model
     # Pearson's correlation of the logits with the unrounded model's, averaged over scored tokens.
     pcc: float | None = None
+    pooled: bool = False  # for images: each of `window_top1` is 0 or 100, and only means count
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):

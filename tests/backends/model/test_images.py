@@ -60,7 +60,7 @@ def test_equals_plain_transformers_with_rounded_weights(emulator, tiny, kind):
     assert got.kl == pytest.approx(kl, rel=5e-3)
     pcc = numpy.mean([numpy.corrcoef(*rows)[0, 1] for rows in zip(expected, rounded, strict=True)])
     assert 1 - got.pcc == pytest.approx(1 - pcc, rel=5e-3)
-    assert got.notes == ()
+    assert (got.pooled, got.notes) == (True, ())
     unrounded = emulator.handle(Measure(setup, {}))
     assert (unrounded.top1.mean, unrounded.kl, unrounded.pcc) == (100, 0, 1)
 
