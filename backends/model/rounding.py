@@ -20,7 +20,7 @@ from mpconsole.core.devices.host import host_bytes
 from mpconsole.core.errors import RunError, unknown
 from mpconsole.core.files import cache
 from mpconsole.core.measure.preflight import check_roundable, check_space, setup_key
-from mpconsole.core.measure.protocol import Round, Rounding, Score, Setup
+from mpconsole.core.measure.protocol import Round, Rounding, Score, Scores, Setup
 from mpconsole.core.precision.formats import Precision
 
 _LEAST_BUDGET = 2 << 30  # lets a small model finish in one pass over the text
@@ -35,7 +35,9 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
         raise unknown("weight", min(strangers), model.matmuls)
     variant = "_heads" if request.reorders_heads else ""
     store = RoundedWeights(cache.entry("rounding", f"{dtype}-{setup_key(setup)}{variant}", ""))
-    wanted = [matrix for name, matrix in model.matrices.items() if name in request.weights]
+    # A port scales a convolution by its batch norm before the cast, which would undo our rounding.
+    asked = (matrix for name, matrix in model.matrices.items() if name in request.weights)
+    wanted = [matrix for matrix in asked if not matrix.weight.convolution]
     missing = [matrix for matrix in wanted if not store.intact(matrix.weight.name)]
     needed = sum(matrix.weight.elements for matrix in missing) * STORED_DTYPE.itemsize
     check_space(store.folder, needed, "rounding")
@@ -45,13 +47,13 @@ def round_weights(model: LoadedModel, calibration: Windows, request: Round) -> R
         fitted = calibration[setup.score_windows :] if can_spare else calibration
         grids = {matrix: _grid(model, matrix, dtype, request) for matrix in missing}
         _round_into(store, model, fitted, grids, setup)
-    scoring = Score(setup, request.high, request.low, str(store.folder))
+    scoring = Score(setup, request.high, request.low, str(store.folder), request.middle)
     key = cache.digest(scoring, sorted(name for name in model.matrices if name in store))
-    if (scores := cache.load("rounding-scores", key, dict[str, float])) is None:
+    if (scores := cache.load("rounding-scores", key, Scores)) is None:
         spared = calibration[: setup.score_windows]  # so that no fitted one is picked as unusual
-        scores = score_weights(model, spared, scoring, store).scores
+        scores = score_weights(model, spared, scoring, store)
         cache.store("rounding-scores", key, scores)
-    return Rounding(str(store.folder), scores)
+    return Rounding(str(store.folder), scores.scores, scores.middle)
 
 
 def _grid(model: LoadedModel, matrix: Matrix, dtype: str, request: Round) -> SharedExponent:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.checkpoint import write_checkpoint
+from mpconsole.backends.model.kv_cache import narrowed
 from mpconsole.backends.model.loading import load_model
 from mpconsole.backends.model.measuring import LayerCache, measure, result_lines
 from mpconsole.backends.model.model import LoadedModel
@@ -16,12 +17,14 @@ from mpconsole.backends.model.references import float32_reference, tt_xla_refere
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.windows import Splits, Windows, cut_splits
+from mpconsole.backends.model.windows import Splits, Windows
 from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
 from mpconsole.core.measure.preflight import setup_key
 from mpconsole.core.measure.protocol import Setup, Split, emulation_notes
 from mpconsole.core.precision.formats import Precision
+
+_CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
 
 
 class Emulator:
@@ -61,10 +64,10 @@ class Emulator:
 
     def splits(self, setup: Setup) -> Splits:
         model = self.model(setup)
-        key = setup_key(setup)
+        key = setup_key(replace(setup.for_inspection(), block_axis="output"))
         if key not in self._splits:
-            tokenizer = loading.load_tokenizer(setup, model.folder)
-            self._splits[key] = cut_splits(setup, tokenizer, model.inventory.task)
+            config = loading.load_config(setup, model.folder)
+            self._splits[key] = loading.load_splits(setup, model.folder, config)
         return self._splits[key]
 
     def _windows(self, setup: Setup, split: Split) -> Windows:
@@ -90,7 +93,11 @@ class Emulator:
 
 
 def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
-    if model.kv_cache == setup.kv_cache:
+    if model.inventory.task == "image":  # nobody expects it to have a KV cache
+        classes = model.network.config.num_labels
+        few = f"PCC says little of {model.inventory.name}, which has {classes} classes: use KL."
+        return (few,) if classes < _CLASSES_FOR_PCC else ()
+    if model.kv_cache == narrowed(setup.kv_cache):
         return ()
     reachable = " that the emulator can reach" if model.inventory.task == "causal" else ""
     return (f"{model.inventory.name} has no KV cache{reachable}, so none is cast.",)
