@@ -185,7 +185,7 @@ class EvalKind(Kind[EvalSpec]):
             lines = [_figures_line(reading)]
         size = ""
         if (after := plan.model_bytes) and (before := _baseline(plan).model_bytes):
-            size = f"; the whole model is {byte_size(after)}, against the baseline's {byte_size(before)}"
+            size = f"; the whole model is {byte_size(after)}, the baseline {byte_size(before)}"
         met = [f"met {', '.join(spec.require)}"] if spec.require and state.status == "done" else []
         return [*lines, f"{100 * reading.lowered_share:.1f} % lowered{size}", *met]
 

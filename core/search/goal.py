@@ -1,5 +1,6 @@
 """A goal: requirements on figures, and one figure to optimise."""
 
+import dataclasses
 import operator
 import re
 from collections.abc import Collection, Sequence
@@ -105,6 +106,17 @@ class Requirement:
         shown = round(bound, 2) if figure.percent else bound
         of_baseline = f" ({figure.text(shown)})" if self.relative else ""
         return f"{figure.label} is {figure.text(value)}, which misses {self}{of_baseline}"
+
+    def stricter(self, steps: int) -> "Requirement":
+        """A step is 1 % of the baseline, a point, 0.001 of PCC, or else 5 % of the bound."""
+        top = self.figure.top
+        step = (
+            0.01
+            if self.relative
+            else {100: 1.0, 1: 0.001}.get(int(top or 0), 0.05 * abs(self.value))
+        )
+        value = float(f"{self.value + self.figure.sign * steps * step:.6g}")
+        return dataclasses.replace(self, value=value if self.relative else min(value, top or value))
 
     def __str__(self) -> str:
         sized = self.figure.name == SIZE and not self.relative

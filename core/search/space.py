@@ -81,7 +81,7 @@ def _inventory(
 
 
 def _cache_levels(spec: SearchSpec, plan: Plan) -> list[str]:
-    """The KV cache moves only where trials can be told its format. It is no part of a model's size."""
+    """It moves only where trials can be told its format, and not for a fit: it is no weight."""
     told = (
         spec.emulated or plan.target.export == "tt-transformers" or KV_CACHE in (spec.command or "")
     )

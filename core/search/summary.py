@@ -70,7 +70,8 @@ def trial_line(results: SearchResults, row: TrialRow) -> str:
     sized = size in results.costs and ladder and (results.goal.costs or not ladder.has_two_levels)
     return "  ".join(
         [
-            f"{trial.label:<{12 if emulated else 17}} {100 * row.reading.lowered_share:5.1f} % lowered",
+            f"{trial.label:<{12 if emulated else 17}} "
+            f"{100 * row.reading.lowered_share:5.1f} % lowered",
             *(results.texts(row, [size]) if sized else []),
             *_named(results, row, width=6),
             f"{row.verdict:<4}",

@@ -49,7 +49,8 @@ def main():
     parser.add_argument("--only", default="", help="cases with this in their name")
     options = parser.parse_args()
     print(
-        f"| device | short of the best: mean | worst | trials: mean | most | aim | met |\n{'| --- ' * 7}|"
+        "| device | short of the best: mean | worst | trials: mean | most | aim | met |\n"
+        f"{'| --- ' * 7}|"
     )
     for name, (make, margin, most) in CASES.items():
         if options.only in name:

@@ -239,7 +239,9 @@ class Outlook:
 
     def _doomed(self, configs: Indices) -> np.ndarray:
         """Whether each lowers all that some failure did. It could pass by luck alone."""
-        return np.asarray(np.all(configs[:, None] >= self.failures, axis=2)).sum(axis=1) > 0
+        least = (configs[:, None] - self.failures).min(axis=2)
+        doomed: np.ndarray = least.max(axis=1, initial=-1) >= 0
+        return doomed
 
     def _novelty(self, configs: Indices) -> Array:
         """The share of what each would tell that the trials under way will not."""

@@ -10,7 +10,6 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs import results
-from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
@@ -34,9 +33,9 @@ class _Preview:
     refusal: str = ""
 
 
-def _preview(state: RunState, format: str, to: str, force: bool) -> _Preview:
+def _preview(state: RunState, trial: int | None, format: str, to: str, force: bool) -> _Preview:
     try:
-        files = results.plan_export(state, format, to, force=force)
+        files = results.plan_export(state, format, to, force=force, trial=trial)
     except (InputError, OSError) as error:
         return _Preview(destinations=[Text(f"✗ {error}", look.BAD)], refusal=str(error))
     preview = _Preview(files)
@@ -72,17 +71,16 @@ def _refused(dialog: "ExportDialog") -> str:
 
 
 class ExportDialog(Dialog[None]):
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, trial: int | None = None) -> None:
         super().__init__(classes="-full")
-        self._state = state
-        self._suggested = kind_named(state.kind).export_formats(state)
-        if not self._suggested:
-            raise InputError(f"run {state.id} is {state.status}, with nothing to export")
+        self._state, self._trial = state, trial
+        self._suggested = results.export_formats(state, trial)
         self._chosen: dict[str, str] = {}
         self._force = self._shows_difference = False
         self._requests = 0
         self.preview = _Preview(refusal="the preview is not ready yet")
-        self._formats = Rows[str](f"Export run {state.id}", [Column("", str)], str, id="formats")
+        heading = f"Export trial {trial}" if trial else f"Export run {state.id}"
+        self._formats = Rows[str](heading, [Column("", str)], str, id="formats")
         self._destination = TextPane("To", id="destination")
         self._destination.can_focus = False
         self._text = TextPane("Preview")
@@ -119,7 +117,8 @@ class ExportDialog(Dialog[None]):
                 self._show()
 
         self.app.in_background(
-            lambda: _preview(self._state, format, self._chosen.get(format, ""), force), ready
+            lambda: _preview(self._state, self._trial, format, self._chosen.get(format, ""), force),
+            ready,
         )
 
     def _show(self) -> None:
@@ -146,8 +145,10 @@ class ExportDialog(Dialog[None]):
     def _write(self, remark: str) -> None:
         # Made afresh, since a table that is extended may have changed since the preview.
         to = self._chosen.get(self._format, "")
-        files = results.plan_export(self._state, self._format, to, force=self._force)
-        results.write_export(self._state, files)
+        files = results.plan_export(
+            self._state, self._format, to, force=self._force, trial=self._trial
+        )
+        results.write_export(self._state, files, self._trial)
         self.dismiss(None)
         self.notify(shorter_paths(f"Wrote {', '.join(str(file.path) for file in files)}{remark}."))
 

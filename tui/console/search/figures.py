@@ -1,12 +1,13 @@
-"""A search's trials as a table, and as a chart beside its forecast."""
+"""A search's trials as a table, and as a chart with its forecast or its frontier."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
-from mpconsole.core.measure.figures import figure_text
-from mpconsole.core.quantities import byte_size, clock
+from mpconsole.core.measure.figures import PATTERN, SHARE, SIZE, SPEED, Figure, figure_named
+from mpconsole.core.quantities import clock
 from mpconsole.core.search.goal import SHARE_SLACK
 from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults, TrialRow
@@ -14,6 +15,7 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
 from mpconsole.tui.console.widgets.table import Column
 
+_CELL = 7  # two figures and a verdict fit in the table at 80 columns
 _VERDICT_STYLES = {
     "PASS": look.GOOD,
     "FAIL": look.BAD,
@@ -32,9 +34,6 @@ class TrialLine:
     share: float | None
     row: TrialRow | None = None
     best: bool = False
-
-    def figure(self, name: str) -> float | None:
-        return getattr(self.row.reading, name, None) if self.row else None
 
     @property
     def verdict(self) -> str:
@@ -81,44 +80,101 @@ def _took(line: TrialLine) -> str:
     return "" if not trial else "reused" if trial.reused else clock(trial.seconds)
 
 
-def _clipped(figure: float) -> str:
-    return figure_text(figure)[:7]
+def _across(results: SearchResults) -> Figure:
+    """The cost that trials are laid out by. Between two levels, a size is shown as the share."""
+    ladder, cost = results.ladder, [*results.goal.timed, *results.costs][0]
+    plain = ladder is None or (ladder.has_two_levels and not results.spec.fit)
+    return figure_named(SHARE) if plain and cost.name == SIZE else cost
 
 
-def columns_for(metric: str, emulated: bool) -> list[Column[TrialLine]]:
-    def figure(title: str, name: str, pattern: str) -> Column[TrialLine]:
-        return Column(
-            title, lambda line: line.figure(name), pattern.format, right=True, optional=True
-        )
+def _heading(figure: Figure, results: SearchResults) -> str:
+    short = {SHARE: "lowered", SIZE: "size", SPEED: "tok/s", PATTERN: "figure"}
+    heading = short.get(figure.name, figure.label.removeprefix("TOP1 "))[:_CELL]
+    return "est." + heading[:3] if figure.name in results.estimated else heading
 
+
+def _brief(figure: Figure, value: float) -> str:
+    text = figure.text(value)
+    whole_part_fits = "e" not in text and "." in text[:_CELL]
+    return (
+        text
+        if len(text) <= _CELL or figure.name == SIZE
+        else text[:_CELL]
+        if whole_part_fits
+        else f"{value:.2g}"
+    )
+
+
+def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
+    def column(figure: Figure, *, optional: bool = False) -> Column[TrialLine]:
+        def value(line: TrialLine) -> float | None:
+            if figure.name == SHARE:
+                return line.share
+            return results.value(line.row, figure) if line.row and line.row.reading else None
+
+        heading, text = _heading(figure, results), partial(_brief, figure)
+        return Column(heading, value, text, right=True, optional=optional)
+
+    def weights(line: TrialLine) -> int | None:
+        return line.row.reading.lowered_weights if line.row and line.row.reading else None
+
+    first = [_across(results), results.goal.figure]
+    printed = (
+        name
+        for name in (SPEED, "ttft_ms", "pcc", "kl")
+        if results.reference and name in results.reference.figures
+    )
+    others = {f.name: f for f in (*map(figure_named, printed), *results.costs, *results.shown)}
     return [
         Column("#", lambda line: line.number, style=look.MUTED, right=True),
-        Column("lowered", lambda line: line.share, percent, right=True),
-        Column(metric, lambda line: line.figure("accuracy"), _clipped, right=True),
+        *map(column, first),
         Column("", lambda line: line.verdict, style=_verdict_style),
         Column("time", _took, style=look.MUTED, right=True, optional=True),
-        Column("saving", lambda line: line.figure("saving"), percent, right=True, optional=True),
-        *([figure("KL", "kl", "{:.4f}")] if emulated else []),
-        figure("weights", "lowered_weights", "{}"),
+        *(column(f, optional=True) for f in reversed(others.values()) if f not in first),
+        Column("weights", weights, right=True, optional=True),
     ]
 
 
-def chart_of(results: SearchResults, lines: list[TrialLine]) -> Chart:
-    groups: dict[str, list[Dot]] = {"pass": [], "fail": [], "best": []}
-    for line in lines:
-        if line.row and not line.row.void and (reading := line.row.reading):
-            size = (
-                f"{byte_size(results.start.high_bytes * (1 - reading.saving))}"
-                if results.start
-                else ""
-            )
-            label = f"{percent(reading.lowered_share)}: {figure_text(reading.accuracy)} · {size}"
-            pick = Pick(line.config, line.share or 0, line.number)
-            group = "best" if line.best else "fail" if line.row.passed is False else "pass"
-            groups[group].append(Dot(100 * pick.share, reading.accuracy, label, pick))
+def chart_of(results: SearchResults) -> Chart:
+    across, figure = _across(results), results.goal.figure
+    scale = 100 if across.name == SHARE else 1
+    frontier = {row.number for row in results.frontier}
+    groups: dict[str, list[Dot]] = {"pass": [], "fail": [], "best": [], "beaten": []}
+    for row in results.counted:
+        if results.ladder and row.reading and (x := results.value(row, across)) is not None:
+            sizes = [each for each in results.costs if each != across]
+            label = f"{across.text(x)}: {figure.text(row.reading.accuracy)}"
+            label = " · ".join([label, *filter(None, results.texts(row, sizes))])
+            pick = Pick(row.point, results.ladder.share(row.point), row.number)
+            group = "fail" if row.passed is False else "pass"
+            group = "best" if row is results.best else group if row.number in frontier else "beaten"
+            groups[group].append(Dot(scale * x, row.reading.accuracy, label, pick))
+    forecast = _forecast(results) if across.name == SHARE else []
+    edge = [dot for dots in groups.values() for dot in dots if dot.payload.number in frontier]
+    judged = any(row.passed is not None for row in results.rows)
+    series = [
+        Series("predicted", forecast, "blue", marker="", line=True),
+        Series(
+            "frontier", [] if forecast else edge, "blue", marker="", line=True, selectable=False
+        ),
+        Series("beaten", groups["beaten"], look.MUTED, "·"),
+        Series("fail", groups["fail"], look.BAD, "○"),
+        Series("pass" if judged else "measured", groups["pass"], look.GOOD, "●"),
+        Series("best", groups["best"], f"bold {look.GOOD}", "◉"),
+    ]
+    rules = [] if results.threshold is None else [Level("threshold", results.threshold)]
+    if across.name == SHARE:
+        x_axis = ChartAxis("share lowered", format="{:g}%".format, low=0, high=100)
+    else:
+        x_axis = ChartAxis(results.label(across))
+    digits = 3 if figure.percent else 4
+    return Chart(series, x_axis, ChartAxis(format=lambda y: f"{y:.{digits}g}"), rules)
+
+
+def _forecast(results: SearchResults) -> list[Dot]:
     shares = results.ladder.shares() if results.ladder else []
     form = ".4f" if results.fractional else ".1f"
-    forecast = [
+    return [
         Dot(
             100 * predicted.share,
             predicted.accuracy,
@@ -127,18 +183,3 @@ def chart_of(results: SearchResults, lines: list[TrialLine]) -> Chart:
         )
         for predicted in results.curve
     ]
-    judged = results.threshold is not None
-    series = [
-        Series("predicted", forecast, "blue", marker="", line=True),
-        Series("fail", groups["fail"], look.BAD, "○"),
-        Series("pass" if judged else "measured", groups["pass"], look.GOOD, "●"),
-        Series("best", groups["best"], f"bold {look.GOOD}", "◉"),
-    ]
-    rules = [] if results.threshold is None else [Level("threshold", results.threshold)]
-    across = ChartAxis("share lowered", format="{:g}%".format, low=0, high=100)
-    return Chart(
-        series,
-        across,
-        ChartAxis(format=("{:.4g}" if results.fractional else "{:.3g}").format),
-        rules,
-    )

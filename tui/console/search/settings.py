@@ -1,6 +1,6 @@
 """The Model, Policy and Device panes: the search that the start key would run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,8 +12,8 @@ from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import CatalogEntry, catalog
-from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import presets
+from mpconsole.core.precision.levels import level_names, parse_levels, wider_levels
 from mpconsole.core.precision.targets import load_target, target_names
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.settings import settings_of
@@ -28,8 +28,24 @@ from mpconsole.tui.console.widgets.table import Column
 # Settings that fit one model or one target, and so do not outlive it.
 _BOUND_TO = {
     "model": ("pin", "scores", "output", "results", "checkpoint"),
+    "modules": ("pin", "scores", "output", "results", "checkpoint"),
     "target": ("pin", "scores", "output", "results", "checkpoint"),
 }
+# Each goal, with the settings that it takes the place of.
+_ACCURACIES, _SIZES, _OBJECTIVES = (
+    ("relative", "threshold", "require"),
+    ("share", "fit"),
+    ("maximize", "minimize"),
+)
+_GOALS = {
+    **dict.fromkeys(_ACCURACIES, (*_ACCURACIES, *_SIZES)),
+    **dict.fromkeys(_SIZES, (*_ACCURACIES, *_SIZES, *_OBJECTIVES)),
+    **dict.fromkeys(_OBJECTIVES, _SIZES),
+    "": (*_ACCURACIES, *_SIZES, *_OBJECTIVES),
+}
+_DEFAULT_GOAL = "Back to the default goal"
+_DEVICES = {"": ("test", "command", "figure", "pattern"), "test": (), "command": ()}
+_FIDELITIES = "HiFi4,HiFi2,LoFi"
 _EMULATOR = "The emulator, on this host's CPU or GPU"
 _MODEL_COLUMNS: list[Column[CatalogEntry]] = [
     Column("", lambda entry: entry.model, flexible=True, narrowest=40),
@@ -40,12 +56,13 @@ _MODEL_COLUMNS: list[Column[CatalogEntry]] = [
 
 
 @cache
-def _formats(target: str, workdir: str) -> str:
+def _formats(target: str, workdir: str, levels: str | None = None) -> str:
     try:
         loaded = load_target(target, workdir)
+        chosen = parse_levels(levels, loaded) if levels else (loaded.high, loaded.low)
     except InputError:
         return ""
-    return " → ".join(number_format(side.weights).short for side in (loaded.high, loaded.low))
+    return (" → " if len(chosen) == 2 else ",").join(level_names(chosen))
 
 
 class SearchForms(Widget):
@@ -69,14 +86,16 @@ class SearchForms(Widget):
         self.spec = spec
         self._list_fields()
 
-    def describe_model(self, model: str, size: str) -> None:
-        self._sizes[model] = size
+    def describe_model(self, spec: SearchSpec, size: str) -> None:
+        self._sizes[spec.modules or spec.model] = size
         self._list_fields()
 
     def change(self, changes: Mapping[str, object]) -> None:
         spec = revised(self.spec, changes)
         if "target" in changes:
-            load_target(spec.target, spec.workdir)
+            target = load_target(spec.target, spec.workdir)
+            if spec.levels and "levels" in changes:
+                parse_levels(spec.levels, target)
         for name, dependants in _BOUND_TO.items():
             if getattr(spec, name) != getattr(self.spec, name):
                 spec = revised(spec, dict.fromkeys(dependants))
@@ -88,21 +107,24 @@ class SearchForms(Widget):
 
     def _list_fields(self) -> None:
         spec = self.spec
-        self.model.remark = self._sizes.get(spec.model, "")
+        self.model.remark = self._sizes.get(spec.modules or spec.model, "")
         self.model.set_rows(
             [
                 Field("name", spec.model_name, edit=self.pick_model),
-                spec_field(spec, "corpus"),
+                spec_field(spec, "env_prefix" if spec.modules else "corpus"),
             ]
         )
-        self.policy.remark = _formats(spec.target, spec.workdir)
+        self.policy.remark = _formats(spec.target, spec.workdir, spec.levels)
         self.policy.set_rows(
             [
                 Field("goal", spec.goal_text.removeprefix("keep "), edit=self.pick_goal),
+                replace(spec_field(spec, "levels"), edit=self.pick_levels),
                 replace(spec_field(spec, "target"), edit=self.pick_target),
                 spec_field(spec, "round"),
                 spec_field(spec, "policy"),
                 spec_field(spec, "pin"),
+                spec_field(spec, "effort"),
+                spec_field(spec, "max_trials"),
                 spec_field(spec, "strategy"),
                 spec_field(spec, "metric"),
                 spec_field(spec, "scores"),
@@ -110,7 +132,16 @@ class SearchForms(Widget):
             ]
         )
         elsewhere = spec.workdir not in ("", str(Path.cwd()))
-        own_test = ("python", "reset_command", "pattern", "confirm", "trust", "devices_per_trial")
+        own_test = (
+            "figure",
+            *["env_prefix"] * (not spec.modules),
+            "python",
+            "reset_command",
+            "pattern",
+            "confirm",
+            "trust",
+            "devices_per_trial",
+        )
         particular = ("windows", "products", "protocol") if spec.emulated else own_test
         self.device.set_rows(
             [
@@ -128,12 +159,15 @@ class SearchForms(Widget):
         def choose(entry: CatalogEntry) -> None:
             if entry.bytes:
                 self._sizes.setdefault(entry.model, byte_size(entry.bytes))
-            self.change({"model": entry.model})
+            listed = self.spec.path(entry.model).is_file()
+            self.change(
+                {"modules": entry.model, "target": "ttnn"} if listed else {"model": entry.model}
+            )
 
         def typed(text: str) -> CatalogEntry:
             return CatalogEntry(text, 0, False, "as typed")
 
-        hint = "type any Hugging Face name or folder"
+        hint = "type a Hugging Face name, a folder, or a file of modules"
         await self.app.push_screen(
             Picker("Model", _MODEL_COLUMNS, catalog(), choose, typed=typed, placeholder=hint)
         )
@@ -149,21 +183,40 @@ class SearchForms(Widget):
 
         await self.app.push_screen(Picker("Target", columns, target_names(), choose, typed=str))
 
+    async def pick_levels(self) -> None:
+        def choose(levels: str) -> None:
+            target = self.spec.target
+            if levels == _FIDELITIES and load_target(target, self.spec.workdir).fixed_math:
+                target = "ttnn"
+            self.change({"levels": levels, "target": target})
+
+        own = load_target(self.spec.target, self.spec.workdir)
+        wider = wider_levels((own.high, own.low), own)
+        columns: list[Column[str]] = [Column("", lambda text: text or "the target's two")]
+        choices = ["", *filter(None, [wider]), _FIDELITIES]
+        hint = "type dtypes or precisions, highest first"
+        await self.app.push_screen(
+            Picker("Levels", columns, choices, choose, typed=str, placeholder=hint)
+        )
+
     async def pick_goal(self) -> None:
-        await self._pick_then_ask("Goal", ["relative", "threshold", "share"])
+        await self._pick_then_ask("Goal", _GOALS, _DEFAULT_GOAL)
 
     async def pick_device(self) -> None:
-        await self._pick_then_ask("Where trials run", ["", "test", "command"])
+        await self._pick_then_ask("Where trials run", _DEVICES, _EMULATOR)
 
-    async def _pick_then_ask(self, heading: str, names: list[str]) -> None:
-        """One of some settings that exclude each other. No name stands for the emulator."""
-        abouts = {name: settings_of(SearchSpec)[name].about for name in names if name}
-        cleared = dict.fromkeys(abouts)
+    async def _pick_then_ask(
+        self, heading: str, clears: Mapping[str, Sequence[str]], plain: str
+    ) -> None:
+        """One of some settings, each of which `clears` others. No name stands for `plain`."""
+        abouts = {name: settings_of(SearchSpec)[name].about for name in clears if name}
 
         def reads(name: str) -> str:
-            return abouts[name].help.removesuffix(".") if name else _EMULATOR
+            return abouts[name].help.removesuffix(".") if name else plain
 
         def choose(name: str) -> object:
+            cleared = dict.fromkeys(clears[name])
+
             def accept(text: str) -> None:
                 self.change(cleared | {name: text})
 
@@ -177,4 +230,4 @@ class SearchForms(Widget):
             Column("", reads, flexible=True),
             Column("", lambda name: name and f"--{name}", style=look.MUTED),
         ]
-        await self.app.push_screen(Picker(heading, columns, names, choose))
+        await self.app.push_screen(Picker(heading, columns, list(clears), choose))

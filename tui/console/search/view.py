@@ -10,12 +10,19 @@ from mpconsole.core.measure.models import default_model
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.goal import Requirement
 from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Confirm
-from mpconsole.tui.console.run_view import KindView, ViewContext, already_launching, cannot_rerun
+from mpconsole.tui.console.run_view import (
+    KindView,
+    ViewContext,
+    already_launching,
+    cannot_rerun,
+    no_run,
+)
 from mpconsole.tui.console.search import figures
 from mpconsole.tui.console.search.settings import SearchForms
 from mpconsole.tui.console.search.weight_map import WeightMap
@@ -25,19 +32,43 @@ from mpconsole.tui.console.widgets.table import Table
 _NUDGE_SECONDS = 0.8  # presses of + or - within this time make one rerun
 
 
-def _nudged(spec: SearchSpec, up: int) -> dict[str, float]:
-    """A goal one step stricter, or one step looser."""
+def _nudged(spec: SearchSpec, up: int) -> dict[str, object]:
+    """A goal one step stricter on accuracy, or one step looser."""
     if spec.share is not None:
         return {"share": round(min(1, max(0, spec.share - 0.05 * up)), 4)}
+    if spec.fit is not None:
+        return {"fit": float(f"{spec.fit * 1.02**up:.3g}")}
     if spec.threshold is not None and spec.is_fraction():
         return {"threshold": round(min(1, max(0, spec.threshold + 0.001 * up)), 10)}
     if spec.threshold is not None:
         return {"threshold": round(min(100, max(0, spec.threshold + up)), 2)}
-    return {"relative": round(min(1, max(0, spec.kept + 0.01 * up)), 4)}
+    if spec.is_relative:
+        return {"relative": round(min(1, max(0, spec.kept + 0.01 * up)), 4)}
+    required = [Requirement.parse(text, spec.figure) for text in spec.require]
+    first = next((each for each in required if not each.figure.cost), required[0])
+    nudged = str(first.stricter(up))
+    return {
+        "require": [
+            nudged if r is first else t for r, t in zip(required, spec.require, strict=True)
+        ]
+    }
+
+
+def _starts_highest(view: "SearchView") -> str:
+    offered = view.results and view.results.wider_levels
+    return cannot_rerun(view) or ("" if offered else "this run's baseline has not missed its goal")
+
+
+def _no_trial(view: "SearchView") -> str:
+    return no_run(view) or (
+        "" if view.selected_trial() else "pick a trial in the table or the plot"
+    )
 
 
 class _Curve(Plot):
-    @action("plot.open", "enter", "measure", "Measure this point, and export it", footer=True)
+    @action(
+        "plot.open", "enter", "export", "Export this point, measured first if need be", footer=True
+    )
     def open_point(self) -> None:
         if self.points:
             super().open_point()
@@ -54,7 +85,7 @@ class SearchView(KindView):
             "Trials", [], lambda line: line.number, empty="None yet.", follow=True, id="trials"
         )
         self.map = WeightMap(self._toggle_pins)
-        self._results: SearchResults | None = None
+        self.results: SearchResults | None = None
         self._picked: figures.Pick | None = None
         self._nudge: tuple[SearchSpec, Timer] | None = None
 
@@ -74,19 +105,20 @@ class SearchView(KindView):
         return line.row.trial if line and line.row and self._picked else None
 
     def show(self, state: RunState | None) -> None:
-        before, results = self._results, SearchResults(state) if state else None
-        self._results = results
+        before, results = self.results, SearchResults(state) if state else None
+        self.results = results
         if not (before and before.state is state):
             self._open(results)
         if results and results.start and not self.map.plan:
             self.map.show_model(plan := results.start)
-            size = f"{len(plan.weights)} weights · {compact(plan.elements)}"
-            self.settings.describe_model(results.spec.model, size)
+            size = f"weights · {compact(plan.elements)}" if plan.inventory.sized else "modules"
+            self.settings.describe_model(results.spec, f"{len(plan.weights)} {size}")
         if results:
-            lines, spec = figures.lines_of(results), results.spec
-            metric = "figure" if spec.pattern else spec.metric_name.removeprefix("TOP1 ")
-            self.trials.set_rows(lines, figures.columns_for(metric, spec.emulated))
-            self.plot.show(figures.chart_of(results, lines))
+            self.trials.set_rows(figures.lines_of(results), figures.columns_for(results))
+            self.plot.show(figures.chart_of(results))
+            if results.wider_levels:
+                offer = f"{{search.wider}} searches from bf16 down: {results.wider_levels}"
+                self.status.offer(offer)
         self._show_map()
 
     def _open(self, results: SearchResults | None) -> None:
@@ -104,9 +136,9 @@ class SearchView(KindView):
             self.settings.adopt(spec)
 
     def _show_map(self) -> None:
-        results = self._results
+        results = self.results
         if not (results and results.start):
-            self.map.show_config("", (), set())
+            self.map.show_config("", None, set())
             return
         what, config = "start", LadderPoint(0)
         if pick := self._picked:
@@ -119,11 +151,14 @@ class SearchView(KindView):
             from mpconsole.tui.console.search.pins import pinned_by
 
             pinned = pinned_by(globs, results.start.groups)
-        self.map.show_config(what, (weight.name for weight in plan.lowered), pinned)
+        self.map.show_config(what, plan, pinned)
 
     def _draft_fits_run(self) -> bool:
-        draft, ran = self.draft(), self._results and self._results.spec
-        return bool(ran and (draft.model, draft.target) == (ran.model, ran.target))
+        draft, ran = self.draft(), self.results and self.results.spec
+        return bool(
+            ran
+            and all(getattr(draft, n) == getattr(ran, n) for n in ("model", "modules", "target"))
+        )
 
     def _toggle_pins(self, names: set[str]) -> None:
         from mpconsole.tui.console.search.pins import toggled
@@ -162,13 +197,32 @@ class SearchView(KindView):
     async def on_rows_selected(self) -> None:
         await self.app.attempt(self.open_log)
 
-    def on_plot_selected(self, event: Plot.Selected) -> None:
+    async def on_plot_selected(self, event: Plot.Selected) -> None:
+        if event.point.payload.number:
+            await self.app.attempt(self.export_trial)
+            return
         if obstacle := cannot_rerun(self):
             self.notify(f"Cannot measure this: {obstacle}.", severity="warning")
             return
         share = math.floor(event.point.payload.share * 1e6) / 1e6  # --share means "at least"
         question = f"Measure the config with {figures.percent(share)} lowered, and export it?"
-        self.app.push_screen(Confirm("Measure", question, lambda: self.rerun({"share": share})))
+        goal = {"share": share, "require": None, "minimize": None}
+        await self.app.push_screen(Confirm("Measure", question, lambda: self.rerun(goal)))
+
+    @action("search.export", "E", "export trial", "Export the picked trial", unless=_no_trial)
+    async def export_trial(self) -> None:
+        from mpconsole.tui.console.dialogs.export import ExportDialog
+
+        assert self.state and self._picked
+        state = RunState.load(self.state.folder)
+        await self.app.push_screen(ExportDialog(state, self._picked.number))
+
+    @action(
+        "search.wider", "b", "from bf16", "Rerun with bf16 above the levels", unless=_starts_highest
+    )
+    def start_higher(self) -> None:
+        assert self.results
+        self.rerun({"levels": self.results.wider_levels})
 
     @action(
         "search.stricter",
@@ -193,10 +247,10 @@ class SearchView(KindView):
         self._nudge_goal(-1)
 
     def _nudge_goal(self, up: int) -> None:
-        if not self._results:
+        if not self.results:
             self.settings.change(_nudged(self.draft(), up))
             return
-        spec, state = self._results.spec, self.state
+        spec, state = self.results.spec, self.state
         if self._nudge:
             spec, timer = self._nudge
             timer.stop()
@@ -215,9 +269,13 @@ class SearchView(KindView):
     async def pick_model(self) -> None:
         await self.settings.pick_model()
 
-    @action("search.goal", "t", "goal", "Set the threshold, or the share to lower")
+    @action("search.goal", "t", "goal", "Set the accuracy to keep, a size, or a speed to seek")
     async def pick_goal(self) -> None:
         await self.settings.pick_goal()
+
+    @action("search.levels", "v", "levels", "Choose the precisions to search among")
+    async def pick_levels(self) -> None:
+        await self.settings.pick_levels()
 
     @action("search.device", "d", "device", "Choose the emulator, or your own test")
     async def pick_device(self) -> None:

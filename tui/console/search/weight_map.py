@@ -1,18 +1,33 @@
-"""Which weights a config lowers: a row for each projection, a column for each layer."""
+"""The level of each weight in a config: a row for each projection, a column for each layer."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable
 
 from rich.text import Text
 from textual import events
 
-from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Group
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.widgets.pane import GridPane
 
-_HIGH, _MIXED, _LOW, _PINNED = ("■", "blue"), ("▣", look.GOOD), ("□", look.GOOD), ("×", "magenta")
+_HIGH, _MIDDLE, _LOW = ("■", "blue"), ("◧", "cyan"), ("□", look.GOOD)
+_MIXED, _PINNED = ("▣", look.GOOD), ("×", "magenta")
+_IN_LAYER = re.compile(r"^.*?\d[._/]|\.weight$")
+_WIDEST_LABEL = 14
+
+
+def _looks(levels: int) -> list[tuple[str, str]]:
+    """Where several levels lie between the ends, each shows its place."""
+    numbered = [(str(place), _MIDDLE[1]) for place in range(2, levels)]
+    return [_HIGH, *([_MIDDLE] if levels == 3 else numbered), _LOW]
+
+
+def _label(group: Group) -> str:
+    """A module with no known role goes by its name."""
+    return _IN_LAYER.sub("", group.name)[-_WIDEST_LABEL:] if group.label == "other" else group.label
 
 
 def _no_map(pane: "WeightMap") -> str:
@@ -29,22 +44,22 @@ class WeightMap(GridPane):
         self._cells: dict[tuple[str, int | None], list[Group]] = {}
         self._labels: list[str] = []
         self._layers: list[int | None] = []
-        self._lowered: set[str] = set()
+        self._config: Plan | None = None
         self._pinned: set[str] = set()
 
     def show_model(self, plan: Plan | None) -> None:
         self.plan, self._cells = plan, {}
         for group in plan.groups if plan else ():
-            self._cells.setdefault((group.label, group.layer), []).append(group)
+            self._cells.setdefault((_label(group), group.layer), []).append(group)
         self._labels = list(dict.fromkeys(label for label, _ in self._cells))
         layers = {layer for _, layer in self._cells}
         self._layers = sorted(layers, key=lambda layer: (layer is None, layer))
         self.move(0, 0)
 
-    def show_config(self, what: str, lowered: Iterable[str], pinned: set[str]) -> None:
-        """`lowered` names weights, and `pinned` names groups."""
+    def show_config(self, what: str, config: Plan | None, pinned: set[str]) -> None:
+        """`pinned` names groups."""
         self.set_title(f"Weights · {what}" if what else "Weights")
-        self._lowered, self._pinned = set(lowered), pinned
+        self._config, self._pinned = config, pinned
         self.redraw()
 
     @property
@@ -63,10 +78,9 @@ class WeightMap(GridPane):
         if self.has_focus and (groups := self._at(self._row, self._column)):
             more = f" and {len(groups) - 1} more" if groups[1:] else ""
             return groups[0].name.removeprefix("model.").removesuffix(".weight") + more
-        target = self.plan.target
-        high, low = (number_format(side.weights).short for side in (target.high, target.low))
-        pinned = f"  {_PINNED[0]} pinned" if self._pinned else ""
-        return f"{_HIGH[0]} {high}  {_LOW[0]} {low}{pinned}"
+        keys = zip(_looks(len(self.plan.levels)), level_names(self.plan.levels), strict=True)
+        pinned = [f"{_PINNED[0]} pinned"] if self._pinned else []
+        return "  ".join([*(f"{glyph} {name}" for (glyph, _), name in keys), *pinned])
 
     def _at(self, row: int, column: int) -> list[Group]:
         return self._cells.get((self._labels[row], self._layers[column]), [])
@@ -85,8 +99,10 @@ class WeightMap(GridPane):
             return " ", ""
         if all(group.name in self._pinned for group in groups):
             return _PINNED
-        lowered = {group.weights[0].name in self._lowered for group in groups}
-        return _MIXED if len(lowered) > 1 else _LOW if True in lowered else _HIGH
+        config = self._config or self.plan
+        assert config
+        level, *others = {config.level_of(group.weights[0]) for group in groups}
+        return _MIXED if others else _looks(len(config.levels))[level]
 
     def _ruler(self, columns: range) -> Text:
         text, every = "", 1 if self._cell_width > 2 else 5

@@ -22,6 +22,7 @@ class StatusPane(TextPane):
         super().__init__("Run")
         self._details: list[Text] = []
         self._warnings: list[str] = []
+        self._lines: list[Text] = []
 
     def show_run(self, state: RunState | None) -> None:
         if state is None:
@@ -32,6 +33,10 @@ class StatusPane(TextPane):
         summary, self._warnings = results.summary(state)
         self._details = _details(state, summary, self._warnings)
         self.show_time(state)
+
+    def offer(self, text: str) -> None:
+        """A way on, with its key, above all else. It lasts until the next `show_run`."""
+        self.show([self.app.with_keys(text), *self._lines])
 
     def show_time(self, state: RunState) -> None:
         """Cheap enough to call whenever the clock may have moved."""
@@ -48,7 +53,8 @@ class StatusPane(TextPane):
             line.append(" · ").append_text(self.app.with_keys(_RESUMABLE))
         if count := not state.active and len(self._warnings):
             line.append(f" · {count} {plural('warning', count)}", look.WARNING)
-        self.show([line, *self._details])
+        self._lines = [line, *self._details]
+        self.show(self._lines)
 
 
 def shorter_paths(text: str) -> str:
