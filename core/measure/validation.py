@@ -47,7 +47,7 @@ def validation(holdout: Measurement, figure: str, general: Measurement | None) -
     return Validation(
         accuracy=emulated_figures(holdout)[figure],
         top1_mean=_bootstrap(holdout.window_top1, statistics.fmean),
-        top1_p5=_bootstrap(holdout.window_top1, _p5),
+        top1_p5=_bootstrap(holdout.window_top1, statistics.fmean if holdout.pooled else _p5),
         kl=holdout.kl,
         windows=len(holdout.window_top1),
         general_kl=general.kl if general else None,

@@ -55,9 +55,11 @@ def _coarse_metric(results: SearchResults) -> Iterator[str]:
     if threshold is None or not results.goal.has_curve:
         return
     accuracies = {row.reading.accuracy for row in results.rows if row.reading and not row.void}
+    images = results.start and results.start.inventory.task == "image"
+    unit = "image" if images else "token"
     if spec.emulated:
         windows = spec.measured_windows if results.goal.figure.name.endswith("mean") else 1
-        step = 100 / spec.scored_tokens / windows
+        step = 100 / spec.windows if images else 100 / spec.scored_tokens / windows
     else:
         step = metric_step(accuracies, spec.scored_tokens)
     acts_as = step * math.ceil((threshold - PRINTED_STEP / 2) / step)
@@ -65,7 +67,7 @@ def _coarse_metric(results: SearchResults) -> Iterator[str]:
     if step <= PRINTED_STEP:
         return
     if baseline is not None and 0 <= baseline - threshold < step - PRINTED_STEP:
-        yield f"{said}: it allows a loss of {baseline - threshold:.2f}, less than one token"
+        yield f"{said}: it allows a loss of {baseline - threshold:.2f}, less than one {unit}"
     elif spec.threshold is not None and threshold % 1 and acts_as - threshold > PRINTED_STEP:
         yield said if spec.emulated else f"{said}: {threshold:g} acts as {acts_as:.2f}"
 

@@ -50,6 +50,8 @@ def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
         for g in start.free_groups
         if g.name not in pinned and plan.level_of(g.weights[0]) < len(plan.levels) - 1
     ]
+    if inventory.text_half:
+        plan = plan.warning(f"sizes are of {inventory.name}'s language model alone")
     sensitivity = read_scores(scores, plan) if scores else None
     if sensitivity:
         unscored = [g for g in free if not all(name in sensitivity.scores for name in g.names)]

@@ -17,7 +17,7 @@ from mpconsole.core.precision.exports.policy_file import (
     render_policy,
 )
 from mpconsole.core.precision.formats import Precision, number_format
-from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.inventory import CONVOLUTION, Inventory
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.policy import Policy, rule_warnings
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target, target_names
@@ -67,6 +67,8 @@ def render(
         measured = plan
         if export not in plan.target.exports:
             plan = replace(plan, target=load_target(export), default=None)
+            held = {weight.name: plan.precisions[weight.name] for weight in plan.inventory.weights}
+            plan = replace(plan, precisions=held)  # less any convolutions that it cannot reach
         if export != ANY_PLAN:
             _check_fit(plan)
         files = _FORMATS[export].render(plan, to, options or ExportOptions())
@@ -106,6 +108,9 @@ def _differences(measured: Plan, exported: Plan) -> Iterator[str]:
     if new.casts_routers and not old.casts_routers and exported.inventory.router_names:
         dtype = number_format(exported.rest.weights).short
         yield f"{new.name} casts routers to {dtype}, which {old.name} does not"
+    left = any(other.reason == CONVOLUTION for other in measured.inventory.unlowerable)
+    if left and new.convolutions:
+        yield f"{new.name} casts convolutions to the default, which {old.name} does not: {again}"
     if exported.raised_head and "head" not in new.alone:
         yield f"{new.name} cannot keep the tied head at {exported.head.short}"
     yield from new.doubts(exported.inventory)

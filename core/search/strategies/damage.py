@@ -56,8 +56,14 @@ class Devices:
             (moves.layer[moves.group_of], doubt),
             (moves.group_of, doubt),
         ]
-        self._design = np.vstack([np.eye(ids.max() + 1)[:, ids] * size for ids, size in effects])
-        self._kind = np.concatenate([[k] * (ids.max() + 1) for k, (ids, _) in enumerate(effects)])
+        rows = [np.eye(ids.max() + 1)[:, ids] * size for ids, size in effects]
+        # Scores may be too flat or too steep, and at each level in its own way.
+        at_level = rows[1] > 0
+        density = np.log(prior / [rung.share for rung in ladder.rungs]) * at_level
+        centred = density - (density.sum(axis=1) / at_level.sum(axis=1))[:, None] * at_level
+        rows.append(0.6 * doubt * centred.clip(-6, 6))
+        self._design = np.vstack(rows)
+        self._kind = np.repeat(range(len(rows)), [len(each) for each in rows])
         self._spiking = min(_SPIKES[ladder.scored], 0.2 * moves.groups) / _SLOTS
         normal = self._random.standard_normal
         self._state: dict[str, np.ndarray] = {
@@ -75,7 +81,9 @@ class Devices:
             self.seen.append(observation)
             self._depths = np.array([each.depths for each in self.seen])
             self._taken = self._moves.taken(self._depths).T
-            self._read = _squeezed(np.array([each.loss or 0.0 for each in self.seen]))
+            losses = np.array([each.loss or 0.0 for each in self.seen])
+            # A stepped figure only places the loss within an interval.
+            self._read = _squeezed(losses + self.resolution * np.array([[-0.5], [0.5]]))
             self._censored = np.array([each.loss is None for each in self.seen])
             self._anneal()
 
@@ -96,13 +104,14 @@ class Devices:
     def readings(self, damage: Array) -> Array:
         """What a trial might read for each [particle, config], in an order-keeping scale."""
         expected, spread = self._expected(damage, self._state["link"])
-        return expected + spread * np.random.default_rng(0).standard_normal((PARTICLES, 1))
+        luck = np.random.default_rng(0).standard_normal((PARTICLES, 1))
+        return expected + (spread + 0.3 * self.resolution) * luck
 
     def chance_to_pass(self, damage: Array, limits: Array) -> Array:
-        """For each config, that its loss is within each particle's limit."""
+        """For each config, that it is within each particle's limit: by a reading, and in truth."""
         expected, spread = self._expected(damage, self._state["link"])
         margin = (_squeezed(limits)[:, None] - expected) / spread
-        chance: Array = (0.5 + 0.5 * np.tanh(0.85 * margin)).mean(axis=0)
+        chance: Array = ((0.5 + 0.5 * np.tanh(0.85 * margin)) * (margin > 0)).mean(axis=0)
         return chance
 
     def _expected(self, damage: Array, link: Array) -> tuple[Array, Array]:
@@ -113,12 +122,14 @@ class Devices:
         expected = _squeezed(loss)
         # Far beyond the threshold, the curve's shape is anyone's guess.
         beyond = 0.05 * np.maximum(expected - _AT_THRESHOLD, 0)
-        return expected, 0.01 + 0.04 * noise + beyond + 0.4 * self.resolution / np.hypot(0.5, loss)
+        return expected, 0.01 + 0.03 * noise + beyond
 
     def _likelihood(self, damage: Array, link: Array) -> Array:
         expected, spread = self._expected(damage, link)
         # Student's t, since one reading may be false.
-        each = -3 * np.log1p(((self._read - expected) / spread) ** 2 / 5) - np.log(spread)
+        lowest, highest = self._read
+        miss = np.maximum(np.maximum(lowest - expected, expected - highest), 0)
+        each = -3 * np.log1p((miss / spread) ** 2 / 5) - np.log(spread + 0.38 * (highest - lowest))
         if self._censored.any():
             failing = np.log(0.51 + 0.49 * np.tanh((expected - _AT_THRESHOLD) / spread))
             each = np.where(self._censored, failing, each)

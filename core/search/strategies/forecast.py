@@ -8,7 +8,7 @@ with one full drop and one level of noise.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -23,7 +23,8 @@ _POINTS_PER_ROOT_NAT = 63.0  # 100 - TOP1 mean, over the root of KL
 _USUAL_DROP = 30.0  # points lost with everything lowered, before anything is known
 
 # Each setting's values, with their prior weights.
-_FLOORS = {0.01: 0.5, 0.1: 0.3, 100.0: 0.2}  # the baseline's own damage, over the ladder's
+# The power of the damage by which accuracy falls, and the baseline's own over the ladder's.
+_LAWS = {(0.5, 0.01): 0.47, (0.5, 0.1): 0.28, (1.0, 0.0): 0.18, (2.0, 0.0): 0.07}
 _DROPS = {0.1: 0.06, 0.3: 0.12, 0.6: 0.2, 1.0: 0.37, 1.7: 0.17, 3.0: 0.08}  # times the expected
 _ROUGHNESS = {0.02: 0.7, 0.15: 0.3}  # single groups that defy their score, over the drop
 _NOISE = {0.02: 0.4, 0.8: 0.15, 2.5: 0.25, 6.0: 0.2}  # in points, with everything lowered
@@ -40,6 +41,7 @@ class Forecast:
     shares: Array
     means: Array  # [draw, step]; a stepped metric shows the step at or below this value
     spreads: Array
+    trends: Array  # the means, less the luck of single steps
     resolution: float
     measured: Mapping[int, float]
     log_evidence: float
@@ -58,7 +60,10 @@ class Forecast:
         margins = (self.means - needed) / self.spreads if needed > 0 else np.inf + self.spreads
         on_a_curve = (0.5 + 0.5 * np.tanh(0.85 * margins)).mean(axis=0)  # the normal CDF, nearly
 
+        # Above a failure, a pass that the trend does not bear out is luck, which no other text
+        # would repeat.
         low, high = bracket
+        on_a_curve *= np.where(self.steps > high, (self.trends >= needed).mean(axis=0), 1)
         at_a_cliff = np.clip((high - self.steps) / (high - low), 0, 1)
         cliff = self.chance_of_cliff(bracket)
         chance: Array = (1 - cliff) * on_a_curve + cliff * at_a_cliff
@@ -96,7 +101,9 @@ def forecast(ladder: Ladder, measured: Mapping[int, float], tokens: int) -> Fore
     means = kept.means + np.einsum("ds,dsk->dk", solved[hypothesis, :, draw], across)
     explained = (across * (np.linalg.inv(among_seen[hypothesis]) @ across)).sum(axis=1)
     spreads = np.sqrt(np.maximum(kept.variance() - explained, 1e-6))
-    return Forecast(steps, shares, means, spreads, resolution, measured, evidence)
+    steady = replace(kept, noise=0 * kept.noise).covariance(seen, everywhere)
+    trends = kept.means + np.einsum("ds,dsk->dk", solved[hypothesis, :, draw], steady)
+    return Forecast(steps, shares, means, spreads, trends, resolution, measured, evidence)
 
 
 def log_evidence(ladder: Ladder, measured: Mapping[int, float], resolution: float) -> float:
@@ -175,8 +182,8 @@ def _hypotheses(ladder: Ladder, steps: NDArray[np.int64]) -> _Hypotheses:
     expected = _POINTS_PER_ROOT_NAT * math.sqrt(total) if ladder.in_nats else _USUAL_DROP
     expected = min(max(expected, 1.0), 80.0)
     shapes = []
-    for (damage, weight), (floor, prior) in product(_damage_curves(ladder), _FLOORS.items()):
-        risen = np.sqrt(floor + damage[steps]) - math.sqrt(floor)
+    for (damage, weight), ((power, floor), prior) in product(_damage_curves(ladder), _LAWS.items()):
+        risen = (floor + damage[steps]) ** power - floor**power
         shapes.append((risen / risen[-1], weight * prior))
     rows = [
         (shape[0], expected * drop[0], rough[0], noise[0], shape[1] * drop[1] * rough[1] * noise[1])

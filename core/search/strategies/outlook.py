@@ -48,7 +48,8 @@ class Outlook:
             return attempt
         gain = self._gain(self.moves.taken(probes)) * ~self._doomed(probes)
         worth = (self._knowledge(probes) + _ATTEMPT_WEIGHT * gain) * self._novelty(probes)
-        return probes[worth.argmax()] if worth.max() > bar else attempt
+        # What a probe teaches takes a second trial to use.
+        return probes[worth.argmax()] if worth.max() > 2 * bar else attempt
 
     @cached_property
     def _background(self) -> Array:

@@ -26,6 +26,7 @@ def said(accuracies, holdout=None, real=None, **settings):
     record = SimpleNamespace(
         spec=spec,
         goal=spec.goal,
+        start=None,
         shown_threshold=threshold,
         rows=rows,
         best=rows[-1],

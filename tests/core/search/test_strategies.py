@@ -82,7 +82,7 @@ def test_guided_copes_with_a_cliff():
 
 def test_a_share_is_reached_with_the_least_damage():
     sizes_and_damages = [(0.2, 1), (0.6, 6), (0.1, 2), (0.1, 3)]
-    ladder = Ladder(tuple(Rung("", (), *rung) for rung in sizes_and_damages))
+    ladder = Ladder(tuple(Rung(str(rung), (), *rung) for rung in sizes_and_damages))
     assert cheapest_point(ladder, 0) == LadderPoint(0)
     assert cheapest_point(ladder, 0.25) == LadderPoint(1, (2,))
     assert cheapest_point(ladder, 0.5) == cheapest_point(ladder, 0.8) == LadderPoint(2)

@@ -1,7 +1,7 @@
 """The level of each weight in a config: a row for each projection, a column for each layer."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rich.text import Text
 from textual import events
