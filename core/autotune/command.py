@@ -38,6 +38,7 @@ _ENVIRONMENT = {
     "TRITON_PRINT_AUTOTUNING": "1",
     "TRITON_CACHE_AUTOTUNING": "1",
     "TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED": "1000",
+    "TORCHINDUCTOR_CACHE_DIR": f"{SCRATCH}/inductor",  # it prints nothing for a graph it has seen
 }
 _SILENCE = (
     "it printed no autotuning result: Triton is silent on a cache hit, for a kernel with one "

@@ -128,3 +128,14 @@ def test_a_script_gets_truth_values_as_they_were_typed(tune, tmp_path):
     run = document("tune", "--command", command, "--grid", "m=1 a=True b=false,true")
     assert calls(tmp_path) == ["1 True false", "1 True true"]
     assert [row["shape"]["b"] for row in run["table"]] == [False, True]
+
+
+def test_inductors_cache_never_holds_an_earlier_result(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "shared"))
+    (tmp_path / "script.py").write_text(
+        "import os\n"
+        "os.makedirs(os.environ['TORCHINDUCTOR_CACHE_DIR'] + '/graph')  # fails on a hit\n"
+        "print('AUTOTUNE mm(8x8, 8x8)\\n  mm 0.0100 ms 100.0% ')\n"
+    )
+    run = document(*tune, "--grid", "m=1,2")
+    assert [row["config"] for row in run["table"]] == [{"choice": "mm"}] * 2
