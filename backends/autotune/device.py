@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ class Interpreter:
 
         self.origin = Origin("interpreted", "cpu", triton.__version__)
         self.architecture: Architecture | None = None
+        _mend_loop_bounds()
 
     def wait(self) -> None:
         """Launches here are not asynchronous."""
@@ -29,6 +31,20 @@ class Interpreter:
         started = time.perf_counter()
         launch()
         return (time.perf_counter() - started) * 1000
+
+
+def _mend_loop_bounds() -> None:
+    """Triton 3.6 reads a loop's bound by `int()` of a vector, which NumPy refuses from 2.4."""
+    from triton.runtime import interpreter
+
+    patch: Any = getattr(interpreter, "_patch_lang_tensor", None)
+
+    def patch_and_mend(tensor: Any, *others: object) -> None:
+        patch(tensor, *others)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    if patch:
+        interpreter._patch_lang_tensor = patch_and_mend
 
 
 class Gpu:

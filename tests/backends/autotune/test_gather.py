@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -13,6 +12,9 @@ from support.commands import document, refusal
 
 # Triton decides on the interpreter as it is imported, so this takes a process of its own.
 RAGGED = """
+from mpconsole.backends.autotune.device import Interpreter
+
+Interpreter()
 import itertools, torch, triton
 from mpconsole.backends.autotune import gather
 
@@ -39,8 +41,7 @@ for (m, width, picked), tile in itertools.product(shapes, tiles):
 
 
 def test_both_kernels_match_pytorch_on_ragged_shapes():
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run([sys.executable, "-c", RAGGED], env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", RAGGED], capture_output=True, text=True)
     assert done.stdout.count("matches") == 8, done.stderr
 
 
