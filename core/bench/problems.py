@@ -337,6 +337,8 @@ class Collective(msgspec.Struct, frozen=True, tag=True):
             require_split(self.shape[0], "a first axis of", size, "ranks")
         if self.operation == "permute" and size < 2:
             raise Unfit("a permute needs at least 2 ranks")
+        if math.prod(self.mesh) < 2:
+            raise Unfit("a collective needs at least 2 ranks")
         bus_factor = {"all_gather": size - 1, "all_reduce": 2 * (size - 1) / size, "permute": 1}
         stored = elements * element_bytes(self.dtype)
         sums = self.operation in ("all_reduce", "reduce_scatter")

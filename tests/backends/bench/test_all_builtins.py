@@ -62,17 +62,18 @@ def test_subgroups_rings_narrow_formats_and_cases_that_do_not_fit(tmp_path):
         entry("collective_matmul_two_directions", MKN, num_runs=1),
         entry("send_recv", {"source_id": 2, "target_id": 0, "num_elements": 8, "dtype": "float4"}),
         entry("gemm", {"m": [2**40, 2], "k": 1024, "n": 2}),
-        entry("psum", {"matrix_dim": 4, "ici_size": 128}),
+        entry("psum", {"matrix_dim": 4, "ici_size": [128, 1]}),
     )
 
     run = document("bench", "--config", sweep, "--devices", "cpu", "--ranks", 3, cwd=tmp_path)
 
-    *fitting, products, (pod,) = (entry["results"] for entry in run["benchmarks"])
+    *fitting, products, (pod, alone) = (entry["results"] for entry in run["benchmarks"])
     assert {row["status"] for rows in fitting for row in rows} == {"measured"}
     assert [row["rank"] for row in fitting[0][::4]] == [2, 2, 4]
     assert [row["status"] for row in products] == ["skipped", "measured"]
     assert "of host memory" in products[0]["reason"]
     assert pod["reason"] == "needs 128 ranks on one host, and a CPU runs up to 8"
+    assert (alone["status"], alone["reason"]) == ("skipped", "a collective needs at least 2 ranks")
 
 
 def test_a_killed_rank_costs_only_its_case(tmp_path):
