@@ -122,6 +122,7 @@ def host_memory_limit(allowance: int) -> Iterator[None]:
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # float32 means float32, as it does for products
+    # float32 means float32, though NVIDIA's containers set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     gc.freeze()  # PyTorch's own objects would make each collection slow
     serve_typed(handle, RankRequest | CountGpus)

@@ -65,11 +65,11 @@ def fp8_block(values: Tensor) -> Tensor:
 
 
 def nvfp4(values: Tensor) -> Tensor:
-    tensor_scale = values.abs().amax().float() / (E4M3.largest * E2M1.largest)
+    tensor_scale = _divided(values.abs().amax().float(), E4M3.largest * E2M1.largest)
     tensor_scale = tensor_scale.clamp(min=_SMALLEST_TENSOR_SCALE)
 
     def cast(blocks: Tensor) -> Tensor:
-        wanted = blocks.abs().amax(-1, keepdim=True) / E2M1.largest / tensor_scale
+        wanted = _divided(blocks.abs().amax(-1, keepdim=True), E2M1.largest) / tensor_scale
         scale = E4M3.nearest(wanted.clamp(min=E4M3.smallest_normal))
         return E2M1.nearest(blocks * (1 / tensor_scale / scale)).mul_(tensor_scale * scale)
 
@@ -81,8 +81,13 @@ def _fp8(values: Tensor, shared: tuple[int, ...]) -> Tensor:
     largest = values.abs().amax(shared, keepdim=True)
     if largest.dtype != torch.bfloat16:  # float16 has too little range for a scale
         largest = largest.float()
-    scale = (largest / E4M3.largest).float().clamp_(min=SMALLEST_NORMAL)
+    scale = _divided(largest, E4M3.largest).float().clamp_(min=SMALLEST_NORMAL)
     return E4M3.nearest(values.float() / scale).mul_(scale)
+
+
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    """Given a plain number, CUDA multiplies by its reciprocal, which can be a bit off."""
+    return values / values.new_full((), divisor)
 
 
 _CASTS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -4,6 +4,8 @@ The last two are an approximate model of a Tenstorrent matrix engine.
 """
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import get_args
 
@@ -66,7 +68,23 @@ def matmul(
     if k_block < 1 or k_block % _TILE:
         raise InputError(f"k_block is {k_block}: give a positive multiple of {_TILE}")
     (matrix,) = cast_weights(w.T[None].float(), precision.weights, block_axis, on)
-    return multiply(x.detach().float(), matrix, precision, on, k_block)
+    with without_tf32():
+        return multiply(x.detach().float(), matrix, precision, on, k_block)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """CUDA's float32 products keep all their bits. NVIDIA's containers switch TF32 on."""
+    cublas = torch.backends.cuda.matmul
+    # From PyTorch 2.9, reading the older setting raises once a caller has used the newer.
+    is_newer = hasattr(cublas, "fp32_precision")
+    setting, off = ("fp32_precision", "ieee") if is_newer else ("allow_tf32", False)
+    before = getattr(cublas, setting)
+    setattr(cublas, setting, off)
+    try:
+        yield
+    finally:
+        setattr(cublas, setting, before)
 
 
 def cast_weights(matrices: Tensor, dtype: str, axis: BlockAxis, on: Caster = "host") -> Tensor:

@@ -126,6 +126,20 @@ def test_a_large_product_keeps_float32(transposed):
     torch.testing.assert_close(multiply(inputs, matrix), expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("allowed", [True, False])
+def test_matmul_runs_without_tf32_and_leaves_the_setting_as_it_was(monkeypatch, allowed):
+    cublas, seen = torch.backends.cuda.matmul, []
+    setting = "fp32_precision" if hasattr(cublas, "fp32_precision") else "allow_tf32"
+    monkeypatch.setattr(products, "multiply", lambda *_: seen.append(getattr(cublas, setting)))
+    cublas.allow_tf32 = allowed
+    try:
+        matmul(noise(4, 32), noise(32, 16), "HiFi4+fp32")
+        assert cublas.allow_tf32 == allowed
+    finally:
+        cublas.allow_tf32 = False
+    assert seen in (["ieee"], [False])
+
+
 def test_each_expert_has_its_own_scale():
     small = noise(16, 32)
     cast = cast_weights(torch.stack([small, small * 1e6]), "fp8_tensor", "input")
