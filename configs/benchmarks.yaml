@@ -161,21 +161,21 @@ benchmarks:
     family: attention
     columns: time
     needs: [batch_size, q_seq_len, kv_seq_len, q_heads, kv_heads, qk_head_dim, v_head_dim]
-    defaults: {mode: fwd, causal: true, num_samples: 256, tune_pallas_only: true}
+    defaults: {mode: fwd, causal: true, num_samples: 256, tune_pallas_only: true, dtype: float32}
   splash_attention: &older_attention
     family: self_attention
     columns: time
     needs: [batch, seq_len, d_model, num_heads]
-    defaults: {causal: true}
+    defaults: {causal: true, dtype: float32}
     aliases: [pallas_flash_attention]
   naive_attention:
     <<: *older_attention
-    defaults: {causal: true, scale: false}
+    defaults: {causal: true, scale: false, dtype: float32}
     fixed: {unfused: true}
     aliases: []
   flax_nnx_attention:
     <<: *older_attention
-    defaults: {causal: false}
+    defaults: {causal: false, dtype: float32}
     aliases: [flax_linen_attention, keras_attention]
 
   # Copies

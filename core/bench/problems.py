@@ -202,8 +202,11 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
     tune_pallas_only: bool = True  # try the unfused kernel only if no fused one applies
     scale: bool = True
     unfused: bool = False
+    dtype: str = "float32"
 
     def work(self) -> Work:
+        if self.dtype not in ("float32", "bfloat16", "float16"):
+            raise InputError(f"attention takes float32, bfloat16 or float16, not {self.dtype}")
         require_split(self.q_heads, "q_heads", self.kv_heads, "key heads")
         if self.causal and self.q_seq_len > self.kv_seq_len:
             raise Unfit("with more queries than keys, a causal mask leaves the first ones no key")
@@ -214,11 +217,11 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
         elements = vectors * (2 if self.mode == "fwd" else 4) + 2 * pairs * masked
         if not fused:
             elements += heads * pairs * (3 if self.mode == "fwd" else 4)
-        return Work(dtype="float32", memory=4 * elements)
+        return Work(dtype=self.dtype, memory=4 * elements)  # kernels widen what they sum
 
 
 def self_attention(
-    batch: int, seq_len: int, d_model: int, num_heads: int, **settings: bool
+    batch: int, seq_len: int, d_model: int, num_heads: int, **settings: str | bool
 ) -> Attention:
     """The older benchmarks' way to give the shape."""
     require_split(d_model, "d_model", num_heads, "heads")

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mpconsole.backends.bench.tensors import random_tensor, spread
+from mpconsole.backends.bench.tensors import TORCH_DTYPES, arithmetic_dtype, random_tensor, spread
 from mpconsole.backends.bench.timing import time_workload
 from mpconsole.backends.bench.workload import Pairs, Place, Workload, is_out_of_memory
 from mpconsole.core.bench.problems import Attention
@@ -51,7 +51,7 @@ def _workloads(p: Attention, place: Place) -> Callable[[SDPBackend], Workload]:
         (groups, 1, p.kv_seq_len, p.v_head_dim),
         (groups, shared, p.q_seq_len, p.v_head_dim),
     )
-    q, k, v, upstream = (random_tensor(s, "float32", device, seed) for seed, s in enumerate(shapes))
+    q, k, v, upstream = (random_tensor(s, p.dtype, device, seed) for seed, s in enumerate(shapes))
     inputs = [tensor.requires_grad_(p.mode != "fwd") for tensor in (q, k, v)]
     scale = p.qk_head_dim**-0.5 if p.scale else 1.0
     earlier_keys = p.kv_seq_len - p.q_seq_len
@@ -59,6 +59,7 @@ def _workloads(p: Attention, place: Place) -> Callable[[SDPBackend], Workload]:
     if p.causal and earlier_keys:  # `is_causal` would align the mask to the first key
         mask = torch.ones(p.q_seq_len, p.kv_seq_len, dtype=torch.bool, device=device)
         mask.tril_(earlier_keys)
+    emulated = arithmetic_dtype(p.dtype, device) != TORCH_DTYPES[p.dtype]
 
     def forward(kernel: SDPBackend) -> torch.Tensor:
         keys, values = (tensor.expand(-1, shared, -1, -1) for tensor in (k, v))
@@ -90,6 +91,6 @@ def _workloads(p: Attention, place: Place) -> Callable[[SDPBackend], Workload]:
             return torch.autograd.grad(output, inputs, upstream, retain_graph=kept is not None)[0]
 
         name = f"scaled_dot_product_attention ({kernel.name.lower()})"
-        return Workload(name, run, compare, precision="float32")
+        return Workload(name, run, compare, precision=p.dtype, emulated=emulated)
 
     return with_kernel

@@ -16,7 +16,17 @@ from mpconsole.backends.bench.timing import time_workload
 from mpconsole.backends.bench.workload import Place, Workload, WrongResult, is_out_of_memory
 from mpconsole.core.bench.problems import Gemm, Scaling, SignalConvolution
 from mpconsole.core.bench.sweep import builtins
-from support.sweeps import ATTENTION, LAYER, MKN, MN, OLDER_CASES, SIGNAL, SMALL_CASES
+from mpconsole.core.errors import InputError
+from support.sweeps import (
+    ATTENTION,
+    LAYER,
+    MKN,
+    MN,
+    OLDER_ATTENTION,
+    OLDER_CASES,
+    SIGNAL,
+    SMALL_CASES,
+)
 from support.versions import older
 
 CPU = Place(torch.device("cpu"))
@@ -116,6 +126,21 @@ def test_attention(mode, changes):
     attention = workload("tokamax_splash_attention", **ATTENTION | changes, mode=mode)
     assert attention.check() < 1e-4
     assert attention.check() < 1e-4  # a kept graph serves again
+
+
+@pytest.mark.parametrize("mode", ["fwd", "bwd"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_attention_in_half_precision(dtype, mode):
+    attention = workload("tokamax_splash_attention", **ATTENTION, mode=mode, dtype=dtype)
+    assert attention.check() < 0.02
+    assert attention.run().dtype == getattr(torch, dtype)
+
+
+def test_attention_is_float32_unless_told_and_takes_no_narrow_format():
+    assert workload("splash_attention", **OLDER_ATTENTION).run().dtype == torch.float32
+    assert workload("splash_attention", **OLDER_ATTENTION, dtype="fp16").run().dtype == torch.half
+    with pytest.raises(InputError, match="not float8"):
+        builtins()["splash_attention"].problem(OLDER_ATTENTION | {"dtype": "fp8"}, 1).work()
 
 
 def test_attention_names_the_kernel_that_ran():
