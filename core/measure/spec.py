@@ -188,6 +188,8 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     def check_model(self) -> None:
         if bool(self.model.strip()) == bool(self.modules):
             raise InputError("give one of --model and --modules")
+        if self.modules and self.corpus:
+            raise InputError("--corpus is for the emulator, which needs a --model")
         if self.modules and self.emulated:
             raise InputError(
                 "the emulator needs a --model: with --modules, add --test or --command"

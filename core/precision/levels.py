@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from mpconsole.core.errors import InputError, located
-from mpconsole.core.precision.formats import FIDELITIES, Precision, number_format, number_formats
+from mpconsole.core.errors import InputError, located, unknown
+from mpconsole.core.precision.formats import (
+    FIDELITIES,
+    PRESETS,
+    Precision,
+    number_format,
+    number_formats,
+)
 from mpconsole.core.precision.targets import Target
 
 Levels = tuple[Precision, ...]  # highest first
@@ -39,7 +45,10 @@ def parse_levels(text: str, target: Target) -> Levels:
 
 
 def _level(text: str, target: Target) -> Precision:
-    if any(text.lower() in entry.spellings for entry in number_formats()):
+    if not set(text) & set(":+") and text.lower() not in map(str.lower, (*FIDELITIES, *PRESETS)):
+        dtypes = [spelling for entry in number_formats() for spelling in entry.spellings]
+        if text.lower() not in dtypes:
+            raise unknown("dtype or fidelity", text, (*dtypes, *FIDELITIES))
         level = _with_dtype(number_format(text).name, target)
     else:
         level = target.with_own_math(asked := Precision.parse(text))

@@ -163,6 +163,8 @@ def _check_goal(spec: SearchSpec, target: Target) -> None:
 
 
 def _check_rounding(spec: SearchSpec) -> None:
+    if spec.round and spec.modules:
+        raise InputError("--round changes the weights, so it needs a --model")
     loads_checkpoint = CHECKPOINT in (spec.command or "")
     if spec.round and not (spec.emulated or loads_checkpoint):
         raise InputError(

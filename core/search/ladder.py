@@ -14,6 +14,7 @@ from mpconsole.core.precision.targets import Group
 CACHE_GROUP = "kv_cache"
 
 _LEAST_STEP = 1e-3  # of a level that saves only time, where others save bytes
+_LEAST_NOISE = 1e-7  # that a level adds
 
 
 class LadderPoint(msgspec.Struct, frozen=True):
@@ -176,7 +177,8 @@ def _damages(
     if middle:
         between = [summed(scored) for scored in middle]
     else:
-        between = [last * noise(level) / noise(levels[-1]) for level in levels[1:-1]]
+        added = [max(noise(level) - noise(levels[0]), _LEAST_NOISE) for level in levels[1:]]
+        between = [last * min(each / added[-1], 1) for each in added[:-1]]
     return list(accumulate([0.0, *between, last], max))
 
 

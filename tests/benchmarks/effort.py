@@ -16,7 +16,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support.searching import in_tokens, made_up_model, search, won_share
 
 THRESHOLDS = (75, 80, 85, 88, 91)
-LAWS = {"square root": (0.5, 33, 0), "linear": (1, 40, 0), "quadratic": (2, 60, 0), "square root, rough by 2": (0.5, 33, 2)}
+LAWS = {
+    "square root": (0.5, 33, 0),
+    "linear": (1, 40, 0),
+    "quadratic": (2, 60, 0),
+    "square root, rough by 2": (0.5, 33, 2),
+}
 SETTINGS = {
     **{effort: {"effort": effort} for effort in ("quick", "normal", "thorough")},
     **{f"at most {n}": {"effort": "thorough", "max_trials": n} for n in range(3, 9)},

@@ -13,6 +13,7 @@ from mpconsole.core.search.strategies.timing import Savings
 _FATAL = 4.0  # budgets that a fatal spike counts as, since no share of one can be afforded
 _OUTCOMES = 4  # of a probe, that are told apart
 _FILLS = 6
+_HORIZON = 5  # trials that a question may take, if none settles it alone
 _ATTEMPT_WEIGHT = 0.5  # beside a probe: what an attempt gains now, a later one could gain too
 
 
@@ -49,7 +50,11 @@ class Outlook:
         gain = self._gain(self.moves.taken(probes)) * ~self._doomed(probes)
         worth = (self._knowledge(probes) + _ATTEMPT_WEIGHT * gain) * self._novelty(probes)
         # What a probe teaches takes a second trial to use.
-        return probes[worth.argmax()] if worth.max() > 2 * bar else attempt
+        if worth.max() > 2 * bar or (
+            attempt is None and worth.max() > bar / _HORIZON and self._at_stake() > _HORIZON * bar
+        ):
+            return np.array(probes[worth.argmax()])
+        return attempt
 
     @cached_property
     def _background(self) -> Array:
@@ -184,7 +189,7 @@ class Outlook:
                 for n in (2, 3, 4)
                 if suspect
             ),
-            *(doubtful[: -(-len(doubtful) // pieces)] for pieces in (1, 2, 4)),
+            *(doubtful[: -(-len(doubtful) // pieces)] for pieces in (1, 2, 4, 8)),
             *(np.flatnonzero(moves.part == part) for part in range(min(moves.part.max() + 1, 6))),
             *(np.flatnonzero(moves.role == role) for role in range(min(moves.role.max() + 1, 8))),
             np.arange(moves.groups),
@@ -223,6 +228,25 @@ class Outlook:
         timed = sum(self._value(expected, savings.mean + sign * surprise) for sign in (-1, 1)) / 2
         gain += timed - self._value(expected, savings.mean[None])
         return gain
+
+    def _at_stake(self) -> float:
+        """What knowing every spike, and each role's damage and saving, would add to the value."""
+        moves, savings = self.moves, self.objective or self.needs[0].savings
+        roles = np.unique(
+            moves.role[moves.group_of] * len(moves.level) + moves.level, return_inverse=True
+        )[1]
+        members = np.eye(roles.max() + 1)[roles]
+        usual = self._background.mean(axis=0)
+        damage = usual * (self._background @ members / (usual @ members))[:, roles] + self._risks
+        saving = savings.mean[None]
+        if savings.covariance is not None:
+            among = members.T @ savings.covariance @ members
+            sums = np.random.default_rng(0).multivariate_normal(
+                np.zeros(len(among)), among, PARTICLES, check_valid="ignore"
+            )
+            saving = saving + (sums @ np.linalg.pinv(among)) @ (members.T @ savings.covariance)
+        unknown = self._value((usual + self._expected_risk)[None], savings.mean[None])
+        return float(self._value(damage, saving).mean() - unknown[0])
 
     def _value(self, damage: Array, saving: Array) -> Array:
         damage, saving = np.broadcast_arrays(damage, saving)

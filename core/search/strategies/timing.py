@@ -54,7 +54,7 @@ def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) ->
     part, role, layer = (
         alike(ids[moves.group_of]) for ids in (moves.part, moves.role, moves.layer)
     )
-    shared = 0.5**2 + 0.6**2 * part + 0.3**2 * role + 0.3**2 * alike(moves.level)
+    shared = 0.5**2 + 0.8**2 * part + 0.4**2 * role + 0.3**2 * alike(moves.level)
     single = alike(moves.group_of) + 0.25 * layer
     residuals = 1 - times - taken @ prior
     fits = []

@@ -1,5 +1,3 @@
-from statistics import fmean
-
 import pytest
 
 from mpconsole.core.measure.figures import metric_step, passes
@@ -64,14 +62,28 @@ def test_bisection_finds_the_exact_edge():
     [lambda score, rank: score * 1e-30, lambda score, rank: rank + 1, lambda score, rank: score**6],
     ids=["tiny", "ranks", "exaggerated"],
 )
-def test_guided_nearly_matches_bisection_in_five_trials(scores):
+def test_guided_nearly_matches_bisection_in_far_fewer_trials(scores):
     ladder, truth = made_up_model(5, scores=scores)
     guided, bisected = (
         [search(ladder, root_law(truth), threshold=t, strategy=strategy) for t in range(75, 93, 2)]
         for strategy in ("guided", "bisect")
     )
-    assert fmean(len(done.measured) for done in guided) <= 5
+    assert sum(len(done.measured) for done in guided) <= 0.7 * sum(
+        len(done.measured) for done in bisected
+    )
     assert sum(map(won_share, guided)) >= 0.97 * sum(map(won_share, bisected))
+
+
+def test_more_effort_closes_the_gap_on_a_stepped_metric():
+    ladder, truth = made_up_model(7)
+    for threshold in (80, 86, 91):
+        quick, thorough, bisected = (
+            search(ladder, root_law(truth), threshold=threshold, **settings)
+            for settings in ({"effort": "quick"}, {"effort": "thorough"}, {"strategy": "bisect"})
+        )
+        assert len(quick.measured) < len(thorough.measured)
+        assert won_share(quick) <= won_share(thorough) >= 0.98 * won_share(bisected)
+    assert len(search(ladder, root_law(truth), effort="thorough", max_trials=3).measured) == 3
 
 
 def test_guided_copes_with_a_cliff():
