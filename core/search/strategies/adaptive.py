@@ -40,6 +40,7 @@ class AdaptiveSearch(SearchStrategy):
         super().__init__(ladder, spec)
         self._moves = Moves(ladder)
         self._devices = Devices(ladder, self._moves)
+        self._timings: dict[Figure, tuple[dict[LadderPoint, float], Savings]] = {}
 
     def propose(self) -> LadderPoint | None:
         moves, goal, winner = self._moves, self.goal, self.winner
@@ -157,12 +158,15 @@ class AdaptiveSearch(SearchStrategy):
         timed = {
             p: r.values[figure.name] for p, r in self.readings.items() if figure.name in r.values
         }
-        return learn_savings(
-            self._moves,
-            np.array([rung.seconds for rung in rungs]),
-            self._moves.taken(self._depths(list(timed))),
-            np.array([self._cost(figure, value) for value in timed.values()]),
-        )
+        if self._timings.get(figure, (None,))[0] != timed:
+            savings = learn_savings(
+                self._moves,
+                np.array([rung.seconds for rung in rungs]),
+                self._moves.taken(self._depths(list(timed))),
+                np.array([self._cost(figure, value) for value in timed.values()]),
+            )
+            self._timings[figure] = timed, savings
+        return self._timings[figure][1]
 
     def _need(self, figure: Figure, bound: float) -> Need:
         savings = self._savings(figure, exact=True)

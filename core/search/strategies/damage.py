@@ -72,6 +72,7 @@ class Devices:
             "spike": normal((PARTICLES, _SLOTS, 2)),
             "group": self._spike_groups((PARTICLES, _SLOTS)),
         }
+        self.scored = ladder.scored
         self.seen: list[Observation] = []
         self.resolution = 0.0  # of a reading, as a loss
 

@@ -12,8 +12,9 @@ from mpconsole.core.search.strategies.timing import Savings
 
 _FATAL = 4.0  # budgets that a fatal spike counts as, since no share of one can be afforded
 _OUTCOMES = 4  # of a probe, that are told apart
+_NORMAL = ((-2.334, 0.046), (-0.742, 0.454), (0.742, 0.454), (2.334, 0.046))  # Gauss-Hermite
 _FILLS = 6
-_HORIZON = 5  # trials that a question may take, if none settles it alone
+_FIRST_STEP = 0.2  # of the bar: a probe worth less leads nowhere, whatever is at stake
 _ATTEMPT_WEIGHT = 0.5  # beside a probe: what an attempt gains now, a later one could gain too
 
 
@@ -50,11 +51,10 @@ class Outlook:
         gain = self._gain(self.moves.taken(probes)) * ~self._doomed(probes)
         worth = (self._knowledge(probes) + _ATTEMPT_WEIGHT * gain) * self._novelty(probes)
         # What a probe teaches takes a second trial to use.
-        if worth.max() > 2 * bar or (
-            attempt is None and worth.max() > bar / _HORIZON and self._at_stake() > _HORIZON * bar
-        ):
-            return np.array(probes[worth.argmax()])
-        return attempt
+        worthwhile = worth.max() > 2 * bar
+        if not worthwhile and attempt is None and worth.max() > _FIRST_STEP * bar:
+            worthwhile = self._open_question(bar)
+        return probes[worth.argmax()] if worthwhile else attempt
 
     @cached_property
     def _background(self) -> Array:
@@ -225,28 +225,38 @@ class Outlook:
             return gain
         expected = (self._background.mean(axis=0) + self._expected_risk)[None]
         surprise = savings.surprise(taken)
-        timed = sum(self._value(expected, savings.mean + sign * surprise) for sign in (-1, 1)) / 2
+        timed = sum(
+            odds * self._value(expected, savings.mean + z * surprise) for z, odds in _NORMAL
+        )
         gain += timed - self._value(expected, savings.mean[None])
         return gain
 
-    def _at_stake(self) -> float:
-        """What knowing every spike, and each role's damage and saving, would add to the value."""
+    def _open_question(self, bar: float) -> bool:
+        """Whether several probes would pay together, where none does alone.
+
+        Finding the spikes takes a bisection of the groups, and finding what saves time one of the
+        roles. Either takes one more trial to use.
+        """
         moves, savings = self.moves, self.objective or self.needs[0].savings
-        roles = np.unique(
-            moves.role[moves.group_of] * len(moves.level) + moves.level, return_inverse=True
-        )[1]
+        kinds = moves.role[moves.group_of] * len(moves.level) + moves.level
+        roles = np.unique(kinds, return_inverse=True)[1]
         members = np.eye(roles.max() + 1)[roles]
         usual = self._background.mean(axis=0)
-        damage = usual * (self._background @ members / (usual @ members))[:, roles] + self._risks
-        saving = savings.mean[None]
-        if savings.covariance is not None:
-            among = members.T @ savings.covariance @ members
-            sums = np.random.default_rng(0).multivariate_normal(
-                np.zeros(len(among)), among, PARTICLES, check_valid="ignore"
-            )
-            saving = saving + (sums @ np.linalg.pinv(among)) @ (members.T @ savings.covariance)
-        unknown = self._value((usual + self._expected_risk)[None], savings.mean[None])
-        return float(self._value(damage, saving).mean() - unknown[0])
+        expected, saving = (usual + self._expected_risk)[None], savings.mean[None]
+        now = self._value(expected, saving)[0]
+        # Without scores, how much each role suffers is as open as the spikes are.
+        by_role = (self._background @ members / (usual @ members))[:, roles]
+        damage = usual * (1 if self.devices.scored else by_role) + self._risks
+        if self._value(damage, saving).mean() - now > bar * np.log2(2 * moves.groups):
+            return True
+        if savings.covariance is None:
+            return False
+        across = members.T @ savings.covariance
+        root = np.linalg.cholesky(across @ members + 1e-12 * np.eye(len(across)))
+        luck = np.random.default_rng(0).standard_normal((PARTICLES // 2, len(across)))
+        surprises = np.vstack([luck, -luck]) @ np.linalg.solve(root, across)
+        at_stake = self._value(expected, saving + surprises).mean() - now
+        return bool(at_stake > bar * np.log2(2 * len(across)))
 
     def _value(self, damage: Array, saving: Array) -> Array:
         damage, saving = np.broadcast_arrays(damage, saving)

@@ -5,8 +5,10 @@ and fidelity phases, and each part, role, level and layer may save more or less 
 a Bayesian linear model, so a config's time is judged by all the trials, and not by its own luck.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from mpconsole.core.search.strategies.moves import Array, Moves
 _USUAL_SAVING = 0.4  # of the time, with everything at the last level
 _NOISES = {0.003: 0.2, 0.01: 0.5, 0.03: 0.25, 0.1: 0.05}  # of one timing, with prior weights
 _SCATTERS = {0.15: 0.5, 0.4: 0.3, 1.0: 0.2}  # of single groups and layers around their role
+_IDLE = 0.4  # that some part saves nothing, as where its time goes elsewhere than to its weights
+_NEGLIGIBLE = 1e-3
 _OUTLIER = 4.0  # standard deviations from what the other trials predict
 
 
@@ -41,6 +45,15 @@ class Savings:
         return moved
 
 
+class _Fit(NamedTuple):
+    log_weight: float
+    noise: float
+    mean: Array
+    prior_covariance: Array
+    across: Array  # between the rungs and the trials
+    solved: Array
+
+
 def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) -> Savings:
     """`times` are over the baseline's, for the configs in the rows of `taken`."""
     # An estimate can be nothing, as for the KV cache, where a device may still gain.
@@ -56,25 +69,39 @@ def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) ->
     )
     shared = 0.5**2 + 0.8**2 * part + 0.4**2 * role + 0.3**2 * alike(moves.level)
     single = alike(moves.group_of) + 0.25 * layer
-    residuals = 1 - times - taken @ prior
     fits = []
-    for (noise, one), (scatter, other) in product(_NOISES.items(), _SCATTERS.items()):
-        covariance = np.outer(prior, prior) * (shared + scatter**2 * single)
-        across = covariance @ taken.T
-        # The constant is the error of the baseline, by which every time was divided.
-        among = taken @ across + 0.05**2 + np.diag((noise * times) ** 2)
-        among, evidence = _without_outliers(among, residuals)
-        fits.append((evidence + np.log(one * other), noise, covariance, across, among))
-    weights = np.exp([fit[0] - max(each[0] for each in fits) for fit in fits])
-    mean, spread, noise = prior.copy(), np.zeros_like(shared), 0.0
-    for weight, (_, own, covariance, across, among) in zip(
-        weights / weights.sum(), fits, strict=True
-    ):
-        solved = np.linalg.solve(among, across.T)
-        mean += weight * residuals @ solved
-        spread += weight * (covariance - across @ solved)
-        noise += weight * own
-    return Savings(mean, spread, noise)
+    for (usual, one), (scatter, other) in product(_views(moves, prior), _SCATTERS.items()):
+        # An idle part may still save a little.
+        scale = np.maximum(usual, 0.1 * prior)
+        covariance = np.outer(scale, scale) * (shared + scatter**2 * single)
+        across, residuals = covariance @ taken.T, 1 - times - taken @ usual
+        for noise, third in _NOISES.items():
+            # The constant is the error of the baseline, by which every time was divided.
+            among = taken @ across + 0.05**2 + np.diag((noise * times) ** 2)
+            among, evidence = _without_outliers(among, residuals)
+            solved = np.linalg.solve(among, across.T)
+            mean = usual + residuals @ solved
+            weight = evidence + np.log(one * other * third)
+            fits.append(_Fit(weight, noise, mean, covariance, across, solved))
+    weights = np.exp([fit.log_weight - max(each.log_weight for each in fits) for fit in fits])
+    weights /= weights.sum()
+    mean = weights @ np.array([fit.mean for fit in fits])
+    spread = np.zeros_like(shared)
+    for weight, fit in zip(weights, fits, strict=True):
+        if weight > _NEGLIGIBLE:
+            apart = np.outer(fit.mean - mean, fit.mean - mean)
+            spread += weight * (fit.prior_covariance - fit.across @ fit.solved + apart)
+    return Savings(mean, spread, float(weights @ [fit.noise for fit in fits]))
+
+
+def _views(moves: Moves, prior: Array) -> Iterator[tuple[Array, float]]:
+    """The savings as estimated, and with each large part idle, with prior weights."""
+    parts = moves.part[moves.group_of]
+    shares = np.bincount(parts, prior) / prior.sum()
+    large = np.flatnonzero((shares > 0.15) & (shares < 0.85))
+    yield prior, 1 - _IDLE
+    for part in large:
+        yield prior * (parts != part) / (1 - shares[part]), _IDLE / len(large)
 
 
 def _without_outliers(among: Array, residuals: Array) -> tuple[Array, float]:

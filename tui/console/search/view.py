@@ -80,7 +80,7 @@ class SearchView(KindView):
     def __init__(self, context: ViewContext) -> None:
         super().__init__(context)
         self.settings = SearchForms(SearchSpec(model=default_model()), self._show_map)
-        self.plot = _Curve("Accuracy", empty="Trials and the predicted curve show here.")
+        self.plot = _Curve("Accuracy", empty="Trials show here, by cost and accuracy.")
         self.trials: Table[figures.TrialLine] = Table(
             "Trials", [], lambda line: line.number, empty="None yet.", follow=True, id="trials"
         )
