@@ -153,7 +153,9 @@ class _Search:
     def candidate(self, point: LadderPoint) -> Candidate:
         plan = self.ladder.plan(self.start, point)
         named = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
-        return Candidate(point, named.get(point.role, f"{len(plan.lowered)} weights"), plan)
+        counts = [len(weights) for weights in plan.by_level().values()]
+        label = "/".join(map(str, counts if len(counts) > 2 else counts[1:])) + " weights"
+        return Candidate(point, named.get(point.role, label), plan)
 
     async def explore(self) -> LadderPoint | None:
         strategy = strategy_for(self.ladder, self.spec)

@@ -163,6 +163,7 @@ def _dtypes(plan: Plan) -> Iterator[str]:
 def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
     return _table(
         (
+            "N",
             "trial",
             "weights lowered",
             "share",
@@ -172,6 +173,7 @@ def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
         ),
         (
             (
+                row.number,
                 row.trial.label,
                 len(plan.lowered),
                 f"{100 * plan.lowered_share:.1f} %",

@@ -64,13 +64,14 @@ def summary_lines(results: SearchResults) -> Iterator[str]:
 def trial_line(results: SearchResults, row: TrialRow) -> str:
     assert row.reading is not None
     trial, emulated, ladder = row.trial, results.spec.emulated, results.ladder
+    several = bool(ladder and not ladder.has_two_levels)
     marks = ["emulated"] * emulated + ["reused" if trial.reused else f"{trial.seconds:.0f} s"]
     marks += ["the test's own check failed"] * bool(row.reading.rejected)
     size = figure_named(SIZE)
-    sized = size in results.costs and ladder and (results.goal.costs or not ladder.has_two_levels)
+    sized = size in results.costs and (several or results.spec.fit)
     return "  ".join(
         [
-            f"{trial.label:<{12 if emulated else 17}} "
+            f"{trial.label:<{12 + 5 * (not emulated or several)}} "
             f"{100 * row.reading.lowered_share:5.1f} % lowered",
             *(results.texts(row, [size]) if sized else []),
             *_named(results, row, width=6),

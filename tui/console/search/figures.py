@@ -15,7 +15,7 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
 from mpconsole.tui.console.widgets.table import Column
 
-_CELL = 7  # two figures and a verdict fit in the table at 80 columns
+_CELL = 6  # two figures and a verdict fit in the table at 80 columns
 _VERDICT_STYLES = {
     "PASS": look.GOOD,
     "FAIL": look.BAD,
@@ -87,22 +87,23 @@ def _across(results: SearchResults) -> Figure:
     return figure_named(SHARE) if plain and cost.name == SIZE else cost
 
 
+def _share_name(results: SearchResults) -> str:
+    """With more levels, it is the share of all that they can save."""
+    return "saved" if results.ladder and not results.ladder.has_two_levels else "lowered"
+
+
 def _heading(figure: Figure, results: SearchResults) -> str:
-    short = {SHARE: "lowered", SIZE: "size", SPEED: "tok/s", PATTERN: "figure"}
-    heading = short.get(figure.name, figure.label.removeprefix("TOP1 "))[:_CELL]
+    short = {SHARE: _share_name(results), SIZE: "size", SPEED: "tok/s", PATTERN: "figure"}
+    heading = short.get(figure.name, figure.label.removeprefix("TOP1 ")[:_CELL])
     return "est." + heading[:3] if figure.name in results.estimated else heading
 
 
 def _brief(figure: Figure, value: float) -> str:
     text = figure.text(value)
-    whole_part_fits = "e" not in text and "." in text[:_CELL]
-    return (
-        text
-        if len(text) <= _CELL or figure.name == SIZE
-        else text[:_CELL]
-        if whole_part_fits
-        else f"{value:.2g}"
-    )
+    if len(text) <= _CELL or figure.name in (SIZE, SHARE):
+        return text
+    only_decimals_are_cut = "e" not in text and "." in text[:_CELL] and abs(value) >= 0.001
+    return text[:_CELL].removesuffix(".") if only_decimals_are_cut else f"{value:.2g}"
 
 
 def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
@@ -164,7 +165,7 @@ def chart_of(results: SearchResults) -> Chart:
     ]
     rules = [] if results.threshold is None else [Level("threshold", results.threshold)]
     if across.name == SHARE:
-        x_axis = ChartAxis("share lowered", format="{:g}%".format, low=0, high=100)
+        x_axis = ChartAxis(f"share {_share_name(results)}", format="{:g}%".format, low=0, high=100)
     else:
         x_axis = ChartAxis(results.label(across))
     digits = 3 if figure.percent else 4

@@ -28,7 +28,7 @@ from mpconsole.tui.console.widgets.table import Column
 # Settings that fit one model or one target, and so do not outlive it.
 _BOUND_TO = {
     "model": ("pin", "scores", "output", "results", "checkpoint"),
-    "modules": ("pin", "scores", "output", "results", "checkpoint"),
+    "modules": ("corpus", "round", "pin", "scores", "output", "results", "checkpoint"),
     "target": ("pin", "scores", "output", "results", "checkpoint"),
 }
 # Each goal, with the settings that it takes the place of.
@@ -132,20 +132,13 @@ class SearchForms(Widget):
             ]
         )
         elsewhere = spec.workdir not in ("", str(Path.cwd()))
-        own_test = (
-            "figure",
-            *["env_prefix"] * (not spec.modules),
-            "python",
-            "reset_command",
-            "pattern",
-            "confirm",
-            "trust",
-            "devices_per_trial",
-        )
+        told = ("figure",) if spec.modules else ("figure", "env_prefix")
+        own_test = ("python", "reset_command", "pattern", "confirm", "trust", "devices_per_trial")
         particular = ("windows", "products", "protocol") if spec.emulated else own_test
         self.device.set_rows(
             [
                 Field("trial", spec.device_name, edit=self.pick_device),
+                *(spec_field(spec, name) for name in told if not spec.emulated),
                 *([spec_field(spec, "workdir")] if elsewhere else []),
                 spec_field(spec, "devices"),
                 spec_field(spec, "ray"),

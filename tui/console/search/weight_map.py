@@ -25,9 +25,10 @@ def _looks(levels: int) -> list[tuple[str, str]]:
     return [_HIGH, *([_MIDDLE] if levels == 3 else numbered), _LOW]
 
 
-def _label(group: Group) -> str:
-    """A module with no known role goes by its name."""
-    return _IN_LAYER.sub("", group.name)[-_WIDEST_LABEL:] if group.label == "other" else group.label
+def _label(group: Group, plan: Plan) -> str:
+    """A listed module, or one with no known role, goes by its name."""
+    by_name = group.label == "other" or not plan.inventory.sized
+    return _IN_LAYER.sub("", group.name)[-_WIDEST_LABEL:] if by_name else group.label
 
 
 def _no_map(pane: "WeightMap") -> str:
@@ -49,8 +50,9 @@ class WeightMap(GridPane):
 
     def show_model(self, plan: Plan | None) -> None:
         self.plan, self._cells = plan, {}
-        for group in plan.groups if plan else ():
-            self._cells.setdefault((_label(group), group.layer), []).append(group)
+        if plan:
+            for group in plan.groups:
+                self._cells.setdefault((_label(group, plan), group.layer), []).append(group)
         self._labels = list(dict.fromkeys(label for label, _ in self._cells))
         layers = {layer for _, layer in self._cells}
         self._layers = sorted(layers, key=lambda layer: (layer is None, layer))
