@@ -130,6 +130,7 @@ async def attempt(lease: Lease, job: Job, report: Report, watch: Watch) -> None:
         reader = _Reader(log, watch)
         running = asyncio.ensure_future(lease.execute(job, report.log, report.scratch))
         try:
+            await asyncio.sleep(0)  # so that it starts, however short its time
             while not over():
                 await asyncio.wait([running], timeout=_POLL_SECONDS)
                 await reader.read_on(over)

@@ -16,14 +16,15 @@ from support.inventories import decoder
 # It waits while a file named `hold` exists, and crashes while one named `crash` does.
 DEVICE = r"""
 import json, os, sys, time
-lowered = list(json.load(open(sys.argv[1])).values()).count("bfp_bf4")
+dtypes = list(json.load(open(sys.argv[1])).values())
+lowered = dtypes.count("bfp_bf4")
 print(f"opening [/dev/tenstorrent/0] \x1b]2;hijacked\x07\x1b[2Jwith {lowered} lowered")
 while lowered and os.path.exists("hold"):
     time.sleep(0.05)
 if os.path.exists("crash"):
     print("the card is warm")
     sys.exit("RuntimeError: [bold]the card hung")
-top1 = 95 - 0.02 * lowered**2
+top1 = 95 - 0.02 * lowered**2 + (dtypes[0] == "bf16") * (4 - 0.1 * dtypes.count("bfp_bf8"))
 print(f"TOP1 — min={top1:.2f}%  p5={top1:.2f}%  median={top1:.2f}%  mean={top1:.2f}%  max=99.00%")
 """
 

@@ -60,7 +60,7 @@ def test_round_on_ones_own_corpus_also_shows_the_general_text(checkout):
 
 @pytest.mark.hub
 def test_distilgpt2(tmp_path):
-    options = ("--windows", 8, "--score-windows", 4, "--metric", "mean")
+    options = ("--windows", 4, "--window-tokens", 64, "--score-windows", 4, "--metric", "mean")
     run = document("search", "--model", "distilbert/distilgpt2", *options, cwd=tmp_path)
     assert run["top1_mean"] >= run["threshold"] == pytest.approx(0.9 * run["baseline"], abs=0.01)
     assert 0 < run["lowered_share"] < 1

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -74,8 +75,7 @@ async def test_a_point_of_the_predicted_curve_is_measured_and_exported(finished)
         await driven.press("enter", "y")
         record = await finish(driven, "2")
         assert record.best.reading.lowered_share == pytest.approx(picked.share)
-        with open(record.written.config) as config:  # noqa: PTH123
-            dtypes = list(json.load(config).values())
+        dtypes = list(json.loads(Path(record.written.config).read_text()).values())
         assert dtypes.count("bfp_bf4") == record.best.reading.lowered_weights
 
 
@@ -136,3 +136,47 @@ async def test_a_failure_shows_its_cause_and_last_lines_and_can_be_edited(workdi
         await driven.shows("unknown model './Gone'")
         await driven.press("enter", *"./Tiny", "enter", "s")
         assert (await finish(driven, "2")).state.parent == "1"
+
+
+async def test_a_baseline_that_misses_is_searched_again_from_bf16(workdir):
+    ended(control.start(stand_in_search(workdir, threshold=96)))
+    async with console(size=(80, 24)) as driven:
+        await driven.shows("b searches from bf16")
+        await driven.press("b")
+        record = await finish(driven, "2")
+        assert (record.spec.levels, record.threshold) == ("bf16,bfp8,bfp4", 96)
+        assert record.best.reading.accuracy >= 96
+        await driven.press("escape")
+        await driven.shows("■ bf16  ◧ bfp8  □ bfp4")
+        await driven.press("b")
+        await driven.shows("baseline has not missed")
+
+
+async def test_one_goal_takes_the_place_of_those_that_it_contradicts(workdir):
+    async with console() as driven:
+        await driven.press("t", *"--fit", "enter", *"200MB", "enter")
+        assert driven.view.draft().fit == 200e6
+        await driven.press("t", *"--require", "enter", *"pcc>=0.99", "enter")
+        await driven.press("t", *"--maximize", "enter", *"tokens_per_second", "enter")
+        await driven.press("v", *"LoFi", "enter")
+        spec = driven.view.draft()
+        assert (spec.fit, spec.require, spec.maximize) == (
+            None,
+            ("pcc>=0.99",),
+            "tokens_per_second",
+        )
+        assert (spec.levels, spec.target) == ("HiFi4,HiFi2,LoFi", "ttnn")
+
+
+async def test_any_trial_is_exported_beside_the_winner(finished):
+    record = SearchResults(finished)
+    winner = Path(record.written.config)
+    before = winner.read_text()
+    async with console() as driven:
+        driven.view.trials.focus()
+        await driven.press("g", "E")
+        await driven.shows('"default": "bfp_bf8"')
+        await driven.press("w")
+        await driven.shows("Wrote")
+    assert json.loads(winner.with_name("Tiny.trial-1.json").read_text()) == {"default": "bfp_bf8"}
+    assert winner.read_text() == before
