@@ -100,6 +100,8 @@ def _entries(text: str, path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _problem(name: str) -> str | None:
+    if re.search(r"\w\[\d+\]", name):
+        return "has brackets, which a policy reads as a glob: have the port resolve it as NAME.0"
     if re.search(r"[*?]|\[.*\]", name):
         return "is a glob: list each module by its whole name"
     if len(name) > MAX_GLOB_LENGTH:

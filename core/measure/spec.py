@@ -179,6 +179,12 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
         by_variable = bool(target.config_variable or (self.modules and self.env_prefix))
         return by_variable or CONFIG in (self.command or "")
 
+    def can_set_cache(self, target: Target) -> bool:
+        """Whether a trial can be told the KV cache's format."""
+        return (
+            self.emulated or target.export == "tt-transformers" or KV_CACHE in (self.command or "")
+        )
+
     def inventory(self) -> Inventory:
         """Of a model that the emulator need not run."""
         if self.modules:

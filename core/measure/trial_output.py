@@ -24,7 +24,13 @@ from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.streams.accuracy import Top1, Top5, Unusable
 from mpconsole.core.streams.events import Recogniser
 from mpconsole.core.streams.failures import Asserted, FailureRecogniser, NotRun, OutOfMemory
-from mpconsole.core.streams.figures import FigureRecogniser, Matched, PatternRecogniser, last_values
+from mpconsole.core.streams.figures import (
+    FigureRecogniser,
+    Matched,
+    OwnFigures,
+    PatternRecogniser,
+    last_values,
+)
 
 _PYTEST_FOUND_NOTHING = (4, 5)
 _OUT_OF_MEMORY = "it ran out of memory"
@@ -41,6 +47,7 @@ class TrialOutput:
     spec: TrialSpec
     needed: tuple[str, ...]  # figures, of which the first decides. With none, any will do
     pattern: str | None = None
+    strict: bool = False  # whether a test that prints its result and then crashes has failed
 
     @property
     def wants_top1(self) -> bool:
@@ -62,6 +69,11 @@ class TrialOutput:
             return self._failure(report, printed, missing)
         if len(set(report.all(Top1))) > 1:
             self.run.warn("a trial printed several TOP1 lines, and the last one counts")
+        for own in report.all(OwnFigures):
+            for name in sorted(set(own.varying).intersection(needed)):
+                self.run.warn(f"a trial printed several values of {name}, and the last one counts")
+        if self.strict and not (report.ok or rejected or report.stopped):
+            rejected = report.failure()[1]
         if not (report.ok or rejected):
             ending = "hung" if report.stopped else "failed"
             self.run.warn(f"a trial {ending} after printing its result, which still counts")
@@ -113,6 +125,9 @@ class TrialOutput:
             return Failure(f"it printed {last.figure} for its figure")
         if broken := [name for name in missing if name in printed]:
             return Failure(f"it printed {printed[broken[0]]} for {broken[0]}")
+        unread = {name: text for own in report.all(OwnFigures) for name, text in own.unread.items()}
+        if report.ok and (name := next((name for name in missing if name in unread), None)):
+            return Failure(f"it printed {unread[name][:40]!r} for {name}, which is not a number")
         if report.ok and (not_run := report.all(NotRun)):
             how, reason = not_run[-1].how, not_run[-1].reason or "it gives no reason"
             return Failure(f"the test {'was ' if how == 'skipped' else ''}{how}: {reason}")

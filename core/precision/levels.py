@@ -77,7 +77,7 @@ def _with_dtype(dtype: str, target: Target) -> Precision:
 def wider_levels(levels: Levels, target: Target) -> str | None:
     """These levels under bf16, as `--levels` takes them. None if they start there already."""
     top = _with_dtype("bfloat16", target)
-    if rank(top) <= rank(levels[0]) or target.format_misfit(top):
+    if rank(top)[0] <= rank(levels[0])[0] or target.format_misfit(top):
         return None
     bare = {level: number_format(level.weights).short for level in (top, *levels)}
     return ",".join(

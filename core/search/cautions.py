@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from mpconsole.core.measure.figures import PRINTED_STEP, metric_step
+from mpconsole.core.measure.figures import PRINTED_STEP, known_figure, metric_step
+from mpconsole.core.precision.targets import kv_cache_option
+from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults
 
 
@@ -17,14 +19,23 @@ def why_unmet(results: SearchResults) -> str:
         else:
             unmet, cause = "the goal cannot be met", goal.misses(reference, reference)[-1]
         said, levels = f"{unmet}: with nothing lowered, {cause}", results.wider_levels
+        failing = (
+            each.figure.name for each in goal.accuracy if not each.holds(reference, reference)
+        )
+        if name := next((name for name in failing if not known_figure(name)), None):
+            said += f" ({name} counts as an accuracy: name a speed NAME_per_s, or a time NAME_ms)"
         offer = f". `mpconsole rerun {results.state.id} --set levels={levels}` starts higher"
         return said + offer * bool(levels)
-    rows = [row for row in results.counted if row.reading]
-    if not rows or (reference is None and not goal.costs and not results.spec.max_trials):
+    readings = {row.number: row.reading for row in results.counted if row.reading}
+    if not readings or (reference is None and not goal.costs and not results.spec.max_trials):
         return f"{unmet} by any config that fits the device's memory"
-    missed = {row.number: goal.misses(row.reading, reference) for row in rows if row.reading}
-    nearest = min(reversed(missed), key=lambda number: len(missed[number]))
-    cause = " and ".join(missed[nearest])
+
+    def distance(number: int) -> tuple[bool, float]:
+        shortfalls = (each.shortfall(readings[number], reference) for each in goal.requirements)
+        return not goal.keeps(readings[number], reference), sum(shortfalls)
+
+    nearest = min(readings, key=distance)
+    cause = " and ".join(goal.misses(readings[nearest], reference))
     return f"no config that was tried meets the goal: in trial {nearest}, {cause}"
 
 
@@ -32,6 +43,9 @@ def cautions(results: SearchResults) -> Iterator[str]:
     yield from _coarse_metric(results)
     yield from _poor_ranking(results)
     yield from _real_products(results)
+    yield from _nothing_gained(results)
+    if results.best:
+        yield from cache_cautions(results, results.best.point)
     spec, threshold, held_out = results.spec, results.threshold, results.validation
     if spec.threshold and spec.threshold < 1 < (results.baseline or 0):
         yield (
@@ -48,6 +62,27 @@ def cautions(results: SearchResults) -> Iterator[str]:
         )
     if spec.max_trials and len({row.point.rungs for row in results.rows}) >= spec.max_trials:
         yield f"the search ended at --max-trials {spec.max_trials}, so a better config may exist"
+
+
+def cache_cautions(results: SearchResults, point: LadderPoint) -> Iterator[str]:
+    """Only tt-transformers' config holds the KV cache's format."""
+    rungs = results.ladder.rungs if results.ladder else ()
+    target = results.plan(point).target
+    stays_above = any(rung.cache and index not in point.rungs for index, rung in enumerate(rungs))
+    if stays_above and target.kv_cache and target.export != "tt-transformers":
+        yield (
+            f"this was measured with the KV cache at {target.kv_cache}, which no config says: set "
+            f"the compiler's to {kv_cache_option(target.kv_cache)}, and give eval "
+            f"--kv-cache {target.kv_cache}"
+        )
+
+
+def _nothing_gained(results: SearchResults) -> Iterator[str]:
+    objective, best = results.goal.objective, results.best
+    others_passed = any(row.passed and row.point.rungs for row in results.rows)
+    if best and not best.point.rungs and others_passed and objective in results.goal.timed:
+        doubt = "" if results.spec.emulated else ": does your test load the config?"
+        yield f"no config that passed beats the baseline's {objective.name} beyond its noise{doubt}"
 
 
 def _coarse_metric(results: SearchResults) -> Iterator[str]:

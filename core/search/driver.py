@@ -154,7 +154,8 @@ class _Search:
         plan = self.ladder.plan(self.start, point)
         named = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
         counts = [len(weights) for weights in plan.by_level().values()]
-        label = "/".join(map(str, counts if len(counts) > 2 else counts[1:])) + " weights"
+        by_level = f"levels {'/'.join(map(str, counts))}"
+        label = by_level if len(counts) > 2 else f"{counts[1]} weights"
         return Candidate(point, named.get(point.role, label), plan)
 
     async def explore(self) -> LadderPoint | None:

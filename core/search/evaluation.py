@@ -1,12 +1,13 @@
 """`eval`: a run that measures one config or policy, and may hold it to requirements."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.errors import InputError, RunError, located
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.devices import Candidate
@@ -20,7 +21,7 @@ from mpconsole.core.measure.protocol import (
     math_label,
     runs_at,
 )
-from mpconsole.core.measure.spec import TrialSpec
+from mpconsole.core.measure.spec import KV_CACHE, TrialSpec
 from mpconsole.core.measure.trial_output import TrialOutput
 from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.precision.exports.convert import (
@@ -33,6 +34,7 @@ from mpconsole.core.precision.exports.convert import (
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.exports.policy_file import load_policy
 from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.levels import cache_formats, parse_levels, rank
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, load_target
 from mpconsole.core.quantities import byte_size
@@ -42,9 +44,17 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import settle_files
-from mpconsole.core.search.goal import Requirement, Requirements, check_figures, misses
+from mpconsole.core.search.goal import (
+    Requirement,
+    Requirements,
+    check_figures,
+    check_percentages,
+    misses,
+)
 from mpconsole.core.search.paths import default_config
 from mpconsole.core.search.scores import EXPERIMENTS
+from mpconsole.core.search.space import starting_plan
+from mpconsole.core.search.spec import LevelList
 
 _CONFIG, _BASELINE = "config", "baseline"  # the points of its trials
 
@@ -64,6 +74,10 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     target: Annotated[str | None, About("One of `mpconsole targets`.", "NAME", "the config's")] = (
         None
     )
+    levels: LevelList = None
+    kv_cache: Annotated[
+        str | None, About("The KV cache's format, which few configs say.", "DTYPE", "the target's")
+    ] = None
     output: Annotated[
         str | None,
         About("Where your test reads its config; it is put back.", "PATH", "tt-xla's path"),
@@ -106,6 +120,7 @@ class EvalKind(Kind[EvalSpec]):
         if spec.config is not None and spec.rules is not None:
             raise InputError("--config and --rules both say what to measure: give one")
         spec.check_model()
+        check_percentages(spec.require, spec.figure)
         check_figures(spec, spec.requirements)
         plan = _plan(spec)
         spec.check_device(plan.target)
@@ -125,7 +140,13 @@ class EvalKind(Kind[EvalSpec]):
             run.warn(warning)
         candidates = [Candidate(_CONFIG, _CONFIG, plan)]
         if spec.needs_baseline:
-            candidates.append(Candidate(_BASELINE, _BASELINE, _baseline(plan)))
+            baseline = _baseline(spec, plan)
+            candidates.append(Candidate(_BASELINE, _BASELINE, baseline))
+            if not (spec.levels or _is_below(plan, baseline)):
+                run.warn(
+                    f"the baseline is all {plan.levels[0].short}, and the config is not below "
+                    "that: --levels names another baseline"
+                )
         await (_on_the_emulator if spec.emulated else _on_a_device)(spec, run, candidates)
         misses = list(_misses(run.state))
         return Ended(status="unmet", reason="; ".join(misses)) if misses else Ended(status="done")
@@ -147,7 +168,7 @@ class EvalKind(Kind[EvalSpec]):
             "figures": figures | (reading.unrounded if reading else {}),
             "baseline_figures": baseline.figures | baseline.unrounded if baseline else {},
             "model_bytes": plan.model_bytes if plan else None,
-            "baseline_bytes": _baseline(plan).model_bytes if plan else None,
+            "baseline_bytes": _baseline(spec, plan).model_bytes if plan else None,
             "requirements": [str(each) for each in spec.requirements],
             "misses": list(_misses(state)) if state.status == "unmet" else [],
         }
@@ -184,9 +205,11 @@ class EvalKind(Kind[EvalSpec]):
         else:
             lines = [_figures_line(reading)]
         size = ""
-        if (after := plan.model_bytes) and (before := _baseline(plan).model_bytes):
+        if (after := plan.model_bytes) and (before := _baseline(spec, plan).model_bytes):
             size = f"; the whole model is {byte_size(after)}, the baseline {byte_size(before)}"
         met = [f"met {', '.join(spec.require)}"] if spec.require and state.status == "done" else []
+        if spec.needs_baseline and (baseline := _reading(state, _BASELINE)):
+            lines.append(f"the baseline, all {plan.levels[0].short}: {_figures_line(baseline)}")
         return [*lines, f"{100 * reading.lowered_share:.1f} % lowered{size}", *met]
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
@@ -225,7 +248,7 @@ async def _on_the_emulator(spec: EvalSpec, run: Run, candidates: list[Candidate]
 
 async def _on_a_device(spec: EvalSpec, run: Run, candidates: list[Candidate]) -> None:
     own = candidates[0].plan
-    path, output = _config_path(spec, own), TrialOutput(run, spec, spec.needed)
+    path, output = _config_path(spec, own), TrialOutput(run, spec, spec.needed, strict=True)
 
     def files(plan: Plan, to: Path) -> list[ExportFile]:
         return _files(spec, plan, to, verbatim=plan is own)
@@ -273,14 +296,37 @@ def _plan(spec: EvalSpec) -> Plan:
         read_text(spec.path(spec.config))  # a missing file need not wait for the inspection
     inventory = spec.emulable_inventory(target) if spec.emulated else spec.inventory()
     if spec.config is not None:
-        return plan_from_file(spec.path(spec.config), inventory, named)
-    return (
-        plan_from_policy(policy, inventory, named) if policy else Plan.all_high(inventory, target)
-    )
+        plan = plan_from_file(spec.path(spec.config), inventory, named)
+    else:
+        plan = (
+            plan_from_policy(policy, inventory, named)
+            if policy
+            else Plan.all_high(inventory, target)
+        )
+    if spec.levels is not None:
+        plan = replace(plan, chosen_levels=parse_levels(spec.levels, plan.target))
+    if spec.kv_cache is None:
+        return plan
+    if not spec.can_set_cache(plan.target):
+        raise InputError(
+            f"nothing would tell your test the --kv-cache: use {KV_CACHE} in --command"
+        )
+    with located("--kv-cache"):
+        return plan.caching(spec.kv_cache)
 
 
-def _baseline(plan: Plan) -> Plan:
-    return Plan.all_high(plan.inventory, plan.target)
+def _baseline(spec: EvalSpec, plan: Plan) -> Plan:
+    """As a search among the same levels has it."""
+    if not plan.chosen_levels:
+        return Plan.all_high(plan.inventory, plan.target)
+    start = starting_plan(plan.target, plan.inventory, levels=plan.chosen_levels).plan
+    caches = cache_formats(plan.levels, plan.target) if spec.can_set_cache(plan.target) else []
+    return start.caching(caches[0]) if caches else start
+
+
+def _is_below(plan: Plan, baseline: Plan) -> bool:
+    ranks = [(rank(own), rank(baseline.precisions[name])) for name, own in plan.precisions.items()]
+    return all(own <= its for own, its in ranks) and any(own < its for own, its in ranks)
 
 
 def _config_path(spec: EvalSpec, plan: Plan) -> Path:
@@ -303,9 +349,9 @@ def _figures_line(reading: Reading) -> str:
     return ", ".join(f"{figure.label} {figure.text(value)}" for figure, value in brief)
 
 
-def _line(rank: str, summary: Summary) -> str:
+def _line(name: str, summary: Summary) -> str:
     figures = msgspec.structs.asdict(summary).items()
-    return "  ".join([rank, *(f"{name} {value:.2f}" for name, value in figures)])
+    return "  ".join([name, *(f"{statistic} {value:.2f}" for statistic, value in figures)])
 
 
 def _as_device_line(real: _RealProducts) -> str:

@@ -1,6 +1,7 @@
 """A goal: requirements on figures, and one figure to optimise."""
 
 import dataclasses
+import math
 import operator
 import re
 from collections.abc import Collection, Sequence
@@ -83,7 +84,9 @@ class Requirement:
         if not self.relative:
             return self.value
         start = baseline.values.get(self.figure.name) if baseline else None
-        return None if start is None else self.value * start
+        if start is None:
+            return None
+        return start * (self.value if start >= 0 else 2 - self.value)  # 0.9x is always a tenth less
 
     def holds(self, reading: Reading, baseline: Reading | None) -> bool:
         value = reading.values.get(self.figure.name)
@@ -106,6 +109,13 @@ class Requirement:
         shown = round(bound, 2) if figure.percent else bound
         of_baseline = f" ({figure.text(shown)})" if self.relative else ""
         return f"{figure.label} is {figure.text(value)}, which misses {self}{of_baseline}"
+
+    def shortfall(self, reading: Reading, baseline: Reading | None) -> float:
+        """As a share of the bound."""
+        value, bound = reading.values.get(self.figure.name), self.bound(baseline)
+        if value is None or bound is None:
+            return math.inf
+        return max(self.figure.sign * (bound - value), 0) / (abs(bound) or 1)
 
     def stricter(self, steps: int) -> "Requirement":
         """A step is 1 % of the baseline, a point, 0.001 of PCC, or else 5 % of the bound."""
@@ -135,9 +145,15 @@ def _bound(typed: str, figure: Figure) -> float:
 def _requirements(value: object, name: str) -> list[str]:
     if isinstance(value, str):
         value = parse_yaml(value, name) if value.lstrip().startswith("[") else [value]
-    entries = value if isinstance(value, list | tuple) else [value]
+    entries = []
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        pairs = entry.items() if isinstance(entry, dict) else [(entry, "")]
+        for figure, bound in pairs:
+            if bound != "" and not str(bound).lstrip().startswith(tuple("<>≥≤")):
+                raise InputError(f"require {figure}: {bound} has no direction: write '>={bound}'")
+            entries.append(f"{figure}{bound}")
     # A comma that starts no name is in a number, which is then refused.
-    parts = (part for entry in entries for part in re.split(r"[,;]\s*(?=[^\W\d])", str(entry)))
+    parts = (part for entry in entries for part in re.split(r"[,;]\s*(?=[^\W\d])", entry))
     texts = [part.strip() for part in parts]
     for text in texts:
         Requirement.parse(text)
@@ -233,6 +249,18 @@ def misses(
 ) -> list[str]:
     missed = [r.miss(reading, baseline) for r in requirements if not r.holds(reading, baseline)]
     return missed + [f"the test failed: {reading.rejected}"] * bool(reading.rejected)
+
+
+def check_percentages(typed: Sequence[str], own: Collection[str]) -> None:
+    """Beside `pcc>=0.99`, `top1_p5>=0.9` is an easy slip, and one that anything passes."""
+    for text in typed:
+        each = Requirement.parse(text, own)
+        ours = each.figure.percent and each.figure.name not in own
+        if ours and 0 < each.value <= 1 and not (each.relative or text.endswith("%")):
+            raise InputError(
+                f"{each}: {each.figure.label} is in percent, so write {100 * each.value:g}, "
+                f"or {each.value:g}x for a share of the baseline"
+            )
 
 
 def check_figures(

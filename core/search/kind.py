@@ -18,7 +18,8 @@ from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.goal import SHARE_SLACK, check_figures
+from mpconsole.core.search.cautions import cache_cautions
+from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percentages
 from mpconsole.core.search.paths import Paths, config_files, experiment_config, search_paths
 from mpconsole.core.search.report import report_text
 from mpconsole.core.search.results import SearchResults
@@ -77,7 +78,8 @@ class SearchKind(Kind[SearchSpec]):
             raise InputError(
                 f"this config needs the checkpoint that run {state.id} writes at its end"
             )
-        return config_files(results.spec, results.plan(results.best.point), to, format)
+        files = config_files(results.spec, results.plan(results.best.point), to, format)
+        return noted(files, list(cache_cautions(results, results.best.point)))
 
     def trial_formats(self, state: RunState, number: int) -> dict[str, Path]:
         results = SearchResults(state)
@@ -96,6 +98,7 @@ class SearchKind(Kind[SearchSpec]):
                 f"trial {number} needs a checkpoint of its own: rerun with a goal that it meets"
             )
         files = config_files(results.spec, results.plan(row.point), to, format)
+        files = noted(files, list(cache_cautions(results, row.point)))
         if row.void or not row.reading:
             return noted(files, [f"trial {number} has no reading that stands"])
         misses = results.goal.misses(row.reading, results.reference) if row.passed is False else []
@@ -143,6 +146,7 @@ def _check_goal(spec: SearchSpec, target: Target) -> None:
         if spec.emulated:
             raise InputError("--pattern reads your own test's output: add --test or --command")
     goal = spec.goal
+    check_percentages(spec.require, spec.figure)
     check_figures(spec, goal.requirements, goal.objective, by_pattern=spec.pattern is not None)
     objective = goal.objective
     if not (objective.cost or goal.costs):

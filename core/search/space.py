@@ -6,7 +6,6 @@ from itertools import product
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.spec import KV_CACHE
 from mpconsole.core.precision.exports.convert import misfit
 from mpconsole.core.precision.exports.policy_file import load_policy
 from mpconsole.core.precision.inventory import Inventory
@@ -84,11 +83,10 @@ def _inventory(
 
 def _cache_levels(spec: SearchSpec, plan: Plan) -> list[str]:
     """It moves only where trials can be told its format, and not for a fit: it is no weight."""
-    told = (
-        spec.emulated or plan.target.export == "tt-transformers" or KV_CACHE in (spec.command or "")
-    )
     formats = cache_formats(plan.chosen_levels, plan.target)
-    moves = told and plan.inventory.kv_elements and spec.goal.objective.cost
+    moves = (
+        spec.can_set_cache(plan.target) and plan.inventory.kv_elements and spec.goal.objective.cost
+    )
     return formats if moves and len(formats) > 1 and CACHE_GROUP not in spec.pin else []
 
 

@@ -35,6 +35,16 @@ METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
 
 Effort = Literal["quick", "normal", "thorough"]
 TargetName = Annotated[str, About("One of `mpconsole targets`.", "NAME")]
+LevelList = Annotated[
+    str | None,
+    About(
+        "Dtypes or precisions, highest first.",
+        "LIST",
+        "the target's two",
+        example="bf16,bfp8,bfp4",
+        read=comma_separated,
+    ),
+]
 
 
 def _metric(value: object, name: str) -> str:
@@ -98,16 +108,7 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
     skip_baselines: Annotated[bool, About("Skip baselines that the goal does not need.")] = False
 
     target: TargetName = DEFAULT_TARGET
-    levels: Annotated[
-        str | None,
-        About(
-            "Dtypes or precisions, highest first.",
-            "LIST",
-            "the target's two",
-            example="bf16,bfp8,bfp4",
-            read=comma_separated,
-        ),
-    ] = None
+    levels: LevelList = None
     kv_tokens: Annotated[Count, About("Tokens in the KV cache, to weigh its bytes by.", "N")] = 4096
     policy: Annotated[
         str | None, About("Start from a policy, and keep its rules.", "NAME|FILE|RULES", "none")

@@ -71,7 +71,7 @@ def trial_line(results: SearchResults, row: TrialRow) -> str:
     sized = size in results.costs and (several or results.spec.fit)
     return "  ".join(
         [
-            f"{trial.label:<{12 + 5 * (not emulated or several)}} "
+            f"{row.number:>2} {trial.label:<{12 + 5 * (not emulated or several)}} "
             f"{100 * row.reading.lowered_share:5.1f} % lowered",
             *(results.texts(row, [size]) if sized else []),
             *_named(results, row, width=6),

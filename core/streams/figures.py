@@ -35,6 +35,8 @@ class OwnFigures(Event, frozen=True, tag="own_figures"):
     """The last value of each `--figure`, once the output has ended. It may be NaN."""
 
     values: dict[str, float]
+    varying: tuple[str, ...]  # those that had other values before
+    unread: dict[str, str]  # what matched last, where no match was a number
 
 
 class Matched(Event, frozen=True, tag="matched"):
@@ -76,17 +78,25 @@ class FigureRecogniser(_EveryLine):
     def __init__(self, patterns: Mapping[str, str]) -> None:
         self._patterns = {name: _compiled(pattern) for name, pattern in patterns.items()}
         self._values: dict[str, float] = {}
+        self._varying: set[str] = set()
+        self._unread: dict[str, str] = {}
 
     def feed(self, line: str) -> tuple[Event, ...]:
         if _TRACEBACK.match(line):  # pytest goes on to quote the test's source, with its bounds
             self._patterns = {n: p for n, p in self._patterns.items() if n not in self._values}
         for name, pattern in self._patterns.items():
             if found := _figure(pattern, line):
+                if self._values.get(name, found[1]) != found[1]:
+                    self._varying.add(name)
                 self._values[name] = found[1]
+            elif match := pattern.search(line):
+                self._unread[name] = match[1] or ""
         return ()
 
     def finish(self) -> list[Event]:
-        return [OwnFigures(self._values)] if self._values else []
+        unread = {name: text for name, text in self._unread.items() if name not in self._values}
+        found = OwnFigures(self._values, tuple(sorted(self._varying)), unread)
+        return [found] if self._values or unread else []
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -73,8 +73,10 @@ class AdaptiveSearch(SearchStrategy):
             return max(
                 passed, key=lambda p: objective.sign * self.readings[p].accuracy, default=None
             )
-        saved = self._moves.taken(self._depths(passed)) @ self._savings(objective).mean
-        return passed[int(saved.argmax())]
+        savings, taken = self._savings(objective), self._moves.taken(self._depths(passed))
+        best = int((taken @ savings.mean).argmax())
+        baseline = next((point for point in passed if not point.rungs), None)
+        return passed[best] if baseline is None or savings.is_real(taken[best]) else baseline
 
     def decides(self, point: LadderPoint) -> bool:
         return point == self.winner

@@ -19,6 +19,7 @@ _NOISES = {0.003: 0.2, 0.01: 0.5, 0.03: 0.25, 0.1: 0.05}  # of one timing, with 
 _SCATTERS = {0.15: 0.5, 0.4: 0.3, 1.0: 0.2}  # of single groups and layers around their role
 _IDLE = 0.4  # that some part saves nothing, as where its time goes elsewhere than to its weights
 _NEGLIGIBLE = 1e-3
+_REAL = 2.5  # standard deviations
 _OUTLIER = 4.0  # standard deviations from what the other trials predict
 
 
@@ -36,6 +37,12 @@ class Savings:
             return np.zeros(len(taken))
         spread: Array = np.sqrt(((taken @ self.covariance) * taken).sum(axis=1) + self.noise**2)
         return spread
+
+    def is_real(self, taken: Array) -> bool:
+        """Whether one config's saving is more than the luckiest of some timings would show."""
+        if self.covariance is None:
+            return True
+        return bool(taken @ self.mean > _REAL * np.sqrt(max(taken @ self.covariance @ taken, 0)))
 
     def surprise(self, taken: Array) -> Array:
         """How the mean would move, if each config saved one deviation more than expected."""

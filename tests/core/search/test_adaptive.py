@@ -113,3 +113,13 @@ def test_noise_that_outweighs_the_threshold_still_ends():
     strategy, trials = problem.solve()
     assert strategy.readings[strategy.winner].accuracy >= 87.5
     assert len(trials) < 30
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_accuracy_is_not_spent_on_noise(seed):
+    problem = sensitive_modules(seed, count=8, sensitive=1, noise=0.02)
+    plain = problem.figures
+    problem.figures = lambda damage, time: plain(damage, 1)
+    strategy, _ = problem.solve()
+    assert strategy.passed[1:]
+    assert not strategy.winner.rungs

@@ -92,6 +92,7 @@ def test_a_figure_that_the_test_does_not_print(ported):
         ((*PORT, *RUN, *FIDELITIES, "--share", 0.5), "for two levels"),
         ((*PORT, *RUN, "--round"), "needs a --model"),
         (("--model", "gpt2", "--require", "pcc>=99"), "at most 1"),
+        (("--model", "gpt2", "--require", "top1_p5>=0.9"), "write 90, or 0.9x"),
         (("--model", "gpt2", "--require", "tokens_per_second>=50"), "only estimates"),
         (("--model", "gpt2", "--figure", "a=(.*)"), "add --test"),
     ],
@@ -128,6 +129,11 @@ def test_three_levels_and_the_kv_cache_on_the_emulator(checkout):
     assert {"bf16", "bfp_bf8"} <= set(json.loads(Path(run["config"]).read_text()).values())
     option = {"bf16": "none", "bfp8": "bfp_bf8"}[run["kv_cache"]]
     assert f'kv-cache-dtype="{option}"' in Path(run["report"]).read_text()
+    exported = document("export", run["run"], "--trial", 1)
+    assert "give eval --kv-cache bf16" in exported["warnings"][0]
+    again = ("--config", exported["files"][0], "--kv-cache", "bf16", *SMALL_OPTIONS)
+    gate = document("eval", "--model", checkout.inventory.model, *again)
+    assert gate["kl"] == run["baseline_figures"]["kl"]
     for one in run["frontier"]:
         others = (t for t in run["history"] if t["model_bytes"] < one["model_bytes"])
         assert all(other["kl"] > one["kl"] for other in others)
@@ -168,3 +174,38 @@ def test_eval_of_a_port(ported):
     assert document(*gate, "--require", "pcc>=0.9")["figures"]["pcc"] == 0.9679
     assert "the test failed" in document(*gate, "--env", "STRICT=0.99", code=3)["reason"]
     assert "matches none" in refusal(*gate[:-1], "*.ffn=LoFi", "--require", "pcc>=0.9")
+
+
+def test_a_relative_gate_takes_its_baseline_from_the_levels(ported):
+    gate = ("eval", *PORT, *RUN, "--rules", "*=HiFi2", "--require", "tokens_per_second>=1.5x")
+    run = document(*gate, *FIDELITIES)
+    assert (run["baseline_figures"]["tokens_per_second"], run["lowered_share"]) == (1000 / 24, 1)
+    assert "the baseline, all HiFi4" in mpconsole("show", "last").stdout
+    assert "--levels names another baseline" in mpconsole(*gate, code=3).stderr
+
+
+def printing(text, then=""):
+    return "--command", shlex.join([sys.executable, "-S", "-c", f"print({text!r}); {then}"])
+
+
+def test_a_gate_fails_a_test_that_crashes_after_its_result(ported):
+    crashing = printing("Token accuracy: TOP1=81.25%, TOP5=96.88%", "1 / 0")
+    run = document("eval", *PORT, *crashing, "--require", "top1_p5>=80", code=3)
+    assert "ZeroDivisionError" in run["reason"]
+
+
+def test_own_figures_that_vary_or_are_no_number(ported):
+    gate = ("eval", *PORT, "--require", "pcc>=0.99", "--retries", 0)
+    assert "several values of pcc" in mpconsole(*gate, *printing("PCC: 0.5\nPCC: 1")).stderr
+    assert "printed '0,99' for pcc" in document(*gate, *printing("PCC: 0,99"), code=1)["reason"]
+
+
+def test_an_unmet_goal_names_the_nearest_trial_and_a_misread_name(ported):
+    search = ("search", *PORT, *RUN, *FIDELITIES, "--require", "pcc>=0.99")
+    run = document(*search, "--require", "tokens_per_second>=200", code=3)
+    accurate = [t["figures"] for t in run["history"] if t["figures"]["pcc"] >= 0.99]
+    assert f"is {max(each['tokens_per_second'] for each in accurate):.6g}," in run["reason"]
+    rate = ("--figure", r"rate=second: (\S+)", "--require", "rate>=70")
+    reason = document(*search, *rate, code=3)["reason"]
+    assert "rate counts as an accuracy" in reason
+    assert "rerun" not in reason

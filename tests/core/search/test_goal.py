@@ -94,3 +94,17 @@ def test_a_rerun_takes_what_a_form_shows():
     )
     assert again == first
     assert revised(first, {"minimize": "a"}).maximize is None
+
+
+def test_a_share_of_a_negative_baseline_is_below_it():
+    assert Requirement.parse("logp>=0.95x").bound(reading(logp=-2)) == pytest.approx(-2.1)
+    assert Requirement.parse("loss<=1.1x").bound(reading(loss=-2)) == pytest.approx(-1.8)
+
+
+def test_a_spec_file_may_map_figures_to_bounds():
+    bounds = {"pcc": ">=0.99", "kl": "< 0.1"}
+    assert (
+        spec(require=bounds).require == spec(require=[bounds]).require == ("pcc>=0.99", "kl< 0.1")
+    )
+    with pytest.raises(InputError, match="has no direction"):
+        spec(require={"pcc": 0.99})
