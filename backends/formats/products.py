@@ -67,7 +67,7 @@ def matmul(
         raise unknown("block axis", str(block_axis), get_args(BlockAxis))
     if k_block < 1 or k_block % _TILE:
         raise InputError(f"k_block is {k_block}: give a positive multiple of {_TILE}")
-    (matrix,) = cast_weights(w.T[None].float(), precision.weights, block_axis, on)
+    matrix = cast_weights(w.T.float(), precision.weights, block_axis, on).contiguous()
     with without_tf32():
         return multiply(x.detach().float(), matrix, precision, on, k_block)
 
@@ -87,11 +87,9 @@ def without_tf32() -> Iterator[None]:
         setattr(cublas, setting, before)
 
 
-def cast_weights(matrices: Tensor, dtype: str, axis: BlockAxis, on: Caster = "host") -> Tensor:
-    """[experts, out, in] after the cast. Each expert is a tensor of its own."""
-    if axis == "output":
-        return torch.stack([quantize(matrix.T, dtype, on).T for matrix in matrices])
-    return torch.stack([quantize(matrix, dtype, on) for matrix in matrices])
+def cast_weights(matrix: Tensor, dtype: str, axis: BlockAxis, on: Caster = "host") -> Tensor:
+    """[out, in] after the cast."""
+    return quantize(matrix.T, dtype, on).T if axis == "output" else quantize(matrix, dtype, on)
 
 
 def is_plain(precision: Precision | None) -> bool:

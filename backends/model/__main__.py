@@ -4,15 +4,18 @@ import gc
 import importlib
 import io
 import os
+import signal
 import sys
-from collections.abc import Callable
 from functools import cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from mpconsole.backends.model import hub
 from mpconsole.backends.serving import serve_typed
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.protocol import Inspect, Request
+
+if TYPE_CHECKING:
+    from mpconsole.backends.model.worker import Emulator
 
 # transformers imports these wherever they are installed, for work that the emulator never does:
 # quantised checkpoints, object detection, assisted generation, images and sound.
@@ -34,21 +37,31 @@ def import_libraries() -> None:
 
 
 @cache
-def _emulator() -> Callable[[Request], object]:
+def _emulator() -> "Emulator":
     import_libraries()
     from mpconsole.backends.model.worker import Emulator
 
-    return Emulator().handle
+    return Emulator()
 
 
 def _handle(request: Request) -> object:
     if isinstance(request, Inspect):
         hub.fetch_description(request.setup)  # a mistyped name need not wait for the imports
-    return _emulator()(request)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a stopped pass leaves its files for a resume
+    try:
+        return _emulator().handle(request)
+    finally:
+        signal.signal(signal.SIGTERM, _end)
+
+
+def _end(*_: object) -> NoReturn:
+    if _emulator.cache_info().currsize:
+        _emulator().close()
+    os._exit(0)  # the libraries' teardown is slow, and reports frozen objects as leaks
 
 
 if __name__ == "__main__":
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # the result lines have a dash, in any locale
     serve_typed(_handle, Request, InputError)
-    os._exit(0)  # the libraries' teardown is slow, and reports frozen objects as leaks
+    _end()

@@ -1,28 +1,34 @@
-"""The `WriteCheckpoint` request: a Hugging Face folder in which the lowered weights are rounded.
+"""The `WriteCheckpoint` request: the source with its lowered weights rounded, and all else kept.
 
 A shard holds one layer and is named after all that decides its content. So a shard that is there
 is right, and replacing the index switches from one whole checkpoint to the next.
 """
 
+import filecmp
 import json
+import os
+import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
-
-from mpconsole.backends.model import hub, loading
-from mpconsole.backends.model.inventory import find_layers, layer_of
+from mpconsole.backends.model import deferred, hub, loading
+from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
+from mpconsole.backends.model.shards import (
+    QUANTISATION,
+    Stored,
+    read_checkpoint,
+    read_shard,
+    write_shard,
+)
 from mpconsole.backends.serving import progress
-from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.files.writing import write_atomically
-from mpconsole.core.measure.models import SHARD_INDEX, describes_model
+from mpconsole.core.files.documents import read_json
+from mpconsole.core.files.writing import replacing, write_atomically
+from mpconsole.core.measure.models import CONFIG, SHARD_INDEX, holds_weights, weight_files
 from mpconsole.core.measure.preflight import (
     CHECKPOINT_MARKER,
     check_checkpoint_folder,
@@ -31,90 +37,125 @@ from mpconsole.core.measure.preflight import (
 )
 from mpconsole.core.measure.protocol import Checkpoint, WriteCheckpoint
 
-Tensors = dict[str, Tensor]
+_LAYER = re.compile(r"\.(\d+)\.")
 
 
-def write_checkpoint(request: WriteCheckpoint) -> Checkpoint:
-    setup, folder = request.setup, Path(request.folder)
-    source = hub.fetch_model(setup)
+def write_checkpoint(model: LoadedModel, request: WriteCheckpoint) -> Checkpoint:
+    source, folder = model.folder, Path(request.folder)
     if folder.resolve() == source.resolve():
         raise InputError(f"{folder} is the model itself: name another folder for the checkpoint")
     check_checkpoint_folder(folder)
-    network = loading.load_network(setup, source, loading.load_config(setup, source))
-    if strangers := set(request.lowered) - network.state_dict().keys():
-        raise unknown("weight", min(strangers), network.state_dict())
-    tensors: Tensors = remove_tied_weights_from_state_dict(network.state_dict(), network)
-    store = RoundedWeights(Path(request.rounded))
+    model.check_names(names := set(request.lowered))
+    store, quantisation = RoundedWeights(Path(request.rounded)), loading.quantisation_of(source)
+    tensors = read_checkpoint(source, quantisation)
     # A tied head has only the embedding's values, which must stay as they are.
-    own = (name for name in request.lowered if name in tensors)
-    lowered = {name: store.checksum(name) for name in own if tensors[name].ndim < 4}  # no kernels
-    origin = (setup.model, hub.revision_of(setup.model, source), software_key())
-    shards = _shards(network, tensors, origin, lowered)
-    missing = {file: shard for file, shard in shards.items() if not _keys_in(folder / file)}
-    check_space(folder, sum(_size(shard) for shard in missing.values()), "the checkpoint")
+    own = (matrix for name, matrix in model.matrices.items() if name in names)
+    lowered = [matrix for matrix in own if not matrix.weight.convolution]
+    shards = _shards(model, tensors, lowered, store)
+    missing = {file: shard for file, shard in shards.items() if not _is_whole(folder / file)}
+    needed = sum(one.nbytes for stored, _ in missing.values() for one in stored)
+    check_space(folder, needed, "the checkpoint")
 
-    small_files = _description(source, setup.trust_remote_code)
-    files = {*shards, *small_files, SHARD_INDEX}
+    notes = hub.fetch_other_files(request.setup.model, source)
+    others = _other_files(source, folder, tensors)
+    files = {*shards, *others, SHARD_INDEX}
     earlier = _claim(folder, files)
-    for done, (file, shard) in enumerate(missing.items()):
+    for done, (file, (stored, matrices)) in enumerate(missing.items()):
         progress("writing the checkpoint", done, len(missing))
-        rounded = {name: store.load(name).to(shard[name]) for name in shard.keys() & lowered}
-        write_atomically(folder / file, _serialised(network, shard | rounded))
+        with replacing(folder / file) as temporary:
+            copies = write_shard(temporary, stored)
+            for matrix in matrices:
+                _put_back(matrix, store, copies)
+    for name in others:
+        if name == CONFIG and quantisation:
+            write_atomically(folder / name, _dequantised_config(source))
+        elif not ((folder / name).is_file() and filecmp.cmp(source / name, folder / name, False)):
+            with replacing(folder / name) as temporary:
+                shutil.copyfile(source / name, temporary)
     index = {
-        "metadata": {"total_size": _size(tensors)},
-        "weight_map": {key: file for file in shards for key in _keys_in(folder / file)},
+        "metadata": {"total_size": sum(one.nbytes for one in tensors.values())},
+        "weight_map": {one.key: file for file, (stored, _) in shards.items() for one in stored},
     }
-    small_files[SHARD_INDEX] = json.dumps(index, indent=2, sort_keys=True).encode()
-    for file, content in small_files.items():
-        if not (folder / file).is_file() or (folder / file).read_bytes() != content:
-            write_atomically(folder / file, content)
+    write_atomically(folder / SHARD_INDEX, json.dumps(index, indent=2, sort_keys=True))
     _tidy(folder, earlier, files)
     progress("writing the checkpoint", 1, 1)
-    return Checkpoint(str(folder))
+    return Checkpoint(str(folder), notes)
 
 
 def _shards(
-    network: Any, tensors: Tensors, origin: object, lowered: dict[str, str]
-) -> dict[str, Tensors]:
-    """By file name. `lowered` has the checksum of each rounded weight."""
-    stack, _ = find_layers(network)
-    parts: dict[str, Tensors] = {}
-    for name, tensor in tensors.items():
-        layer = layer_of(name, stack)
-        parts.setdefault("base" if layer is None else f"layer{layer:03}", {})[name] = tensor
-    shards = {}
-    for label, part in parts.items():
-        content = cache.digest(origin, {name: lowered.get(name) for name in part})
-        shards[f"model-{label}-{content[:12]}.safetensors"] = part
+    model: LoadedModel, tensors: dict[str, Stored], lowered: list[Matrix], store: RoundedWeights
+) -> dict[str, tuple[list[Stored], list[Matrix]]]:
+    """By file name: the source's tensors, and the matrices that change some of them."""
+
+    def label(key: str) -> str:
+        return f"layer{int(found[1]):03}" if (found := _LAYER.search(key)) else "base"
+
+    parts: dict[str, tuple[list[Stored], list[Matrix]]] = {}
+    for key, one in tensors.items():
+        parts.setdefault(label(key), ([], []))[0].append(one)
+    for matrix in lowered:
+        for each in {label(one.key) for one in deferred.sources(matrix.recipe)}:
+            parts[each][1].append(matrix)
+    origin, shards = (model.inventory.model, model.inventory.revision, software_key()), {}
+    for each, part in parts.items():
+        content = cache.digest(origin, {m.weight.name: store.checksum(m.weight) for m in part[1]})
+        shards[f"model-{each}-{content[:12]}.safetensors"] = part
     return shards
 
 
-def _serialised(network: Any, shard: Tensors) -> bytes:
-    """With the keys and layouts that `save_pretrained` gives, such as a matrix an expert."""
-    on_disk = revert_weight_conversion(network, shard)
-    return save({key: tensor.contiguous() for key, tensor in on_disk.items()}, {"format": "pt"})
+def _put_back(matrix: Matrix, store: RoundedWeights, copies: dict[str, Stored]) -> None:
+    weight = matrix.weight
+    if not weight.fused:
+        deferred.write_back(matrix.recipe, store.load(weight.name), copies)
+        return
+    for expert in range(weight.experts):
+        recipe = deferred.expert_of(matrix.recipe, expert)
+        deferred.write_back(recipe, store.load(weight.name, expert)[None], copies)
 
 
-def _keys_in(shard: Path) -> list[str]:
-    """Empty unless the file is there and whole."""
+def _is_whole(shard: Path) -> bool:
     try:
-        with safe_open(shard, "pt") as file:
-            return list(file.keys())
-    except (OSError, SafetensorError):
-        return []
+        return bool(read_shard(shard))
+    except InputError:
+        return False
 
 
-def _size(tensors: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
+def _other_files(source: Path, folder: Path, tensors: dict[str, Stored]) -> list[str]:
+    """All but hidden ones and other copies of the weights, which a loader might prefer to ours."""
+    found, own = [], set(weight_files(source))
+    for parent, folders, files in os.walk(source):
+        here = Path(parent)
+        folders[:] = [
+            name
+            for name in folders
+            if not (
+                name.startswith(".") or folder.resolve().is_relative_to((here / name).resolve())
+            )
+        ]
+        if here != source and any(map(holds_weights, files)):
+            folders.clear()
+            continue
+        for path in (here / name for name in files if not name.startswith(".")):
+            is_extra = path.suffix == ".safetensors" and path not in own and _adds_to(path, tensors)
+            if path.is_file() and (is_extra or not holds_weights(path.name)):
+                found.append(str(path.relative_to(source)))
+    return sorted(found)
 
 
-def _description(source: Path, with_code: bool) -> dict[str, bytes]:
-    """The model's config and tokenizer, unchanged."""
-    return {
-        path.name: path.read_bytes()
-        for path in sorted(source.iterdir())
-        if path.is_file() and (describes_model(path.name) or (with_code and path.suffix == ".py"))
-    }
+def _adds_to(file: Path, tensors: dict[str, Stored]) -> bool:
+    """As a drafting head's file does. Mistral's consolidated one is all the weights, renamed."""
+    size = sum(one.nbytes for stored in tensors.values() for one in stored.on_disk)
+    is_small = _is_whole(file) and file.stat().st_size < size / 2
+    return (
+        is_small and "consolidated" not in file.name and tensors.keys().isdisjoint(read_shard(file))
+    )
+
+
+def _dequantised_config(source: Path) -> str:
+    config = read_json(source / CONFIG)
+    for each in (config, config.get("text_config") or {}):
+        each.pop(QUANTISATION, None)
+    return json.dumps(config, indent=2) + "\n"
 
 
 def _claim(folder: Path, files: set[str]) -> set[str]:
@@ -129,9 +170,10 @@ def _claim(folder: Path, files: set[str]) -> set[str]:
 
 def _tidy(folder: Path, listed: set[str], kept: set[str]) -> None:
     """Remove what we wrote and no longer need, with what a crash left half-written."""
-    halves = tuple(f".{file}." for file in (*listed, CHECKPOINT_MARKER))
-    for path in folder.iterdir():
-        if path.name in listed - kept or (path.suffix == ".tmp" and path.name.startswith(halves)):
+    halves = tuple(f".{Path(file).name}." for file in (*listed, CHECKPOINT_MARKER))
+    for path in list(folder.rglob("*")):
+        is_half = path.suffix == ".tmp" and path.name.startswith(halves)
+        if is_half or str(path.relative_to(folder)) in listed - kept:
             path.unlink()
     _list_in_marker(folder, kept)
 

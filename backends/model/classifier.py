@@ -1,6 +1,6 @@
 """An image classifier. Its logits are few, so its head runs with the rest of the network."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from mpconsole.backends.model.convolutions import norm_scales, route_convolution
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.tracing import blank_image
-from mpconsole.backends.model.windows import Batch, Windows
+from mpconsole.backends.model.windows import Batch
 from mpconsole.core.precision.inventory import Inventory
 
 
@@ -23,11 +23,11 @@ class Classifier(LoadedModel):
         pixels = blank_image(network.config).normal_(generator=torch.Generator().manual_seed(0))
         self._prepare(Batch(pixels, torch.ones(1, 1, dtype=torch.bool)))
 
-    def logits(self, head_inputs: Tensor) -> Tensor:
-        return head_inputs
+    def logits(self, head_inputs: Sequence[Tensor], *, unrounded: bool = False) -> Iterator[Tensor]:
+        return iter(head_inputs)
 
-    def unrounded_logits(self) -> Callable[[Tensor], Tensor]:
-        return self.logits
+    def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:
+        return head_inputs
 
     def adding_to_inputs(self, origin: Tensor) -> RemovableHandle:
         def add(_module: nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -36,11 +36,6 @@ class Classifier(LoadedModel):
         network: nn.Module = self.network
         return network.register_forward_pre_hook(add, with_kwargs=True)
 
-    def layer_elements(self, windows: Windows) -> int:
-        outputs = (o[0] if isinstance(o, tuple | list) else o for o in self._probe_outputs.values())
-        largest = max((output.numel() for output in outputs if output is not None), default=1)
-        return -(-largest * windows.tokens.numel() // self._probe.tokens.numel())
-
     def _up_to_head(self, batch: Batch, use_cache: bool) -> Tensor:
         logits: Tensor = self.network(pixel_values=batch.tokens.to(self.device)).logits
         return logits
@@ -48,6 +43,6 @@ class Classifier(LoadedModel):
     def _route_matmuls(self) -> None:
         super()._route_matmuls()
         kernels = {self._module_of(m): m for m in self.matrices.values() if m.weight.convolution}
-        scales = norm_scales(self.network, kernels, lambda: self.head_inputs(self._probe))
+        scales = norm_scales(self.network, kernels, lambda: self.run(self._probe, self.stages))
         for module, matrix in kernels.items():
             route_convolution(module, matrix, scales.get(module))

@@ -54,8 +54,7 @@ def route_convolution(module: Any, matrix: Matrix, scale: Tensor | None) -> None
     A block of weights spans output channels, so a norm's `scale` changes what a cast loses. It
     goes into the weights and comes out of the outputs, which leaves the network as it is.
     """
-    if scale is not None:
-        matrix.scale_outputs(scale)
+    matrix.scale = scale
 
     def forward(images: Tensor) -> Tensor:
         outputs = matrix.multiply(_patches(module, images))

@@ -11,14 +11,16 @@ start at the top right, and round W + feedback: then Z is the size of a plain ro
 while Da and Db are smaller than the diagonals of A and B. With B diagonal, this is GPTQ.
 """
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mpconsole.backends.formats.blocks import SharedExponent
+from mpconsole.core.measure.memory import CURVATURE_SLAB
 from mpconsole.core.measure.protocol import BlockAxis
 
-_SLAB = 2048  # outputs that are rounded together; the G of a whole vocabulary would not fit
 _STRIP = 192
 # What is added to the diagonal, as a share of it, after as many tokens as the sum has rows.
 # Gradients have heavier tails than inputs, so they need more.
@@ -65,7 +67,7 @@ class Curvature:
     """H, and G for each slab of outputs, of one matrix. A slab ends where a block does."""
 
     def __init__(self, outputs: int, inputs: int, block: int, device: torch.device | str) -> None:
-        self.slab = max(1, _SLAB // block) * block
+        self.slab = max(1, CURVATURE_SLAB // block) * block
         sizes = [min(self.slab, outputs - start) for start in range(0, outputs, self.slab)]
         self.inputs = Moments(inputs, _INPUT_SHRINKAGE, device)
         self.outputs = [Moments(size, _OUTPUT_SHRINKAGE, device) for size in sizes]
@@ -97,18 +99,17 @@ def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
     return rows * factors.nan_to_num(nan=0, posinf=0).to(rows.dtype)
 
 
-def round_matrix(
-    matrix: Tensor, curvature: Curvature, grid: SharedExponent, axis: BlockAxis
-) -> Tensor:
-    """One [outputs, inputs] matrix on the grid, with its blocks along `axis`."""
-    inputs, slabs = curvature.inputs.estimate(), []
-    for slab, moments in zip(matrix.split(curvature.slab), curvature.outputs, strict=True):
+def round_slabs(
+    slabs: Iterable[Tensor], curvature: Curvature, grid: SharedExponent, axis: BlockAxis
+) -> Iterator[Tensor]:
+    """Each [outputs, inputs] slab of a matrix on the grid, with its blocks along `axis`."""
+    inputs = curvature.inputs.estimate()
+    for slab, moments in zip(slabs, curvature.outputs, strict=True):
         outputs = moments.estimate()
         if axis == "input":
-            slabs.append(round_with_feedback(slab, outputs, inputs, grid))
+            yield round_with_feedback(slab, outputs, inputs, grid)
         else:
-            slabs.append(round_with_feedback(slab.T, inputs, outputs, grid).T)
-    return torch.cat(slabs)
+            yield round_with_feedback(slab.T, inputs, outputs, grid).T
 
 
 @torch.inference_mode()

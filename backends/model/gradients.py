@@ -1,74 +1,257 @@
-"""How much the model's predictions depend on each matmul's outputs."""
+"""How much the model's predictions depend on each matmul's outputs, from a reverse sweep.
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+A forward pass keeps what reaches each block. Then each block, from the last, is computed again and
+differentiated. No weight gets a gradient.
+
+The gradients have the covariance of those from labels sampled at the scored positions, so the mean
+of (gradient . change in outputs)^2 / 2 is the KL divergence that the change causes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from mpconsole.backends.model.activations import Activations
+from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.matrices import Matrix
-from mpconsole.backends.model.model import LOGIT_ROWS, LoadedModel
+from mpconsole.backends.model.model import Config, Output, each_tensor
 from mpconsole.backends.model.windows import Batch
+from mpconsole.backends.serving import progress
+from mpconsole.core.files import cache
+from mpconsole.core.measure.memory import LOGIT_ROWS, graph_bytes
 
-# Told of each matmul: the matrix, the expert (0 if it has none), its inputs [tokens, in] and the
-# gradient at its outputs [tokens, out]. Either may be bfloat16.
-Observer = Callable[[Matrix, int, Tensor, Tensor], None]
-# Told of the keys, and of the values, that each layer writes to its cache, and of their gradient.
-KvObserver = Callable[[Tensor, Tensor], None]
-
-
-@contextmanager
-def unrounded_for_gradients(model: LoadedModel) -> Iterator[None]:
-    """The unrounded model, in bfloat16 where the hardware is quick at it.
-
-    That is precise enough for statistics of gradients, and it frees the float32 working copy.
-    """
-    model.restore(torch.bfloat16 if _has_bfloat16(model.device) else torch.float32)
-    try:
-        yield
-    finally:
-        model.restore()
+_FORWARD, _REVERSE = 1, 3  # a block's share of the time, for the progress bar
 
 
-def backpropagate(
-    model: LoadedModel,
-    batch: Batch,
-    generator: torch.Generator,
-    observe: Observer,
-    matrices: Iterable[Matrix] | None = None,
-    observe_kv: KvObserver | None = None,
+class Call(NamedTuple):
+    """One matmul. Its tensors may be bfloat16."""
+
+    inputs: Tensor  # [tokens, in]
+    gradient: Tensor  # at its outputs, [tokens, out]
+    windows: Tensor  # [tokens]: the row of the batch that each is from, or 0 where that is unknown
+    batch: int
+
+
+class Observer(ABC):
+    """Sees a matrix's calls as they come if there is room for it, or else together afterwards."""
+
+    matrices: Collection[Matrix]
+    working_bytes = 0  # that `finish` needs
+    sees_kv = False
+
+    def __init__(self) -> None:
+        self.results: dict[str, Tensor] = {}  # by matrix. They are kept for a resume
+
+    @abstractmethod
+    def nbytes(self, matrix: Matrix) -> int:
+        """What it holds for a matrix, from its first call to its finish."""
+
+    @abstractmethod
+    def add(self, matrix: Matrix, expert: int, calls: Iterable[Call], *, last: bool) -> None:
+        """With `last`, no more are to come, so it need hold nothing."""
+
+    @abstractmethod
+    def finish(self, matrix: Matrix, expert: int) -> None:
+        """For every expert, in order, whether or not it was called."""
+
+    def add_kv(self, states: Tensor, gradient: Tensor, batch: int) -> None:
+        """The keys, or the values, that a layer writes to its cache."""
+        raise NotImplementedError
+
+
+def sweep(
+    runner: Runner, batches: Sequence[Batch], observer: Observer, seed: int, label: str, key: str
 ) -> None:
-    """One pass forward and one back, observing these matrices or all. No weight gets a gradient.
+    """Over the unrounded model. `key` names what is observed, so that a stopped sweep resumes."""
+    model = runner.model
+    # bfloat16 is precise enough for statistics of gradients.
+    with model.wired(dtype=torch.bfloat16 if _has_bfloat16(model.device) else torch.float32):
+        model.apply(Config())
+        _Sweep(runner, batches, observer, seed, label, key).run()
 
-    The gradients have the covariance of those from labels sampled at the scored positions, so the
-    mean of (gradient . change in outputs)^2 / 2 is the KL divergence that the change causes.
-    """
 
-    def tap(matrix: Matrix, expert: int, inputs: Tensor, outputs: Tensor) -> None:
-        kept = inputs.detach().to(outputs.dtype)
-        if outputs.requires_grad:
-            outputs.register_hook(lambda gradient: observe(matrix, expert, kept, gradient))
+class _Sweep:
+    def __init__(
+        self,
+        runner: Runner,
+        batches: Sequence[Batch],
+        observer: Observer,
+        seed: int,
+        label: str,
+        key: str,
+    ) -> None:
+        self._runner, self._model, self._observer = runner, runner.model, observer
+        self._batches, self._label = batches, label
+        self._generator = torch.Generator().manual_seed(seed)
+        self._key = cache.digest(key, seed, [batch.digest for batch in batches])
+        self._observed = set(observer.matrices)
+        self._room = runner.budget.spare - observer.working_bytes
+        self._blocks = runner.blocks(lambda b: self._graph(b) + self._states(b), self._room)
+        self._walk = runner.walk(batches, self._blocks[:-1])
+        self._done, self._total = 0.0, 0
 
-    def tap_kv(states: Tensor) -> Tensor:
-        cached, kept = states.clone(), states.detach()  # only the cache's readers count
-        if observe_kv and cached.requires_grad:
-            cached.register_hook(lambda gradient: observe_kv(kept, gradient))
-        return cached
+    def run(self) -> None:
+        runner, walk, store = self._runner, self._walk, self._runner.outputs
+        stop = self._resumed()
+        blocks = [block for block in self._blocks if block.stop <= stop]
+        missing = [block for block in blocks[:-1] if not walk.has(block.stop)]
+        self._total = len(self._batches) * (_FORWARD * sum(map(len, missing)) + _REVERSE * stop)
+        progress(self._label, 0, self._total)
+        for block in runner.visit(missing):
+            for _ in walk.through(block):
+                self._advance(_FORWARD * len(block))
+        for block in runner.visit(blocks[::-1]):
+            self._reverse(block)
+            store[self._at(block.start, "results")] = self._observer.results
+            for key in (*walk.keys(block.start), *self._keys(block.stop)):
+                del store[key]
+        for matrix in self._observed.intersection(self._model.prologue):
+            self._observer.add(matrix, 0, self._prologue_calls(matrix), last=True)
+            self._observer.finish(matrix, 0)
+        for key in self._keys(0):
+            del store[key]
 
-    def halved() -> torch.autocast:
-        is_bfloat16 = next(iter(model.matrices.values())).values.dtype == torch.bfloat16
-        return torch.autocast(model.device.type, torch.bfloat16, enabled=is_bfloat16)
+    def _resumed(self) -> int:
+        """The lowest cut above which all is done."""
+        model, store = self._model, self._runner.outputs
+        for cut in (block.start for block in self._blocks):
+            if all(key in store for key in self._keys(cut)):
+                results = store[self._at(cut, "results")]
+                later = self._observed.intersection(model.matrices_of(model.stages[cut:]))
+                if all(matrix.weight.name in results for matrix in later):
+                    self._observer.results = {
+                        name: each.cpu().clone() for name, each in results.items()
+                    }
+                    return cut
+        return model.stages.stop
 
-    origin = torch.zeros((), device=model.device, requires_grad=True)
-    with torch.enable_grad(), model.tapping(tap, matrices):
-        with halved(), model.adding_to_inputs(origin):
-            hidden = model.head_inputs(batch, cast_kv=tap_kv if observe_kv else None)
+    def _reverse(self, block: range) -> None:
+        runner, observer = self._runner, self._observer
+        own = [matrix for matrix in self._model.matrices_of(block) if matrix in self._observed]
+        room, live = self._room - self._graph(block), set()
+        for matrix in sorted(own, key=observer.nbytes):
+            if observer.nbytes(matrix) <= room:
+                room -= observer.nbytes(matrix)
+                live.add(matrix)
+        waiting = Activations(runner.scratch / "calls", self._model.device, max(room, 0), False)
+        keys: dict[Matrix, dict[int, list[str]]] = {matrix: {} for matrix in own}
+        numbers = count()
+
+        def observe(matrix: Matrix, expert: int, call: Call) -> None:
+            if matrix in live:
+                observer.add(matrix, expert, [call], last=False)
+            else:  # it may belong to another block, where layers share it
+                waiting[key := str(next(numbers))] = tuple(call)
+                keys.setdefault(matrix, {}).setdefault(expert, []).append(key)
+
+        runner.hold_block(block, with_head=True)
+        for number, before in enumerate(self._walk.outputs(block.start)):
+            self._differentiate(block, number, before, observe)
+            self._advance((_REVERSE - 1) * len(block))
+        runner.drop()
+        for matrix in sorted(keys, key=lambda each: each not in live):
+            for expert in range(matrix.weight.experts):
+                if matrix not in live:
+                    calls = (Call(*waiting.pop(key)) for key in keys[matrix].get(expert, ()))
+                    observer.add(matrix, expert, calls, last=True)
+                observer.finish(matrix, expert)
+            self._advance(len(self._batches) * len(block) / len(keys))
+        self._advance(0 if keys else len(self._batches) * len(block))
+
+    def _differentiate(self, block: range, number: int, before: Output, observe: Any) -> None:
+        """Leaves the gradient at the block's start, and what the prologue has had so far."""
+        model, batch, store = self._model, self._batches[number], self._runner.outputs
+        is_last = block.stop == model.stages.stop
+        above, early = (None, {}) if is_last else store[self._at(block.stop, number)]
+        early, uses = dict(early), count()
+
+        def tap(
+            matrix: Matrix, expert: int, inputs: Tensor, outputs: Tensor, tokens: Tensor | None
+        ) -> None:
+            if not (matrix in self._observed and outputs.requires_grad):
+                return
+            kept, windows = inputs.detach().to(outputs.dtype), _windows(batch, inputs, tokens)
+            # The prologue can feed every layer, so its gradient is whole only after the last block.
+            use = f"{matrix.weight.name} {next(uses)}" if matrix in model.prologue else None
+
+            def on_gradient(gradient: Tensor) -> None:
+                if use is None:
+                    observe(matrix, expert, Call(kept, gradient, windows, number))
+                else:
+                    total = gradient + early[use][1] if use in early else gradient
+                    early[use] = kept, total, windows, number
+
+            outputs.register_hook(on_gradient)
+
+        def tap_kv(states: Tensor) -> Tensor:
+            cached, kept = states.clone(), states.detach()  # only the cache's readers count
+            if cached.requires_grad:
+                cached.register_hook(lambda gradient: self._observer.add_kv(kept, gradient, number))
+            return cached
+
+        origin = torch.zeros((), device=model.device, requires_grad=True)
+        before = each_tensor(before, lambda t: t.detach().requires_grad_(t.is_floating_point()))
+        with torch.enable_grad(), model.wired(tap=tap):
+            with model.autocast(), model.adding_to_inputs(origin):
+                output = model.run(batch, block, before, tap_kv if self._observer.sees_kv else None)
+            pairs = zip(
+                tree_leaves(output),
+                tree_leaves(self._through_head(output, batch) if is_last else above),
+                strict=True,
+            )
+            flowing = [(made, its) for made, its in pairs if its is not None and made.requires_grad]
+            if flowing:
+                torch.autograd.backward(*zip(*flowing, strict=True))
+        store[self._at(block.start, number)] = each_tensor(before, lambda t: t.grad), early
+
+    def _through_head(self, hidden: Tensor, batch: Batch) -> Tensor:
+        model = self._model
         pieces = [piece.requires_grad_() for piece in hidden.detach().split(LOGIT_ROWS)]
-        for piece in pieces:
-            with halved():
-                logits = model.logits(piece)
-            logits.backward(_label_noise(logits.detach(), generator))
-        hidden.backward(torch.cat([piece.grad for piece in pieces if piece.grad is not None]))
+        places = batch.scored.flatten().nonzero()[:, 0].to(model.device).split(LOGIT_ROWS)
+        for piece, tokens in zip(pieces, places, strict=True):
+            with model.autocast():
+                logits = model.tapped_logits(piece, tokens)
+            logits.backward(_label_noise(logits.detach(), self._generator))
+        return torch.cat([piece.grad for piece in pieces if piece.grad is not None])
+
+    def _prologue_calls(self, matrix: Matrix) -> Iterator[Call]:
+        for number in range(len(self._batches)):
+            _, early = self._runner.outputs[self._at(0, number)]
+            own = (call for use, call in early.items() if use.split()[0] == matrix.weight.name)
+            yield from (Call(*call) for call in own)
+
+    def _graph(self, block: range) -> int:
+        weights = [matrix.weight for matrix in self._model.matrices_of(block)]
+        return graph_bytes(self._model.inventory, weights, max(b.size for b in self._batches))
+
+    def _states(self, block: range) -> int:
+        own = self._observed.intersection(self._model.matrices_of(block))
+        return sum(map(self._observer.nbytes, own))
+
+    def _at(self, cut: int, what: object) -> str:
+        return f"{self._key}-{cut}-{what}"
+
+    def _keys(self, cut: int) -> list[str]:
+        return [self._at(cut, what) for what in ("results", *range(len(self._batches)))]
+
+    def _advance(self, steps: float) -> None:
+        self._done += steps
+        progress(self._label, round(self._done), self._total)
+
+
+def _windows(batch: Batch, inputs: Tensor, tokens: Tensor | None) -> Tensor:
+    rows, length = len(batch.tokens), batch.tokens.shape[1]
+    if tokens is not None:
+        return tokens // length
+    numbers = torch.arange(len(inputs), device=inputs.device)
+    # An image's patches are its tokens, however many a layer has.
+    is_whole = len(inputs) % rows == 0 if batch.tokens.ndim == 4 else len(inputs) == rows * length
+    return numbers // (len(inputs) // rows) if is_whole and len(inputs) else 0 * numbers
 
 
 def _label_noise(logits: Tensor, generator: torch.Generator) -> Tensor:

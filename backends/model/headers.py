@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 from msgspec.structs import replace
-from safetensors import SafetensorError, safe_open
 
 from mpconsole.backends.model import hub
+from mpconsole.backends.model.shards import read_shard
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import SHARD_INDEX, SINGLE_FILE, is_folder, weight_files
 from mpconsole.core.measure.outlines import layer_count, with_layers
@@ -75,12 +75,7 @@ def _checkpoint_files(names: list[str], folder: Path) -> list[str]:
 
 
 def _read(path: Path) -> hub.Header:
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
-    except (OSError, SafetensorError):
-        raise InputError(f"{path} is missing, damaged or incomplete: fetch it again") from None
+    return {key: (one.dtype, one.shape) for key, one in read_shard(path).items()}
 
 
 def _reason_to_keep(name: str, dtype: str, shape: tuple[int, ...]) -> str | None:

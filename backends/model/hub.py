@@ -4,8 +4,9 @@ import difflib
 import math
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from mpconsole.core.measure.models import (
     IMAGE_PROCESSOR,
     SHARD_INDEX,
     SINGLE_FILE,
+    WEIGHTS,
     catalog,
     hub_cache,
     is_folder,
@@ -104,6 +106,18 @@ def fetch_model(setup: Setup) -> Path:
     return folder
 
 
+@cache
+def fetch_other_files(model: str, folder: Path) -> tuple[str, ...]:
+    """Those that only a copy of the model needs, such as its processors. Gives any warning."""
+    try:
+        if not is_folder(model):
+            _check_reachable(model, folder.name)
+            _download(model, folder.name, ["*"], skipped=WEIGHTS)
+    except InputError as error:
+        return (f"the checkpoint has only those of the model's files that are cached: {error}",)
+    return ()
+
+
 def listed_files(model: str, folder: Path) -> list[str]:
     """Those at the top of the hub's repository. Any index of shards is fetched into `folder`."""
     with _explained(model):
@@ -127,12 +141,22 @@ def _check_reachable(model: str, revision: str | None) -> None:
         model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
 
 
-def _download(model: str, revision: str | None, globs: list[str], size: int = 0) -> Path:
+def _download(
+    model: str,
+    revision: str | None,
+    globs: list[str],
+    size: int = 0,
+    skipped: Sequence[str] = ("*/*",),
+) -> Path:
     """With the files' `size`, it moves the run's progress bar."""
     bar = _reporting_bar(size)
     with _explained(model):
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=globs, ignore_patterns="*/*", tqdm_class=bar
+            model,
+            revision=revision,
+            allow_patterns=globs,
+            ignore_patterns=list(skipped),
+            tqdm_class=bar,
         )
     return Path(folder)
 

@@ -1,18 +1,21 @@
 """Taking a network's inventory: its layers and matrices, whatever its architecture."""
 
+import re
+from collections import Counter
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from mpconsole.backends.model.convolutions import is_matmul
-from mpconsole.backends.model.matrices import expert_projections
-from mpconsole.backends.model.tracing import kv_elements, shared_inputs
+from mpconsole.backends.model.experts import expert_projections
+from mpconsole.backends.model.tracing import Trace, kv_elements, trace
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.measure.models import CONFIG, local_folder
 from mpconsole.core.measure.outlines import layer_count, with_layers
 from mpconsole.core.precision.inventory import (
+    NEVER_CALLED,
     Inventory,
     Layout,
     Task,
@@ -22,6 +25,8 @@ from mpconsole.core.precision.inventory import (
     reason_to_keep,
     role_of,
 )
+
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 
 def find_layers(network: Any) -> tuple[str, list[nn.Module]]:
@@ -51,18 +56,21 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
         if isinstance(module, nn.Embedding)
     }
     weights, kept, tied_head = [], [], None
+    traced, untraced = _traced(network)
     for path, module in network.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".removeprefix(".")
             elements = parameter.numel()
-            layout = _layout(module, attribute, task)
+            layout = _layout(module, attribute, task) or (traced and traced.stacks.get(name))
             if (owner := owners.setdefault(id(parameter), name)) != name:
                 kept.append(Unlowerable(name, elements, 0, f"tied to {owner}"))
                 if module is head and layout:
                     tied_head = Weight(name, path, tuple(parameter.shape), layout, role="head")
-            elif (reason := reason_to_keep(path, task)) or layout is None:
+            elif (reason := reason_to_keep(path, task)) or not layout:
                 reason = reason or _kind(module, attribute, parameter)
                 kept.append(Unlowerable(name, elements, parameter.nbytes, reason))
+            elif traced and task != "unknown" and _is_idle(path, traced):
+                kept.append(Unlowerable(name, elements, parameter.nbytes, NEVER_CALLED))
             else:
                 matched = name.removesuffix(".weight")
                 role = "head" if module is head else role_of(matched)
@@ -87,9 +95,12 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
         architecture,
         dtype,
         tied_head,
-        *_traced(network),
+        traced.shared_inputs if traced else (),
+        untraced,
         _is_text_half(network, model, revision),
         _kv_elements(network) if task == "causal" else 0,
+        routed_share=_routed_share(network, weights),
+        widest=traced.widest if traced else 0,
     )
 
 
@@ -107,12 +118,27 @@ def _kv_elements(network: Any) -> int:
         return 0
 
 
-def _traced(network: Any) -> tuple[tuple[tuple[str, ...], ...], str]:
-    """The shared inputs, or else why they are not known."""
+def _routed_share(network: Any, weights: list[Weight]) -> float:
+    config = network.config.get_text_config()
+    chosen = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), None)
+    apart = Counter((w.layer, w.role) for w in weights if w.expert and not w.fused)
+    experts = max([*apart.values(), *(weight.experts for weight in weights)])
+    return min(chosen / experts, 1.0) if isinstance(chosen, int) else 1.0
+
+
+def _is_idle(path: str, traced: Trace) -> bool:
+    """An expert in a module of its own is only waiting for a token."""
+    return path not in traced.called and not (
+        is_expert(path) and re.search(r"experts\.\w*\d", path)
+    )
+
+
+def _traced(network: Any) -> tuple[Trace | None, str]:
+    """The trace, or else why there is none."""
     try:
-        return shared_inputs(network), ""
+        return trace(network), ""
     except Exception as error:  # a model's own code may raise anything
-        return (), " ".join(f"{type(error).__name__}: {error}".split())[:120]
+        return None, " ".join(f"{type(error).__name__}: {error}".split())[:120]
 
 
 def _is_text_half(network: Any, model: str, revision: str) -> bool:

@@ -8,23 +8,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
 from mpconsole.backends.model import headers, hub
 from mpconsole.backends.model.classifier import Classifier
+from mpconsole.backends.model.deferred import Deferred
 from mpconsole.backends.model.images import cut_image_splits
 from mpconsole.backends.model.inventory import take_inventory
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
+from mpconsole.backends.model.shards import QUANTISATION, Quantisation, read_checkpoint
 from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
-from mpconsole.core.devices.host import host_bytes
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.measure.models import CONFIG, IMAGE_CLASSIFIER, IMAGE_PROCESSOR, LANGUAGE_MODEL
-from mpconsole.core.measure.preflight import check_fits
 from mpconsole.core.measure.protocol import Findings, Inspect, Setup
 from mpconsole.core.precision.inventory import Inventory, Objective
 
@@ -46,7 +45,7 @@ def inspect(question: Inspect) -> Findings:
         return Findings(_any_inventory(setup, folder))
     config = load_config(setup, folder)
     inventory = inventory_of(setup, folder, config)
-    check_emulable(setup, config, inventory)
+    check_emulable(setup, folder, config, inventory)
     hub.missing_weights(setup.model, folder)
     load_splits(setup, folder, config)
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -78,27 +77,26 @@ def inventory_of(setup: Setup, folder: Path, config: Any) -> Inventory:
     return take_inventory(network, setup.model, hub.revision_of(setup.model, folder), task)
 
 
-def load_model(setup: Setup) -> LoadedModel:
-    """On the first visible GPU, or else on the CPU."""
+def load_model(setup: Setup, device: torch.device) -> LoadedModel:
+    """No matrix is read yet."""
     folder = hub.fetch_description(setup)
     config = load_config(setup, folder)
     inventory = inventory_of(setup, folder, config)
-    check_emulable(setup, config, inventory)
-    if torch.cuda.is_available():
-        device = torch.device("cuda")
-        check_fits(inventory, torch.cuda.mem_get_info()[0], on_gpu=True)
-    else:
-        device = torch.device("cpu")
-        free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-        check_fits(inventory, min(free, host_bytes()))
+    check_emulable(setup, folder, config, inventory)
     hub.fetch_model(setup)
     progress("loading", 0, 1)
-    # A fresh config: building the empty network wrote a default dtype into the first.
-    network = load_network(setup, folder, load_config(setup, folder))
+    network = load_network(setup, folder, config, torch.float32)
+    place(network, device)
     kind = Classifier if inventory.task == "image" else LanguageModel
     model = kind(network, inventory, folder, device)
     progress("loading", 1, 1)
     return model
+
+
+def quantisation_of(folder: Path) -> Quantisation | None:
+    stored = read_json(folder / CONFIG)
+    described = stored.get(QUANTISATION) or stored.get("text_config", {}).get(QUANTISATION)
+    return convert(described, Quantisation, folder / CONFIG) if described else None
 
 
 def load_config(setup: Setup, folder: Path) -> Any:
@@ -111,9 +109,12 @@ def load_config(setup: Setup, folder: Path) -> Any:
             f"{setup.model} comes with its own Python code: read it, then pass --trust-remote-code"
         )
     with _explained(f"cannot read the config of {setup.model}"):
-        return transformers.AutoConfig.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=setup.trust_remote_code
         )
+    for each in (config, config.get_text_config()):  # we dequantise as we read
+        vars(each).pop(QUANTISATION, None)
+    return config
 
 
 def load_splits(setup: Setup, folder: Path, config: Any) -> Splits:
@@ -174,23 +175,44 @@ def empty_network(setup: Setup, config: Any) -> Any:
     return network
 
 
-def load_network(setup: Setup, folder: Path, config: Any, dtype: Any = "auto") -> Any:
-    """By default in the checkpoint's dtype, in which transformers maps it from disk."""
+def load_network(setup: Setup, folder: Path, config: Any, dtype: torch.dtype) -> Any:
+    """All but its vectors are `Deferred`."""
+    tensors = {
+        key: Deferred(one, one.shape, one.torch_dtype, "cpu")
+        if one.shape[1:]
+        else one.read().clone()
+        for key, one in read_checkpoint(folder, quantisation_of(folder)).items()
+    }
+    empty = empty_network(setup, config)
     with _explained(f"cannot load {setup.model}"):
-        network, info = _auto_class(setup, config).from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=setup.trust_remote_code,
-            output_loading_info=True,
+        network, info = type(empty).from_pretrained(
+            None, config=empty.config, state_dict=tensors, dtype=dtype, output_loading_info=True
         )
     if missing := sorted(info["missing_keys"]):
         raise InputError(f"the checkpoint of {setup.model} lacks {missing[0]}")
     return network.eval().requires_grad_(False)
 
 
-def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
+def place(network: Any, device: torch.device, *, read: bool = False) -> None:
+    """Move it to `device`. Its deferred parameters stay so, unless they are to be `read`."""
+    moved: dict[int, Any] = {}
+    everything = [
+        (module, name, tensor)
+        for module in network.modules()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
+    ]
+    for module, name, tensor in everything:
+        is_parameter = name in module._parameters
+        if id(tensor) not in moved:
+            new = tensor.detach().to(device)
+            if isinstance(new, Deferred) and (read or not is_parameter):
+                new = new.read() if is_parameter else new.read().clone()
+            moved[id(tensor)] = torch.nn.Parameter(new, False) if is_parameter else new
+        setattr(module, name, moved[id(tensor)])
+
+
+def check_emulable(setup: Setup, folder: Path, config: Any, inventory: Inventory) -> None:
     is_image = inventory.task == "image"
     if is_image and config.num_labels < 2:
         raise InputError(f"cannot emulate {setup.model}: it has no classes to choose among")
@@ -198,10 +220,8 @@ def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
         raise InputError(f"cannot emulate {setup.model}: it does not read RGB images")
     if not (is_image or inventory.tied_head or any(w.role == "head" for w in inventory.weights)):
         raise InputError(f"cannot emulate {setup.model}: its head is not a linear layer")
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"{setup.model} is quantised already: give the model that it was made from"
-        )
+    if quantisation := quantisation_of(folder):
+        quantisation.check(setup.model)
     # Older versions share keys only through the cache, so without one they run another model.
     shares_keys = getattr(config.get_text_config(), "num_kv_shared_layers", 0)
     if shares_keys and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 6):
@@ -214,7 +234,16 @@ def check_emulable(setup: Setup, config: Any, inventory: Inventory) -> None:
 
 
 def _auto_class(setup: Setup, config: Any) -> Any:
-    return getattr(transformers, _AUTO_CLASSES[task_of(config, setup.model)])
+    """A vision-language model is built whole where transformers cannot build its text half."""
+    task, kind = task_of(config, setup.model), type(config)
+    has_half = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if (
+        task == "causal"
+        and not has_half
+        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    return getattr(transformers, _AUTO_CLASSES[task])
 
 
 @contextmanager

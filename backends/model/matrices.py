@@ -1,170 +1,206 @@
-"""A model's matrices: each seen as [experts, out, in] however it is stored, and multiplied by us.
+"""A model's matrices: each read as [out, in] however it is stored, cast, and multiplied by us.
 
-Fused experts run one at a time, so that each has a matmul of its own to round and to tap. That
-follows the interface that transformers gives its expert modules, private methods included.
+A matrix that is held has its values in memory. One that is not reads them a slice at a time, at
+each product.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 
+from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.casts import Caster
 from mpconsole.backends.formats.products import cast_weights, multiply
+from mpconsole.backends.model import deferred
+from mpconsole.backends.model.deferred import Recipe
 from mpconsole.backends.model.rounded import RoundedWeights
-from mpconsole.core.measure.protocol import Setup
-from mpconsole.core.precision.formats import Precision
+from mpconsole.core.measure.memory import SLICE_ELEMENTS
+from mpconsole.core.measure.protocol import BlockAxis, Setup
+from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Weight
 
-# Told of each matmul: the matrix, the expert (0 if it has none), inputs [tokens, in] and
-# outputs [tokens, out]. For the outputs' gradient, register a hook on them.
-Tap = Callable[["Matrix", int, Tensor, Tensor], None]
+# Told of each matmul: the matrix, the expert (0 if it has none), inputs [tokens, in], outputs
+# [tokens, out], and where known those tokens' places in the batch, if they are not all of it.
+Tap = Callable[["Matrix", int, Tensor, Tensor, Tensor | None], None]
 
-ORIGINAL: Literal["original"] = "original"
+_EDGE = 128  # slices end where every format's blocks and tiles do
+_CACHED_ELEMENTS = 1 << 18  # a cast has many steps, which a CPU takes within its cache
+
+
+class Cast(NamedTuple):
+    """How a device gets a matrix's values."""
+
+    dtype: str
+    axis: BlockAxis
+    on: Caster
+    rounded: RoundedWeights | None = None  # in place of the checkpoint
+
+
+class Setting(NamedTuple):
+    """The default is exact."""
+
+    precision: Precision | None = None
+    cast: Cast | None = None
+    inputs_on: Caster = "host"
+
+
+@dataclass
+class Wiring:
+    """What all the matrices of a model share."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32  # of their values
+    tap: Tap | None = None
+    hollow: bool = False  # whether they give made-up products, which read no weights
 
 
 class Matrix:
-    """Holds the checkpoint's values, mapped from disk, and the float32 ones that the model uses."""
-
-    def __init__(self, weight: Weight, parameter: nn.Parameter, device: torch.device) -> None:
+    def __init__(self, weight: Weight, recipe: Recipe, wiring: Wiring) -> None:
         self.weight = weight
-        self.precision: Precision | None = None  # of its matmuls; None is exact
-        self.inputs_cast_on: Caster = "host"
-        self.tap: Tap | None = None
-        self.holds: Hashable = None  # names the working values, so that none are made twice
-        self._parameter = parameter
-        self._stored = parameter.data
-        self._device = device
+        self.recipe = recipe
+        self.setting = Setting()
+        self.scale: Tensor | None = None  # that each output's weights are taken to have had
+        self.inputs, self.outputs = weight.sides
+        self._wiring = wiring
+        self._held: list[Tensor] = []
+        self._held_as: object = None
+
+    def setting_for(
+        self, precision: Precision, setup: Setup, rounded: RoundedWeights | None = None
+    ) -> Setting:
+        dtype = precision.weights
+        own = rounded if rounded and rounded.format == dtype and self.weight in rounded else None
+        cast = Cast(dtype, setup.block_axis, _caster(dtype, setup), own)
+        return Setting(precision, cast, _caster(precision.activations, setup))
 
     @property
-    def values(self) -> Tensor:
-        """The working values, as [experts, out, in]. Change them only through `assign`."""
-        return self.as_matrices(self._parameter.data)
+    def is_held(self) -> bool:
+        return self._held_as == (self.setting.cast, self._wiring.dtype)
 
-    def original(self) -> Tensor:
-        """A new float32 copy of the checkpoint's values, as [experts, out, in]."""
-        return self.as_matrices(self._stored.to(self._device, torch.float32, copy=True))
+    def hold(self) -> None:
+        """Casts only if the values have changed."""
+        if not self.is_held:
+            self.drop()
+            cast, dtype = self.setting.cast, self._wiring.dtype
+            whole = (self.slices(e, cast, dtype, self.outputs) for e in range(self.weight.experts))
+            self._held, self._held_as = [next(one)[1] for one in whole], (cast, dtype)
 
-    def as_matrices(self, stored: Tensor) -> Tensor:
-        """As [experts, out, in], a tensor in the parameter's own shape."""
+    def drop(self) -> None:
+        self._held, self._held_as = [], None
+
+    def slices(
+        self, expert: int, cast: Cast | None, dtype: torch.dtype = torch.float32, rows: int = 0
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of one expert's outputs, with their values, which must not be changed."""
+        source = self._source(expert, cast.rounded if cast else None)
+        largest = _largest_of_each_input(source, cast)
+        for part in _runs(self.outputs, rows or self._rows(SLICE_ELEMENTS)):
+            stored = source[part].to(self._wiring.device)
+            yield part, self._cast(stored, cast, largest, dtype) if cast else stored.to(dtype)
+
+    def as_matrix(self, stored: Tensor) -> Tensor:
+        """As [out, in], a tensor in the shape of the parameter, or of one expert of it."""
         if self.weight.convolution:  # channels run fastest, as on a device
-            return stored.movedim(1, -1).flatten(1)[None]
-        stack = stored if self.weight.fused else stored[None]
-        return stack.mT if self.weight.layout == "in_out" else stack
+            return stored.movedim(1, -1).flatten(1)
+        return stored.T if self.weight.layout == "in_out" else stored
 
-    def as_stored(self, matrices: Tensor) -> Tensor:
-        """The reverse of `as_matrices`."""
-        if self.weight.convolution:
-            return torch.unflatten(matrices[0], 1, (*self.weight.shape[2:], -1)).movedim(-1, 1)
-        stack = matrices.mT if self.weight.layout == "in_out" else matrices
-        return stack if self.weight.fused else stack[0]
-
-    def scale_outputs(self, scale: Tensor) -> None:
-        """Take the checkpoint to have had each output's weights multiplied by its `scale`."""
-        self._stored = self.as_stored(self.original() * scale[:, None]).contiguous()
-        self.holds = None
-        self.restore()
-
-    def assign(self, matrices: Tensor, holds: Hashable = None) -> None:
-        """Compute with these [experts, out, in] values from now on."""
-        self.holds = object() if holds is None else holds
-        values = self.as_stored(matrices)
-        working = self._parameter.data
-        if working.dtype == torch.float32 and working.data_ptr() != self._stored.data_ptr():
-            working.copy_(values)
+    def multiply(
+        self,
+        inputs: Tensor,
+        bias: Tensor | None = None,
+        expert: int = 0,
+        tokens: Tensor | None = None,
+    ) -> Tensor:
+        """What the module's own `forward` does, at this matrix's setting."""
+        rows, wiring = inputs.reshape(-1, inputs.shape[-1]), self._wiring
+        if wiring.hollow:
+            outputs = _made_up(rows, self.outputs)
+        elif rows.requires_grad and not self.is_held:
+            outputs = _ReadAgain.apply(rows, self, expert, wiring.dtype)
         else:
-            fresh = torch.empty(self.weight.shape, dtype=torch.float32, device=self._device)
-            self._parameter.data = fresh.copy_(values)
-
-    def set_precision(
-        self, precision: Precision | None, setup: Setup, rounded: RoundedWeights | None = None
-    ) -> None:
-        """Casts only if the values change. None goes back to being unrounded."""
-        self.precision = precision
-        if precision is None:
-            self.restore()
-            return
-        dtype, self.inputs_cast_on = precision.weights, caster(precision.activations, setup)
-        source = rounded_source(self, dtype, rounded)
-        wanted = (dtype, setup.block_axis, caster(dtype, setup), source and source.folder)
-        if self.holds != wanted:
-            self.assign(device_values(self, dtype, setup, rounded), wanted)
-
-    def restore(self, dtype: torch.dtype = torch.float32) -> None:
-        """Go back to the checkpoint's values. In its own dtype, on a CPU, they take no memory."""
-        if self.holds != (ORIGINAL, dtype):
-            self._parameter.data = self._stored.to(self._device, dtype)
-            self.holds = (ORIGINAL, dtype)
-
-    def multiply(self, inputs: Tensor, bias: Tensor | None = None, expert: int = 0) -> Tensor:
-        """What the module's own `forward` does, at this matrix's precision."""
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        outputs = multiply(rows, self.values[expert], self.precision, self.inputs_cast_on)
+            (outputs,) = self.products([rows], expert)
         if bias is not None:
             outputs = outputs.add_(bias)
-        if self.tap:
-            self.tap(self, expert, rows, outputs)
+        if wiring.tap:
+            wiring.tap(self, expert, rows, outputs, tokens)
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
+    def products(self, pieces: Sequence[Tensor], expert: int = 0) -> list[Tensor]:
+        """Of several inputs, for one reading of the values."""
+        precision, cast, on = self.setting
+        if self.is_held:
+            return [multiply(piece, self._held[expert], precision, on) for piece in pieces]
+        dtype = self._wiring.dtype
+        products = [piece.new_empty(len(piece), self.outputs, dtype=dtype) for piece in pieces]
+        for part, values in self.slices(expert, cast, dtype):
+            for piece, product in zip(pieces, products, strict=True):
+                product[:, part] = multiply(piece, values, precision, on)
+        return products
 
-def caster(dtype: str, setup: Setup) -> Caster:
+    def _source(self, expert: int, rounded: RoundedWeights | None) -> Tensor:
+        device = self._wiring.device
+        if rounded:  # they are cast all the same, as the device will do
+            return self.as_matrix(rounded.load(self.weight.name, expert))
+        if self.weight.fused:
+            stored = deferred.read(deferred.expert_of(self.recipe, expert), device)[0]
+        else:
+            stored = deferred.read(self.recipe, device)
+        source = self.as_matrix(stored)
+        return source if self.scale is None else source.to(device) * self.scale[:, None]
+
+    def _cast(
+        self, stored: Tensor, cast: Cast, largest: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        values = torch.empty(stored.shape, dtype=dtype, device=stored.device)
+        elements = _CACHED_ELEMENTS if stored.is_cpu else SLICE_ELEMENTS
+        for part in _runs(len(stored), self._rows(elements)):
+            rows = given = stored[part].float()
+            if largest is not None:  # in a tile of its own, so that only wider scales see it
+                given = torch.cat([pad(rows, (0, 0, 0, -len(rows) % _EDGE)), largest.to(rows)])
+            values[part] = cast_weights(given, cast.dtype, cast.axis, cast.on)[: len(rows)]
+        return values
+
+    def _rows(self, elements: int) -> int:
+        return max(1, elements // self.inputs // _EDGE) * _EDGE
+
+
+class _ReadAgain(torch.autograd.Function):
+    """A product with a matrix that is not held, and so is not kept for the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, matrix: Matrix, expert: int, dtype: Any) -> Tensor:
+        context.reading = matrix, expert, dtype
+        return matrix.products([rows], expert)[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        (matrix, expert, dtype), (gradient,) = context.reading, gradients
+        total = gradient.new_zeros(len(gradient), matrix.inputs, dtype=torch.float32)
+        for part, values in matrix.slices(expert, None, dtype):
+            total += gradient[:, part].to(dtype) @ values
+        return total, None, None, None
+
+
+def _runs(total: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+def _caster(dtype: str, setup: Setup) -> Caster:
     return "device" if dtype in setup.device_casts else "host"
 
 
-def device_values(
-    matrix: Matrix, dtype: str, setup: Setup, rounded: RoundedWeights | None = None
-) -> Tensor:
-    """[experts, out, in] as a device would hold them, given the checkpoint or `rounded`."""
-    if source := rounded_source(matrix, dtype, rounded):
-        # Cast all the same, as the device will: this measures what it would really compute.
-        values = matrix.as_matrices(source.load(matrix.weight.name)).to(matrix.values.device)
-    else:
-        values = matrix.original()
-    return cast_weights(values.float(), dtype, setup.block_axis, caster(dtype, setup))
+def _largest_of_each_input(source: Tensor, cast: Cast | None) -> Tensor | None:
+    """[1, in], for a format with a scale that may span all the outputs, as NVFP4 has."""
+    if cast is None or cast.dtype in SHARED_EXPONENT or number_format(cast.dtype).bits >= 16:
+        return None
+    return torch.maximum(source.amax(0), -source.amin(0))[None]
 
 
-def rounded_source(
-    matrix: Matrix, dtype: str, rounded: RoundedWeights | None
-) -> RoundedWeights | None:
-    if rounded is not None and rounded.format == dtype and matrix.weight.name in rounded:
-        return rounded
-    return None
-
-
-Multiply = Callable[[Tensor, Tensor | None, int], Tensor]  # inputs, bias, expert
-
-
-def expert_projections(module: Any) -> tuple[str, ...]:
-    """The names of the module's two 3-D parameters. Empty unless it holds fused experts."""
-    if not hasattr(module, "is_transposed"):
-        return ()
-    return ("gate_up_proj" if _is_gated(module) else "up_proj", "down_proj")
-
-
-def expert_forward(module: Any, products: Mapping[str, Multiply]) -> Callable[..., Tensor]:
-    """A `forward` for the module that does each projection through `products[its name]`."""
-    first, second = expert_projections(module)
-    activate = module._apply_gate if _is_gated(module) else module.act_fn
-
-    def project(name: str, inputs: Tensor, expert: int) -> Tensor:
-        biases = getattr(module, f"{name}_bias", None)
-        return products[name](inputs, None if biases is None else biases[expert], expert)
-
-    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        mixed = torch.zeros_like(hidden_states)
-        for expert in top_k_index.unique().tolist():
-            tokens, ranks = torch.where(top_k_index == expert)
-            inner = activate(project(first, hidden_states[tokens], expert))
-            outputs = project(second, inner, expert)
-            if getattr(module, "has_post_expert_norm", False):
-                outputs = module._apply_post_expert_norm(outputs, torch.full_like(tokens, expert))
-            weighted = outputs * top_k_weights[tokens, ranks, None]
-            mixed.index_add_(0, tokens, weighted.to(mixed.dtype))
-        return mixed
-
-    return forward
-
-
-def _is_gated(module: Any) -> bool:
-    return hasattr(module, "gate_up_proj")
+def _made_up(rows: Tensor, outputs: int) -> Tensor:
+    """Bounded, and never the same for other inputs."""
+    numbers = torch.arange(outputs, device=rows.device)
+    return torch.nn.functional.softsign(rows[:, numbers % rows.shape[1]]) * numbers.cos()

@@ -1,80 +1,34 @@
 """Teacher-forced agreement of the rounded model with the unrounded one."""
 
-from collections.abc import Hashable, Iterator
-
 import msgspec
 import numpy
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mpconsole.backends.model.model import LOGIT_ROWS, LayerOutput, LoadedModel
+from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.references import Reference
-from mpconsole.backends.model.windows import Windows
-from mpconsole.backends.serving import progress
 from mpconsole.core.errors import RunError
-from mpconsole.core.measure.preflight import kept_output_bytes
+from mpconsole.core.measure.memory import LOGIT_ROWS
 from mpconsole.core.measure.protocol import Measurement, Summary
 
 _COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
 _RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
 
 
-class LayerCache:
-    """Runs the model over one set of windows, keeping the outputs of evenly spaced layers.
-
-    So a trial starts near the first layer that differs from the trial before.
-    """
-
-    def __init__(self, model: LoadedModel, windows: Windows) -> None:
-        self.windows = windows
-        self._model = model
-        self._batches = windows.batches()
-        layer_bytes = model.layer_elements(windows) * torch.float32.itemsize
-        count = len(model.layers)
-        room = min(count, kept_output_bytes(model.inventory) // layer_bytes)
-        spacing = -(-count // (room + 1))
-        self._stops = range(spacing - 1, count, spacing)[:room] if model.can_resume else range(0)
-        # By layer: what its outputs were computed from, and those outputs, a batch each.
-        self._kept: dict[int, tuple[Hashable, list[LayerOutput]]] = {}
-
-    def head_inputs(self) -> Iterator[Tensor]:
-        """For each batch, exactly what `LoadedModel.head_inputs` gives from the start."""
-        states = {stop: self._state_up_to(stop) for stop in self._stops}
-        self._kept = {stop: kept for stop, kept in self._kept.items() if kept[0] == states[stop]}
-        last = max(self._kept, default=-1)
-        outputs: dict[int, list[LayerOutput]] = {stop: [] for stop in self._stops if stop > last}
-        for number, batch in enumerate(self._batches):
-            before = self._kept[last][1][number] if self._kept else None
-            keep = dict.fromkeys(outputs)
-            yield self._model.head_inputs(batch, last + 1, before, keep)
-            for stop, output in keep.items():
-                outputs[stop].append(output)
-        self._kept |= {stop: (states[stop], made) for stop, made in outputs.items()}
-
-    def _state_up_to(self, layer: int) -> Hashable:
-        # A matrix outside the layers may come before them, unless it is part of the head.
-        model = self._model
-        return model.kv_cache, tuple(
-            (matrix.holds, matrix.precision, matrix.inputs_cast_on)
-            for matrix in (*model.matrices.values(), *model.routers)
-            if matrix.weight.role != "head" and (matrix.weight.layer or 0) <= layer
-        )
-
-
-def measure(model: LoadedModel, layer_cache: LayerCache, reference: Reference) -> Measurement:
-    """The model as it is now, against `reference`."""
+def measure(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Measurement:
+    """What a lane's pass has brought to the head, against `reference`."""
+    model, figures = runner.model, []
     step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
-    figures: list[Tensor] = []
-    done, total = 0, int(layer_cache.windows.scored.sum())
-    progress("measuring", 0, total)
-    for head_inputs in layer_cache.head_inputs():
-        for piece in head_inputs.split(LOGIT_ROWS):
-            expected = reference(slice(done, done + len(piece)))
-            figures += map(_compare, model.logits(piece).split(step), expected.split(step))
-            done += len(piece)
-        progress("measuring", done, total)
-    by_window = torch.cat(figures).cpu().double().view(len(layer_cache.windows), -1, 4).mean(1)
+    pieces = [slice(at, at + LOGIT_ROWS) for at in range(0, len(head_inputs), LOGIT_ROWS)]
+    model.apply(lane.config)
+    with runner.holding_heads() as together:
+        for first in range(0, len(pieces), together):
+            some = pieces[first : first + together]
+            ours = model.logits([head_inputs[piece] for piece in some])
+            for logits, expected in zip(ours, reference(some), strict=True):
+                figures += map(_compare, logits.split(step), expected.split(step))
+    by_window = torch.cat(figures).cpu().double().view(len(lane.windows), -1, 4).mean(1)
     if not by_window.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
     top1, top5, kl, pcc = by_window.T

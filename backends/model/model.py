@@ -1,9 +1,16 @@
-"""A loaded model that can be rounded, tapped, and run whole or in parts."""
+"""A loaded model that can be rounded, tapped, and run a few layers at a time.
+
+Its *stages* are its layers, and last all that follows them, up to the head's inputs. To run some,
+the network's own code runs from its start, with the earlier layers skipped. So no architecture
+needs code of its own.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +18,33 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from mpconsole.backends.model import kv_cache
+from mpconsole.backends.model.deferred import Deferred
+from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
 from mpconsole.backends.model.inventory import find_layers
-from mpconsole.backends.model.kv_cache import Cast, cast_states, casting_kv, narrowed
-from mpconsole.backends.model.matrices import Matrix, Multiply, Tap, expert_forward
+from mpconsole.backends.model.matrices import Matrix, Setting, Wiring
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.routers import route_router, router_weights
-from mpconsole.backends.model.windows import Batch, Windows
-from mpconsole.core.errors import unknown
+from mpconsole.backends.model.windows import Batch
+from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.formats import Precision
-from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.inventory import Inventory, Weight
 
-# What a layer returns: its hidden states, or in some architectures a tuple that starts with them.
-LayerOutput = Any
+# What a stage gives: a tensor, or in some architectures a tuple that starts with one.
+Output = Any
 
-LOGIT_ROWS = 128  # tokens whose logits are held at once
+
+class Reached(BaseException):
+    """Ends a forward pass early. Not an Exception, which a model's own code might catch."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """The default is the unrounded model."""
+
+    settings: Mapping[Matrix, Setting] = field(default_factory=dict)
+    kv_cache: str | None = None  # the format that keys and values are cast to
 
 
 class LoadedModel(ABC):
@@ -36,135 +55,184 @@ class LoadedModel(ABC):
         self.inventory = inventory
         self.folder = folder  # holds the checkpoint, config and tokenizer
         self.device = device
+        self.wiring = Wiring(device)
         self.layers = find_layers(network)[1]
-        self.matrices = {
-            weight.name: Matrix(weight, network.get_parameter(weight.name), device)
-            for weight in inventory.weights
-        }
-        self.routers = [
-            Matrix(weight, network.get_parameter(weight.name), device)
-            for weight in router_weights(network, inventory)
-        ]
-        self.kv_cache: str | None = None  # the format that keys and values are cast to
-        self.has_kv_cache = False
-        # False where layers pass each other more than their outputs, such as shared keys.
-        self.can_resume = False
+        self.stages = range(len(self.layers) + 1)
+        self.matrices = {weight.name: self._matrix(weight) for weight in inventory.weights}
+        self.routers = [self._matrix(weight) for weight in router_weights(network, inventory)]
         self.matmuls = dict(self.matrices)  # those that can be lowered, and a tied head
+        self.head: Matrix | None = None  # if it runs apart from the network
+        self.unrounded_head: Matrix | None = None
+        self.kv_cache: str | None = None
+        self.has_kv_cache = False
+        # The stages at which a run can start: not those that need more of earlier layers than
+        # their output, such as shared keys.
+        self.cuts: list[int] = []
+        self.prologue: list[Matrix] = []  # before the layers, and so part of every run
+        self._by_stage: list[list[Matrix]] = []
 
     @abstractmethod
-    def logits(self, head_inputs: Tensor) -> Tensor:
-        """[predictions, vocabulary or classes]."""
+    def logits(self, head_inputs: Sequence[Tensor], *, unrounded: bool = False) -> Iterator[Tensor]:
+        """[predictions, vocabulary or classes] for each piece, from one reading of the head."""
 
     @abstractmethod
-    def unrounded_logits(self) -> Callable[[Tensor], Tensor]:
-        """As `logits`, with the head unrounded whatever its precision is."""
+    def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:
+        """Of one piece, for a gradient. `tokens` are its places in the batch."""
 
     @abstractmethod
     def adding_to_inputs(self, origin: Tensor) -> RemovableHandle:
         """Adds this before the first matmul, so that a gradient flows though no weight has one."""
 
     @abstractmethod
-    def layer_elements(self, windows: Windows) -> int:
-        """Of the largest of the layers' outputs over these windows."""
-
-    @abstractmethod
     def _up_to_head(self, batch: Batch, use_cache: bool) -> Tensor:
         """One pass of the network."""
 
-    def set_precisions(
+    def config(
         self,
         precisions: Mapping[str, Precision],
         setup: Setup,
         rounded: RoundedWeights | None = None,
         routers: Precision | None = None,
-    ) -> None:
-        """Touches only the matrices that change. Those not named go back to being unrounded."""
-        if strangers := precisions.keys() - self.matmuls.keys():
-            raise unknown("weight", min(strangers), self.matmuls)
-        for name, matrix in self.matmuls.items():
-            matrix.set_precision(precisions.get(name), setup, rounded)
-        for router in self.routers:
-            router.set_precision(routers, setup)
-        self.kv_cache = narrowed(setup.kv_cache) if self.has_kv_cache else None
+    ) -> Config:
+        """Matrices that are not named are unrounded."""
+        self.check_names(precisions.keys())
+        named = ((self.matmuls.get(name), own) for name, own in precisions.items())
+        settings = {m: m.setting_for(own, setup, rounded) for m, own in named if m}
+        if routers:
+            settings |= {router: router.setting_for(routers, setup) for router in self.routers}
+        return Config(settings, kv_cache.narrowed(setup.kv_cache) if self.has_kv_cache else None)
 
-    def restore(self, dtype: torch.dtype = torch.float32) -> None:
-        """Undo all rounding."""
-        self.kv_cache = None
-        for matrix in self.matmuls.values():
-            matrix.precision = None
-            matrix.restore(dtype)
-        for router in self.routers:
-            router.precision = None
-            router.restore()
+    def check_names(self, names: Any) -> None:
+        """A stored run may name a matrix that no text reaches, which makes no difference."""
+        kept = (other.name for other in self.inventory.unlowerable if other.is_idle)
+        if strangers := set(names).difference(self.matmuls, kept):
+            raise unknown("weight", min(strangers), self.matmuls)
+
+    def apply(self, config: Config) -> None:
+        self.kv_cache = config.kv_cache
+        exact = Setting()
+        for matrix in (*self.matmuls.values(), *self.routers):
+            matrix.setting = config.settings.get(matrix, exact)
+
+    def drop(self) -> None:
+        for matrix in (*self.matmuls.values(), *self.routers, self.unrounded_head):
+            if matrix:
+                matrix.drop()
+
+    def matrices_of(self, stages: range) -> list[Matrix]:
+        """With routers and the head, and without the prologue."""
+        return [matrix for stage in stages for matrix in self._by_stage[stage]]
 
     @contextmanager
-    def tapping(self, tap: Tap | None, matrices: Iterable[Matrix] | None = None) -> Iterator[None]:
-        """Tell `tap` of each matmul of these matrices, or of all."""
-        before = {m: m.tap for m in (self.matrices.values() if matrices is None else matrices)}
-        for matrix in before:
-            matrix.tap = tap
+    def wired(self, **changes: Any) -> Iterator[None]:
+        before = {name: getattr(self.wiring, name) for name in changes}
+        vars(self.wiring).update(changes)
         try:
             yield
         finally:
-            for matrix, earlier in before.items():
-                matrix.tap = earlier
+            vars(self.wiring).update(before)
 
-    def head_inputs(
+    def autocast(self) -> torch.autocast:
+        halved = self.wiring.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=halved)
+
+    def run(
         self,
         batch: Batch,
-        start: int = 0,
-        before: LayerOutput = None,
-        keep: dict[int, LayerOutput] | None = None,
-        cast_kv: Cast | None = None,
-    ) -> Tensor:
-        """What reaches the head at the scored positions: [scored tokens, width].
+        stages: range,
+        before: Output = None,
+        cast_kv: kv_cache.Cast | None = None,
+    ) -> Output:
+        """The last stage's output, given `before`, that of the stage before the first.
 
-        Begins at layer `start`, given `before`, the output of the layer before that one.
-        Each layer whose index is a key of `keep` leaves a copy of its output there.
-        `cast_kv` stands in for the cast to `kv_cache`.
+        The model's very last gives what reaches the head: [scored tokens, width]. `cast_kv` stands
+        in for the cast to `kv_cache`.
         """
         if cast_kv is None and self.kv_cache:
-            cast_kv = partial(cast_states, name=self.kv_cache)
-        with ExitStack() as stack:
-            for index in keep or ():
-                hook = partial(_keep_output, keep, index)
-                stack.enter_context(self.layers[index].register_forward_hook(hook))
+            cast_kv = partial(kv_cache.cast_states, name=self.kv_cache)
+        reached: list[Output] = []
+
+        def stop(_layer: nn.Module, _inputs: object, output: Output) -> None:
+            reached.append(each_tensor(output, lambda tensor: tensor))
+            raise Reached
+
+        with ExitStack() as stack, suppress(Reached):
+            if stages.stop < self.stages.stop:
+                stack.enter_context(self.layers[stages[-1]].register_forward_hook(stop))
             if cast_kv:
-                stack.enter_context(casting_kv(self.layers, cast_kv))
-            stack.enter_context(self._skipping(start, before))
-            return self._up_to_head(batch, use_cache=cast_kv is not None)
+                stack.enter_context(kv_cache.casting_kv(self.layers, cast_kv))
+            stack.enter_context(self._skipping(stages.start, before))
+            reached.append(self._up_to_head(batch, use_cache=cast_kv is not None))
+        return reached[0]
 
     @contextmanager
-    def _skipping(self, layers: int, before: LayerOutput) -> Iterator[None]:
-        before = _copy(before) if layers else None  # a layer may write into its input
+    def _skipping(self, layers: int, before: Output) -> Iterator[None]:
+        before = each_tensor(before, Tensor.clone)  # a layer may write into its input
         with ExitStack() as stack:
             for layer in self.layers[:layers]:
                 stack.enter_context(replaced(layer, lambda *_, **__: before))
             yield
 
-    def _prepare(self, probe: Batch) -> Tensor:
-        """Takes over the matmuls, and tries the layers on `probe`. Returns its head's inputs."""
-        self.restore()
-        self.network.to(self.device, torch.float32)
+    def _prepare(self, probe: Batch) -> None:
+        """Takes over the matmuls, and learns from `probe` how the stages hang together."""
         self._probe = probe
-        self._route_matmuls()
-        self._probe_outputs: dict[int, LayerOutput] = dict.fromkeys(range(len(self.layers)))
-        whole = self.head_inputs(probe, keep=self._probe_outputs)
-        self.can_resume = self._resumes(whole, self._probe_outputs)
-        return whole
+        with self.wired(hollow=True):
+            self._route_matmuls()
+            self._find_stages()
+            self.cuts = self._sound_cuts(self.stages[1:])
 
-    def _resumes(
-        self, whole: Tensor, outputs: dict[int, LayerOutput], cast_kv: Cast | None = None
-    ) -> bool:
-        """Whether the probe's last layer alone gives exactly what its whole pass gave."""
-        last = len(self.layers) - 1
-        if last < 1:
-            return last == 0
-        try:
-            resumed = self.head_inputs(self._probe, last, outputs[last - 1], None, cast_kv)
-        except Exception:  # whatever a layer raises on missing what a skipped one leaves for it
-            return False
-        return torch.equal(whole, resumed)
+    def _find_stages(self) -> None:
+        layers_run, first_use = 0, {}
+
+        def count(*_: object) -> None:
+            nonlocal layers_run
+            layers_run += 1
+
+        def note(matrix: Matrix, *_: object) -> None:
+            first_use.setdefault(matrix, layers_run)
+
+        with ExitStack() as stack, self.wired(tap=note):
+            for layer in self.layers[:1]:
+                stack.enter_context(layer.register_forward_pre_hook(count))
+            for layer in self.layers[-1:]:
+                stack.enter_context(layer.register_forward_hook(count))
+            self.run(self._probe, self.stages)
+        self._by_stage = [[] for _ in self.stages]
+        for matrix in (*self.matmuls.values(), *self.routers):
+            if matrix.weight.layer is not None:
+                self._by_stage[matrix.weight.layer].append(matrix)
+            elif self.layers and first_use.get(matrix) == 0:
+                self.prologue.append(matrix)
+            else:  # one that the layers share counts with the first
+                follows = matrix is self.head or first_use.get(matrix) == 2
+                self._by_stage[-1 if follows else 0].append(matrix)
+
+    def _sound_cuts(self, cuts: Sequence[int], cast_kv: kv_cache.Cast | None = None) -> list[int]:
+        """Those at which the probe can stop and start again, and give exactly what it gave."""
+        whole = self.run(self._probe, self.stages, None, cast_kv)
+
+        def sound(some: Sequence[int]) -> bool:
+            output = None
+            try:
+                for start, stop in pairwise([0, *some, self.stages.stop]):
+                    output = self.run(self._probe, range(start, stop), output, cast_kv)
+            except Exception:  # whatever a layer raises on missing what a skipped one leaves for it
+                return False
+            return isinstance(output, Tensor) and torch.equal(whole, output)
+
+        if sound(cuts):
+            return list(cuts)
+        singly = [cut for cut in cuts if sound([cut])]
+        return singly if sound(singly) else []
+
+    def _matrix(self, weight: Weight) -> Matrix:
+        parameter = self.network.get_parameter(weight.name)
+        if not isinstance(parameter, Deferred):
+            raise InputError(
+                f"cannot emulate {self.inventory.model}: transformers computes {weight.name} as "
+                "it loads it; save the loaded model, and give that"
+            )
+        return Matrix(weight, parameter.recipe, self.wiring)
 
     def _module_of(self, matrix: Matrix) -> Any:
         return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])
@@ -178,7 +246,10 @@ class LoadedModel(ABC):
             elif not matrix.weight.convolution:
                 module.forward = partial(matrix.multiply, bias=module.bias)
         for module, products in fused.items():
-            module.forward = expert_forward(module, products)
+            if expert_projections(module):
+                module.forward = expert_forward(module, products)
+            else:
+                step_into(module, lambda name, _, own=products: own.get(name))  # type: ignore[misc]
         for router in self.routers:
             route_router(self._module_of(router), router)
 
@@ -193,13 +264,8 @@ def replaced(module: Any, forward: Callable[..., object]) -> Iterator[None]:
         module.forward = earlier
 
 
-def _keep_output(
-    outputs: Any, index: int, _module: nn.Module, _inputs: object, output: object
-) -> None:
-    outputs[index] = _copy(output)
-
-
-def _copy(output: LayerOutput) -> LayerOutput:
+def each_tensor(output: Output, change: Callable[[Tensor], Any]) -> Output:
+    """The same shape, with its tensors changed, and None for all else."""
     if isinstance(output, tuple | list):
-        return type(output)(map(_copy, output))
-    return output.clone() if isinstance(output, Tensor) else output
+        return tuple(each_tensor(each, change) for each in output)
+    return change(output) if isinstance(output, Tensor) else None

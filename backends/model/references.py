@@ -1,7 +1,6 @@
 """The predictions that a trial is compared with, which are cached across runs."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from inspect import signature
 from typing import Any
@@ -19,30 +18,21 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import Setup
 
-Reference = Callable[[slice], Tensor]  # the logits of these of the scored tokens
+Reference = Callable[[Sequence[slice]], Iterator[Tensor]]  # the logits of these runs of tokens
+
+# The unrounded model's predictions are kept as what reaches its head: a hundredth of the logits'
+# size, and just as exact.
+HEAD_INPUTS = "head_inputs"
+_TT_XLA = "bfloat16_logits"
 
 
-def float32_reference(model: LoadedModel, windows: Windows) -> Reference:
-    """The unrounded model. Unless the cache has its predictions, this leaves it unrounded.
-
-    They are kept as what reaches its head: a hundredth of the logits' size, and just as exact.
-    """
-
-    def compute() -> Tensor:
-        model.restore()
-        batches = windows.batches()
-        pieces = []
-        progress("reference", 0, len(batches))
-        for done, batch in enumerate(batches, 1):
-            pieces.append(model.head_inputs(batch))
-            progress("reference", done, len(batches))
-        return torch.cat(pieces)
-
-    head_inputs, finish = _cached("head_inputs", model, windows, compute), model.unrounded_logits()
-    return lambda tokens: finish(head_inputs[tokens])
+def float32_reference(model: LoadedModel, head_inputs: Tensor) -> Reference:
+    return lambda pieces: model.logits([head_inputs[piece] for piece in pieces], unrounded=True)
 
 
-def tt_xla_reference(model: LoadedModel, window: Windows, setup: Setup) -> Reference:
+def tt_xla_reference(
+    model: LoadedModel, window: Windows, setup: Setup, *, resident: bool
+) -> Reference:
     """As tt-xla's: the bf16 model on a CPU, which prefills and then decodes a token at a time.
 
     bf16 logits are coarse and often tie, so any other order of work would choose other tokens.
@@ -51,14 +41,17 @@ def tt_xla_reference(model: LoadedModel, window: Windows, setup: Setup) -> Refer
     def compute() -> Tensor:
         config = loading.load_config(setup, model.folder)
         network = loading.load_network(setup, model.folder, config, torch.bfloat16)
+        loading.place(network, torch.device("cpu"), read=resident)
         with suppress(Exception):  # whatever a model raises that cannot use a static cache
             if (decoded := _decoded(network, window)) is not None:
                 return decoded
         whole: Tensor = network(input_ids=window.tokens, use_cache=False).logits
         return whole[window.scored]
 
-    logits = _cached("bfloat16_logits", model, window, compute)
-    return lambda tokens: logits[tokens].float()
+    if (known := recall(_TT_XLA, model, window)) is None:
+        remember(_TT_XLA, model, window, known := compute().to(model.device))
+    logits = known
+    return lambda pieces: (logits[piece].float() for piece in pieces)
 
 
 def _decoded(network: Any, window: Windows) -> Tensor | None:
@@ -78,21 +71,16 @@ def _decoded(network: Any, window: Windows) -> Tensor | None:
     return torch.stack(rows)
 
 
-def _cached(
-    name: str, model: LoadedModel, windows: Windows, compute: Callable[[], Tensor]
-) -> Tensor:
-    text = hashlib.sha256(windows.tokens.numpy().tobytes() + windows.scored.numpy().tobytes())
-    key = cache.digest(
-        name,
-        model.inventory.model,
-        model.inventory.revision,
-        text.hexdigest(),
-        list(windows.tokens.shape),
-        model.device.type,
-        software_key(),
-    )
-    if stored := cache.load("references", key, bytes):
-        return safetensors.torch.load(stored)[name].to(model.device)
-    tensor = compute()
-    cache.store("references", key, safetensors.torch.save({name: tensor.cpu()}))
-    return tensor.to(model.device)
+def recall(name: str, model: LoadedModel, windows: Windows) -> Tensor | None:
+    stored = cache.load("references", _key(name, model, windows), bytes)
+    return safetensors.torch.load(stored)[name].to(model.device) if stored else None
+
+
+def remember(name: str, model: LoadedModel, windows: Windows, tensor: Tensor) -> None:
+    stored = safetensors.torch.save({name: tensor.cpu()})
+    cache.store("references", _key(name, model, windows), stored)
+
+
+def _key(name: str, model: LoadedModel, windows: Windows) -> str:
+    source = model.inventory.model, model.inventory.revision
+    return cache.digest(name, source, windows.digest, model.device.type, software_key())

@@ -3,58 +3,71 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
 from mpconsole.core.errors import RunError
-from mpconsole.core.files.writing import write_atomically
+from mpconsole.core.files.writing import replacing
+from mpconsole.core.precision.inventory import Weight
 
 # Every value of a format that we round to is exact in bfloat16.
 STORED_DTYPE = torch.bfloat16
 
 
+@dataclass(frozen=True)
 class RoundedWeights:
-    """A folder named FORMAT-KEY. Its tensors have their parameters' own shapes."""
+    """A folder named FORMAT-KEY. Its tensors have their parameters' shapes, or one expert's."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.format = folder.name.rpartition("-")[0]
+    folder: Path
 
-    def __contains__(self, name: str) -> bool:
-        return self._path(name).exists()
+    @property
+    def format(self) -> str:
+        return self.folder.name.rpartition("-")[0]
 
-    def save(self, name: str, tensor: Tensor) -> None:
+    def __contains__(self, weight: Weight) -> bool:
+        return self._path(weight.name, weight.experts - 1).exists()
+
+    def save(self, name: str, tensor: Tensor, expert: int = 0) -> None:
         stored = tensor.to("cpu", STORED_DTYPE).contiguous()
-        write_atomically(self._path(name), save({name: stored}, {"crc32": _checksum(stored)}))
+        with replacing(self._path(name, expert)) as temporary:
+            try:
+                save_file({name: stored}, temporary, {"crc32": _checksum(stored)})
+            except SafetensorError as error:
+                raise RunError(f"cannot write to {self.folder}: {error}") from None
 
-    def intact(self, name: str) -> bool:
+    def intact(self, weight: Weight) -> bool:
         try:
-            self.load(name)
+            for expert in range(weight.experts):
+                self.load(weight.name, expert)
         except RunError:
             return False
         return True
 
-    def load(self, name: str) -> Tensor:
-        with self._opened(name) as file:
+    def load(self, name: str, expert: int = 0) -> Tensor:
+        with self._opened(name, expert) as file:
             tensor: Tensor = file.get_tensor(name)
-        if _checksum(tensor) != self.checksum(name):
-            raise self._damaged(name)
+            if _checksum(tensor) != (file.metadata() or {}).get("crc32"):
+                raise self._damaged(name)
         return tensor
 
-    def checksum(self, name: str) -> str:
-        """As recorded when the tensor was saved, so without reading it."""
-        with self._opened(name) as file:
-            return str((file.metadata() or {}).get("crc32"))
+    def checksum(self, weight: Weight) -> str:
+        """As recorded when it was saved, so without reading it."""
+        sums = []
+        for expert in range(weight.experts):
+            with self._opened(weight.name, expert) as file:
+                sums.append(str((file.metadata() or {}).get("crc32")))
+        return " ".join(sums)
 
     @contextmanager
-    def _opened(self, name: str) -> Iterator[Any]:
+    def _opened(self, name: str, expert: int) -> Iterator[Any]:
         try:
-            with safe_open(self._path(name), "pt") as file:
+            with safe_open(self._path(name, expert), "pt") as file:
                 yield file
         except (OSError, SafetensorError):
             raise self._damaged(name) from None
@@ -65,8 +78,8 @@ class RoundedWeights:
             "run the search again, which rounds it anew"
         )
 
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{name}.safetensors"
+    def _path(self, name: str, expert: int) -> Path:
+        return self.folder / (f"{name}.{expert}.safetensors" if expert else f"{name}.safetensors")
 
 
 def _checksum(tensor: Tensor) -> str:

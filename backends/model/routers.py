@@ -26,7 +26,7 @@ def route_router(module: Any, matrix: Matrix) -> None:
     own = module.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if matrix.precision is None:
+        if matrix.setting.precision is None:
             return own(*args, **kwargs)
         with _Multiplying(module.weight, matrix):
             return own(*args, **kwargs)

@@ -7,6 +7,7 @@ over the largest model needs no memory to speak of.
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mpconsole.backends.model.experts import own_stacks, step_into
 from mpconsole.backends.model.kv_cache import casting_kv
+from mpconsole.core.precision.inventory import Layout, is_expert
 
 T = TypeVar("T")
 
@@ -34,14 +37,36 @@ _PRODUCTS: dict[Callable[..., Any], tuple[int, int]] = {
 _CASTS = (Tensor.to, Tensor.float, Tensor.type, Tensor.type_as)
 
 
-def shared_inputs(network: Any) -> tuple[tuple[str, ...], ...]:
-    """The sets of two or more 2-D parameters that multiply one tensor, in the order of their use.
+@dataclass(frozen=True)
+class Trace:
+    # The sets of two or more 2-D parameters that multiply one tensor, in the order of their use.
+    shared_inputs: tuple[tuple[str, ...], ...]
+    called: set[str]  # modules
+    stacks: dict[str, Layout]  # of experts, that a module's own code multiplies by
+    widest: int  # as in Inventory
 
-    Raises whatever the network's own code does.
-    """
-    products = _on_hollow_copy(network, partial(_run, use_cache=False))
-    shared = (tuple(users) for _, users in products.inputs.values() if len(users) > 1)
-    return tuple(dict.fromkeys(shared))
+
+def trace(network: Any) -> Trace:
+    """Raises whatever the network's own code does."""
+
+    def run(hollow: Any) -> Trace:
+        called: set[str] = set()
+        stacks: dict[str, Layout] = {}
+
+        def found(path: str, name: str, layout: Layout) -> None:
+            stacks[f"{path}.{name}"] = layout
+
+        for path, module in hollow.named_modules():
+            module.register_forward_pre_hook(lambda *_, path=path: called.add(path))
+            if is_expert(path) and own_stacks(module):
+                step_into(module, partial(found, path))
+        products = _run(hollow, use_cache=False)
+        shared = (tuple(users) for _, users in products.inputs.values() if len(users) > 1)
+        widest = max(products.sizes[:-1], default=0) // _TOKENS  # the last is the head's
+        is_text = hollow.main_input_name == "input_ids"
+        return Trace(tuple(dict.fromkeys(shared)), called, stacks, widest * is_text)
+
+    return _on_hollow_copy(network, run)
 
 
 def kv_elements(network: Any) -> int:
@@ -116,6 +141,7 @@ class _Products(TorchFunctionMode):
         super().__init__()
         self._names = dict(names)  # by storage, so that a transposed matrix is still known
         self._casts: list[Tensor] = []
+        self.sizes: list[int] = []  # of each product
         # Each tensor is kept, or a later one could be given its address.
         self.inputs: dict[tuple[object, ...], tuple[Tensor, dict[str, None]]] = {}
 
@@ -140,6 +166,7 @@ class _Products(TorchFunctionMode):
                 self._note(operand, matrix, name)
                 outputs = matrix.shape[-2 if function is functional.linear else -1]
                 batch = torch.broadcast_shapes(operand.shape[:-1], (*matrix.shape[:-2], 1))
+                self.sizes.append(batch.numel() * outputs)
                 return operand.new_zeros(*batch, outputs)
         return function(*args, **kwargs)
 

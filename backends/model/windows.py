@@ -1,9 +1,11 @@
 """A corpus as windows of tokens, dealt into splits that never overlap."""
 
+import hashlib
 import math
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from statistics import geometric_mean
 from typing import Any
@@ -12,7 +14,9 @@ import torch
 from torch import Tensor
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
 from mpconsole.core.measure.corpus import Corpus, read_corpus, read_verbatim
+from mpconsole.core.measure.memory import BATCH_TOKENS, IMAGE_TOKENS
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.inventory import Objective
 
@@ -21,7 +25,6 @@ _MAX_UNKNOWN_SHARE = 0.2
 _MASKED_SHARE = 0.15  # of a window in one pass, as masked models are trained
 _SAMPLE_CHARACTERS = 1 << 19  # a longer corpus is sampled, not tokenised whole
 _CHARACTERS_PER_TOKEN = 8  # generously
-_IMAGE_TOKENS = 128  # what an image counts as in a batch
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,21 @@ class Batch:
     tokens: Tensor  # [rows, window_tokens]; or a classifier's pixels, [rows, 3, height, width]
     scored: Tensor  # [rows, predictions]: True where the model's prediction counts
 
+    @property
+    def size(self) -> int:
+        """In tokens."""
+        return self.tokens.numel() if self.tokens.ndim == 2 else len(self.tokens) * IMAGE_TOKENS
+
+    @cached_property
+    def digest(self) -> str:
+        content = hashlib.sha256(self.tokens.numpy().tobytes() + self.scored.numpy().tobytes())
+        return cache.digest(content.hexdigest(), list(self.tokens.shape))
+
 
 @dataclass(frozen=True)
-class Windows:
+class Windows(Batch):
     """A window is one row; for a masked model, a few in a row, each with other tokens masked."""
 
-    tokens: Tensor
-    scored: Tensor
     rows_each: int = 1
 
     def __len__(self) -> int:
@@ -46,9 +57,9 @@ class Windows:
         rows = slice(start * self.rows_each, stop * self.rows_each)
         return Windows(self.tokens[rows], self.scored[rows], self.rows_each)
 
-    def batches(self, tokens: int = 1024) -> list[Batch]:
+    def batches(self, tokens: int = BATCH_TOKENS) -> list[Batch]:
         """In order, each of about this many tokens."""
-        rows = max(1, tokens // (self.tokens.shape[1] if self.tokens.ndim == 2 else _IMAGE_TOKENS))
+        rows = max(1, tokens * len(self.tokens) // self.size)
         pairs = zip(self.tokens.split(rows), self.scored.split(rows), strict=True)
         return [Batch(*pair) for pair in pairs]
 

@@ -1,27 +1,30 @@
 """The requests of core/measure/protocol.py, answered by one warm model."""
 
 import gc
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
-from mpconsole.backends.model import hub, loading
+from mpconsole.backends.formats.products import without_tf32
+from mpconsole.backends.model import hub, loading, references
+from mpconsole.backends.model.activations import Scratch
+from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.checkpoint import write_checkpoint
+from mpconsole.backends.model.estimates import allowed_memory, estimate, working_device
 from mpconsole.backends.model.kv_cache import narrowed
-from mpconsole.backends.model.loading import load_model
-from mpconsole.backends.model.measuring import LayerCache, measure, result_lines
-from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.references import float32_reference, tt_xla_reference
+from mpconsole.backends.model.measuring import measure, result_lines
+from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.scoring import score_weights
 from mpconsole.backends.model.windows import Splits, Windows
-from mpconsole.core.measure import protocol
+from mpconsole.core.files import cache
+from mpconsole.core.measure import memory, protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
-from mpconsole.core.measure.preflight import setup_key
-from mpconsole.core.measure.protocol import Setup, Split, emulation_notes
+from mpconsole.core.measure.preflight import setup_key, software_key
+from mpconsole.core.measure.protocol import Measure, Measurement, Setup, Split, emulation_notes
 from mpconsole.core.precision.formats import Precision
 
 _CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
@@ -29,38 +32,67 @@ _CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
 
 class Emulator:
     def __init__(self) -> None:
-        self._loaded: tuple[Hashable, LoadedModel] | None = None
+        self._loaded: tuple[Hashable, LoadedModel, Scratch] | None = None
+        self._runner: tuple[Hashable, Runner] | None = None
         self._splits: dict[str, Splits] = {}
-        self._layer_cache: LayerCache | None = None
 
     @torch.no_grad()
+    @without_tf32()
     def handle(self, request: protocol.Request) -> object:
         setup = request.setup
         match request:
             case protocol.Inspect():
                 return loading.inspect(request)
+            case protocol.Prepare():
+                return estimate(request)
             case protocol.Download():
                 folder = hub.fetch_model(setup)
                 return protocol.Downloaded(str(folder), weight_bytes(folder) or 0)
             case protocol.Measure():
-                return self._measure(request)
+                return self._measure([request])[0]
+            case protocol.MeasureAll():
+                return self._measure(request.requests)
             case protocol.Score():
-                model, calibration = self.model(setup), self.splits(setup).calibration
-                return score_weights(model, calibration, request, _rounded(request.rounded))
+                runner, calibration = self.runner(setup), self.splits(setup).calibration
+                return score_weights(runner, calibration, request, _rounded(request.rounded))
             case protocol.Round():
-                fitting = replace(request, setup=setup.for_calibration())
-                return round_weights(self.model(setup), self.splits(setup).calibration, fitting)
+                runner, calibration = (
+                    self.runner(setup, rounds=True),
+                    self.splits(setup).calibration,
+                )
+                return round_weights(
+                    runner, calibration, replace(request, setup=setup.for_calibration())
+                )
             case protocol.WriteCheckpoint():
-                return write_checkpoint(request)
+                return write_checkpoint(self.model(setup), request)
 
     def model(self, setup: Setup) -> LoadedModel:
-        """Loaded once. Its matrices are as the last request left them."""
+        """Loaded once."""
         if self._loaded is None or self._loaded[0] != _identity(setup):
-            self._loaded, self._layer_cache = None, None
+            self.close()
             gc.collect()  # a model refers to itself, and two may not fit
-            model = load_model(setup)
-            self._loaded = (_identity(setup), model)
+            model = loading.load_model(setup, working_device())
+            source = model.inventory.model, model.inventory.revision
+            scratch = Scratch(cache.digest(source, model.device.type, software_key()))
+            self._loaded = _identity(setup), model, scratch
         return self._loaded[1]
+
+    def runner(self, setup: Setup, *, rounds: bool = False) -> Runner:
+        model, asked = self.model(setup), (setup.memory, setup.window_tokens, rounds)
+        assert self._loaded
+        if self._runner is None or self._runner[0] != asked:
+            self._runner = None
+            model.drop()
+            allowed = allowed_memory(setup, model.device)
+            budget = memory.budget(model.inventory, setup, allowed, rounds=rounds)
+            self._runner = asked, Runner(model, budget, self._loaded[2].folder)
+        return self._runner[1]
+
+    def close(self) -> None:
+        """Removes what only a resume would need."""
+        if self._loaded:
+            self._loaded[2].remove()
+        self._loaded = self._runner = None
 
     def splits(self, setup: Setup) -> Splits:
         model = self.model(setup)
@@ -74,22 +106,59 @@ class Emulator:
         splits = self.splits(setup.on_default_text() if split == "general" else setup)
         return splits.search if split == "search" else splits.holdout
 
-    def _measure(self, request: protocol.Measure) -> protocol.Measurement:
+    def _measure(self, requests: Sequence[Measure]) -> list[Measurement]:
+        """In one pass, with that of the unrounded model where its predictions are not cached."""
+        runner = self.runner(requests[0].setup)
+        model, lanes = runner.model, list(map(self._lane, requests))
+        own = {
+            x.windows.digest: x.windows
+            for x, r in zip(lanes, requests, strict=True)
+            if not _as_tt_xla(r)
+        }
+        known = {key: references.recall(references.HEAD_INPUTS, model, own[key]) for key in own}
+        missing = [key for key, head_inputs in known.items() if head_inputs is None]
+        label = "measuring, with the reference" if missing else "measuring"
+        outputs = runner.forward([*(Lane(Config(), own[key]) for key in missing), *lanes], label)
+        for key in missing:
+            known[key] = head_inputs = outputs.pop(0)
+            references.remember(references.HEAD_INPUTS, model, own[key], head_inputs)
+        measurements = []
+        for request, lane, ours in zip(requests, lanes, outputs, strict=True):
+            if _as_tt_xla(request):
+                resident = runner.budget.resident
+                reference = references.tt_xla_reference(
+                    model, lane.windows, request.setup, resident=resident
+                )
+            else:
+                theirs = known[lane.windows.digest]
+                assert theirs is not None
+                reference = references.float32_reference(model, theirs)
+            measured, notes = measure(runner, lane, ours, reference), _notes(model, request.setup)
+            used = map(Precision.parse, set(request.precisions.values()))
+            print(result_lines(measured), *emulation_notes(used), *notes, sep="\n")
+            measurements.append(replace(measured, notes=notes))
+        return measurements
+
+    def _lane(self, request: Measure) -> Lane:
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
         routers = Precision.parse(request.routers) if request.routers else None
         setup = request.setup
-        model, windows = self.model(setup), self._windows(setup, request.split)
-        if self._layer_cache is None or self._layer_cache.windows is not windows:
-            self._layer_cache = LayerCache(model, windows)
-        if setup.protocol == "tt-xla" and request.split == "search":
-            reference = tt_xla_reference(model, windows, setup)
-        else:
-            reference = float32_reference(model, windows)
-        model.set_precisions(precisions, setup, _rounded(request.rounded), routers)
-        measurement = measure(model, self._layer_cache, reference)
-        notes = _left_out(model, setup)
-        print(result_lines(measurement), *emulation_notes(precisions.values()), *notes, sep="\n")
-        return replace(measurement, notes=notes)
+        config = self.model(setup).config(precisions, setup, _rounded(request.rounded), routers)
+        return Lane(config, self._windows(setup, request.split), keeps=request.split == "search")
+
+
+def _as_tt_xla(request: Measure) -> bool:
+    return request.setup.protocol == "tt-xla" and request.split == "search"
+
+
+def _notes(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
+    if quantisation := loading.quantisation_of(model.folder):
+        source = f"{model.inventory.name} is stored as {quantisation.quant_method}"
+        return (
+            f"{source}: its values in bf16 count as the unrounded model.",
+            *_left_out(model, setup),
+        )
+    return _left_out(model, setup)
 
 
 def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:

@@ -91,6 +91,7 @@ class EmulatedDevice:
             self.emulator.remember(request, measurement)
             return candidate.emulated(measurement, self.needed)
 
+        await self.emulator.ready()
         job = self.emulator.job(candidate.label, request)
         # The first trial shows its own progress. From then on, its pace times the whole search.
         watch = Watch(moves_bar=not self.run.state.trials)

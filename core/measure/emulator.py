@@ -1,5 +1,6 @@
 """The emulator as a run uses it: each request a job, and each answer cached across runs."""
 
+import asyncio
 import os
 import socket
 from collections.abc import Iterable
@@ -13,11 +14,13 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_folder, weight_bytes
 from mpconsole.core.measure.preflight import setup_key
-from mpconsole.core.measure.protocol import Measurement, Request, Rounding, Setup, Split
+from mpconsole.core.measure.protocol import Estimate, Measurement, Request, Rounding, Setup, Split
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.levels import Levels, at_math
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.state import OUTLOOK
 
 T = TypeVar("T")
 
@@ -25,9 +28,10 @@ _SECTION = "emulated"
 
 
 class EmulatorClient:
-    def __init__(self, run: Run, setup: Setup) -> None:
-        self._run = run
+    def __init__(self, run: Run, setup: Setup, *, rounds: bool = False) -> None:
+        self._run, self._rounds = run, rounds
         self._setup = setup
+        self._ready: asyncio.Future[None] | None = None
         # A CPU and a GPU round their sums differently, so the place is part of the key.
         place = [socket.gethostname(), run.state.values["devices"], run.state.values["ray"]]
         self._key = cache.digest(setup_key(setup), place)
@@ -37,6 +41,10 @@ class EmulatorClient:
     ) -> protocol.Measure:
         math = protocol.runs_at(plan.target) if self._setup.products == "device" else None
         return self._request(plan, rounding, split, math)
+
+    def as_device_request(self, plan: Plan, rounding: Rounding | None = None) -> protocol.Measure:
+        """With the products that the toolchain really runs, which trials may use anyway."""
+        return self._request(plan, rounding, "search", protocol.runs_at(plan.target))
 
     def job(self, label: str, request: Request) -> Job:
         return Job(
@@ -52,42 +60,73 @@ class EmulatorClient:
     def remember(self, request: Request, reply: object) -> None:
         cache.store(_SECTION, self._entry(request, type(reply)), reply)
 
-    async def download(self) -> None:
-        """Apart from the trials, so that a slow link does not time one out."""
+    async def ready(self) -> None:
+        """Before the first request that is not cached."""
+        self._ready = self._ready or asyncio.ensure_future(self._prepare())
+        await self._ready
+
+    async def _prepare(self) -> None:
+        job = self.job("estimating", protocol.Prepare(self._setup, self._rounds))
+        estimate = await self._run.call(job, Estimate)
+        self._run.note("estimate", estimate)
+        self._run.note(OUTLOOK, _outlook(estimate))
+        for warning in estimate.warnings:
+            self._run.warn(warning)
+        if estimate.trial_seconds > (timeout := self._run.state.values["timeout"]):
+            self._run.warn(f"a trial may take longer than the --timeout of {timeout:g} s")
+        # Apart from the trials, so that a slow link does not time one out.
         folder = local_folder(self._setup.model, self._setup.revision)
         if folder is None or weight_bytes(folder) is None:
             job = self.job("download", protocol.Download(self._setup))
             await self._run.call(job, protocol.Downloaded)
 
-    async def measure(self, plan: Plan, rounding: Rounding | None, split: Split) -> Measurement:
-        return await self._measure(split, self.measure_request(plan, rounding, split))
-
-    async def measure_as_device(
-        self, plan: Plan, rounding: Rounding | None, split: Split
-    ) -> Measurement | None:
-        """With the products that the toolchain really runs. None if `measure` uses them anyway."""
-        request = self._request(plan, rounding, split, protocol.runs_at(plan.target))
-        if request == self.measure_request(plan, rounding, split):
-            return None
-        return await self._measure(f"{split}, as the device", request)
+    async def measure(self, label: str, *requests: protocol.Measure) -> list[Measurement]:
+        """Those that are not cached share one reading of the model."""
+        known = [self.recall(request, Measurement) for request in requests]
+        missing = {
+            self._entry(r, Measurement): r
+            for r, its in zip(requests, known, strict=True)
+            if not its
+        }
+        fresh: dict[str, Measurement] = {}
+        if missing:
+            await self.ready()
+            job = self.job(label, protocol.MeasureAll(tuple(missing.values())))
+            fresh = dict(zip(missing, await self._run.call(job, list[Measurement]), strict=True))
+        for entry, measurement in fresh.items():
+            cache.store(_SECTION, entry, measurement)
+        answers = [
+            its or fresh[self._entry(r, Measurement)]
+            for r, its in zip(requests, known, strict=True)
+        ]
+        for note in (note for answer in answers for note in answer.notes):
+            self._run.warn(note)
+        return answers
 
     async def scores(self, levels: Levels, kv_caches: Iterable[str] = ()) -> protocol.Scores:
         high, *middle, low = (level.label for level in levels)
         request = protocol.Score(self._setup, high, low, None, tuple(middle), tuple(kv_caches))
-        return await self._ask("scoring", request, protocol.Scores)
+        if (scores := self.recall(request, protocol.Scores)) is None:
+            await self.ready()
+            scores = await self._run.call(self.job("scoring", request), protocol.Scores)
+            self.remember(request, scores)
+        return scores
 
     async def round(self, plan: Plan) -> Rounding:
         """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
         high, *middle, low = (level.label for level in plan.levels)
         weights, reorders = tuple(w.name for w in plan.weights), plan.target.reorders_heads
         request = protocol.Round(self._setup, high, low, weights, reorders, tuple(middle))
+        await self.ready()
         return await self._run.call(self.job("rounding", request), Rounding)
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
         low = plan.levels[-1].weights
         lowered = tuple(w.name for w in plan.lowered if plan.precisions[w.name].weights == low)
         request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
-        await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
+        written = await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
+        for note in written.notes:
+            self._run.warn(note)
 
     def _request(
         self, plan: Plan, rounding: Rounding | None, split: Split, math: Precision | None
@@ -105,20 +144,19 @@ class EmulatorClient:
             routers=label(plan.rest.label) if plan.target.casts_routers else None,
         )
 
-    async def _measure(self, label: str, request: protocol.Measure) -> Measurement:
-        measurement = await self._ask(label, request, Measurement)
-        for note in measurement.notes:
-            self._run.warn(note)
-        return measurement
-
-    async def _ask(self, label: str, request: Request, reply: type[T]) -> T:
-        answer = self.recall(request, reply)
-        if answer is None:
-            answer = await self._run.call(self.job(label, request), reply)
-            self.remember(request, answer)
-        return answer
-
     def _entry(self, request: Request, reply: type) -> str:
         # The key has the setup's content instead, but for what a plan can change.
         asked = msgspec.to_builtins(request) | {"setup": request.setup.kv_cache}
         return cache.digest(self._key, asked, reply.__name__)
+
+
+def _outlook(estimate: Estimate) -> str:
+    held = "resident" if estimate.resident else "a block at a time"
+    sizes = {
+        "memory": estimate.memory,
+        "download": estimate.download,
+        "scratch disk": estimate.scratch,
+    }
+    needs = ", ".join(f"{what} {byte_size(size)}" for what, size in sizes.items() if size)
+    times = f"scoring {clock(estimate.scoring_seconds)}, a trial {clock(estimate.trial_seconds)}"
+    return f"emulating on {estimate.device}, {held}; estimated {needs}, {times}"

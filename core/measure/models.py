@@ -32,6 +32,12 @@ DESCRIPTION = (
     "chat_template.*",
 )
 
+# A model's weights in any format, and their indexes.
+WEIGHTS = tuple(
+    f"*.{ending}"
+    for ending in ["safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "gguf", "onnx", "onnx_data", "tflite", "mlmodel", "index.json"]
+)
+
 # Class names of checkpoints that hold a head for predicting tokens.
 LANGUAGE_MODEL = re.compile("CausalLM|LMHead|MaskedLM|PreTraining|ConditionalGeneration")
 IMAGE_CLASSIFIER = re.compile("ForImageClassification")
@@ -61,6 +67,10 @@ def is_folder(source: str) -> bool:
 def describes_model(file_name: str) -> bool:
     """Whether this is one of a model's small files: its config, or what prepares its inputs."""
     return "/" not in file_name and any(fnmatchcase(file_name, glob) for glob in DESCRIPTION)
+
+
+def holds_weights(file_name: str) -> bool:
+    return any(fnmatchcase(file_name, glob) for glob in WEIGHTS)
 
 
 def hub_cache() -> Path:

@@ -21,6 +21,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.writing import check_writable
 from mpconsole.core.measure.corpus import corpus_digest, read_corpus
+from mpconsole.core.measure.memory import check_memory
 from mpconsole.core.measure.models import local_revision, model_source
 from mpconsole.core.measure.protocol import WORKER, Findings, Inspect, Setup
 from mpconsole.core.precision.formats import number_format
@@ -43,11 +44,6 @@ _EMULATOR_SOURCE = (
 )
 
 GIB = 1 << 30
-
-_WORKING_BYTES = 4  # float32
-_KEPT_SHARE = 0.2  # of the working copy
-_KEPT_AT_LEAST = 64 << 20
-_OVERHEAD = GIB  # the libraries, and one batch's activations
 
 ROUNDABLE = ("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4")
 
@@ -101,11 +97,11 @@ def _inventory_key(source: str, revision: str, trust_remote_code: bool) -> str:
     return cache.digest(source, revision, trust_remote_code, software_key())
 
 
-def preflight(setup: Setup, *, runs_here: bool = True) -> Inventory:
+def preflight(setup: Setup, *, runs_here: bool = True, rounds: bool = False) -> Inventory:
     """The model's inventory, or an InputError if the emulator could not run this setup.
 
-    Blocks for some seconds the first time. Memory is checked only if the worker `runs_here`;
-    a worker elsewhere checks its own.
+    Blocks for some seconds the first time. This host's memory counts only if the worker
+    `runs_here`. The worker checks again, against what its own device has free.
     """
     setup = replace(setup, model=model_source(setup.model))
     if setup.scored_tokens > setup.window_tokens:
@@ -122,9 +118,9 @@ def preflight(setup: Setup, *, runs_here: bool = True) -> Inventory:
             _preflight_key(replace(setup, revision=findings.inventory.revision)),
             findings,
         )
-    if runs_here:
-        on_gpu = findings.gpu_bytes > host_bytes()
-        check_fits(findings.inventory, max(findings.gpu_bytes, host_bytes()), on_gpu=on_gpu)
+    if runs_here or setup.memory:
+        most = setup.memory or max(findings.gpu_bytes, host_bytes())
+        check_memory(findings.inventory, setup, most, rounds=rounds)
     return findings.inventory
 
 
@@ -132,7 +128,7 @@ def setup_key(setup: Setup) -> str:
     """A cache key for all that a result depends on: the model's revision, the text's content,
     the settings and the libraries."""
     revision = setup.revision or local_revision(setup.model)
-    content = replace(setup, revision=revision, corpus=corpus_digest(setup.corpus))
+    content = replace(setup.for_results(), revision=revision, corpus=corpus_digest(setup.corpus))
     return cache.digest(content, software_key())
 
 
@@ -140,37 +136,6 @@ def _preflight_key(setup: Setup) -> str:
     # Hosts that share a home do not share their GPUs; and scoring reads no more text than is cut.
     checked = replace(setup, block_axis="output", score_windows=1)
     return cache.digest(setup_key(checked), socket.gethostname())
-
-
-def kept_output_bytes(inventory: Inventory) -> int:
-    """The bound on the layer outputs that a worker keeps between trials."""
-    return max(_KEPT_AT_LEAST, int(inventory.parameters * _WORKING_BYTES * _KEPT_SHARE))
-
-
-def needed_bytes(inventory: Inventory, *, on_gpu: bool = False) -> int:
-    """An estimate. The checkpoint is mapped from disk, so it does not count, with one exception:
-    transformers builds fused experts in the host's memory as it loads them."""
-    fused = sum(weight.elements for weight in inventory.weights if weight.fused)
-    built = 0 if on_gpu else fused * (4 if inventory.dtype == "float32" else 2)
-    # A measurement holds the head twice, rounded and not.
-    matmuls = [*inventory.weights, *filter(None, [inventory.tied_head])]
-    heads = sum(weight.elements for weight in matmuls if weight.role == "head")
-    return (
-        (inventory.parameters + heads) * _WORKING_BYTES
-        + kept_output_bytes(inventory)
-        + built
-        + _OVERHEAD
-    )
-
-
-def check_fits(inventory: Inventory, available: int, *, on_gpu: bool = False) -> None:
-    needed = needed_bytes(inventory, on_gpu=on_gpu)
-    if needed > available:
-        raise InputError(
-            f"{inventory.model} needs about {needed / GIB:.1f} GiB to emulate, and "
-            f"{'the GPU' if on_gpu else 'this host'} has {available / GIB:.1f} GiB: "
-            "use a smaller model or a larger machine"
-        )
 
 
 def check_roundable(dtype: str) -> None:

@@ -40,6 +40,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0
     protocol: Protocol = "windows"
     products: Products = "exact"  # whether trials run at `Target.runs_at`
+    memory: int | None = None  # bytes that the worker may take; None is what is free
     # As in Target, with formats by their canonical names.
     block_axis: BlockAxis = "output"
     device_casts: tuple[str, ...] = ()
@@ -56,6 +57,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             unties_head=target.unties_head,
             convolutions=target.convolutions,
         )
+
+    def for_results(self) -> "Setup":
+        """Less what changes no result."""
+        return replace(self, memory=None)
 
     def for_inspection(self) -> "Setup":
         """Less the arithmetic, so that one inspection serves every target."""
@@ -83,6 +88,26 @@ class Findings(msgspec.Struct, frozen=True):
     gpu_bytes: int = 0  # the memory of this host's largest GPU
 
 
+class Prepare(msgspec.Struct, frozen=True, tag=True):
+    """Check memory and disk on the worker's own device, before any download. Replies with Estimate."""
+
+    setup: Setup
+    rounds: bool = False
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """Sizes are in bytes."""
+
+    device: str
+    resident: bool  # or else its blocks are read from disk for each pass
+    memory: int
+    download: int
+    scratch: int  # of disk, for activations and rounded weights
+    trial_seconds: float  # with exact products
+    scoring_seconds: float
+    warnings: tuple[str, ...] = ()
+
+
 class Download(msgspec.Struct, frozen=True, tag=True):
     """Fetch the files that the model needs. Other requests do so too, within their own timeout."""
 
@@ -103,6 +128,16 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     split: Split = "search"
     rounded: str | None = None  # Rounding.folder, used for the weights that are at its format
     routers: str | None = None  # their Precision label; None leaves them unrounded
+
+
+class MeasureAll(msgspec.Struct, frozen=True, tag=True):
+    """Several, of one model, for one reading of its weights. Replies with a Measurement each."""
+
+    requests: tuple[Measure, ...]
+
+    @property
+    def setup(self) -> Setup:
+        return self.requests[0].setup
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -190,9 +225,10 @@ class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):
 
 class Checkpoint(msgspec.Struct, frozen=True):
     folder: str
+    notes: tuple[str, ...] = ()
 
 
-Request = Inspect | Download | Measure | Score | Round | WriteCheckpoint
+Request = Inspect | Prepare | Download | Measure | MeasureAll | Score | Round | WriteCheckpoint
 
 
 def has_exact_products(precision: Precision) -> bool:

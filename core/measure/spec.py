@@ -17,6 +17,7 @@ from mpconsole.core.measure.protocol import Count, Products, Protocol, Setup
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.policy import environment_variable
 from mpconsole.core.precision.targets import Target
+from mpconsole.core.quantities import size_in_bytes
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.streams.figures import FigureRecogniser
@@ -45,6 +46,16 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         _DEFAULTS.score_windows
     )
     seed: Annotated[int, About("Chooses the windows.", "N")] = _DEFAULTS.seed
+    memory: Annotated[
+        int | None,
+        About(
+            "The most that the emulator may take.",
+            "SIZE",
+            "what is free",
+            example="2GB",
+            read=size_in_bytes,
+        ),
+    ] = None
     trust_remote_code: Annotated[bool, About("Run the code that comes with the model.")] = False
     products: Annotated[
         Products, About("Emulate trials with exact products, or slowly with the device's.")
@@ -76,11 +87,14 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
             seed=self.seed,
             protocol=self.protocol,
             products=self.products,
+            memory=self.memory,
         ).for_target(target)
 
-    def emulable_inventory(self, target: Target) -> Inventory:
+    def emulable_inventory(self, target: Target, *, rounds: bool = False) -> Inventory:
         """The model's inventory, once the emulator is known to cope with model and corpus."""
-        return preflight(self.setup(target).for_inspection(), runs_here=not self.remote)
+        return preflight(
+            self.setup(target).for_inspection(), runs_here=not self.remote, rounds=rounds
+        )
 
     def _corpus_path(self) -> str:
         if self.corpus:

@@ -21,6 +21,7 @@ Layout = Literal["out_in", "in_out"]
 
 ROUTER = "a router"  # as configs/models.yaml gives the reason to keep one
 CONVOLUTION = "a convolution"  # the reason, where a target cannot reach one
+NEVER_CALLED = "never called on the model's own input"
 
 
 class Weight(msgspec.Struct, frozen=True):
@@ -47,6 +48,18 @@ class Weight(msgspec.Struct, frozen=True):
     def convolution(self) -> bool:
         return len(self.shape) == 4
 
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if self.fused else 1
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The inputs and the outputs of its matmul."""
+        if self.convolution:
+            return math.prod(self.shape[1:]), self.shape[0]
+        *_, rows, columns = self.shape
+        return (rows, columns) if self.layout == "in_out" else (columns, rows)
+
 
 class Unlowerable(msgspec.Struct, frozen=True):
     """A parameter that keeps its format. A tied one has no bytes of its own."""
@@ -55,6 +68,10 @@ class Unlowerable(msgspec.Struct, frozen=True):
     elements: int
     bytes: int
     reason: str
+
+    @property
+    def is_idle(self) -> bool:
+        return self.reason == NEVER_CALLED
 
 
 class Inventory(msgspec.Struct, frozen=True):
@@ -76,6 +93,8 @@ class Inventory(msgspec.Struct, frozen=True):
     kv_elements: int = 0  # what one token adds to the whole KV cache; 0 if none, or unknown
     sized: bool = True  # False if only names are known: each weight then has a nominal shape
     unbuilt: str = ""  # why the model could not be built, so that its names are its checkpoint's
+    routed_share: float = 1.0  # of a layer's experts, that one token goes through
+    widest: int = 0  # the most elements that a matmul outside the head gives for one token
 
     @property
     def emulable(self) -> bool:

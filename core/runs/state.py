@@ -33,6 +33,8 @@ from mpconsole.core.runs.secrets import BY_FORM, MASK, Secrets, lost_names, stor
 
 T = TypeVar("T")
 
+OUTLOOK = "outlook"  # a fact
+
 
 @dataclass
 class Stage:
@@ -127,6 +129,11 @@ class RunState:
         """What to mask in this run's logs when they are shown."""
         settings = stored_settings(self.folder.path)
         return Secrets.of(settings).sparing_settings(settings)
+
+    @property
+    def outlook(self) -> str:
+        """A line on what the run is expected to take, if its kind has told."""
+        return self.fact(OUTLOOK, str) or ""
 
     def spec(self, kind: type[T]) -> T:
         """Whole, but for the secrets in its commands and variables."""

@@ -17,6 +17,7 @@ from mpconsole.core.measure.figures import emulated_figures
 from mpconsole.core.measure.models import local_revision
 from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import (
+    Measurement,
     Rounding,
     cast_warnings,
     emulation_notes,
@@ -26,7 +27,8 @@ from mpconsole.core.measure.protocol import (
 from mpconsole.core.measure.trial_output import TrialOutput
 from mpconsole.core.measure.user_test import CommandDevice, TrialCheckpoint
 from mpconsole.core.measure.validation import AsDevice, validation
-from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.plan import Plan, StoredPlan, some_of
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.run import Run
@@ -86,9 +88,7 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
             f"with the new ones: `mpconsole rerun {run.state.id}` measures all again"
         )
 
-    emulator, ladder = EmulatorClient(run, setup), results.ladder
-    if spec.emulated or spec.round or (space.emulable and not (space.sensitivity or ladder)):
-        await emulator.download()
+    emulator, ladder = EmulatorClient(run, setup, rounds=spec.round), results.ladder
     rounding = await emulator.round(start) if spec.round else None
     if ladder is None:
         ladder = await _score(spec, run, space, emulator, rounding)
@@ -114,9 +114,13 @@ async def _score(
     for warning in (*start.warnings, *(found.warnings if found else ()), *_notes(spec, start)):
         run.warn(warning)
     run.note("scored_by", found.source if found else "")
+    unscored = [g.name for g in space.free if found and not found.scores.keys() >= set(g.names)]
+    free = [group for group in space.free if group.name not in unscored]
+    if unscored:
+        run.warn(f"no prediction depended on {some_of(unscored)}: left unlowered")
     return build_ladder(
         start,
-        space.free,
+        free,
         found.scores if found else None,
         bool(found and found.in_nats),
         middle=found.middle if found else (),
@@ -216,14 +220,7 @@ class _Search:
     async def conclude(self, plan: Plan) -> None:
         spec, run = self.spec, self.run
         if spec.emulated:
-            await self._measure_as_device(plan)
-            holdout = await self.emulator.measure(plan, self.rounding, "holdout")
-            own_text = spec.corpus and spec.protocol == "windows"
-            narrow = spec.round and own_text and not self._reads_sequences()
-            general = (
-                await self.emulator.measure(plan, self.rounding, "general") if narrow else None
-            )
-            run.note("validation", validation(holdout, spec.goal.figure.name, general))
+            await self._validate(plan)
         files = config_files(spec, plan, Path(self.paths.config))
         for caution in chain(cautions(SearchResults(run.state)), *(file.notes for file in files)):
             run.warn(caution)
@@ -234,17 +231,33 @@ class _Search:
             borrow_file(run.folder, file.path, file.text)
         replace_file(run.folder, Path(self.paths.report), report_text(SearchResults(run.state)))
 
-    async def _measure_as_device(self, plan: Plan) -> None:
+    async def _validate(self, plan: Plan) -> None:
+        spec, emulator, rounding = self.spec, self.emulator, self.rounding
+        own_text = spec.corpus and spec.protocol == "windows"
+        narrow = spec.round and own_text and not self._reads_sequences()
+        requests = {"holdout": emulator.measure_request(plan, rounding, "holdout")}
+        if narrow:
+            requests["general"] = emulator.measure_request(plan, rounding, "general")
+        if (real := emulator.as_device_request(plan, rounding)) != emulator.measure_request(
+            plan, rounding
+        ):
+            requests["as the device"] = real
+        measured = await emulator.measure(", ".join(requests), *requests.values())
+        found = dict(zip(requests, measured, strict=True))
+        if (math := runs_at(plan.target)) and (winner := found.get("as the device")):
+            await self._note_as_device(math, winner)
+        figure = spec.goal.figure.name
+        self.run.note("validation", validation(found["holdout"], figure, found.get("general")))
+
+    async def _note_as_device(self, math: Precision, winner: Measurement) -> None:
         """The search chose by exact products, which flatter a config."""
-        goal, measure = self.spec.goal, self.emulator.measure_as_device
-        math, winner = runs_at(plan.target), await measure(plan, self.rounding, "search")
-        if not (math and winner):
-            return
+        goal = self.spec.goal
         figures, leading, baseline = emulated_figures(winner), goal.leading, None
         accuracy, threshold = figures[goal.figure.name], SearchResults(self.run.state).threshold
         if leading and leading.relative and not leading.allows(accuracy, threshold):
-            start = await measure(self.start, self.rounding, "search")
-            baseline = emulated_figures(start)[goal.figure.name] if start else None
+            request = self.emulator.as_device_request(self.start, self.rounding)
+            (start,) = await self.emulator.measure("baseline, as the device", request)
+            baseline = emulated_figures(start)[goal.figure.name]
         top1 = figures["top1_p5"], figures["top1_mean"]
         self.run.note("as_device", AsDevice(math_label(math), accuracy, *top1, winner.kl, baseline))
 

@@ -235,15 +235,13 @@ async def _on_the_emulator(spec: EvalSpec, run: Run, candidates: list[Candidate]
     for note in emulation_notes([math] if math else used):
         run.warn(note)
     emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
-    await emulator.download()
-    measurement = await emulator.measure(plan, None, "search")
-    run.note("evaluation", Evaluation(measurement, plan.lowered_share, plan.saving, plan.bytes))
+    requests = [emulator.measure_request(candidate.plan) for candidate in candidates]
+    measured = await emulator.measure("search", *requests, emulator.as_device_request(plan))
+    run.note("evaluation", Evaluation(measured[0], plan.lowered_share, plan.saving, plan.bytes))
     for baseline in candidates[1:]:
-        measured = await emulator.measure(baseline.plan, None, "search")
-        run.note(_BASELINE, baseline.emulated(measured, ("kl", *spec.needed)))
+        run.note(_BASELINE, baseline.emulated(measured[1], ("kl", *spec.needed)))
     if math:
-        as_device = await emulator.measure_as_device(plan, None, "search")
-        run.note("as_device", _RealProducts(math_label(math), as_device or measurement))
+        run.note("as_device", _RealProducts(math_label(math), measured[-1]))
 
 
 async def _on_a_device(spec: EvalSpec, run: Run, candidates: list[Candidate]) -> None:

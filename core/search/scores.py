@@ -113,7 +113,6 @@ class ScoreKind(Kind[ScoreSpec]):
     async def drive(self, spec: ScoreSpec, run: Run) -> Ended:
         target = load_target(spec.target, spec.workdir)
         emulator = EmulatorClient(run, spec.setup(target, spec.emulable_inventory(target).revision))
-        await emulator.download()
         scores = (await emulator.scores((target.high, target.low))).scores
         run.note("scores", scores)
         replace_file(run.folder, spec.output_path(target), scores_text(scores))

@@ -71,7 +71,7 @@ def _inventory(
 ) -> tuple[Inventory, bool, list[str]]:
     """With whether the emulator can run the model, and why not, if that costs us the scores."""
     if spec.emulated or spec.round or spec.corpus:
-        return spec.emulable_inventory(target), True, []
+        return spec.emulable_inventory(target, rounds=spec.round), True, []
     if scored or spec.modules:
         return spec.inventory(), False, []
     try:

@@ -30,6 +30,7 @@ GOALS = (
     "minimize",
     "effort",
     "max_trials",
+    "memory",
 )
 METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
 

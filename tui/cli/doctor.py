@@ -13,7 +13,7 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from mpconsole.core.devices.host import DeviceStatus, host_status
+from mpconsole.core.devices.host import DeviceStatus, host_status, torch_problems
 from mpconsole.core.devices.locks import lock_folder
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
@@ -39,7 +39,12 @@ def doctor(as_json: bool) -> None:
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
         "disk": disk,
         "terminal": terminal,
-        "problems": [*found.problems, *_disk_problems(disk), *_terminal_problems(terminal)],
+        "problems": [
+            *found.problems,
+            *torch_problems(),
+            *_disk_problems(disk),
+            *_terminal_problems(terminal),
+        ],
     }
     if as_json:
         print_json(report)

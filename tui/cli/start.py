@@ -139,9 +139,11 @@ def conclude(
 
 def _narrate(state: RunState) -> None:
     trials = warnings = 0
-    waiting, stage_label, stage_time = "", "", 0.0
+    waiting, outlook, stage_label, stage_time = "", "", "", 0.0
     say(f"run {state.id}: {state.kind} {results.title(state)}")
     for _ in control.follow(state):
+        if state.outlook != outlook:
+            say(outlook := state.outlook)
         for trial in state.trials[trials:]:
             say(f"  {results.trial_line(state, trial)}")
         for warning in state.warnings[warnings:]:

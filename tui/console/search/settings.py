@@ -134,7 +134,7 @@ class SearchForms(Widget):
         elsewhere = spec.workdir not in ("", str(Path.cwd()))
         told = ("figure",) if spec.modules else ("figure", "env_prefix")
         own_test = ("python", "reset_command", "pattern", "confirm", "trust", "devices_per_trial")
-        particular = ("windows", "products", "protocol") if spec.emulated else own_test
+        particular = ("memory", "windows", "products", "protocol") if spec.emulated else own_test
         self.device.set_rows(
             [
                 Field("trial", spec.device_name, edit=self.pick_device),

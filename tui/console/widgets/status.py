@@ -81,4 +81,5 @@ def _details(state: RunState, result: list[str], told: list[str]) -> list[Text]:
     summary = [Text(shorter_paths(printable(line))) for line in result]
     warnings = [Text(f"! {shorter_paths(printable(warning))}", look.WARNING) for warning in told]
     command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
-    return [*lines, *summary[:1], *warnings, *summary[1:], command]
+    outlook = [Text(printable(state.outlook), look.MUTED)] if state.active and state.outlook else []
+    return [*lines, *summary[:1], *warnings, *summary[1:], *outlook, command]

@@ -1,0 +1,216 @@
+"""The block runner: layers are the outer loop, and windows the inner.
+
+A *block* is a run of a model's stages. A pass holds a block's matrices, takes every batch through
+it, and drops them. A model that fits its budget is resident: its blocks are longer, and nothing is
+dropped.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mpconsole.backends.model import deferred, shards
+from mpconsole.backends.model.activations import Activations
+from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.model import Config, LoadedModel, Output
+from mpconsole.backends.model.windows import Batch, Windows
+from mpconsole.backends.serving import progress
+from mpconsole.core.files import cache
+from mpconsole.core.measure.memory import BATCH_TOKENS, LOGIT_ROWS, Budget, kept_cuts
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One config on one set of windows. Lanes of one pass share the reading of each block."""
+
+    config: Config
+    windows: Windows
+    keeps: bool = (
+        False  # its blocks' outputs, from which a later lane of the same windows may start
+    )
+
+
+class Runner:
+    def __init__(self, model: LoadedModel, budget: Budget, scratch: Path) -> None:
+        self.model = model
+        self.budget = budget
+        self.scratch = scratch
+        self.outputs = Activations(scratch, model.device, budget.outputs)
+        self._kept: set[str] = set()
+        self._held: list[Matrix] = []
+
+    def blocks(self, size_of: Callable[[range], float], room: float) -> list[range]:
+        """Of a resident model, as long as `room` allows. Of any other, as short as can be."""
+        edges = [0, *self.model.cuts, self.model.stages.stop]
+        first, *others = (range(*pair) for pair in pairwise(edges))
+        blocks, taken = [first], size_of(first)
+        for block in others:
+            if self.budget.resident and taken + (size := size_of(block)) <= room:
+                blocks[-1], taken = range(blocks[-1].start, block.stop), taken + size
+            else:
+                blocks.append(block)
+                taken = size_of(block)
+        return blocks
+
+    def batches(self, windows: Windows, tokens: int = BATCH_TOKENS) -> list[Batch]:
+        """Larger where a block cannot be held, since each batch then reads it again."""
+        return windows.batches(tokens * self.budget.batch_factor)
+
+    def visit(self, blocks: Sequence[range]) -> Iterator[range]:
+        """Each in turn, while the next is read from disk. Matrices are dropped in between."""
+        for block, following in zip(blocks, [*blocks[1:], range(0)], strict=False):
+            if not self.budget.resident:
+                recipes = (matrix.recipe for matrix in self.model.matrices_of(following))
+                shards.read_ahead(one for recipe in recipes for one in deferred.sources(recipe))
+            try:
+                yield block
+            finally:
+                self.drop()
+
+    def hold(self, matrices: Iterable[Matrix]) -> None:
+        """At their settings: as many as there is room for, the smallest first."""
+        room = self.budget.weights
+        for matrix in sorted(matrices, key=lambda each: each.weight.elements):
+            room -= matrix.weight.elements * self.model.wiring.dtype.itemsize
+            is_unused = matrix in self.model.routers and matrix.setting.precision is None
+            if (room >= 0 or self.budget.resident) and not is_unused:
+                matrix.hold()
+                self._held.append(matrix)
+
+    def hold_block(self, block: range, *, with_head: bool = False) -> None:
+        model = self.model
+        own = (m for m in model.matrices_of(block) if with_head or m is not model.head)
+        self.hold([*model.prologue, *own])
+
+    def drop(self) -> None:
+        if not self.budget.resident:
+            for matrix in self._held:
+                matrix.drop()
+            _return_freed_memory()
+        self._held.clear()
+
+    @contextmanager
+    def holding_heads(self) -> Iterator[int]:
+        """The head as it is set, and unrounded. Gives how many pieces of logits to make at once:
+        many, where there is no room to hold both, since each time reads them again."""
+        heads = [head for head in (self.model.head, self.model.unrounded_head) if head]
+        needed = sum(head.weight.elements for head in heads) * torch.float32.itemsize
+        if not (self.budget.resident or needed <= self.budget.weights):
+            piece = sum(LOGIT_ROWS * head.outputs for head in heads) * torch.float32.itemsize
+            yield max(1, (self.budget.weights + self.budget.spare) // piece)
+            return
+        self.hold(heads)
+        try:
+            yield 1
+        finally:
+            self.drop()
+
+    def forward(self, lanes: Sequence[Lane], label: str) -> list[Tensor]:
+        """For each lane, what reaches the head: [scored tokens, width]."""
+        model = self.model
+        wanted = kept_cuts(model.inventory, self.budget, max(lane.windows.size for lane in lanes))
+        spacing = -(-len(model.stages) // (wanted + 1))
+        blocks = self.blocks(len, spacing)
+        stops = {block.stop for block in blocks[:-1] if self._is_stop(block, spacing)}
+        walks = [_Walk(self, lane.config, self._batches_of(lane), blocks) for lane in lanes]
+        keeping = [walk for lane, walk in zip(lanes, walks, strict=True) if lane.keeps]
+        if keeping:  # nothing is let go before a lane has had its chance to start from it
+            starts = {key for walk in walks for key in walk.keys(walk.reached)}
+            stale, self._kept = self._kept, {k for stop in stops for k in keeping[0].keys(stop)}
+            self._release(stale - starts)
+        done = 0
+        total = sum(len(walk.batches) * (len(model.stages) - walk.reached) for walk in walks)
+        progress(label, 0, total)
+        for block in self.visit([b for b in blocks if b.start >= min(w.reached for w in walks)]):
+            due = [walk for walk in walks if walk.reached == block.start]
+            for walk in due:
+                for _ in walk.through(block):
+                    progress(label, done := done + len(block), total)
+            for walk in due:  # two lanes that begin alike have the same keys
+                self._release(walk.keys(block.start))
+        head_inputs = [torch.cat(list(walk.outputs(walk.reached))) for walk in walks]
+        for walk in walks:
+            self._release(walk.keys(walk.reached))
+        return head_inputs
+
+    def walk(self, batches: Sequence[Batch], blocks: Sequence[range]) -> "_Walk":
+        """Of the unrounded model."""
+        return _Walk(self, Config(), batches, blocks)
+
+    def _is_stop(self, block: range, spacing: int) -> bool:
+        return self.budget.resident or block.stop // spacing > block.start // spacing
+
+    def _batches_of(self, lane: Lane) -> list[Batch]:
+        precisions = {setting.precision for setting in lane.config.settings.values()}
+        # A scale for a whole tensor is taken from each batch, so those must stay as they are.
+        by_batch = any(
+            own and own.activations in ("fp8_tensor", "fp8_block", "nvfp4") for own in precisions
+        )
+        return lane.windows.batches() if by_batch else self.batches(lane.windows)
+
+    def _release(self, keys: Iterable[str]) -> None:
+        for key in set(keys) - self._kept:
+            del self.outputs[key]
+
+
+class _Walk:
+    """One config's batches on their way through the blocks, from the last that has been done."""
+
+    def __init__(
+        self, runner: Runner, config: Config, batches: Sequence[Batch], blocks: Sequence[range]
+    ) -> None:
+        self.batches = batches
+        self._runner, self._config = runner, config
+        model = runner.model
+
+        def described(matrices: Iterable[Matrix]) -> list[object]:
+            return [
+                str(config.settings.get(matrix)) for matrix in matrices if matrix is not model.head
+            ]
+
+        texts = [batch.digest for batch in batches]
+        state = cache.digest(
+            texts, config.kv_cache, str(model.wiring.dtype), described(model.prologue)
+        )
+        self._states = {}
+        for stage in model.stages:
+            state = cache.digest(state, described(model.matrices_of(range(stage, stage + 1))))
+            self._states[stage + 1] = state
+        self.reached = max((b.stop for b in blocks if self.has(b.stop)), default=0)
+
+    def keys(self, cut: int) -> list[str]:
+        return [f"{self._states[cut]}-{n}" for n in range(len(self.batches))] if cut else []
+
+    def has(self, cut: int) -> bool:
+        return all(key in self._runner.outputs for key in self.keys(cut))
+
+    def outputs(self, cut: int) -> Iterator[Output]:
+        """For each batch, what reaches this cut."""
+        if not cut:
+            return iter([None] * len(self.batches))
+        return (self._runner.outputs[key] for key in self.keys(cut))
+
+    def through(self, block: range) -> Iterator[None]:
+        """Yields after each batch."""
+        runner, self.reached = self._runner, block.stop
+        if self.has(block.stop):
+            yield from (None for _ in self.batches)
+            return
+        runner.model.apply(self._config)
+        runner.hold_block(block)
+        steps = zip(self.batches, self.outputs(block.start), self.keys(block.stop), strict=True)
+        for batch, before, key in steps:
+            runner.outputs[key] = runner.model.run(batch, block, before)
+            yield
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps it otherwise, and what it keeps counts against a limit."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,239 @@
+"""A checkpoint's tensors where they lie: mapped one at a time, and dequantised as they are read."""
+
+import math
+import mmap
+import threading
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import msgspec
+import numpy
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.models import weight_files
+
+QUANTISATION = "quantization_config"
+DEQUANTISED = "BF16"  # as the toolchains have them
+
+_LENGTH_BYTES = 8  # of the header's length, with which a safetensors file starts
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_PAIRS = torch.cartesian_prod(_E2M1, _E2M1).flip(1)  # for each byte, its low half first
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of a checkpoint, or one expert of it as a stack of one."""
+
+    key: str
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    file: Path
+    offset: int
+    first: int = 0  # the expert
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.torch_dtype.itemsize
+
+    @property
+    def on_disk(self) -> tuple["Stored", ...]:
+        return (self,)
+
+    def expert(self, index: int) -> "Stored":
+        one = replace(self, shape=(1, *self.shape[1:]), first=index)
+        return replace(one, offset=self.offset + index * one.nbytes)
+
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
+        """Mapped from its file, read-only. Only dequantising is done on `device`."""
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.torch_dtype)
+        return self._viewed(numpy.frombuffer(_mapped(self.file), "u1", self.nbytes, self.offset))
+
+    def writable(self) -> Tensor:
+        return self._viewed(numpy.memmap(self.file, "u1", "r+", self.offset, (self.nbytes,)))
+
+    def _viewed(self, data: numpy.ndarray) -> Tensor:
+        return torch.from_numpy(data).view(self.torch_dtype).view(self.shape)
+
+
+_mappings: WeakValueDictionary[tuple[Path, int], mmap.mmap] = WeakValueDictionary()
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+
+def _mapped(file: Path) -> mmap.mmap:
+    """Each mapping keeps its file open, so the tensors that are in use share one."""
+    key = file, file.stat().st_mtime_ns
+    if (mapping := _mappings.get(key)) is None:
+        with file.open("rb") as opened:
+            mapping = _mappings[key] = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    return mapping
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Quantised(Stored):
+    codes: Stored
+    scales: Stored
+
+    @property
+    def on_disk(self) -> tuple[Stored, ...]:
+        return self.codes, self.scales
+
+    def expert(self, index: int) -> Stored:
+        codes, scales = self.codes.expert(index), self.scales.expert(index)
+        return replace(self, shape=(1, *self.shape[1:]), first=index, codes=codes, scales=scales)
+
+    def _scales(self, device: torch.device | str) -> Tensor:
+        scales = self.scales.read().to(device)
+        return (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+
+
+class _Mxfp4(_Quantised):
+    """gpt-oss's experts: [experts, out, blocks, 16 bytes], which stand for [experts, in, out]."""
+
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
+        codes, pairs = self.codes.read().to(device), _PAIRS.to(device, self.torch_dtype)
+        values = torch.embedding(pairs, codes.int()).flatten(-2)
+        return values.mul_(self._scales(device)[..., None]).flatten(-2).mT
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fp8(_Quantised):
+    """With a scale for each tile, as DeepSeek's and Qwen's have. The last tiles may be ragged."""
+
+    tile: tuple[int, int]
+
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
+        codes, (height, width) = self.codes.read().to(device), self.tile
+        scales = self._scales(device).repeat_interleave(width, -1)[..., : self.shape[-1]]
+        values = torch.empty_like(codes, dtype=self.torch_dtype)
+        bands = zip(values.split(height, -2), codes.split(height, -2), strict=True)
+        for (band, its_codes), its_scales in zip(bands, scales.split(1, -2), strict=True):
+            band.copy_(its_codes.float().mul_(its_scales))
+        return values
+
+
+class Quantisation(msgspec.Struct):
+    """What counts of a config's `quantization_config`."""
+
+    quant_method: str = "an unnamed method"
+    weight_block_size: tuple[int, int] | None = None
+
+    def check(self, model: str) -> None:
+        if self.quant_method != "mxfp4" and not (
+            self.quant_method == "fp8" and self.weight_block_size
+        ):
+            raise InputError(
+                f"{model} is quantised already, by {self.quant_method}, and only MXFP4 and block "
+                "FP8 are read: give the model that it was made from"
+            )
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def read_shard(file: Path) -> dict[str, Stored]:
+    """Reads only the header."""
+    try:
+        with safe_open(file, "np"), file.open("rb") as opened:  # the library checks it
+            header = opened.read(int.from_bytes(opened.read(_LENGTH_BYTES), "little"))
+    except (OSError, SafetensorError):
+        raise InputError(f"{file} is missing, damaged or incomplete: fetch it again") from None
+    entries = msgspec.json.decode(header)
+    entries.pop("__metadata__", None)
+    start = _LENGTH_BYTES + len(header)
+    return {
+        key: Stored(key, entry.dtype, entry.shape, file, start + entry.data_offsets[0])
+        for key, entry in msgspec.convert(entries, dict[str, _Entry]).items()
+    }
+
+
+def read_checkpoint(folder: Path, quantisation: Quantisation | None) -> dict[str, Stored]:
+    """By key. Codes and their scales are one tensor, under the key that it would have had."""
+    tensors = {key: one for file in weight_files(folder) for key, one in read_shard(file).items()}
+    for key in list(tensors) if quantisation else ():
+        if (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in tensors:
+            codes, scales = tensors.pop(key), tensors.pop(f"{name}_scales")
+            *experts, outputs, blocks, size = codes.shape
+            shape = (*experts, 2 * blocks * size, outputs)
+            tensors[name] = _Mxfp4(
+                name, DEQUANTISED, shape, codes.file, 0, codes=codes, scales=scales
+            )
+        elif (name := key.removesuffix("_scale_inv")) != key and name in tensors:
+            assert quantisation
+            tensors[name] = _block_fp8(tensors[name], tensors.pop(key), quantisation)
+    for tensor in tensors.values():
+        if tensor.dtype not in _DTYPES or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
+            raise InputError(
+                f"{tensor.file} holds {tensor.key} as {tensor.dtype}, with no scales that we "
+                "know: give the model that it was made from"
+            )
+    return tensors
+
+
+def _block_fp8(codes: Stored, scales: Stored, quantisation: Quantisation) -> Stored:
+    tile = quantisation.weight_block_size or (1, 1)
+    tiles = tuple(-(-size // each) for size, each in zip(codes.shape[-2:], tile, strict=False))
+    if not codes.dtype.startswith("F8") or scales.shape != codes.shape[:-2] + tiles:
+        raise InputError(
+            f"{codes.file}: {codes.key} is not FP8 with a scale for each {tile[0]} x {tile[1]}, "
+            "as its config says"
+        )
+    return _Fp8(
+        codes.key, DEQUANTISED, codes.shape, codes.file, 0, codes=codes, scales=scales, tile=tile
+    )
+
+
+def read_ahead(tensors: Iterable[Stored]) -> None:
+    """Brings them into the page cache, in the background."""
+
+    def touch(pieces: list[Stored]) -> None:
+        for piece in pieces:
+            piece.read().flatten().view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
+
+    pieces = [piece for tensor in tensors for piece in tensor.on_disk]
+    threading.Thread(target=touch, args=(pieces,), daemon=True).start()
+
+
+def write_shard(file: Path, tensors: Iterable[Stored]) -> dict[str, Stored]:
+    """Copies them, an expert at a time. The library would hold the whole file in memory."""
+    ordered = sorted(tensors, key=lambda one: -one.torch_dtype.itemsize)  # so aligned
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for one in ordered:
+        entries[one.key] = _Entry(one.dtype, one.shape, (end, end := end + one.nbytes))
+    header = msgspec.json.encode(entries)
+    header += b" " * (-len(header) % _LENGTH_BYTES)
+    with file.open("wb") as opened:
+        opened.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        for one in ordered:
+            for part in map(one.expert, range(one.shape[0])) if len(one.shape) == 3 else [one]:
+                opened.write(part.read().flatten().view(torch.uint8).numpy())
+    return read_shard(file)

@@ -1,0 +1,201 @@
+"""What the emulator needs for a model, and how it spends the memory that it is allowed.
+
+All of it follows from the inventory's shapes, so it is known before any weights are downloaded.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.protocol import Setup
+from mpconsole.core.precision.inventory import ROUTER, Inventory, Weight
+from mpconsole.core.quantities import byte_size
+
+BATCH_TOKENS = 1024
+SCORING_TOKENS = 256  # in a batch, as a backward pass holds a block's activations
+IMAGE_TOKENS = 128  # what an image counts as
+LOGIT_ROWS = 128  # tokens whose logits are worked on at once
+SLICE_ELEMENTS = 1 << 24  # of a matrix that is not held
+CURVATURE_SLAB = 2048  # outputs that are rounded together; those of a vocabulary would not fit
+
+_FLOAT = 4
+_LIBRARIES = 750_000_000  # with the run's other processes
+_KEPT_SHARE = 0.2  # of a resident model's weights, for outputs that a later trial may start from
+_KEPT_AT_LEAST = 64 << 20
+_KEPT_ON_DISK = 7  # such outputs, of a model that is not resident
+_LARGEST_FACTOR = 8
+_SPARE_AT_LEAST = 2 << 30  # lets a small model's sweep take few blocks
+
+
+class Budget(msgspec.Struct, frozen=True):
+    """In bytes."""
+
+    resident: bool  # whether every matrix stays in memory
+    weights: int  # for the matrices of one block
+    spare: int  # for gradients, what is learnt from them, and logits
+    outputs: int = 0  # for what passes between blocks; the rest of that goes to disk
+    batch_factor: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.spare + self.outputs
+
+
+def budget(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool = False) -> Budget:
+    """Raises InputError if `memory` is too little."""
+    check_memory(inventory, setup, memory, rounds=rounds)
+    free = memory - _fixed(inventory, setup)
+    least = _least_spare(inventory, setup, rounds)
+    whole, block = _FLOAT * _held_elements(inventory), _FLOAT * largest_block(inventory)
+    kept = max(_KEPT_AT_LEAST, int(_KEPT_SHARE * whole))
+    if whole + kept + least <= free:
+        spare = min(free - whole - kept, least + max(_SPARE_AT_LEAST, whole))
+        return Budget(True, whole, spare, kept)
+    if block + least <= free:
+        heads = 2 * _FLOAT * _head_elements(inventory)
+        weights = heads if block < heads <= (free - least) // 2 else block
+        return Budget(False, weights, min(free - weights, least + 2 * max(block, heads)))
+    # Experts are read for each batch, so what room there is goes to larger batches.
+    dense = _FLOAT * largest_block(inventory, experts=False)
+    weights = min(dense, (free - least) // 2)
+    each = _batch_bytes(inventory, setup) + _graph(inventory, setup, rounds)
+    factor = min(_LARGEST_FACTOR, 1 + (free - least - weights) // (2 * each))
+    spare = free - weights - (factor - 1) * _batch_bytes(inventory, setup)
+    return Budget(False, weights, spare, batch_factor=factor)
+
+
+def least_memory(inventory: Inventory, setup: Setup, *, rounds: bool = False) -> int:
+    """With no matrix held at all."""
+    return _fixed(inventory, setup) + _least_spare(inventory, setup, rounds)
+
+
+def peak_memory(inventory: Inventory, setup: Setup, spent: Budget, *, rounds: bool) -> int:
+    larger_batches = (spent.batch_factor - 1) * _batch_bytes(inventory, setup)
+    return _fixed(inventory, setup) + spent.total + larger_batches
+
+
+def check_memory(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool) -> None:
+    if (least := least_memory(inventory, setup, rounds=rounds)) > memory:
+        fix = "raise --memory" if setup.memory else "free some, or use a larger machine"
+        raise InputError(
+            f"{inventory.name} needs at least {byte_size(least)} of memory to "
+            f"{'round' if rounds else 'emulate'}, and has {byte_size(memory)}: {fix}"
+        )
+
+
+def largest_block(inventory: Inventory, *, experts: bool = True) -> int:
+    """In elements, with the matrices outside the layers, but for the head."""
+    sizes: Counter[int | None] = Counter()
+    for weight in inventory.weights:
+        if weight.role != "head" and (experts or not weight.expert):
+            sizes[weight.layer] += weight.elements
+    outside = sizes.pop(None, 0)
+    routers = (other.elements for other in inventory.unlowerable if other.reason == ROUTER)
+    return outside + max(sizes.values(), default=0) + 2 * max(routers, default=0)
+
+
+def graph_bytes(inventory: Inventory, weights: Iterable[Weight], tokens: int) -> int:
+    """What a backward pass keeps of so many tokens: about twice each matmul's two sides."""
+    sides = (sum(w.sides) * _calls(inventory, w) for w in weights if w.role != "head")
+    return int(2 * _FLOAT * tokens * sum(sides))
+
+
+def curvature_bytes(weight: Weight) -> int:
+    """Of one expert. Only half of each sum of outer products is kept, and its diagonal."""
+    inputs, outputs = weight.sides
+    return int(0.55 * _FLOAT * (inputs**2 + outputs * min(outputs, CURVATURE_SLAB)))
+
+
+def rounding_bytes(weights: Iterable[Weight]) -> int:
+    """What rounding the most demanding of them takes: its factors, and a copy of the matrix."""
+
+    def needed(weight: Weight) -> int:
+        inputs, outputs = weight.sides
+        slab = min(outputs, CURVATURE_SLAB)
+        factors = _FLOAT * 6 * (inputs**2 + slab**2 + inputs * slab)
+        return curvature_bytes(weight) + factors + 2 * inputs * outputs
+
+    return max(map(needed, weights), default=0)
+
+
+def kept_cuts(inventory: Inventory, spent: Budget, tokens: int) -> int:
+    """At how many places between blocks a trial keeps its activations, for the next one."""
+    if not spent.resident:
+        return _KEPT_ON_DISK
+    return max(0, spent.outputs // (tokens * _width(inventory) * _FLOAT) - 2)
+
+
+def scratch_bytes(inventory: Inventory, setup: Setup, spent: Budget, *, rounds: bool) -> int:
+    """Of disk, for activations and for rounded weights."""
+    token, length = _width(inventory) * _FLOAT, window_tokens(inventory, setup)
+    swept = length * (setup.calibration_windows if rounds else setup.score_windows)
+    between = max(swept * inventory.layers, length * setup.windows * (_KEPT_ON_DISK + 4)) * token
+    waiting = graph_bytes(inventory, _largest_layer(inventory), swept) // 2
+    return (0 if spent.resident else between + waiting) + 2 * inventory.elements * rounds
+
+
+def active_elements(inventory: Inventory) -> float:
+    """Of the matrices that one token goes through."""
+    matmuls = (*inventory.weights, *filter(None, [inventory.tied_head]))
+    return sum(weight.sides[0] * weight.sides[1] * _calls(inventory, weight) for weight in matmuls)
+
+
+def _calls(inventory: Inventory, weight: Weight) -> float:
+    return weight.experts * (inventory.routed_share if weight.expert else 1)
+
+
+def _fixed(inventory: Inventory, setup: Setup) -> int:
+    vocabulary = max((w.sides[1] for w in _heads(inventory)), default=0)
+    largest = max(w.sides[0] * w.sides[1] for w in inventory.weights)
+    # A slice at two levels, with the change between them.
+    reading = 4 * _FLOAT * min(SLICE_ELEMENTS, max(largest, _head_elements(inventory)))
+    return (
+        _LIBRARIES + reading + 6 * _FLOAT * LOGIT_ROWS * vocabulary + _batch_bytes(inventory, setup)
+    )
+
+
+def _least_spare(inventory: Inventory, setup: Setup, rounds: bool) -> int:
+    matrices = (weight for weight in inventory.weights if not weight.convolution)
+    return _graph(inventory, setup, rounds) + (rounding_bytes(matrices) if rounds else 0)
+
+
+def _graph(inventory: Inventory, setup: Setup, rounds: bool) -> int:
+    tokens = max(BATCH_TOKENS if rounds else SCORING_TOKENS, window_tokens(inventory, setup))
+    return graph_bytes(inventory, _largest_layer(inventory), tokens)
+
+
+def _batch_bytes(inventory: Inventory, setup: Setup) -> int:
+    """Of a forward pass, which holds a few of its widest tensors at once."""
+    widest = max((max(w.sides) for w in inventory.weights if w.role != "head"), default=0)
+    tokens = max(BATCH_TOKENS, window_tokens(inventory, setup))
+    return 5 * _FLOAT * tokens * max(widest, inventory.widest)
+
+
+def _largest_layer(inventory: Inventory) -> list[Weight]:
+    layers: dict[int | None, list[Weight]] = {}
+    for weight in inventory.weights:
+        layers.setdefault(weight.layer, []).append(weight)
+    return max(layers.values(), key=lambda layer: graph_bytes(inventory, layer, 1))
+
+
+def _held_elements(inventory: Inventory) -> int:
+    """The head counts twice, as it is set and unrounded."""
+    return inventory.elements + _head_elements(inventory) * (2 if inventory.tied_head else 1)
+
+
+def _heads(inventory: Inventory) -> list[Weight]:
+    return [w for w in (*inventory.weights, inventory.tied_head) if w and w.role == "head"]
+
+
+def _head_elements(inventory: Inventory) -> int:
+    return max((weight.elements for weight in _heads(inventory)), default=0)
+
+
+def _width(inventory: Inventory) -> int:
+    return max((weight.sides[0] for weight in _heads(inventory)), default=1)
+
+
+def window_tokens(inventory: Inventory, setup: Setup) -> int:
+    return IMAGE_TOKENS if inventory.task == "image" else setup.window_tokens
