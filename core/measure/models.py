@@ -33,10 +33,8 @@ DESCRIPTION = (
 )
 
 # A model's weights in any format, and their indexes.
-WEIGHTS = tuple(
-    f"*.{ending}"
-    for ending in ["safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "gguf", "onnx", "onnx_data", "tflite", "mlmodel", "index.json"]
-)
+_FORMATS = "safetensors bin pt pth ckpt h5 msgpack ot gguf onnx onnx_data tflite mlmodel index.json"
+WEIGHTS = tuple(f"*.{ending}" for ending in _FORMATS.split())
 
 # Class names of checkpoints that hold a head for predicting tokens.
 LANGUAGE_MODEL = re.compile("CausalLM|LMHead|MaskedLM|PreTraining|ConditionalGeneration")

@@ -89,7 +89,7 @@ class Findings(msgspec.Struct, frozen=True):
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
-    """Check memory and disk on the worker's own device, before any download. Replies with Estimate."""
+    """Check the worker's own memory and disk, before any download. Replies with Estimate."""
 
     setup: Setup
     rounds: bool = False

@@ -69,6 +69,7 @@ def document(state: RunState) -> dict[str, Any]:
         "folder": str(state.folder.path),
         "workdir": state.values["workdir"],
         "command": repeat_command(state),
+        **({"outlook": state.outlook} if state.outlook else {}),
         "warnings": state.warnings + [output.warning for output in changed],
         **_repointed(own, {output.path: output.copy for output in changed}),
     }

@@ -24,6 +24,7 @@ class Finished:
     document: dict
     seconds: float
     peak_bytes: int
+    peak_anonymous: int = 0  # less mapped files, which the kernel can take back
 
 
 def parser(description):
@@ -45,11 +46,11 @@ def timed(command, **options):
     """Run to the end. Memory is the sum of resident sets over all that the command starts."""
     # A run's process detaches itself; this keeps it among our descendants.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    started, peak = time.perf_counter(), 0
+    started, peaks = time.perf_counter(), (0, 0)
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(command, stdout=output, stderr=errors, **options)
         while process.returncode is None:
-            peak = max(peak, _resident_bytes())
+            peaks = tuple(map(max, peaks, _resident_bytes()))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(SAMPLE_SECONDS)
         seconds = time.perf_counter() - started
@@ -57,7 +58,7 @@ def timed(command, **options):
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{errors.read().decode()[-2000:]}")
-        return Finished(json.loads(output.read() or "{}"), seconds, peak)
+        return Finished(json.loads(output.read() or "{}"), seconds, *peaks)
 
 
 def mpconsole(home, *arguments):
@@ -77,8 +78,9 @@ def print_heading(*cells):
 
 
 def _resident_bytes():
-    total = 0
+    total = mapped = 0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
-    return total
+            memory = process.memory_info()
+            total, mapped = total + memory.rss, mapped + memory.shared
+    return total, total - mapped

@@ -136,7 +136,7 @@ def save_fasta(path, sequences=100, length=140, seed=0):
 def save_model(folder, model_type, settings, masked=False, dtype="bfloat16"):
     """Any architecture that transformers knows, with these config settings."""
     folder = _save_network(folder, model_type, settings, masked, dtype)
-    _byte_tokenizer(masked).save_pretrained(folder)
+    byte_tokenizer(masked).save_pretrained(folder)
     return folder
 
 
@@ -155,7 +155,7 @@ def _save_network(folder, model_type, settings, masked, dtype):
     return Path(folder)
 
 
-def _byte_tokenizer(masked):
+def byte_tokenizer(masked):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
