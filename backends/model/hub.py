@@ -4,11 +4,12 @@ import difflib
 import math
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import errors, model_info, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
@@ -34,10 +35,12 @@ from mpconsole.core.measure.models import (
 from mpconsole.core.measure.preflight import GIB
 from mpconsole.core.measure.protocol import Setup
 
+T = TypeVar("T")
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype, as in BF16, and its shape
 
 _PREPROCESSORS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", IMAGE_PROCESSOR)
 _TIMEOUT_SECONDS = 30
+_WAITS = (2, 10, 30, 90, 180)  # seconds, which together outlast the five minutes of its limits
 
 
 def fetch_description(setup: Setup) -> Path:
@@ -71,14 +74,14 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
     files: dict[str, int] = {}
     if not is_folder(model):
         _check_reachable(model, folder.name)
-        with _explained(model):
-            listed = snapshot_download(
-                model,
-                revision=folder.name,
-                allow_patterns="*.safetensors",
-                tqdm_class=_reporting_bar(0),
-                dry_run=True,
-            )
+        listed: Any = _asking(
+            model,
+            snapshot_download,
+            revision=folder.name,
+            allow_patterns="*.safetensors",
+            tqdm_class=_reporting_bar(0),
+            dry_run=True,
+        )
         files = {file.filename: file.file_size or 0 for file in listed}
         if SINGLE_FILE not in files:
             _download(model, folder.name, [SHARD_INDEX])
@@ -120,8 +123,7 @@ def fetch_other_files(model: str, folder: Path) -> tuple[str, ...]:
 
 def listed_files(model: str, folder: Path) -> list[str]:
     """Those at the top of the hub's repository. Any index of shards is fetched into `folder`."""
-    with _explained(model):
-        info = model_info(model, revision=folder.name, timeout=_TIMEOUT_SECONDS)
+    info = _asking(model, model_info, revision=folder.name, timeout=_TIMEOUT_SECONDS)
     names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
     if SHARD_INDEX in names:
         _download(model, folder.name, [SHARD_INDEX])
@@ -130,15 +132,14 @@ def listed_files(model: str, folder: Path) -> list[str]:
 
 def read_header(model: str, folder: Path, file: str) -> Header:
     """From the first bytes of a safetensors file on the hub."""
-    with _explained(model):
-        tensors = parse_safetensors_file_metadata(model, file, revision=folder.name).tensors
+    read = parse_safetensors_file_metadata
+    tensors = _asking(model, read, filename=file, revision=folder.name).tensors
     return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 
 def _check_reachable(model: str, revision: str | None) -> None:
     """`snapshot_download` waits on a silent hub for ever, and offline returns half a folder."""
-    with _explained(model):
-        model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
+    _asking(model, model_info, revision=revision, timeout=_TIMEOUT_SECONDS)
 
 
 def _download(
@@ -149,16 +150,11 @@ def _download(
     skipped: Sequence[str] = ("*/*",),
 ) -> Path:
     """With the files' `size`, it moves the run's progress bar."""
+    patterns = {"allow_patterns": globs, "ignore_patterns": list(skipped)}
     bar = _reporting_bar(size)
-    with _explained(model):
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=globs,
-            ignore_patterns=list(skipped),
-            tqdm_class=bar,
-        )
-    return Path(folder)
+    return Path(
+        str(_asking(model, snapshot_download, revision=revision, tqdm_class=bar, **patterns))
+    )
 
 
 def _is_described(folder: Path, trust_remote_code: bool) -> bool:
@@ -189,27 +185,56 @@ def _reporting_bar(total: int) -> type[tqdm]:
     return Bar
 
 
-@contextmanager
-def _explained(model: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except errors.GatedRepoError:
-        raise InputError(
+def _asking(model: str, request: Callable[..., T], **options: Any) -> T:
+    """`request(model, **options)`, again if the hub is busy, and with its errors explained."""
+    waits = list(_WAITS)
+    while True:
+        try:
+            return request(model, **options)
+        except Exception as error:  # the hub client lets its HTTP library's own errors through
+            causes = list(_causes(error))
+            answers = (getattr(cause, "response", None) for cause in causes)
+            answer = next((each for each in answers if each is not None), None)
+            status = getattr(answer, "status_code", None)
+            if not (status == HTTPStatus.TOO_MANY_REQUESTS and answer is not None and waits):
+                raise InputError(_explanation(model, causes, status)) from None
+            asked, usual = answer.headers.get("Retry-After", ""), waits.pop(0)
+            seconds = min(int(asked), _WAITS[-1]) if asked.isdecimal() else usual
+            print(f"The hub is limiting requests: trying again in {seconds} s.", flush=True)
+            time.sleep(seconds)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The client reports a refusal as a file that is not in the cache, with the refusal behind."""
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _explanation(model: str, causes: list[BaseException], status: int | None) -> str:
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+        return (
             f"{model} is gated: accept its terms on its Hugging Face page, then run `hf auth login`"
-        ) from None
-    except Exception as error:  # the hub client lets its HTTP library's own errors through
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            nearest = difflib.get_close_matches(model, [entry.model for entry in catalog()], 1, 0.7)
-            fix = "check the name, or run `hf auth login` if it is private"
-            if nearest and nearest != [model]:
-                fix = f"did you mean {nearest[0]!r}?"
-            raise InputError(f"unknown model {model!r}: {fix}") from None
-        # Not the error's own text, which can hold a signed address.
-        cause = getattr(error, "strerror", None) or (status and f"HTTP {status}")
-        raise InputError(
-            f"cannot download {model} ({cause or type(error).__name__}): check the network and "
-            "HF_HUB_OFFLINE, or give a folder"
-        ) from None
+        )
+    if status == HTTPStatus.FORBIDDEN:
+        return (
+            f"the hub refuses you {model} (HTTP 403): if it is gated, accept its terms on its "
+            "page, and run `hf auth login` with a token that may read gated models"
+        )
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return (
+            f"the hub is limiting requests for {model} (HTTP 429): try later, or run "
+            "`hf auth login`, which raises the limit"
+        )
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND):
+        nearest = difflib.get_close_matches(model, [entry.model for entry in catalog()], 1, 0.7)
+        fix = "check the name, or run `hf auth login` if it is private"
+        if nearest and nearest != [model]:
+            fix = f"did you mean {nearest[0]!r}?"
+        return f"unknown model {model!r}: {fix}"
+    # Not the error's own text, which can hold a signed address.
+    cause = getattr(causes[0], "strerror", None) or (status and f"HTTP {status}")
+    return (
+        f"cannot download {model} ({cause or type(causes[0]).__name__}): check the network and "
+        "HF_HUB_OFFLINE, or give a folder"
+    )

@@ -16,6 +16,7 @@ from mpconsole.core.measure.models import CONFIG, local_folder
 from mpconsole.core.measure.outlines import layer_count, with_layers
 from mpconsole.core.precision.inventory import (
     NEVER_CALLED,
+    NOT_EMULATED,
     Inventory,
     Layout,
     Task,
@@ -168,7 +169,7 @@ def _kind(module: nn.Module, attribute: str, parameter: nn.Parameter) -> str:
         return "a norm"
     if attribute.endswith("bias"):
         return "a bias"
-    return "not a matrix" if parameter.ndim < 2 else "not in a kind of layer that is emulated"
+    return "not a matrix" if parameter.ndim < 2 else NOT_EMULATED
 
 
 def layer_of(name: str, stack: str) -> int | None:

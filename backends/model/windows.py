@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.measure.corpus import Corpus, read_corpus, read_verbatim
+from mpconsole.core.measure.corpus import Chat, Corpus, read_corpus, read_verbatim
 from mpconsole.core.measure.memory import BATCH_TOKENS, IMAGE_TOKENS
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.inventory import Objective
+
+T = TypeVar("T")
 
 _MIN_CALIBRATION_WINDOWS = 8
 _MAX_UNKNOWN_SHARE = 0.2
@@ -156,7 +158,43 @@ def _special_tokens(tokenizer: Any, task: Objective) -> tuple[list[int], list[in
     bare = tokenizer.encode("A", add_special_tokens=False)
     whole = tokenizer.encode("A")
     start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
-    return whole[:start], whole[start + len(bare) :] if task == "masked" else []
+    if task == "masked":
+        return whole[:start], whole[start + len(bare) :]
+    return whole[:start] or _unadded_start(tokenizer), []
+
+
+def _unadded_start(tokenizer: Any) -> list[int]:
+    """Gemma 4's tokenizer leaves its BOS token to the caller. One that also ends a text, or that
+    opens every turn of a chat, is no token that each text starts with."""
+    if tokenizer.bos_token_id in (None, tokenizer.eos_token_id, tokenizer.unk_token_id):
+        return []
+    chat = _rendered(Chat((("user", "A"), ("assistant", "B"))), tokenizer) or ""
+    return [] if chat.count(tokenizer.bos_token) > 1 else [tokenizer.bos_token_id]
+
+
+def _rendered(chat: Chat, tokenizer: Any) -> str | None:
+    """None if the model has no chat template, or that refuses these turns."""
+    messages = [{"role": role, "content": content} for role, content in chat.turns]
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception:  # a template raises what it likes
+        return None
+
+
+def _texts(corpus: Corpus, tokenizer: Any, budget: int, generator: random.Random) -> list[str]:
+    """Its documents, with chats as the model is used to seeing them."""
+    documents = list(corpus.documents)
+    if not (tokenizer.chat_template and any(isinstance(each, Chat) for each in documents)):
+        return list(map(str, documents))
+    documents = _sample(documents, 2 * budget, generator)
+    chats = {each: _rendered(each, tokenizer) for each in documents if isinstance(each, Chat)}
+    if chats and not any(chats.values()):
+        roles = ", ".join(role for role, _ in next(iter(chats)).turns[:4])
+        raise InputError(
+            f"the model's chat template refuses the chats of {corpus.name}, whose turns go {roles}: "
+            "give chats that it takes, or plain text"
+        )
+    return [(isinstance(each, Chat) and chats[each]) or str(each) for each in documents]
 
 
 def _pieces(
@@ -166,10 +204,10 @@ def _pieces(
     budget = max(_SAMPLE_CHARACTERS, wanted * length * _CHARACTERS_PER_TOKEN)
     if corpus.sequences:
         texts = _sample(
-            [text for text in corpus.documents if len(text) >= length], budget, generator
+            [text for text in map(str, corpus.documents) if len(text) >= length], budget, generator
         )
     else:
-        whole = "\n\n".join(corpus.documents)
+        whole = "\n\n".join(_texts(corpus, tokenizer, budget, generator))
         step = 4 * length * _CHARACTERS_PER_TOKEN if len(whole) > budget else len(whole) + 1
         texts = _sample(
             [whole[at : at + step] for at in range(0, len(whole), step)], budget, generator
@@ -190,8 +228,8 @@ def _pieces(
     return list(dict.fromkeys(pieces))
 
 
-def _sample(texts: list[str], budget: int, generator: random.Random) -> list[str]:
-    total = sum(map(len, texts))
+def _sample(texts: list[T], budget: int, generator: random.Random) -> list[T]:
+    total = sum(len(str(text)) for text in texts)
     return (
         texts
         if total <= budget

@@ -15,7 +15,7 @@ from mpconsole.core.files.reading import MIB, read_text
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 64 * MIB
-MAX_YAML_BYTES = 1 * MIB
+MAX_YAML_BYTES = 16 * MIB
 MAX_DEPTH = 64
 MAX_YAML_VALUES = 1_000_000  # counted with aliases expanded
 YAML_SUFFIXES = (".yaml", ".yml")

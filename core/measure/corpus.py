@@ -31,12 +31,39 @@ _LIST_START = re.compile(r"\s*\[[ \t]*\n")
 _FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
 _BZIP2_START = re.compile(rb"BZh[1-9]1AY&SY")
 _NOT_A_RESIDUE = re.compile(r"[^A-Z.-]")
-_TEXT_FIELDS = ("text", "content", "messages", "prompt", "sequence")
+_TEXT_FIELDS = (
+    "text",
+    "content",
+    "messages",
+    "conversations",
+    "conversation",
+    "instruction",
+    "prompt",
+    "sequence",
+    "value",
+)
+# ShareGPT's names for who speaks.
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+    "model": "assistant",
+}
+
+
+class Chat(msgspec.Struct, frozen=True):
+    turns: tuple[tuple[str, str], ...]  # each a role and what it says
+
+    def __str__(self) -> str:
+        """For a model that has no chat template."""
+        return "\n".join(content for _, content in self.turns)
 
 
 class Corpus(msgspec.Struct, frozen=True):
     name: str  # for messages
-    documents: tuple[str, ...]
+    documents: tuple[str | Chat, ...]
     # From FASTA or images: no window may span two of them, and their model reads no prose.
     sequences: bool = False
     images: tuple[str, ...] = ()  # their files, in place of documents
@@ -60,14 +87,14 @@ def read_corpus(corpus: str) -> Corpus:
         return Corpus(str(path), _records(text, path))
     if suffix in (".json", *_JSONL_SUFFIXES):
         records = convert(parse_json(text, path), list[object], path)
-        items = (_text_of(record, f"{path}, item {n}") for n, record in enumerate(records, 1))
+        items = (_document(record, f"{path}, item {n}") for n, record in enumerate(records, 1))
         return Corpus(str(path), tuple(items))
     return Corpus(str(path), (text,))
 
 
 def read_verbatim(corpus: str) -> str:
     """All of a corpus with its byte-order mark, which tt-xla tokenises as part of the text."""
-    text = "\n\n".join(read_corpus(corpus).documents)
+    text = "\n\n".join(map(str, read_corpus(corpus).documents))
     is_marked = corpus and _unpacked(user_path(corpus)).startswith(codecs.BOM_UTF8)
     return "\ufeff" + text if is_marked else text
 
@@ -141,7 +168,7 @@ def _sequences(text: str, path: Path) -> tuple[str, ...]:
     return tuple("".join(lines) for lines in records)
 
 
-def _records(text: str, path: Path) -> tuple[str, ...]:
+def _records(text: str, path: Path) -> tuple[str | Chat, ...]:
     documents = []
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
@@ -150,20 +177,40 @@ def _records(text: str, path: Path) -> tuple[str, ...]:
                 record = parse_json(line, place)
             except InputError as error:
                 raise InputError(str(error).replace(f"{place}, line 1,", f"{place},")) from None
-            documents.append(_text_of(record, place))
+            documents.append(_document(record, place))
     return tuple(documents)
 
 
-def _text_of(record: object, place: str) -> str:
-    """A string; an object's text field; or a chat's messages, one a line."""
-    if isinstance(record, str):
-        return record.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+def _document(record: object, place: str) -> str | Chat:
+    """A string; an object's text field; or a chat, as OpenAI, ShareGPT or Alpaca writes one."""
+    if record is None or isinstance(record, str):
+        return (
+            (record or "").encode(errors="replace").decode()
+        )  # JSON can hold half a surrogate pair
     if isinstance(record, list) and all(isinstance(part, dict) for part in record):
-        return "\n".join(_text_of(part, place) for part in record)
-    if isinstance(record, dict):
-        fields = {key.strip().lower(): value for key, value in record.items()}
-        for field in _TEXT_FIELDS:
-            if field in fields:
-                value = fields[field]
-                return "" if value is None else _text_of(value, place)
+        turns = tuple((_role(part), str(_document(part, place))) for part in record)
+        return Chat(turns) if all(role for role, _ in turns) else str(Chat(turns))
+    fields = _fields(record)
+    field = next((field for field in _TEXT_FIELDS if field in fields), None)
+    if field == "instruction":
+        system, *asked, answer = (
+            str(_document(fields.get(name), place)) for name in ("system", field, "input", "output")
+        )
+        said = {"system": system, "user": "\n\n".join(filter(None, asked)), "assistant": answer}
+        return Chat(tuple(turn for turn in said.items() if turn[1]))
+    if field:
+        return _document(fields[field], place)
+    if str(fields.get("type")).startswith(("image", "audio", "video")) or "tool_calls" in fields:
+        return ""
     raise InputError(f"{place}: expected an object with text in one of {', '.join(_TEXT_FIELDS)}")
+
+
+def _role(message: object) -> str:
+    fields = _fields(message)
+    role = str(fields.get("role") or fields.get("from") or "").strip().lower()
+    return _ROLES.get(role, role)
+
+
+def _fields(record: object) -> dict[str, object]:
+    pairs = record.items() if isinstance(record, dict) else ()
+    return {key.strip().lower(): value for key, value in pairs}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
 from glob import escape
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import Ranges
@@ -16,6 +16,7 @@ K = TypeVar("K")
 MAX_GLOB_LENGTH = 512
 
 _TOKEN = re.compile(r"\[!?+\]?+[^\]]*\]|.", re.DOTALL)
+_WILDCARD = re.compile(r"\[!?+\]?+[^\]]*\]|[*?]")
 _OUT_OF_PLACE = re.compile(r"[\s;=:\x00-\x1f\x7f]")
 
 _FIRST_INDEX = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.|$)")
@@ -39,18 +40,63 @@ def check_glob(glob: str) -> None:
         raise InputError(f"the glob {glob!r} opens a [ that it never closes")
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=1 << 15)
 def matcher(glob: str) -> Callable[[str], object]:
     """A case-sensitive test of a whole name, in which `*` crosses dots."""
     return re.compile(translate(glob)).match
 
 
+class GlobSet:
+    """Finds the globs that match a name, without trying them all.
+
+    A part of a glob that lies between dots and has no wildcard must be a part of the name too. So
+    globs are filed in a tree by such parts, and only those on a name's own branches are tried.
+    """
+
+    def __init__(self, globs: Iterable[str]) -> None:
+        self._exact: dict[str, list[int]] = {}
+        self._tree = _Branch({}, [])
+        for position, glob in enumerate(globs):
+            if not _WILDCARD.search(glob):
+                self._exact.setdefault(glob, []).append(position)
+                continue
+            branch = self._tree
+            for part in _WILDCARD.sub("*", glob).split("."):
+                if "*" not in part:
+                    branch = branch.children.setdefault(part, _Branch({}, []))
+            branch.globs.append((position, glob))
+
+    def matching(self, name: str) -> list[int]:
+        """Their positions, in order."""
+        branches = [self._tree]
+        for part in name.split("."):
+            branches += [branch.children[part] for branch in branches if part in branch.children]
+        wild = {at for branch in branches for at, glob in branch.globs if matcher(glob)(name)}
+        return sorted(wild.union(self._exact.get(name, ())))
+
+    def first_matches(self, names: Iterable[str]) -> dict[int, str]:
+        """For the position of each glob that matches any of `names`, the first of those."""
+        found: dict[int, str] = {}
+        for name in names:
+            for position in self.matching(name):
+                found.setdefault(position, name)
+        return found
+
+
+class _Branch(NamedTuple):
+    children: dict[str, "_Branch"]
+    globs: list[tuple[int, str]]
+
+
 def without_suffix(glob: str, suffix: str) -> list[str]:
     """Globs that, together, match a name exactly when `glob` matches that name plus `suffix`."""
+    if not _WILDCARD.search(glob):
+        return [glob.removesuffix(suffix)] if glob.endswith(suffix) and glob != suffix else []
     tokens = _TOKEN.findall(glob)
     heads = []
     for cut in range(len(tokens) + 1):
-        if fnmatchcase(suffix, "".join(tokens[cut:])):
+        rest = tokens[cut:]
+        if len(rest) - rest.count("*") <= len(suffix) and fnmatchcase(suffix, "".join(rest)):
             # A star at the cut may stretch over the end of the name as well as the suffix.
             end = cut + 1 if tokens[cut : cut + 1] == ["*"] else cut
             heads.append("".join(tokens[:end]))

@@ -21,6 +21,7 @@ Layout = Literal["out_in", "in_out"]
 
 ROUTER = "a router"  # as configs/models.yaml gives the reason to keep one
 CONVOLUTION = "a convolution"  # the reason, where a target cannot reach one
+NOT_EMULATED = "not in a kind of layer that is emulated"
 NEVER_CALLED = "never called on the model's own input"
 
 

@@ -8,11 +8,13 @@ from functools import cached_property
 import msgspec
 
 from mpconsole.core.precision.formats import Precision, number_format
-from mpconsole.core.precision.inventory import Inventory, Weight
+from mpconsole.core.precision.inventory import CONVOLUTION, NOT_EMULATED, Inventory, Weight
 from mpconsole.core.precision.levels import Levels, level_names, rank
 from mpconsole.core.precision.policy import EVERYTHING, FUSED_EXPERTS, Policy
 from mpconsole.core.precision.targets import Group, Target
 from mpconsole.core.quantities import byte_size
+
+_MOST = 0.9
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ class Plan:
         plan = plan.setting({weight.name: policy.resolve(weight.module) for weight in reached})
         if head := plan.inventory.tied_head:
             plan = plan.raising_head(policy.resolve(head.module))
-        named = [rule for rule in policy.rules if rule.glob not in (EVERYTHING, FUSED_EXPERTS)]
-        matched = any(rule.matches(w.module) for rule in named for w in plan.inventory.weights)
+        defaults = EVERYTHING, FUSED_EXPERTS
+        named = {at for at, rule in enumerate(policy.rules) if rule.glob not in defaults}
+        matched = any(named.intersection(policy.matching(w.module)) for w in plan.inventory.weights)
         return replace(plan, matches_nothing=bool(named) and not matched).warning(*policy.warnings)
 
     def defaulting(self, default: Precision) -> "Plan":
@@ -174,6 +177,24 @@ class Plan:
     @property
     def lowered_share(self) -> float:
         return sum(weight.elements for weight in self.lowered) / (self.elements or 1)
+
+    @cached_property
+    def reach(self) -> float:
+        """The share of the matrices that text goes through whose format can be chosen."""
+        foreign = (
+            o.elements
+            for o in self.inventory.unlowerable
+            if o.reason in (NOT_EMULATED, CONVOLUTION)
+        )
+        return self.elements / ((self.inventory.elements + sum(foreign)) or 1)
+
+    @property
+    def lowered_text(self) -> str:
+        """`68.0 % lowered`, with what that is a share of, where much is out of reach."""
+        text = f"{100 * self.lowered_share:.1f} % lowered"
+        if self.reach >= _MOST:
+            return text
+        return f"{text} of the {100 * self.reach:.0f} % of the matrices that are within reach"
 
     def bytes_of(self, weight: Weight) -> float:
         return number_format(self.precisions[weight.name].weights).bytes_of(weight.elements)

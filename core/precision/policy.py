@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
 
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.precision.formats import Precision
-from mpconsole.core.precision.globs import check_glob, matcher
+from mpconsole.core.precision.globs import GlobSet, check_glob, matcher
 from mpconsole.core.precision.inventory import Inventory, Weight
 from mpconsole.core.quantities import plural
 
@@ -70,10 +71,21 @@ class Policy:
         self.about = about
         self.warnings = tuple(warnings)
         self._used: dict[str, Precision] = {}
+        self._matches: dict[str, list[int]] = {}
+
+    @cached_property
+    def _globs(self) -> GlobSet:
+        return GlobSet(rule.glob for rule in self.rules)
+
+    def matching(self, module: str) -> list[int]:
+        """The positions of all the rules that match `module`."""
+        if module not in self._matches:
+            self._matches[module] = self._globs.matching(module)
+        return self._matches[module]
 
     def first_match(self, module: str) -> int | None:
         """The position of the rule that reaches `module`, or None if the default does."""
-        return next((i for i, rule in enumerate(self.rules) if rule.matches(module)), None)
+        return next(iter(self.matching(module)), None)
 
     def pins(self, module: str) -> bool:
         """Whether a rule names `module`. A `*` rule is only a default."""
@@ -183,39 +195,54 @@ def reach(policy: Policy, inventory: Inventory) -> list[list[Weight]]:
 
 def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
     """By the rule's position: it matches nothing, or earlier rules take all that it matches."""
-    reached = reach(policy, inventory)
+    winners: list[set[int]] = [set() for _ in policy.rules]  # over what each matches
+    for weight in inventory.weights:
+        positions = policy.matching(weight.module)
+        for position in positions:
+            winners[position].add(positions[0])
+    # An imported tt-xla config has that glob whether or not the model has experts.
+    idle = {
+        position: rule.glob
+        for position, rule in enumerate(policy.rules)
+        if position not in winners[position] and rule.glob != FUSED_EXPERTS
+    }
+    hints = _hints([glob for position, glob in idle.items() if not winners[position]], inventory)
     warnings = {}
-    for position, rule in enumerate(policy.rules):
-        # An imported tt-xla config has that glob whether or not the model has experts.
-        if reached[position] or rule.glob == FUSED_EXPERTS:
-            continue
-        earlier = [
-            number
-            for number, weights in enumerate(reached, 1)
-            if any(rule.matches(weight.module) for weight in weights)
-        ]
-        if earlier:
-            rules = f"{plural('rule', len(earlier))} {', '.join(map(str, earlier))}"
-            problem = f"is shadowed by {rules}: move it up"
+    for position, glob in idle.items():
+        if earlier := sorted(winners[position]):
+            numbers = ", ".join(str(each + 1) for each in earlier)
+            problem = f"is shadowed by {plural('rule', len(earlier))} {numbers}: move it up"
         else:
-            problem = f"matches nothing{_hint(rule, inventory)}"
-        warnings[position] = f"rule {position + 1} ({rule.glob}) {problem}"
+            problem = f"matches nothing{hints[glob]}"
+        warnings[position] = f"rule {position + 1} ({glob}) {problem}"
     return warnings
 
 
-def _hint(rule: Rule, inventory: Inventory) -> str:
+def _hints(globs: list[str], inventory: Inventory) -> dict[str, str]:
+    """For globs that match no module. Each gets the first kind of hint that fits it."""
+    hints: dict[str, str] = {}
     modules = [weight.module for weight in inventory.weights]
-    if any(rule.matches(weight.name) for weight in inventory.weights):
-        return f": rules match module names, which do not end in {WEIGHT}"
-    for other in inventory.unlowerable:
-        if rule.matches(other.name.removesuffix(WEIGHT)):
-            return f" that can be lowered: {other.name} cannot ({other.reason})"
-    wider = [form.format(rule.glob) for form in ("*.{}", "{}.*", "*.{}.*", "{}*")]
-    for glob in (*wider, rule.glob.lower()):
-        if any(map(matcher(glob), modules)):
-            return f": did you mean {glob}?"
-    leaves = {module.rpartition(".")[2] for module in modules}
-    head, dot, leaf = rule.glob.rpartition(".")
-    for near in get_close_matches(leaf, sorted(leaves - {leaf}), n=1, cutoff=0.75):
-        return f": did you mean {head}{dot}{near}?"
-    return f" in {inventory.name}"
+
+    def matched(form: Callable[[str], str], names: Iterable[str]) -> dict[str, str]:
+        left = [glob for glob in globs if glob not in hints]
+        found = GlobSet(map(form, left)).first_matches(names) if left else {}
+        return {left[position]: name for position, name in found.items()}
+
+    for glob in matched(str, (weight.name for weight in inventory.weights)):
+        hints[glob] = f": rules match module names, which do not end in {WEIGHT}"
+    others = {other.name.removesuffix(WEIGHT): other for other in inventory.unlowerable}
+    for glob, name in matched(str, others).items():
+        hints[glob] = f" that can be lowered: {others[name].name} cannot ({others[name].reason})"
+    for form in ("*.{}".format, "{}.*".format, "*.{}.*".format, "{}*".format, str.lower):
+        hints |= {glob: f": did you mean {form(glob)}?" for glob in matched(form, modules)}
+    leaves = {module.rpartition(".")[2] for module in modules} if len(hints) < len(globs) else set()
+
+    @cache
+    def near(leaf: str) -> list[str]:
+        return get_close_matches(leaf, sorted(leaves - {leaf}), n=1, cutoff=0.75)
+
+    for glob in set(globs).difference(hints):
+        head, dot, leaf = glob.rpartition(".")
+        meant = [f": did you mean {head}{dot}{each}?" for each in near(leaf)]
+        hints[glob] = meant[0] if meant else f" in {inventory.name}"
+    return hints

@@ -210,7 +210,7 @@ class EvalKind(Kind[EvalSpec]):
         met = [f"met {', '.join(spec.require)}"] if spec.require and state.status == "done" else []
         if spec.needs_baseline and (baseline := _reading(state, _BASELINE)):
             lines.append(f"the baseline, all {plan.levels[0].short}: {_figures_line(baseline)}")
-        return [*lines, f"{100 * reading.lowered_share:.1f} % lowered{size}", *met]
+        return [*lines, f"{plan.lowered_text}{size}", *met]
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return f"{trial.label}: {_figures_line(msgspec.convert(trial.result, Reading))}"

@@ -28,7 +28,7 @@ def summary_lines(results: SearchResults) -> Iterator[str]:
     if not ((row := results.best) and (best := row.reading)):
         return
     plan, figure = results.plan(row.point), results.goal.figure
-    parts = [f"{100 * best.lowered_share:.1f} % lowered", smaller(results, plan)]
+    parts = [plan.lowered_text, smaller(results, plan)]
     parts += [*_named(results, row), "emulated" * results.spec.emulated]
     yield ", ".join(filter(None, parts)) + " (so far)" * (results.state.status != "done")
     if size := model_size(results, plan):

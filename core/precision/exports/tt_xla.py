@@ -8,6 +8,7 @@ not end in `.weight`; a policy addresses those by their parameter names.
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import cache, cached_property
 from glob import escape
 from pathlib import Path
 from typing import Literal
@@ -19,7 +20,7 @@ from mpconsole.core.files.documents import convert
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.formats import Precision, number_format, number_formats
-from mpconsole.core.precision.globs import check_glob, matcher, shortest_globs, without_suffix
+from mpconsole.core.precision.globs import GlobSet, check_glob, shortest_globs, without_suffix
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import EVERYTHING, FUSED_EXPERTS, WEIGHT, Policy, Rule
@@ -35,15 +36,22 @@ class _TtXlaSettings(msgspec.Struct):
     names: Literal["transformers", "vllm"] = "transformers"
 
 
-class TtXlaConfig(msgspec.Struct, frozen=True):
+class TtXlaConfig(msgspec.Struct, frozen=True, dict=True):
     default: str
     overrides: dict[str, str]
     warnings: tuple[str, ...] = ()
 
+    @cached_property
+    def globs(self) -> GlobSet:
+        return GlobSet(self.overrides)
+
+    @cached_property
+    def _dtypes(self) -> list[str]:
+        return list(self.overrides.values())
+
     def dtype(self, parameter: str) -> str:
-        for glob, dtype in reversed(self.overrides.items()):
-            if matcher(glob)(parameter):
-                return dtype
+        if positions := self.globs.matching(parameter):
+            return self._dtypes[positions[-1]]
         return self.default if parameter.endswith(WEIGHT) else UNCONVERTED
 
     @property
@@ -79,6 +87,7 @@ def spelling(dtype: str) -> str:
     raise InputError(f"tt-xla has no {dtype} weights: choose from {known}")
 
 
+@cache
 def precision_of(dtype: str) -> Precision:
     """A config names weight dtypes alone, so nothing else is lowered."""
     return Precision("HiFi4", fp32=True, weights=dtype)
@@ -207,7 +216,8 @@ def _names(inventory: Inventory, target: Target) -> dict[str, str]:
 
 
 def _unmatched(config: TtXlaConfig, parameters: Collection[str]) -> list[str]:
-    return [glob for glob in config.overrides if not any(map(matcher(glob), parameters))]
+    matched = config.globs.first_matches(parameters)
+    return [glob for position, glob in enumerate(config.overrides) if position not in matched]
 
 
 def _bits(precision: Precision) -> float:
