@@ -42,7 +42,7 @@ class Savings:
         """Whether one config's saving is more than the luckiest of some timings would show."""
         if self.covariance is None:
             return True
-        return bool(taken @ self.mean > _REAL * np.sqrt(max(taken @ self.covariance @ taken, 0)))
+        return bool(taken @ self.mean > _REAL * np.sqrt(np.abs(taken @ self.covariance @ taken)))
 
     def surprise(self, taken: Array) -> Array:
         """How the mean would move, if each config saved one deviation more than expected."""
