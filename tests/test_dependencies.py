@@ -14,7 +14,7 @@ from transformers import MixtralConfig
 from transformers.integrations import moe
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from mpconsole.backends.model.matrices import expert_projections
+from mpconsole.backends.model.experts import expert_projections
 
 PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
 

@@ -57,14 +57,16 @@ class Deferred(Tensor):
         made.recipe = recipe
         return made
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Deferred({list(self.shape)})"
 
     def read(self) -> Tensor:
         return read(self.recipe, self.device).to(self.device, self.dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kind, own, kwargs = func.overloadpacket, args[0], kwargs or {}
         tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
         if kind in _COPIES:

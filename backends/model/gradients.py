@@ -206,7 +206,7 @@ class _Sweep:
             )
             flowing = [(made, its) for made, its in pairs if its is not None and made.requires_grad]
             if flowing:
-                torch.autograd.backward(*zip(*flowing, strict=True))
+                torch.autograd.backward([made for made, _ in flowing], [its for _, its in flowing])
         store[self._at(block.start, number)] = each_tensor(before, lambda t: t.grad), early
 
     def _through_head(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -120,7 +120,7 @@ class Matrix:
         if wiring.hollow:
             outputs = _made_up(rows, self.outputs)
         elif rows.requires_grad and not self.is_held:
-            outputs = _ReadAgain.apply(rows, self, expert, wiring.dtype)
+            outputs = _ReadAgain.apply(rows, self, expert, wiring.dtype)  # type: ignore[no-untyped-call]
         else:
             (outputs,) = self.products([rows], expert)
         if bias is not None:

@@ -18,7 +18,8 @@ _RULED_OUT = -1e9  # some models give a token that may never come the lowest log
 
 def measure(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Measurement:
     """What a lane's pass has brought to the head, against `reference`."""
-    model, figures = runner.model, []
+    model = runner.model
+    figures: list[Tensor] = []
     step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
     pieces = [slice(at, at + LOGIT_ROWS) for at in range(0, len(head_inputs), LOGIT_ROWS)]
     model.apply(lane.config)

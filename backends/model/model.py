@@ -182,7 +182,8 @@ class LoadedModel(ABC):
             self.cuts = self._sound_cuts(self.stages[1:])
 
     def _find_stages(self) -> None:
-        layers_run, first_use = 0, {}
+        layers_run = 0  # of the first and the last
+        first_use: dict[Matrix, int] = {}
 
         def count(*_: object) -> None:
             nonlocal layers_run

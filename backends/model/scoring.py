@@ -109,9 +109,10 @@ class _Damage(Observer):
         high, *levels = self._settings[matrix]
         squares = self._squares(matrix)
         by_token: dict[tuple[int, int], Tensor] = {}
-        for part, *values in self._held.get((matrix, expert)) or self._slices(matrix, expert):
+        slices = self._held.get((matrix, expert)) or self._slices(matrix, expert)
+        for part, at_high, lower in slices:
             for index, call in enumerate(calls):
-                for level, change in enumerate(_changes(call.inputs, high, levels, *values)):
+                for level, change in enumerate(_changes(call.inputs, high, levels, at_high, lower)):
                     effects = (change * call.gradient[:, part]).float()
                     if _errs_by_token(levels[level]):
                         by_token[level, index] = effects.sum(1) + by_token.get((level, index), 0)

@@ -235,5 +235,5 @@ def write_shard(file: Path, tensors: Iterable[Stored]) -> dict[str, Stored]:
         opened.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
         for one in ordered:
             for part in map(one.expert, range(one.shape[0])) if len(one.shape) == 3 else [one]:
-                opened.write(part.read().flatten().view(torch.uint8).numpy())
+                opened.write(part.read().flatten().view(torch.uint8).numpy().data)
     return read_shard(file)

@@ -191,8 +191,8 @@ def _texts(corpus: Corpus, tokenizer: Any, budget: int, generator: random.Random
     if chats and not any(chats.values()):
         roles = ", ".join(role for role, _ in next(iter(chats)).turns[:4])
         raise InputError(
-            f"the model's chat template refuses the chats of {corpus.name}, whose turns go {roles}: "
-            "give chats that it takes, or plain text"
+            f"the model's chat template refuses the chats of {corpus.name}, whose turns go "
+            f"{roles}: give chats that it takes, or plain text"
         )
     return [(isinstance(each, Chat) and chats[each]) or str(each) for each in documents]
 

@@ -1,9 +1,10 @@
 """A model's parameters: those that can be lowered, the rest, and what their names mean."""
 
 import math
+from collections.abc import Hashable
 from fnmatch import fnmatchcase
-from functools import cache
-from typing import Literal
+from functools import cache, cached_property
+from typing import Any, Literal
 
 import msgspec
 
@@ -75,7 +76,7 @@ class Unlowerable(msgspec.Struct, frozen=True):
         return self.reason == NEVER_CALLED
 
 
-class Inventory(msgspec.Struct, frozen=True):
+class Inventory(msgspec.Struct, frozen=True, dict=True):
     model: str  # a hub name, or an absolute folder
     revision: str  # the hub's commit, or a digest of a folder's file sizes and times
     task: Task
@@ -96,6 +97,11 @@ class Inventory(msgspec.Struct, frozen=True):
     unbuilt: str = ""  # why the model could not be built, so that its names are its checkpoint's
     routed_share: float = 1.0  # of a layer's experts, that one token goes through
     widest: int = 0  # the most elements that a matmul outside the head gives for one token
+
+    @cached_property
+    def derived(self) -> dict[Hashable, Any]:
+        """What others have worked out from it, which is slow for many thousand weights."""
+        return {}
 
     @property
     def emulable(self) -> bool:

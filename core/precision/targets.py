@@ -130,7 +130,12 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         One that is fused with a matmul out of reach, such as a router, is out of reach too.
         """
-        inventory = self.loaded(inventory)
+        inventory, key = self.loaded(inventory), (self.groupings, self.alone, self.modules_alone)
+        if key not in inventory.derived:
+            inventory.derived[key] = self._groups(inventory)
+        return list(inventory.derived[key])
+
+    def _groups(self, inventory: Inventory) -> list[Group]:
         if self.modules_alone and not inventory.sized:
             return [Group(weight.name, weight.role, (weight,)) for weight in inventory.weights]
         places = {weight.name: self._place(weight) for weight in inventory.weights}

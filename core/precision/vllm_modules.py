@@ -55,7 +55,9 @@ def vllm_names(inventory: Inventory) -> dict[str, str]:
     names = {parameter: parameter for parameter in inventory.parameter_names}
     for module, parts in merged_modules(inventory).items():
         names |= dict.fromkeys((part.name for part in parts), f"{module}.weight")
-    return {ours: _respelt(name, inventory) for ours, name in names.items()}
+    renamings = [renaming for renaming in _table().renamed if renaming.applies_to(inventory)]
+    root = ".language_model" if inventory.text_half else ""
+    return {ours: _respelt(f"{root}.{name}.", renamings) for ours, name in names.items()}
 
 
 def _merges(inventory: Inventory) -> Iterator[tuple[str, list[Weight], _Merge]]:
@@ -68,11 +70,9 @@ def _merges(inventory: Inventory) -> Iterator[tuple[str, list[Weight], _Merge]]:
                 yield f"{parent}.{merge.name}", [part for part in parts if part], merge
 
 
-def _respelt(name: str, inventory: Inventory) -> str:
-    dotted = f".language_model.{name}." if inventory.text_half else f".{name}."
-    for renaming in _table().renamed:
-        if renaming.applies_to(inventory):
-            dotted = dotted.replace(f".{renaming.old}.", f".{renaming.new}.")
+def _respelt(dotted: str, renamings: list[_Renaming]) -> str:
+    for renaming in renamings:
+        dotted = dotted.replace(f".{renaming.old}.", f".{renaming.new}.")
     return dotted.strip(".")
 
 

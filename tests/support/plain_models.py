@@ -31,3 +31,8 @@ def assert_agrees(measurement, network, rounded, windows):
     # A row's log-probabilities are its logits less a constant, so they correlate alike.
     pcc = numpy.mean([numpy.corrcoef(*rows)[0, 1] for rows in zip(expected, got, strict=True)])
     assert 1 - measurement.pcc == pytest.approx(1 - pcc, rel=5e-3)
+
+
+def values_of(matrix):
+    """[out, in], as the emulator multiplies by it now."""
+    return matrix.products([torch.eye(matrix.inputs)])[0].T

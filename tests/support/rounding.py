@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.measure.protocol import Measure, Round, Setup, WriteCheckpoint
@@ -23,6 +25,15 @@ class TinyRounding:
         self.emulator = Emulator()
         self.model = self.emulator.model(self.setup)
         self.names = tuple(self.model.matrices)
+
+    def weight(self, name):
+        return self.model.matrices[name].weight
+
+    def rounded(self, name):
+        """In the parameter's shape."""
+        weight = self.weight(name)
+        experts = [self.store.load(name, expert) for expert in range(weight.experts)]
+        return torch.stack(experts).view(weight.shape)
 
     def round(self, names=None, **options):
         request = Round(self.setup, HIGH, self.low, names or self.names, **options)

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from mpconsole.backends.model import checkpoint
 from mpconsole.core.errors import InputError
 from support.rounding import TinyRounding
-from support.versions import older
 
 
 def loaded(folder):
@@ -30,7 +29,7 @@ def assert_holds(tiny, folder, lowered):
     original, written = loaded(tiny.source), loaded(folder)
     assert written.keys() == original.keys()
     for name, tensor in original.items():
-        expected = tiny.store.load(name).to(tensor.dtype) if name in lowered else tensor
+        expected = tiny.rounded(name).to(tensor.dtype) if name in lowered else tensor
         assert torch.equal(written[name], expected), name
         assert torch.equal(written[name], tensor) == (name not in lowered)
 
@@ -46,12 +45,7 @@ def test_transformers_loads_it_with_just_the_lowered_weights_changed(tmp_path, a
     tiny.round(lowered)
     assert tiny.write(lowered, folder).folder == str(folder)
     assert_holds(tiny, folder, lowered)
-    source = tiny.source
-    if older("transformers", "5.27"):  # its own loading and saving may change names and dtypes
-        name = transformers.AutoConfig.from_pretrained(source).architectures[0]
-        getattr(transformers, name).from_pretrained(source).save_pretrained(tmp_path / "saved")
-        source = tmp_path / "saved"
-    assert on_disk(folder) == on_disk(source)
+    assert on_disk(folder) == on_disk(tiny.source)
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (folder, tiny.source))
     assert ours.encode("LAG") == theirs.encode("LAG")
 
@@ -80,16 +74,16 @@ def test_a_crash_leaves_the_last_checkpoint_whole_and_is_tidied_later(tiny, tmp_
     folder = tmp_path / "out"
     tiny.write([], folder)
     before = sorted(folder.iterdir())
-    write = checkpoint.write_atomically
+    write = checkpoint.write_shard
 
-    def die_in_the_last_shard(path, content):
+    def die_in_the_last_shard(path, tensors):
         if "layer002" in path.name:
-            path.with_name(f".{path.name}.0a1b2c3d.tmp").write_bytes(content[:100])
+            path.with_suffix(".0a1b2c3d.tmp").write_bytes(b"half")
             raise KeyboardInterrupt
-        write(path, content)
+        return write(path, tensors)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint, "write_atomically", die_in_the_last_shard)
+        patch.setattr(checkpoint, "write_shard", die_in_the_last_shard)
         tiny.write([tiny.first, tiny.last], folder)
     assert_holds(tiny, folder, set())
     tiny.write([], folder)

@@ -46,10 +46,11 @@ def test_rounded_weights_pass_through_the_devices_cast(tmp_path, reorders_heads)
 def test_a_models_matmuls_are_the_public_one(emulator, tiny):
     setup, label = replace(tiny("llama"), **ON_DEVICE), "HiFi2+l1acc:w=bfp4:a=bfp4"
     model, seen = emulator.model(setup), []
-    with model.tapping(lambda matrix, _, *operands: seen.append((matrix, *operands))):
+    with model.wired(tap=lambda matrix, _, *operands: seen.append((matrix, *operands[:2]))):
         emulator.handle(Measure(setup, dict.fromkeys(model.matrices, label)))
     for matrix, inputs, outputs in seen[-7:]:
-        assert torch.equal(outputs, matmul(inputs, matrix.original()[0].T, label, on="device"))
+        original = model.network.get_parameter(matrix.weight.name).read()
+        assert torch.equal(outputs, matmul(inputs, original.T, label, on="device"))
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -107,10 +108,10 @@ def test_an_untied_heads_score_predicts_its_kl(emulator, tiny, kind):
     scores = emulator.handle(Score(setup, HIGH, LOW)).scores
     assert scores.keys() - emulator.handle(Score(tied, HIGH, LOW)).scores.keys() == {HEAD}
     model = emulator.model(setup)
-    embedding = model.network.get_input_embeddings().weight.clone()
+    embedding = model.network.get_input_embeddings().weight.read()
     measured = emulator.handle(Measure(setup, {HEAD: LOW})).kl
     assert 2 / 3 < scores[HEAD] * model.inventory.tied_head.elements / measured < 3 / 2
-    assert torch.equal(model.network.get_input_embeddings().weight, embedding)
+    assert torch.equal(model.network.get_input_embeddings().weight.read(), embedding)
 
 
 def test_a_checkpoint_with_a_lowered_tied_head_is_what_was_measured(tmp_path):
@@ -118,7 +119,7 @@ def test_a_checkpoint_with_a_lowered_tied_head_is_what_was_measured(tmp_path):
     tiny.setup, tiny.names = replace(tiny.setup, unties_head=True), (*tiny.names, HEAD)
     rounding = tiny.round()
     assert HEAD in rounding.scores
-    assert HEAD not in tiny.store
+    assert tiny.model.inventory.tied_head not in tiny.store
     low = dict.fromkeys(tiny.names, LOW)
     measurement = tiny.emulator.handle(Measure(tiny.setup, low, rounded=rounding.folder))
 

@@ -102,7 +102,7 @@ def test_skipping_layers_changes_nothing(emulator, tiny, kind):
     late = {weight.name: "LoFi:w=bfp4" for weight in model.inventory.weights if weight.layer == 1}
     emulator.handle(Measure(setup, {}))
     ran = set()
-    with model.tapping(lambda matrix, *_: ran.add(matrix.weight.layer)):
+    with model.wired(tap=lambda matrix, *_: ran.add(matrix.weight.layer)):
         warm = emulator.handle(Measure(setup, late))
     assert ran == {None, 1}
     assert warm == Emulator().handle(Measure(setup, late))
@@ -141,7 +141,7 @@ def test_a_rounded_checkpoint_is_what_was_measured(emulator, tiny, tmp_path):
     written = Emulator()
     written.handle(Measure(again := replace(setup, model=str(tmp_path / "out")), low))
     for name, matrix in written.model(again).matrices.items():
-        assert torch.equal(matrix.values, emulator.model(setup).matrices[name].values)
+        assert torch.equal(values_of(matrix), values_of(emulator.model(setup).matrices[name]))
 
 
 def test_pcc_of_a_few_classes_is_called_weak(emulator, tiny):

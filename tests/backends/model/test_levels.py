@@ -17,13 +17,12 @@ def test_one_pass_gives_each_level_the_scores_of_a_pass_of_its_own(
     emulator, tiny, monkeypatch, high
 ):
     setup = replace(tiny("llama"), score_windows=8)
-    passes, backpropagate = [], scoring.backpropagate
-    monkeypatch.setattr(scoring, "backpropagate", lambda *a: passes.append(backpropagate(*a)))
+    passes, sweep = [], scoring.sweep
+    monkeypatch.setattr(scoring, "sweep", lambda *a: passes.append(sweep(*a)))
     alone = [emulator.handle(Score(setup, high, level)).scores for level in (*MIDDLE, LOW)]
-    for_one = len(passes) // len(alone)
     passes.clear()
     together = emulator.handle(Score(setup, high, LOW, middle=MIDDLE, kv_caches=("bfp8",)))
-    assert len(passes) == for_one
+    assert len(passes) == 1
     for got, expected in zip((*together.middle, together.scores), alone, strict=True):
         assert got == pytest.approx(expected, rel=1e-3)
 
@@ -75,4 +74,4 @@ def test_another_kv_format_costs_only_a_forward_pass(emulator, tiny, monkeypatch
     monkeypatch.delattr(loading, "load_tokenizer")
     monkeypatch.delattr(loading, "load_network")
     assert emulator.handle(request) == cold != before
-    assert "[progress] reference" not in capsys.readouterr().out
+    assert "with the reference" not in capsys.readouterr().out

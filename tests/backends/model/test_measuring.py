@@ -14,7 +14,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure.protocol import Measure
 from mpconsole.core.streams.parser import parse_file
 from support import tiny_models
-from support.plain_models import assert_agrees, plain_network
+from support.plain_models import assert_agrees, plain_network, values_of
 from support.versions import older
 
 KINDS = ["llama", "gpt2", "mixtral", "gpt_oss", "bert", "esm"]
@@ -62,7 +62,7 @@ def test_logits_are_capped_as_the_model_does_it(emulator, tiny, tmp_path):
     settings = tiny_models.DECODER | {"head_dim": 8, "final_logit_softcapping": 1.0}
     setup = replace(tiny("llama"), model=str(tiny_models.save_model(tmp_path, "gemma2", settings)))
     model, (batch,) = emulator.model(setup), emulator.splits(setup).search.batches()
-    logits = model.logits(model.head_inputs(batch))
+    (logits,) = model.logits([model.run(batch, model.stages)])
     expected = plain_network(setup, "causal")(batch.tokens).logits[batch.scored]
     assert logits.abs().max() <= 1
     torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
@@ -85,7 +85,7 @@ def test_skipping_layers_changes_nothing(emulator, tiny, kind):
     changed = high | dict.fromkeys(last, LOW)
     emulator.handle(Measure(setup, high))
     ran = set()
-    with model.tapping(lambda matrix, *_: ran.add(matrix.weight.layer)):
+    with model.wired(tap=lambda matrix, *_: ran.add(matrix.weight.layer)):
         warm = emulator.handle(Measure(setup, changed))
     assert ran - {None} == {len(model.layers) - 1}
     assert warm == Emulator().handle(Measure(setup, changed))
@@ -98,14 +98,11 @@ def test_skipping_layers_changes_nothing(emulator, tiny, kind):
 
 def test_kept_outputs_stay_within_their_bound(emulator, tiny, monkeypatch):
     setup = tiny("llama", num_hidden_layers=6)
-    two_layers = 2 * setup.windows * setup.window_tokens * 32 * 4
-    monkeypatch.setattr(
-        "mpconsole.backends.model.measuring.kept_output_bytes", lambda _: two_layers
-    )
+    monkeypatch.setattr("mpconsole.backends.model.blocks.kept_cuts", lambda *_: 3)
     high = everything(emulator, setup, HIGH)
     emulator.handle(Measure(setup, high))
     ran = set()
-    with emulator.model(setup).tapping(lambda matrix, *_: ran.add(matrix.weight.layer)):
+    with emulator.model(setup).wired(tap=lambda matrix, *_: ran.add(matrix.weight.layer)):
         emulator.handle(Measure(setup, high | {"model.layers.3.mlp.up_proj.weight": LOW}))
     assert ran == {2, 3, 4, 5}
 
@@ -121,7 +118,7 @@ def test_layers_that_share_keys_are_never_skipped(emulator, tiny, tmp_path):
         with pytest.raises(InputError, match="shares keys between layers"):
             emulator.model(setup)
         return
-    assert not emulator.model(setup).can_resume
+    assert emulator.model(setup).cuts == [4]
     emulator.handle(Measure(setup, {}))
     assert emulator.handle(Measure(setup, late)) == Emulator().handle(Measure(setup, late))
 
@@ -141,7 +138,7 @@ def test_references_are_reused_and_a_corrupt_one_is_remade(tiny, capsys):
 
     def computes_reference():
         assert Emulator().handle(request) == first
-        return "[progress] reference" in capsys.readouterr().out
+        return "with the reference" in capsys.readouterr().out
 
     first = Emulator().handle(request)
     capsys.readouterr()
@@ -168,7 +165,7 @@ def test_rounded_weights_replace_those_at_their_format(emulator, tiny, tmp_path)
     store.save(name, stored)
     emulator.handle(Measure(setup, {name: LOW}))
     emulator.handle(Measure(setup, {name: LOW}, rounded=str(store.folder)))
-    assert torch.equal(emulator.model(setup).network.get_parameter(name), stored)
+    assert torch.equal(values_of(emulator.model(setup).matrices[name]).T, stored)
     at_high = emulator.handle(Measure(setup, {name: HIGH}, rounded=str(store.folder)))
     assert at_high == emulator.handle(Measure(setup, {name: HIGH}))
 

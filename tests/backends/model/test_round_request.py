@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from mpconsole.backends.formats.products import cast_weights
-from mpconsole.backends.model import rounding
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.core.errors import InputError, RunError
 from support.rounding import TinyRounding
@@ -28,9 +27,10 @@ def test_rounding_survives_the_cast_and_lowers_hold_out_kl(tmp_path, architectur
     plain = tiny.kl()
     rounding = tiny.round()
     for name, matrix in tiny.model.matrices.items():
-        assert tiny.store.load(name).shape == matrix.weight.shape
-        values = matrix.as_matrices(tiny.store.load(name))
-        assert torch.equal(cast_weights(values, dtype, axis), values)
+        for expert in range(matrix.weight.experts):
+            assert tiny.store.load(name, expert).shape == matrix.weight.shape[-2:]
+            values = matrix.as_matrix(tiny.store.load(name, expert))
+            assert torch.equal(cast_weights(values, dtype, axis), values)
     compensated = tiny.kl(rounding.folder)
     predicted = sum(rounding.scores[n] * m.weight.elements for n, m in tiny.model.matrices.items())
     assert compensated < 0.9 * plain
@@ -44,8 +44,8 @@ def test_queries_can_be_made_to_survive_the_interleaving_of_each_head(tmp_path, 
     tiny = TinyRounding(tmp_path, num_hidden_layers=1, head_dim=32)
     name = "model.layers.0.self_attn.q_proj.weight"
     tiny.round((name,), reorders_heads=reorders_heads)
-    queries = tiny.store.load(name)[None]
-    interleaved = queries.unflatten(1, (4, 2, 16)).transpose(2, 3).flatten(1, 3)
+    queries = tiny.store.load(name)
+    interleaved = queries.unflatten(0, (4, 2, 16)).transpose(1, 2).flatten(0, 2)
     assert torch.equal(cast_weights(queries, "bfp4", "output"), queries)
     assert torch.equal(cast_weights(interleaved, "bfp4", "output"), interleaved) == reorders_heads
 
@@ -59,27 +59,24 @@ def stamps(store):
     return {path.name: path.stat().st_ino for path in store.folder.iterdir()}
 
 
-def test_an_interrupted_rounding_in_parts_resumes_to_the_same_weights(tiny, monkeypatch, capsys):
+def test_an_interrupted_rounding_resumes_to_the_same_weights(tiny, monkeypatch):
     tiny.round()
-    whole = {name: tiny.store.checksum(name) for name in tiny.names}
+    whole = {name: tiny.store.checksum(tiny.weight(name)) for name in tiny.names}
     shutil.rmtree(tiny.store.folder)
-    monkeypatch.setattr(rounding, "_budget", lambda model: 30_000)
     save = RoundedWeights.save
 
-    def save_three(store, name, tensor):
-        if name == tiny.names[3]:
+    def save_three(store, *arguments):
+        if store.folder.exists() and len(stamps(store)) == 3:
             raise KeyboardInterrupt
-        save(store, name, tensor)
+        save(store, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RoundedWeights, "save", save_three)
         tiny.round()
     finished = stamps(tiny.store)
-    assert len(finished) == 3
     tiny.round()
     assert finished.items() < stamps(tiny.store).items()
-    assert {name: tiny.store.checksum(name) for name in tiny.names} == whole
-    assert "[progress] rounding, part 2 of" in capsys.readouterr().out
+    assert {name: tiny.store.checksum(tiny.weight(name)) for name in tiny.names} == whole
 
 
 def test_a_repeat_does_no_work(tiny, capsys):
@@ -104,7 +101,7 @@ def test_a_damaged_weight_is_never_used_and_is_made_again(tiny, damage):
 
 def test_only_the_named_weights_are_rounded(tiny):
     tiny.round(tiny.names[:2])
-    assert [name for name in tiny.names if name in tiny.store] == list(tiny.names[:2])
+    assert [name for name in tiny.names if tiny.weight(name) in tiny.store] == list(tiny.names[:2])
     with pytest.raises(InputError, match="unknown weight 'nothing'"):
         tiny.round(("nothing",))
 
@@ -113,7 +110,7 @@ def test_a_full_disk_is_refused_before_any_work(tiny, monkeypatch, capsys):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
     with pytest.raises(InputError, match="rounding needs"):
         tiny.round()
-    assert "calibrating" not in capsys.readouterr().out
+    assert "rounding" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("dtype", ["fp8_tensor", "fp8_row", "fp8_block", "nvfp4"])

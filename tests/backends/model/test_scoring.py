@@ -65,7 +65,7 @@ def test_scores_after_rounding_are_of_the_rounded_values(emulator, tiny, tmp_pat
     # Too few windows for an unusual one, which would tie each weight's scale to the others'.
     setup, name = replace(tiny("llama"), score_windows=3), "model.layers.1.mlp.up_proj.weight"
     store = RoundedWeights(tmp_path / "bfloat4_b-key")
-    store.save(name, 0 * emulator.model(setup).network.get_parameter(name))
+    store.save(name, torch.zeros(emulator.model(setup).matrices[name].weight.shape))
     plain = emulator.handle(Score(setup, HIGH, LOW)).scores
     rounded = emulator.handle(Score(setup, HIGH, LOW, str(store.folder))).scores
     assert rounded.pop(name) > 10 * plain.pop(name)
@@ -74,11 +74,11 @@ def test_scores_after_rounding_are_of_the_rounded_values(emulator, tiny, tmp_pat
 
 def test_unusual_windows_change_the_proportions_but_not_the_total(emulator, tiny):
     setup = tiny("llama")
-    model, calibration = emulator.model(setup), emulator.splits(setup).calibration
+    runner, calibration = emulator.runner(setup), emulator.splits(setup).calibration
     request = Score(replace(setup, score_windows=4), HIGH, LOW)
     with torch.no_grad():
-        fair = score_weights(model, calibration[:3], request, None).scores
-        mixed = score_weights(model, calibration, request, None).scores
+        fair = score_weights(runner, calibration[:3], request, None).scores
+        mixed = score_weights(runner, calibration, request, None).scores
     assert mixed != pytest.approx(fair, rel=0.01)
     total = predicted(emulator, setup, fair, fair)
     assert predicted(emulator, setup, mixed, mixed) == pytest.approx(total)
