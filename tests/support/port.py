@@ -22,9 +22,8 @@ def run():
     lowest = [module for module, fidelity in chosen.items() if fidelity == "LoFi"]
     pcc = 0.9999 - sum(0.03 if module in SENSITIVE else 0.001 for module in lowest)
     time = sum(PHASES[fidelity] for fidelity in chosen.values())
-    print(
-        f"output PCC: {pcc:.5f}\nlatency {1000 + 100 * time:,}.0 us, error {1e4 * (1 - pcc) - 50:.1f}"
-    )
+    print(f"output PCC: {pcc:.5f}")
+    print(f"latency {1000 + 100 * time:,}.0 us, error {1e4 * (1 - pcc) - 50:.1f}")
     print(f"| Avg. samples per second: {1000 / time}")
     assert pcc >= float(os.environ.get("STRICT", 0))
 
