@@ -40,6 +40,8 @@ def test_textual():
 def test_torch():
     assert torch.cpu._is_avx512_bf16_supported() in (True, False)
     assert callable(torch._scaled_mm)
+    assert callable(torch.Tensor._make_wrapper_subclass)
+    assert torch.ops.aten.add_.Tensor._schema.is_mutable
     assert torch.zeros(1).add_(1)._version == 1
     if torch.backends.mkldnn.is_available():
         assert torch.ops.mkldnn._is_mkldnn_bf16_supported() in (True, False)

@@ -58,7 +58,7 @@ class Chat(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         """For a model that has no chat template."""
-        return "\n".join(content for _, content in self.turns)
+        return "\n".join(content for _, content in self.turns if content)
 
 
 class Corpus(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ def plain_network(setup, task):
     return auto.from_pretrained(setup.model, dtype=torch.float32).eval()
 
 
-def assert_agrees(measurement, network, rounded, windows):
+def assert_agrees(measurement, network, rounded, windows, least_kl=1e-4):
     """Against figures worked out from two whole forward passes of plain transformers."""
     with torch.no_grad():
         expected, got = (
@@ -27,7 +27,7 @@ def assert_agrees(measurement, network, rounded, windows):
     assert measurement.top5.mean == pytest.approx(100 * hits.any(-1).double().mean().item())
     kl = (expected.exp() * (expected - got)).sum(-1).mean().item()
     assert measurement.kl == pytest.approx(kl, rel=2e-3)
-    assert kl > 1e-4
+    assert kl > least_kl
     # A row's log-probabilities are its logits less a constant, so they correlate alike.
     pcc = numpy.mean([numpy.corrcoef(*rows)[0, 1] for rows in zip(expected, got, strict=True)])
     assert 1 - measurement.pcc == pytest.approx(1 - pcc, rel=5e-3)

@@ -27,6 +27,19 @@ DECODER = {
 }
 ENCODER = {key: value for key, value in DECODER.items() if key != "num_key_value_heads"}
 
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [1, 1, 2]}
+_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+ARCHITECTURES = json.loads((Path(__file__).parents[1] / "cases/architectures.json").read_text())
+ARCHITECTURES["qwen25_vl"] = {
+    "model_type": "qwen2_5_vl",
+    "class": "AutoModelForImageTextToText",
+    "dtype": "bfloat16",
+    "config": {
+        "text_config": DECODER | {"rope_parameters": _ROPE},
+        "vision_config": _TOWER | {"out_hidden_size": 32},
+    },
+}
+
 
 def save_llama(folder, **config):
     """Seven nn.Linear a layer, in bf16, with a tied head."""
@@ -138,6 +151,21 @@ def save_model(folder, model_type, settings, masked=False, dtype="bfloat16"):
     folder = _save_network(folder, model_type, settings, masked, dtype)
     byte_tokenizer(masked).save_pretrained(folder)
     return folder
+
+
+def save_architecture(folder, name, **changes):
+    """One of ARCHITECTURES."""
+    import torch
+    import transformers
+
+    case = ARCHITECTURES[name]
+    config = transformers.AutoConfig.for_model(case["model_type"], **case["config"] | changes)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        auto = getattr(transformers, case["class"])
+        auto.from_config(config, dtype=getattr(torch, case["dtype"])).save_pretrained(folder)
+    byte_tokenizer(masked=False).save_pretrained(folder)
+    return Path(folder)
 
 
 def _save_network(folder, model_type, settings, masked, dtype):

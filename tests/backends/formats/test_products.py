@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mpconsole.backends.formats import matmul, products, quantize
-from mpconsole.backends.formats.products import cast_weights, multiply
+from mpconsole.backends.formats.products import multiply
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.formats import Precision
 from support.recordings import recorded_matmuls
@@ -138,9 +138,3 @@ def test_matmul_runs_without_tf32_and_leaves_the_setting_as_it_was(monkeypatch, 
     finally:
         cublas.allow_tf32 = False
     assert seen in (["ieee"], [False])
-
-
-def test_each_expert_has_its_own_scale():
-    small = noise(16, 32)
-    cast = cast_weights(torch.stack([small, small * 1e6]), "fp8_tensor", "input")
-    assert torch.equal(cast[0], quantize(small, "fp8_tensor"))

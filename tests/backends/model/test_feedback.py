@@ -5,10 +5,14 @@ from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.products import cast_weights
 from mpconsole.backends.model import feedback
-from mpconsole.backends.model.feedback import Curvature, Moments, round_matrix, round_with_feedback
+from mpconsole.backends.model.feedback import Curvature, Moments, round_slabs, round_with_feedback
 from mpconsole.core.measure.preflight import ROUNDABLE
 
 BFP4 = SHARED_EXPONENT["bfloat4_b"]
+
+
+def round_matrix(matrix, curvature, grid, axis):
+    return torch.cat(list(round_slabs(matrix.split(curvature.slab), curvature, grid, axis)))
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +36,7 @@ def test_roundable_formats_are_those_with_a_shared_exponent():
 @pytest.mark.parametrize("axis", ["output", "input"])
 @pytest.mark.parametrize("name", ROUNDABLE)
 def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, monkeypatch):
-    monkeypatch.setattr(feedback, "_SLAB", 70)
+    monkeypatch.setattr(feedback, "CURVATURE_SLAB", 70)
     matrix = torch.randn(100, 70) * torch.rand(100, 1)  # two slabs, and ragged on both axes
     inputs, gradient = correlated(4000, 70), correlated(4000, 100)
     seen = Curvature(100, 70, SHARED_EXPONENT[name].size, "cpu")
@@ -43,8 +47,8 @@ def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, m
         return ((inputs[2000:] @ (values - matrix).T) * gradient[2000:]).sum(1).square().mean()
 
     assert torch.equal(rounded.bfloat16().float(), rounded)
-    assert torch.equal(cast_weights(rounded[None], name, axis)[0], rounded)
-    assert harm(rounded) < 0.25 * harm(cast_weights(matrix[None], name, axis)[0])
+    assert torch.equal(cast_weights(rounded, name, axis), rounded)
+    assert harm(rounded) < 0.25 * harm(cast_weights(matrix, name, axis))
 
 
 def test_mxfp4_passes_through_the_cast_of_compressed_tensors_too():

@@ -55,6 +55,11 @@ class Hub(BaseHTTPRequestHandler):
         held = BARE if "/lab/bare" in path else FILES
         if "/lab/gated/resolve" in path:
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif "/lab/forbidden/resolve" in path:
+            status = 403
+        elif self.server.busy:
+            self.server.busy -= 1
+            status, headers = 429, {"Retry-After": 0}
         elif "/lab/" not in path:
             status, headers = 401, {"X-Error-Code": "RepoNotFound"}
         elif "/tree/" in path:
@@ -84,7 +89,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.asked = []
+    server.asked, server.busy = [], 0
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HOME": str(tmp_path),
@@ -124,6 +129,27 @@ def test_headers_are_read_with_no_config_and_no_download(hub, tmp_path):
 def test_a_gated_model_says_what_to_do(hub):
     (line,) = hub.fetch("lab/gated")
     assert line.startswith("lab/gated is gated: accept its terms")
+
+
+def test_a_refusal_is_not_blamed_on_the_network(hub):
+    assert "(HTTP 403): if it is gated, accept its terms" in hub.fetch("lab/forbidden")[-1]
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.busy = 3
+    assert hub.fetch("lab/tiny")[-1].endswith(COMMIT)
+    hub.busy = 1000
+    assert hub.fetch("lab/other")[-1].startswith("the hub is limiting requests")
+
+
+def test_a_checkpoint_gets_the_other_files_but_no_other_weights(hub, tmp_path):
+    script = FETCH.replace("print(fetch", "print(fetch_other_files(sys.argv[1], fetch")
+    hub.fetch(
+        "lab/tiny", script.replace("]))", "])))").replace("Setup,", "Setup, fetch_other_files,")
+    )
+    fetched = {path.name for path in (tmp_path / "hub/models--lab--tiny/snapshots").rglob("*")}
+    assert "modeling.py" in fetched
+    assert "pytorch_model.bin" not in fetched
 
 
 def test_an_unknown_model_suggests_the_nearest(hub):

@@ -10,12 +10,14 @@ import torch
 import transformers
 from msgspec.structs import astuple, replace
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 from mpconsole.backends.formats import quantize
 from mpconsole.backends.model.convolutions import route_convolution
 from mpconsole.backends.model.loading import inspect
-from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.matrices import Matrix, Wiring
+from mpconsole.backends.model.shards import read_shard
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.protocol import Inspect, Measure, Round, Score, WriteCheckpoint
@@ -23,6 +25,7 @@ from mpconsole.core.precision.inventory import Weight
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import load_target
 from support import tiny_models
+from support.plain_models import values_of
 
 HIGH, LOW = "accurate", "accurate:w=bfp4"
 both = pytest.mark.parametrize("kind", ["vit", "resnet"])
@@ -74,11 +77,13 @@ def test_equals_plain_transformers_with_rounded_weights(emulator, tiny, kind):
         {"kernel_size": 4, "stride": 4, "padding": "valid", "bias": False},
     ],
 )
-def test_a_convolution_as_a_matmul_is_torchs(options):
+def test_a_convolution_as_a_matmul_is_torchs(options, tmp_path):
     module, images = nn.Conv2d(3, 5, **options).requires_grad_(False), torch.randn(2, 3, 9, 11)
     expected = module(images)
     weight = Weight("weight", "", tuple(module.weight.shape))
-    route_convolution(module, Matrix(weight, module.weight, images.device), torch.arange(1.0, 6))
+    save_file(module.state_dict(), tmp_path / "file")
+    matrix = Matrix(weight, read_shard(tmp_path / "file")["weight"], Wiring(images.device))
+    route_convolution(module, matrix, torch.arange(1.0, 6))
     torch.testing.assert_close(module(images), expected)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mpconsole.backends.model.loading import inspect
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.protocol import Inspect, Measure
+from mpconsole.core.measure.protocol import Inspect, Measure, Prepare
 from support import tiny_models
 
 ATTENTION = ["q", "k", "v", "o"]
@@ -133,14 +133,14 @@ def test_an_incomplete_checkpoint_is_not_filled_with_random_values(emulator, own
 def test_a_truncated_checkpoint_gets_one_line(emulator, own):
     path = Path(own.model, "model.safetensors")
     path.write_bytes(path.read_bytes()[:9000])
-    with pytest.raises(InputError, match="cannot load"):
+    with pytest.raises(InputError, match="damaged or incomplete"):
         emulator.model(own)
 
 
 def test_a_model_too_large_is_refused_before_loading(emulator, own):
     configure(own, hidden_size=1 << 18, intermediate_size=1 << 22)
-    with pytest.raises(InputError, match=r"needs about \d+\.\d GiB"):
-        emulator.model(own)
+    with pytest.raises(InputError, match=r"needs at least [\d.]+ .B of memory"):
+        emulator.handle(Prepare(own))
 
 
 def test_a_folder_that_changed_since_the_run_began_is_refused(emulator, own):

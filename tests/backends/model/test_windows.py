@@ -1,3 +1,5 @@
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -73,3 +75,45 @@ def test_a_short_or_repetitive_corpus_is_refused(tiny, tmp_path, text, windows):
 def test_a_protein_model_refuses_prose(tiny):
     with pytest.raises(InputError, match=r"does not know .* the default text.*FASTA"):
         cut(tiny("esm"), "masked", corpus="")
+
+
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}"
+    "{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+
+
+def test_a_bos_that_the_tokenizer_leaves_out_starts_every_window(tiny):
+    setup = tiny("llama")
+    tokenizer = tokenizer_of(setup)
+
+    def starts():
+        return set(cut_splits(setup, tokenizer, "causal").search.tokens[:, 0].tolist())
+
+    assert starts() == {tokenizer.bos_token_id}
+    tokenizer.chat_template = "{{ bos_token }}" + TEMPLATE
+    assert starts() == {tokenizer.bos_token_id}
+    tokenizer.chat_template = TEMPLATE.replace("[", "<s>")  # it opens each turn, as SmolLM2's does
+    assert tokenizer.bos_token_id not in starts()
+    tokenizer.chat_template, tokenizer.bos_token = None, tokenizer.eos_token  # as GPT-2's is
+    assert tokenizer.bos_token_id not in starts()
+
+
+def test_chats_go_through_the_models_template(tiny, tmp_path):
+    setup = replace(tiny("llama"), corpus=str(tmp_path / "chats.json"))
+    tokenizer = tokenizer_of(setup)
+
+    def text(*systems):
+        records = [
+            {"instruction": f"{n}", "output": f"{n * n}", "system": systems[n % len(systems)]}
+            for n in range(400)
+        ]
+        Path(setup.corpus).write_text(json.dumps(records))
+        return "".join(tokenizer.batch_decode(cut_splits(setup, tokenizer, "causal").search.tokens))
+
+    assert "[user]" not in text("")
+    tokenizer.chat_template = TEMPLATE
+    assert re.search(r"\[user\]\d+\[assistant\]\d", text(""))
+    assert re.search(r"kind\n\d+\n\d", text("", "kind"))
+    with pytest.raises(InputError, match="refuses the chats .* system, user, assistant"):
+        text("kind")

@@ -1,10 +1,15 @@
 import bz2
+import json
 
 import pytest
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.corpus import corpus_digest, read_corpus, read_verbatim
+from mpconsole.core.measure.corpus import Chat, corpus_digest, read_corpus, read_verbatim
 
+ASKED = Chat((("user", "a"), ("assistant", "b")))
+PARTS = [{"type": "image"}, {"type": "text", "text": "a"}]
+MESSAGES = [{"role": "user", "content": PARTS}, {"role": "assistant", "content": "b"}]
+TURNS = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
 LONG = "MKTAYIAKQRQISFVKSHFSRQ"
 
 
@@ -29,6 +34,9 @@ def saved(tmp_path):
         ("a.jsonl", '[\n {"text": "a"},\n "b"\n]', ("a", "b")),
         ("a.jsonl", '{"messages": [{"content": "a"}, {"content": "b"}]}', ("a\nb",)),
         ("a.jsonl", '{"text": "a\u2028b \\ud83d"}', ("a\u2028b ?",)),
+        ("a.jsonl", json.dumps({"messages": MESSAGES}), (ASKED,)),
+        ("a.json", json.dumps([{"conversations": TURNS}]), (ASKED,)),
+        ("a.json", '[{"instruction": "a", "input": "", "output": "b"}]', (ASKED,)),
         ("a.fa", "; note\n>one\nmk t\r\nAY*\n\n>two\nGG", ("MKTAY", "GG")),
         ("proteins.txt", f">one\n{LONG}\n", (LONG,)),
     ],

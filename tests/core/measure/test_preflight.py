@@ -24,7 +24,9 @@ def test_one_subprocess_serves_preflight_and_inspection(setup, tmp_path, monkeyp
     assert inspect_model("tiny llama", workdir=str(tmp_path)) == inventory
 
     monkeypatch.setattr(checks, "host_bytes", lambda: 1 << 29)
-    with pytest.raises(InputError, match="needs at least 7.. MB of memory to emulate, and has 537 MB"):
+    with pytest.raises(
+        InputError, match="needs at least 7.. MB of memory to emulate, and has 537 MB"
+    ):
         preflight(setup)
     assert preflight(setup, runs_here=False) == inventory
 
