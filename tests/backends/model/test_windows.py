@@ -115,5 +115,5 @@ def test_chats_go_through_the_models_template(tiny, tmp_path):
     tokenizer.chat_template = TEMPLATE
     assert re.search(r"\[user\]\d+\[assistant\]\d", text(""))
     assert re.search(r"kind\n\d+\n\d", text("", "kind"))
-    with pytest.raises(InputError, match="refuses the chats .* system, user, assistant"):
+    with pytest.raises(InputError, match=r"refuses the chats .* system, user, assistant"):
         text("kind")

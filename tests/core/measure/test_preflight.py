@@ -25,7 +25,7 @@ def test_one_subprocess_serves_preflight_and_inspection(setup, tmp_path, monkeyp
 
     monkeypatch.setattr(checks, "host_bytes", lambda: 1 << 29)
     with pytest.raises(
-        InputError, match="needs at least 7.. MB of memory to emulate, and has 537 MB"
+        InputError, match=r"needs at least 7.. MB of memory to emulate, and has 537 MB"
     ):
         preflight(setup)
     assert preflight(setup, runs_here=False) == inventory
