@@ -47,7 +47,8 @@ def estimate(request: Prepare) -> Estimate:
         memory.scratch_bytes(inventory, setup, budget, rounds=rounds),
         private_folder("cache"),
     )
-    check_space(cache, scratch + download * _share_a_disk(cache, folder), "emulating")
+    if download:  # or else what an earlier run has left may be counted twice
+        check_space(cache, scratch + download * _share_a_disk(cache, folder), "emulating")
     on_gpu = device.type == "cuda"
     idle = None if on_gpu else idle_gpu_warning(os.environ, torch.__version__)
     return Estimate(
