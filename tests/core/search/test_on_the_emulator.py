@@ -1,14 +1,18 @@
 """Whole searches on the emulator."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
+from mpconsole.core.measure.memory import least_memory
 from mpconsole.core.measure.preflight import software_key
+from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.runs import control
 from support.checkout import COMMAND, SMALL_OPTIONS, USERS_CONFIG, lowered_in
-from support.commands import document
+from support.commands import document, refusal
+from support.vendor_tools import NVIDIA, install_tool
 
 
 def test_score_search_eval_and_a_cached_rerun(checkout):
@@ -67,3 +71,23 @@ def test_distilgpt2(tmp_path):
     lowered = lowered_in(run["config"])
     assert len(lowered) == run["lowered_weights"]
     assert all(name.startswith("transformer.h.") for name in lowered)
+
+
+def test_too_little_memory_for_a_block_changes_no_figure(checkout, private_home):
+    gate = ("eval", "--model", checkout.inventory.model, "--target", "vllm", *SMALL_OPTIONS)
+    assert "raise --memory" in refusal(*gate, "--memory", "500MB")
+    least = least_memory(checkout.inventory, Setup(model=""))
+    streamed = document(*gate, "--memory", least + 1000)
+    assert "on the CPU, a block at a time" in streamed["outlook"]
+    assert not list((private_home / "cache" / "activations").iterdir())
+    shutil.rmtree(private_home / "cache" / "emulated")
+    resident = document(*gate)
+    assert "resident" in resident["outlook"]
+    assert streamed["figures"] == pytest.approx(resident["figures"], rel=1e-4)
+
+
+def test_a_gpu_that_torch_cannot_use_is_said_aloud(checkout, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tool(tmp_path / "bin", "nvidia-smi", NVIDIA))
+    scoring = ("score", "--model", checkout.inventory.model, "--output", tmp_path / "scores.json")
+    for said in (document("doctor")["problems"], document(*scoring, *SMALL_OPTIONS)["warnings"]):
+        assert any("so the emulator runs on the CPU" in line for line in said)
