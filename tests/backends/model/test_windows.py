@@ -28,9 +28,9 @@ def test_splits_never_overlap(tiny, tmp_path, numbers):
     splits = cut(setup, corpus=str(tmp_path / "numbers.txt"))
     parts = (splits.search, splits.holdout, splits.calibration)
     assert list(map(len, parts)) == [8, 8, 32]
-    windows = tokenizer_of(setup).batch_decode(torch.cat([part.tokens for part in parts]))
+    windows = tokenizer_of(setup).batch_decode(torch.cat([part.tokens[:, 1:] for part in parts]))
     starts = [text.index(window) for window in windows]
-    assert torch.tensor(sorted(starts)).diff().min() >= 32
+    assert torch.tensor(sorted(starts)).diff().min() >= 31  # after the BOS
     assert max(starts[:8]) - min(starts[:8]) > len(text) / 4
 
 
@@ -65,7 +65,7 @@ def test_masked_windows_hide_each_scored_position_once(tiny):
         assert any("".join(residues) in sequence for sequence in sequences)
 
 
-@pytest.mark.parametrize(("text", "windows"), [("Too short.", 0), ("sixteen letters " * 999, 1)])
+@pytest.mark.parametrize(("text", "windows"), [("Too short.", 0), ("thirty-one letters, and spaces " * 999, 1)])
 def test_a_short_or_repetitive_corpus_is_refused(tiny, tmp_path, text, windows):
     (tmp_path / "short.txt").write_text(text)
     with pytest.raises(InputError, match=f"too short: it gives {windows} different .* 24 are"):
