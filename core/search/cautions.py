@@ -67,9 +67,10 @@ def cautions(results: SearchResults) -> Iterator[str]:
 def cache_cautions(results: SearchResults, point: LadderPoint) -> Iterator[str]:
     """Only tt-transformers' config holds the KV cache's format."""
     rungs = results.ladder.rungs if results.ladder else ()
+    if not any(rung.cache and index not in point.rungs for index, rung in enumerate(rungs)):
+        return
     target = results.plan(point).target
-    stays_above = any(rung.cache and index not in point.rungs for index, rung in enumerate(rungs))
-    if stays_above and target.kv_cache and target.export != "tt-transformers":
+    if target.kv_cache and target.export != "tt-transformers":
         yield (
             f"this was measured with the KV cache at {target.kv_cache}, which no config says: set "
             f"the compiler's to {kv_cache_option(target.kv_cache)}, and give eval "

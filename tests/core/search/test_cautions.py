@@ -34,6 +34,7 @@ def said(accuracies, holdout=None, real=None, **settings):
         threshold=threshold,
         validation=holdout,
         as_device=real,
+        ladder=None,
         state=SimpleNamespace(id=7),
     )
     return " ".join(cautions(record))
