@@ -24,6 +24,8 @@ _UNUSED = ("torchao", "scipy", "sklearn", "torchvision", "torchaudio")
 
 def import_libraries() -> None:
     """Call before anything else imports transformers. A model's own code can still import all."""
+    # Large tensors come and go all the time, and huge pages spare them most of their faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     hidden = [name for name in _UNUSED if name not in sys.modules]
     sys.modules.update(cast(Any, dict.fromkeys(hidden)))  # None marks a module as absent
     gc.disable()  # imports make many objects that last, and no garbage
