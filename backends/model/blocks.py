@@ -31,9 +31,7 @@ class Lane:
 
     config: Config
     windows: Windows
-    keeps: bool = (
-        False  # its blocks' outputs, from which a later lane of the same windows may start
-    )
+    keeps: bool = False  # its blocks' outputs, from which a later lane may start
 
 
 class Runner:

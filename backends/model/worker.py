@@ -56,13 +56,8 @@ class Emulator:
                 runner, calibration = self.runner(setup), self.splits(setup).calibration
                 return score_weights(runner, calibration, request, _rounded(request.rounded))
             case protocol.Round():
-                runner, calibration = (
-                    self.runner(setup, rounds=True),
-                    self.splits(setup).calibration,
-                )
-                return round_weights(
-                    runner, calibration, replace(request, setup=setup.for_calibration())
-                )
+                runner, request = self.runner(setup, rounds=True), _for_calibration(request)
+                return round_weights(runner, self.splits(setup).calibration, request)
             case protocol.WriteCheckpoint():
                 return write_checkpoint(self.model(setup), request)
 
@@ -145,6 +140,10 @@ class Emulator:
         setup = request.setup
         config = self.model(setup).config(precisions, setup, _rounded(request.rounded), routers)
         return Lane(config, self._windows(setup, request.split), keeps=request.split == "search")
+
+
+def _for_calibration(request: protocol.Round) -> protocol.Round:
+    return replace(request, setup=request.setup.for_calibration())
 
 
 def _as_tt_xla(request: Measure) -> bool:

@@ -42,6 +42,12 @@ _TEXT_FIELDS = (
     "sequence",
     "value",
 )
+# Alpaca's, and Dolly's names for the same.
+_INSTRUCTION_FIELDS = {
+    "system": ("system",),
+    "user": ("instruction", "input", "context"),
+    "assistant": ("output", "response"),
+}
 # ShareGPT's names for who speaks.
 _ROLES = {
     "human": "user",
@@ -184,25 +190,28 @@ def _records(text: str, path: Path) -> tuple[str | Chat, ...]:
 def _document(record: object, place: str) -> str | Chat:
     """A string; an object's text field; or a chat, as OpenAI, ShareGPT or Alpaca writes one."""
     if record is None or isinstance(record, str):
-        return (
-            (record or "").encode(errors="replace").decode()
-        )  # JSON can hold half a surrogate pair
+        # JSON can hold half a surrogate pair.
+        return (record or "").encode(errors="replace").decode()
     if isinstance(record, list) and all(isinstance(part, dict) for part in record):
         turns = tuple((_role(part), str(_document(part, place))) for part in record)
         return Chat(turns) if all(role for role, _ in turns) else str(Chat(turns))
     fields = _fields(record)
     field = next((field for field in _TEXT_FIELDS if field in fields), None)
     if field == "instruction":
-        system, *asked, answer = (
-            str(_document(fields.get(name), place)) for name in ("system", field, "input", "output")
-        )
-        said = {"system": system, "user": "\n\n".join(filter(None, asked)), "assistant": answer}
-        return Chat(tuple(turn for turn in said.items() if turn[1]))
+        return _instructed(fields, place)
     if field:
         return _document(fields[field], place)
     if str(fields.get("type")).startswith(("image", "audio", "video")) or "tool_calls" in fields:
         return ""
     raise InputError(f"{place}: expected an object with text in one of {', '.join(_TEXT_FIELDS)}")
+
+
+def _instructed(fields: dict[str, object], place: str) -> Chat:
+    turns = []
+    for role, names in _INSTRUCTION_FIELDS.items():
+        if texts := [text for name in names if (text := str(_document(fields.get(name), place)))]:
+            turns.append((role, "\n\n".join(texts)))
+    return Chat(tuple(turns))
 
 
 def _role(message: object) -> str:

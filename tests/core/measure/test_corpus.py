@@ -37,6 +37,7 @@ def saved(tmp_path):
         ("a.jsonl", json.dumps({"messages": MESSAGES}), (ASKED,)),
         ("a.json", json.dumps([{"conversations": TURNS}]), (ASKED,)),
         ("a.json", '[{"instruction": "a", "input": "", "output": "b"}]', (ASKED,)),
+        ("a.json", '[{"instruction": "a", "context": "", "response": "b"}]', (ASKED,)),
         ("a.fa", "; note\n>one\nmk t\r\nAY*\n\n>two\nGG", ("MKTAY", "GG")),
         ("proteins.txt", f">one\n{LONG}\n", (LONG,)),
     ],
