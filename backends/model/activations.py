@@ -4,6 +4,7 @@ import fcntl
 import pickle
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import IO, Any
@@ -81,9 +82,10 @@ class Scratch:
     def __init__(self, key: str) -> None:
         self.folder = cache.entry(_SECTION, key, "")
         for other in self.folder.parent.iterdir():
-            if time.time() - other.stat().st_mtime > _STALE_SECONDS and (lock := _lock(other)):
-                with lock:
-                    shutil.rmtree(other, ignore_errors=True)
+            with suppress(FileNotFoundError):  # its worker has just ended
+                if time.time() - other.stat().st_mtime > _STALE_SECONDS and (lock := _lock(other)):
+                    with lock:
+                        shutil.rmtree(other, ignore_errors=True)
         self._lock = _lock(self.folder)
         if self._lock is None:
             self.folder = Path(mkdtemp(dir=self.folder.parent))

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from pathlib import Path
 
 from mpconsole.backends.model import deferred, hub, loading
@@ -57,7 +57,7 @@ def write_checkpoint(model: LoadedModel, request: WriteCheckpoint) -> Checkpoint
     check_space(folder, needed, "the checkpoint")
 
     notes = hub.fetch_other_files(request.setup.model, source)
-    others = _other_files(source, folder, tensors)
+    others = _other_files(source, folder, tensors.keys())
     files = {*shards, *others, SHARD_INDEX}
     earlier = _claim(folder, files)
     for done, (file, (stored, matrices)) in enumerate(missing.items()):
@@ -120,7 +120,7 @@ def _is_whole(shard: Path) -> bool:
         return False
 
 
-def _other_files(source: Path, folder: Path, tensors: dict[str, Stored]) -> list[str]:
+def _other_files(source: Path, folder: Path, keys: Set[str]) -> list[str]:
     """All but hidden ones and other copies of the weights, which a loader might prefer to ours."""
     found, own = [], set(weight_files(source))
     for parent, folders, files in os.walk(source):
@@ -132,23 +132,20 @@ def _other_files(source: Path, folder: Path, tensors: dict[str, Stored]) -> list
                 name.startswith(".") or folder.resolve().is_relative_to((here / name).resolve())
             )
         ]
-        if here != source and any(map(holds_weights, files)):
+        if CHECKPOINT_MARKER in files and here != source:
             folders.clear()
             continue
         for path in (here / name for name in files if not name.startswith(".")):
-            is_extra = path.suffix == ".safetensors" and path not in own and _adds_to(path, tensors)
-            if path.is_file() and (is_extra or not holds_weights(path.name)):
-                found.append(str(path.relative_to(source)))
+            name = str(path.relative_to(source))
+            is_copy = holds_weights(name) or (here == source and _repeats(path, keys))
+            if path.is_file() and not (path in own or is_copy):
+                found.append(name)
     return sorted(found)
 
 
-def _adds_to(file: Path, tensors: dict[str, Stored]) -> bool:
-    """As a drafting head's file does. Mistral's consolidated one is all the weights, renamed."""
-    size = sum(one.nbytes for stored in tensors.values() for one in stored.on_disk)
-    is_small = _is_whole(file) and file.stat().st_size < size / 2
-    return (
-        is_small and "consolidated" not in file.name and tensors.keys().isdisjoint(read_shard(file))
-    )
+def _repeats(file: Path, keys: Set[str]) -> bool:
+    is_shard = file.suffix == ".safetensors" and _is_whole(file)
+    return is_shard and not keys.isdisjoint(read_shard(file))
 
 
 def _dequantised_config(source: Path) -> str:

@@ -34,7 +34,9 @@ def allowed_memory(setup: Setup, device: torch.device) -> int:
         )
         return int(min(setup.memory or free, free))
     own = psutil.Process().memory_info()
-    return setup.memory or int(usable_host_memory() + own.rss - own.shared)
+    if setup.memory:
+        return int(min(setup.memory, usable_host_memory(share=1) + own.rss - own.shared))
+    return int(usable_host_memory() + own.rss - own.shared)
 
 
 def estimate(request: Prepare) -> Estimate:

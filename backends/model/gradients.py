@@ -90,6 +90,8 @@ class _Sweep:
         self._generator = torch.Generator().manual_seed(seed)
         self._key = cache.digest(key, seed, [batch.digest for batch in batches])
         self._observed = set(observer.matrices)
+        # Their calls are carried from block to block, and observed after the last.
+        self._carried = {*self._model.prologue, *self._model.shared} & self._observed
         self._room = runner.budget.spare - observer.working_bytes
         self._blocks = runner.blocks(lambda b: self._graph(b) + self._states(b), self._room)
         self._walk = runner.walk(batches, self._blocks[:-1])
@@ -110,9 +112,10 @@ class _Sweep:
             store[self._at(block.start, "results")] = self._observer.results
             for key in (*walk.keys(block.start), *self._keys(block.stop)):
                 del store[key]
-        for matrix in self._observed.intersection(self._model.prologue):
-            self._observer.add(matrix, 0, self._prologue_calls(matrix), last=True)
-            self._observer.finish(matrix, 0)
+        for matrix in self._carried:
+            for expert in range(matrix.weight.experts):
+                self._observer.add(matrix, expert, self._carried_calls(matrix, expert), last=True)
+                self._observer.finish(matrix, expert)
         for key in self._keys(0):
             del store[key]
 
@@ -122,7 +125,7 @@ class _Sweep:
         for cut in (block.start for block in self._blocks):
             if all(key in store for key in self._keys(cut)):
                 results = store[self._at(cut, "results")]
-                later = self._observed.intersection(model.matrices_of(model.stages[cut:]))
+                later = self._own(model.stages[cut:])
                 if all(matrix.weight.name in results for matrix in later):
                     self._observer.results = {
                         name: each.cpu().clone() for name, each in results.items()
@@ -132,7 +135,7 @@ class _Sweep:
 
     def _reverse(self, block: range) -> None:
         runner, observer = self._runner, self._observer
-        own = [matrix for matrix in self._model.matrices_of(block) if matrix in self._observed]
+        own = self._own(block)
         room, live = self._room - self._graph(block), set()
         for matrix in sorted(own, key=observer.nbytes):
             if observer.nbytes(matrix) <= room:
@@ -145,7 +148,7 @@ class _Sweep:
         def observe(matrix: Matrix, expert: int, call: Call) -> None:
             if matrix in live:
                 observer.add(matrix, expert, [call], last=False)
-            else:  # it may belong to another block, where layers share it
+            else:
                 waiting[key := str(next(numbers))] = tuple(call)
                 keys.setdefault(matrix, {}).setdefault(expert, []).append(key)
 
@@ -164,7 +167,7 @@ class _Sweep:
         self._advance(0 if keys else len(self._batches) * len(block))
 
     def _differentiate(self, block: range, number: int, before: Output, observe: Any) -> None:
-        """Leaves the gradient at the block's start, and what the prologue has had so far."""
+        """Leaves the gradient at the block's start, and the calls that are carried."""
         model, batch, store = self._model, self._batches[number], self._runner.outputs
         is_last = block.stop == model.stages.stop
         above, early = (None, {}) if is_last else store[self._at(block.stop, number)]
@@ -176,8 +179,9 @@ class _Sweep:
             if not (matrix in self._observed and outputs.requires_grad):
                 return
             kept, windows = inputs.detach().to(outputs.dtype), _windows(batch, inputs, tokens)
-            # The prologue can feed every layer, so its gradient is whole only after the last block.
-            use = f"{matrix.weight.name} {next(uses)}" if matrix in model.prologue else None
+            # The prologue runs again with each block, and its gradient is the sum of all theirs.
+            place = 0 if matrix in model.prologue else block.start
+            use = _name(matrix, expert, place, next(uses)) if matrix in self._carried else None
 
             def on_gradient(gradient: Tensor) -> None:
                 if use is None:
@@ -219,10 +223,10 @@ class _Sweep:
             logits.backward(_label_noise(logits.detach(), self._generator))
         return torch.cat([piece.grad for piece in pieces if piece.grad is not None])
 
-    def _prologue_calls(self, matrix: Matrix) -> Iterator[Call]:
+    def _carried_calls(self, matrix: Matrix, expert: int) -> Iterator[Call]:
         for number in range(len(self._batches)):
             _, early = self._runner.outputs[self._at(0, number)]
-            own = (call for use, call in early.items() if use.split()[0] == matrix.weight.name)
+            own = (call for use, call in early.items() if use.startswith(_name(matrix, expert)))
             yield from (Call(*call) for call in own)
 
     def _graph(self, block: range) -> int:
@@ -230,8 +234,11 @@ class _Sweep:
         return graph_bytes(self._model.inventory, weights, max(b.size for b in self._batches))
 
     def _states(self, block: range) -> int:
-        own = self._observed.intersection(self._model.matrices_of(block))
-        return sum(map(self._observer.nbytes, own))
+        return sum(map(self._observer.nbytes, self._own(block)))
+
+    def _own(self, block: range) -> list[Matrix]:
+        matrices = self._model.matrices_of(block)
+        return [m for m in matrices if m in self._observed and m not in self._carried]
 
     def _at(self, cut: int, what: object) -> str:
         return f"{self._key}-{cut}-{what}"
@@ -242,6 +249,10 @@ class _Sweep:
     def _advance(self, steps: float) -> None:
         self._done += steps
         progress(self._label, round(self._done), self._total)
+
+
+def _name(matrix: Matrix, *numbers: int) -> str:
+    return "".join(f"{word} " for word in (matrix.weight.name, *numbers))
 
 
 def _windows(batch: Batch, inputs: Tensor, tokens: Tensor | None) -> Tensor:

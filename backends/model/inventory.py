@@ -70,7 +70,7 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
             elif (reason := reason_to_keep(path, task)) or not layout:
                 reason = reason or _kind(module, attribute, parameter)
                 kept.append(Unlowerable(name, elements, parameter.nbytes, reason))
-            elif traced and task != "unknown" and _is_idle(path, traced):
+            elif traced and task != "unknown" and _is_idle(path, name, traced):
                 kept.append(Unlowerable(name, elements, parameter.nbytes, NEVER_CALLED))
             else:
                 matched = name.removesuffix(".weight")
@@ -127,11 +127,10 @@ def _routed_share(network: Any, weights: list[Weight]) -> float:
     return min(chosen / experts, 1.0) if isinstance(chosen, int) else 1.0
 
 
-def _is_idle(path: str, traced: Trace) -> bool:
+def _is_idle(path: str, name: str, traced: Trace) -> bool:
     """An expert in a module of its own is only waiting for a token."""
-    return path not in traced.called and not (
-        is_expert(path) and re.search(r"experts\.\w*\d", path)
-    )
+    waits = is_expert(path) and re.search(r"experts\.\w*\d", path)
+    return traced.used.isdisjoint((path, name)) and not waits
 
 
 def _traced(network: Any) -> tuple[Trace | None, str]:

@@ -95,7 +95,7 @@ def load_model(setup: Setup, device: torch.device) -> LoadedModel:
 
 def quantisation_of(folder: Path) -> Quantisation | None:
     stored = read_json(folder / CONFIG)
-    described = stored.get(QUANTISATION) or stored.get("text_config", {}).get(QUANTISATION)
+    described = stored.get(QUANTISATION) or (stored.get("text_config") or {}).get(QUANTISATION)
     return convert(described, Quantisation, folder / CONFIG) if described else None
 
 
@@ -184,8 +184,10 @@ def load_network(setup: Setup, folder: Path, config: Any, dtype: torch.dtype) ->
         for key, one in read_checkpoint(folder, quantisation_of(folder)).items()
     }
     empty = empty_network(setup, config)
+    # A model's own override would want a path.
+    load = vars(transformers.PreTrainedModel)["from_pretrained"].__get__(None, type(empty))
     with _explained(f"cannot load {setup.model}"):
-        network, info = type(empty).from_pretrained(
+        network, info = load(
             None, config=empty.config, state_dict=tensors, dtype=dtype, output_loading_info=True
         )
     if missing := sorted(info["missing_keys"]):

@@ -108,6 +108,11 @@ class Matrix:
             return stored.movedim(1, -1).flatten(1)
         return stored.T if self.weight.layout == "in_out" else stored
 
+    def as_stored(self) -> Tensor:
+        """Its values at its setting, in the shape of its 2-D parameter."""
+        ((_, values),) = self.slices(0, self.setting.cast, rows=self.outputs)
+        return self.as_matrix(values)
+
     def multiply(
         self,
         inputs: Tensor,

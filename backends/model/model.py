@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from mpconsole.backends.model import kv_cache
-from mpconsole.backends.model.deferred import Deferred
+from mpconsole.backends.model.deferred import Deferred, Step
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
 from mpconsole.backends.model.inventory import find_layers
 from mpconsole.backends.model.matrices import Matrix, Setting, Wiring
@@ -69,6 +69,7 @@ class LoadedModel(ABC):
         # their output, such as shared keys.
         self.cuts: list[int] = []
         self.prologue: list[Matrix] = []  # before the layers, and so part of every run
+        self.shared: list[Matrix] = []  # by several layers
         self._by_stage: list[list[Matrix]] = []
 
     @abstractmethod
@@ -182,31 +183,32 @@ class LoadedModel(ABC):
             self.cuts = self._sound_cuts(self.stages[1:])
 
     def _find_stages(self) -> None:
-        layers_run = 0  # of the first and the last
-        first_use: dict[Matrix, int] = {}
+        stage, last = -1, self.stages[-1]
+        uses: dict[Matrix, dict[int, None]] = {}
 
-        def count(*_: object) -> None:
-            nonlocal layers_run
-            layers_run += 1
+        def enter(number: int, *_: object) -> None:
+            nonlocal stage
+            stage = number
 
         def note(matrix: Matrix, *_: object) -> None:
-            first_use.setdefault(matrix, layers_run)
+            uses.setdefault(matrix, {})[stage] = None
 
         with ExitStack() as stack, self.wired(tap=note):
-            for layer in self.layers[:1]:
-                stack.enter_context(layer.register_forward_pre_hook(count))
+            for number, layer in enumerate(self.layers):
+                stack.enter_context(layer.register_forward_pre_hook(partial(enter, number)))
             for layer in self.layers[-1:]:
-                stack.enter_context(layer.register_forward_hook(count))
+                stack.enter_context(layer.register_forward_hook(partial(enter, last)))
             self.run(self._probe, self.stages)
         self._by_stage = [[] for _ in self.stages]
         for matrix in (*self.matmuls.values(), *self.routers):
-            if matrix.weight.layer is not None:
-                self._by_stage[matrix.weight.layer].append(matrix)
-            elif self.layers and first_use.get(matrix) == 0:
+            own = last if matrix is self.head else matrix.weight.layer or 0
+            first = min(uses.get(matrix, [own]))
+            if self.layers and first < 0 and matrix.weight.layer is None:
                 self.prologue.append(matrix)
-            else:  # one that the layers share counts with the first
-                follows = matrix is self.head or first_use.get(matrix) == 2
-                self._by_stage[-1 if follows else 0].append(matrix)
+                continue
+            self._by_stage[own if first < 0 else first].append(matrix)
+            if len(uses.get(matrix, ())) > 1:
+                self.shared.append(matrix)
 
     def _sound_cuts(self, cuts: Sequence[int], cast_kv: kv_cache.Cast | None = None) -> list[int]:
         """Those at which the probe can stop and start again, and give exactly what it gave."""
@@ -239,13 +241,17 @@ class LoadedModel(ABC):
         return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])
 
     def _route_matmuls(self) -> None:
+        matrices = {id(self.network.get_parameter(name)): m for name, m in self.matrices.items()}
         fused: dict[Any, dict[str, Multiply]] = {}
-        for name, matrix in self.matrices.items():
-            module = self._module_of(matrix)
-            if matrix.weight.fused:
-                fused.setdefault(module, {})[name.rpartition(".")[2]] = matrix.multiply
-            elif not matrix.weight.convolution:
-                module.forward = partial(matrix.multiply, bias=module.bias)
+        for module in self.network.modules():  # several may hold one parameter
+            for name, parameter in module.named_parameters(recurse=False):
+                matrix = matrices.get(id(parameter))
+                if matrix and matrix.weight.fused:
+                    fused.setdefault(module, {})[name] = matrix.multiply
+                elif matrix and not matrix.weight.convolution and name == "weight":
+                    module.forward = partial(matrix.multiply, bias=module.bias)
+                    if matrix is not self.head:  # for code that goes round the module
+                        parameter.recipe = Step(matrix.as_stored, ())
         for module, products in fused.items():
             if expert_projections(module):
                 module.forward = expert_forward(module, products)

@@ -41,7 +41,7 @@ _CASTS = (Tensor.to, Tensor.float, Tensor.type, Tensor.type_as)
 class Trace:
     # The sets of two or more 2-D parameters that multiply one tensor, in the order of their use.
     shared_inputs: tuple[tuple[str, ...], ...]
-    called: set[str]  # modules
+    used: set[str]  # the modules that were called, and the parameters that were computed with
     stacks: dict[str, Layout]  # of experts, that a module's own code multiplies by
     widest: int  # as in Inventory
 
@@ -64,7 +64,8 @@ def trace(network: Any) -> Trace:
         shared = (tuple(users) for _, users in products.inputs.values() if len(users) > 1)
         widest = max(products.sizes[:-1], default=0) // _TOKENS  # the last is the head's
         is_text = hollow.main_input_name == "input_ids"
-        return Trace(tuple(dict.fromkeys(shared)), called, stacks, widest * is_text)
+        used = called | products.used
+        return Trace(tuple(dict.fromkeys(shared)), used, stacks, widest * is_text)
 
     return _on_hollow_copy(network, run)
 
@@ -141,6 +142,7 @@ class _Products(TorchFunctionMode):
         super().__init__()
         self._names = dict(names)  # by storage, so that a transposed matrix is still known
         self._casts: list[Tensor] = []
+        self.used: set[str] = set()
         self.sizes: list[int] = []  # of each product
         # Each tensor is kept, or a later one could be given its address.
         self.inputs: dict[tuple[object, ...], tuple[Tensor, dict[str, None]]] = {}
@@ -152,7 +154,14 @@ class _Products(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        result = self._result(function, args, kwargs or {})
+        if isinstance(result, Tensor):
+            self.used.update(filter(None, (self._name(a) for a in args if isinstance(a, Tensor))))
+        return result
+
+    def _result(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         if function is functional.embedding:
             return torch.zeros(*args[0].shape, args[1].shape[1], dtype=args[1].dtype)
         if function in _CASTS and (name := self._name(args[0])):

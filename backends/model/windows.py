@@ -3,8 +3,10 @@
 import hashlib
 import math
 import random
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from itertools import chain
 from statistics import geometric_mean
@@ -27,6 +29,9 @@ _MAX_UNKNOWN_SHARE = 0.2
 _MASKED_SHARE = 0.15  # of a window in one pass, as masked models are trained
 _SAMPLE_CHARACTERS = 1 << 19  # a longer corpus is sampled, not tokenised whole
 _CHARACTERS_PER_TOKEN = 8  # generously
+# Some chat templates give today's date, but a resumed run must have the same windows.
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE = datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -176,9 +181,14 @@ def _rendered(chat: Chat, tokenizer: Any) -> str | None:
     """None if the model has no chat template, or that refuses these turns."""
     messages = [{"role": role, "content": content} for role, content in chat.turns]
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+        dated = _NOW.sub(lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template())
+        text = tokenizer.apply_chat_template(messages, chat_template=dated, tokenize=False)
     except Exception:  # a template raises what it likes
-        return None
+        if len(chat.turns) < 2 or chat.turns[0][0] != "system":
+            return None
+        (_, system), (role, first), *rest = chat.turns
+        return _rendered(Chat(((role, f"{system}\n\n{first}"), *rest)), tokenizer)
+    return str(text)
 
 
 def _texts(corpus: Corpus, tokenizer: Any, budget: int, generator: random.Random) -> list[str]:
@@ -186,15 +196,8 @@ def _texts(corpus: Corpus, tokenizer: Any, budget: int, generator: random.Random
     documents = list(corpus.documents)
     if not (tokenizer.chat_template and any(isinstance(each, Chat) for each in documents)):
         return list(map(str, documents))
-    documents = _sample(documents, 2 * budget, generator)
-    chats = {each: _rendered(each, tokenizer) for each in documents if isinstance(each, Chat)}
-    if chats and not any(chats.values()):
-        roles = ", ".join(role for role, _ in next(iter(chats)).turns[:4])
-        raise InputError(
-            f"the model's chat template refuses the chats of {corpus.name}, whose turns go "
-            f"{roles}: give chats that it takes, or plain text"
-        )
-    return [(isinstance(each, Chat) and chats[each]) or str(each) for each in documents]
+    some = _sample(documents, 2 * budget, generator)
+    return [(isinstance(each, Chat) and _rendered(each, tokenizer)) or str(each) for each in some]
 
 
 def _pieces(

@@ -120,11 +120,11 @@ def host_bytes() -> int:
     return min(limits)
 
 
-def usable_host_memory() -> float:
+def usable_host_memory(share: float = _USABLE_SHARE) -> float:
     """Counts a container's limit, which the kernel enforces but does not show as free memory."""
     used = 0
     for path in map(Path, _CONTAINER_USE):
         with suppress(OSError):
             if found := re.search(r"^(?:anon|total_rss) (\d+)", path.read_text(), re.MULTILINE):
                 used = int(found[1])
-    return _USABLE_SHARE * max(0, min(psutil.virtual_memory().available, host_bytes() - used))
+    return share * max(0, min(psutil.virtual_memory().available, host_bytes() - used))

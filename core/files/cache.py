@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,8 +42,11 @@ def store(section: str, key: str, value: object) -> None:
 
 def size() -> int:
     """Bytes that the cache takes."""
-    files = (path for path in private_folder("cache").rglob("*") if path.is_file())
-    return sum(path.stat().st_size for path in files)
+    total = 0
+    for path in private_folder("cache").rglob("*"):
+        with suppress(FileNotFoundError):  # a worker's activations come and go
+            total += path.stat().st_size * path.is_file()
+    return total
 
 
 def clear() -> None:

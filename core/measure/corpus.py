@@ -37,8 +37,8 @@ _TEXT_FIELDS = (
     "messages",
     "conversations",
     "conversation",
-    "instruction",
     "prompt",
+    "instruction",
     "sequence",
     "value",
 )
@@ -196,11 +196,17 @@ def _document(record: object, place: str) -> str | Chat:
         turns = tuple((_role(part), str(_document(part, place))) for part in record)
         return Chat(turns) if all(role for role, _ in turns) else str(Chat(turns))
     fields = _fields(record)
-    field = next((field for field in _TEXT_FIELDS if field in fields), None)
+    # A table that is saved as JSON has every column in every record.
+    field = next((field for field in _TEXT_FIELDS if fields.get(field) not in (None, "")), None)
     if field == "instruction":
         return _instructed(fields, place)
     if field:
-        return _document(fields[field], place)
+        document, system = _document(fields[field], place), fields.get("system")
+        if isinstance(document, Chat) and system and isinstance(system, str):
+            return Chat((("system", str(_document(system, place))), *document.turns))
+        return document
+    if not fields.keys().isdisjoint(_TEXT_FIELDS):
+        return ""
     if str(fields.get("type")).startswith(("image", "audio", "video")) or "tool_calls" in fields:
         return ""
     raise InputError(f"{place}: expected an object with text in one of {', '.join(_TEXT_FIELDS)}")
@@ -209,7 +215,8 @@ def _document(record: object, place: str) -> str | Chat:
 def _instructed(fields: dict[str, object], place: str) -> Chat:
     turns = []
     for role, names in _INSTRUCTION_FIELDS.items():
-        if texts := [text for name in names if (text := str(_document(fields.get(name), place)))]:
+        values = (str(v) if isinstance(v, int | float) else v for v in map(fields.get, names))
+        if texts := [text for value in values if (text := str(_document(value, place)))]:
             turns.append((role, "\n\n".join(texts)))
     return Chat(tuple(turns))
 

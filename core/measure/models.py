@@ -32,9 +32,16 @@ DESCRIPTION = (
     "chat_template.*",
 )
 
-# A model's weights in any format, and their indexes.
-_FORMATS = "safetensors bin pt pth ckpt h5 msgpack ot gguf onnx onnx_data tflite mlmodel index.json"
-WEIGHTS = tuple(f"*.{ending}" for ending in _FORMATS.split())
+# Paths in a model's folder that hold its weights, in any format, or their training's state.
+_STEMS = "model model-* model.* pytorch_model* tf_model* flax_model* rust_model consolidated*"
+_FORMATS = "safetensors bin pt pth ckpt h5 msgpack ot index.json"
+_WEIGHTS = "*.gguf *.onnx *.onnx_data *.tflite optimizer.*"
+_FOLDERS = "original onnx openvino coreml metal checkpoint-* global_step*"
+WEIGHTS = (
+    *(f"{stem}.{ending}" for stem in _STEMS.split() for ending in _FORMATS.split()),
+    *_WEIGHTS.split(),
+    *(f"{folder}/*" for folder in _FOLDERS.split()),
+)
 
 # Class names of checkpoints that hold a head for predicting tokens.
 LANGUAGE_MODEL = re.compile("CausalLM|LMHead|MaskedLM|PreTraining|ConditionalGeneration")
@@ -67,8 +74,8 @@ def describes_model(file_name: str) -> bool:
     return "/" not in file_name and any(fnmatchcase(file_name, glob) for glob in DESCRIPTION)
 
 
-def holds_weights(file_name: str) -> bool:
-    return any(fnmatchcase(file_name, glob) for glob in WEIGHTS)
+def holds_weights(relative_path: str) -> bool:
+    return any(fnmatchcase(relative_path, glob) for glob in WEIGHTS)
 
 
 def hub_cache() -> Path:

@@ -117,7 +117,7 @@ async def _score(
     unscored = [g.name for g in space.free if found and not found.scores.keys() >= set(g.names)]
     free = [group for group in space.free if group.name not in unscored]
     if unscored:
-        run.warn(f"no prediction depended on {some_of(unscored)}: left unlowered")
+        run.warn(f"no gradient reached {some_of(unscored)}: left unlowered")
     return build_ladder(
         start,
         free,

@@ -1,17 +1,20 @@
-"""Memory and time on a model that does not fit: a random Llama, written to disk a layer at a time.
+"""Memory and time of a search on a model that does not fit, from an empty cache.
 
-    python tests/benchmarks/large_model.py --work FOLDER --memory 6GB
+    python tests/benchmarks/large_model.py --work FOLDER --model NAME --memory 2.5GB 20GB
+    python tests/benchmarks/large_model.py --work FOLDER --memory 6GB --windows 2 --score-windows 2
     python tests/benchmarks/large_model.py --work FOLDER --memory 1.4GB --width 1024 \\
-        --vocabulary 8192 --layers 4 8 16 32 --round
+        --vocabulary 8192 --layers 4 32 --round
 
-The default shape is Llama-3.1-8B's, which takes 16 GB of disk. Memory is the peak of anonymous
-memory, summed over all our processes. The model is random, so only the costs mean anything.
+Other options go to the search. Without --model it writes a random Llama, a layer at a time. The
+default shape is Llama-3.1-8B's, which takes 16 GB of disk. Memory is the peak of anonymous memory,
+summed over all our processes.
 """
 
 import argparse
 import json
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -54,29 +57,35 @@ def write_model(folder, width, layers, vocabulary):
     config.save_pretrained(folder)  # last, since it marks the folder as whole
 
 
+def models(options):
+    if options.model:
+        yield options.model
+        return
+    for layers in options.layers:
+        folder = options.work.absolute() / f"llama-{options.width}x{layers}"
+        if not (folder / "config.json").exists():
+            write_model(folder, options.width, layers, options.vocabulary)
+        yield folder
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, required=True, help="keeps the models")
-    parser.add_argument("--memory", required=True)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--work", type=Path, required=True, help="keeps the models and the runs")
+    parser.add_argument("--model")
+    parser.add_argument("--memory", nargs="+", required=True)
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--layers", type=int, nargs="+", default=[32])
     parser.add_argument("--vocabulary", type=int, default=128_256)
-    parser.add_argument("--windows", type=int, default=2)
-    parser.add_argument("--round", action="store_true")
     options, others = parser.parse_known_args()
-    work = options.work.absolute()
-    print_heading("layers", "GB on disk", "seconds", "trials", "peak GB", "expected")
-    for layers in options.layers:
-        model = work / f"llama-{options.width}x{layers}"
-        if not (model / "config.json").exists():
-            write_model(model, options.width, layers, options.vocabulary)
-        shutil.rmtree(work / "home", ignore_errors=True)
-        few = ("--windows", options.windows, "--score-windows", options.windows)
-        search = ("search", "--model", model, "--memory", options.memory, *few, *others)
-        run = mpconsole(work / "home", *search, *["--round"] * options.round)
-        size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
-        costs = f"{run.seconds:.0f}", run.document["trials"], f"{run.peak_anonymous / 1e9:.2f}"
-        print_row(layers, f"{size / 1e9:.1f}", *costs, run.document["outlook"])
+    print_heading("model", "--memory", "seconds", "trials", "peak GB", "lowered", "KL", "expected")
+    for model, memory in product(models(options), options.memory):
+        home = options.work.absolute() / f"home-{Path(model).name}-{memory}"
+        shutil.rmtree(home, ignore_errors=True)
+        run = mpconsole(home, "search", "--model", model, "--memory", memory, *others)
+        found = run.document
+        costs = f"{run.seconds:.0f}", found["trials"], f"{run.peak_anonymous / 1e9:.2f}"
+        result = f"{found['lowered_share']:.1%}", f"{found['figures']['kl']:.5f}"
+        print_row(Path(model).name, memory, *costs, *result, found["outlook"])
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from mpconsole.core.measure.memory import Budget
 from mpconsole.core.measure.protocol import Measure, MeasureAll, Round, Score, WriteCheckpoint
 from mpconsole.core.precision.formats import Precision
 from support.plain_models import assert_agrees, values_of
-from support.tiny_models import ARCHITECTURES, save_architecture
+from support.tiny_models import ARCHITECTURES, save_architecture, save_model
 
 HIGH, LOW = "accurate:w=bfp8", "accurate:w=bfp4"
 ROOMY = 1 << 30
@@ -79,17 +79,44 @@ def test_an_architecture(within, tiny, tmp_path, name):
     source = str(save_architecture(tmp_path / name, name))
     setup = replace(tiny("llama"), model=source, calibration_windows=12, score_windows=12)
     emulator = assert_all_budgets_agree(within, replace(setup, kv_cache="bfloat8_b"))
+    assert_ships_as_measured(emulator, setup, tmp_path, ARCHITECTURES[name]["class"])
 
-    low, folder = all_low(emulator, setup), str(tmp_path / "rounded")
+
+def assert_ships_as_measured(emulator, setup, tmp_path, auto="AutoModelForCausalLM"):
+    source, low, folder = setup.model, all_low(emulator, setup), str(tmp_path / "rounded")
     rounding = emulator.handle(Round(setup, HIGH, LOW, tuple(low)))
     emulator.handle(WriteCheckpoint(setup, rounding.folder, tuple(low), folder))
     assert stored(folder) == stored(source)
-    auto = getattr(transformers, ARCHITECTURES[name]["class"])
+    auto = getattr(transformers, auto)
     original = auto.from_pretrained(source, dtype=torch.float32)
     written, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values())
     measured = emulator.handle(Measure(setup, low, rounded=rounding.folder))
     assert_agrees(measured, original, written, emulator.splits(setup).search, least_kl=0)
+
+
+def test_a_matrix_that_layers_share_is_lowered_in_all_of_them(within, tiny, tmp_path):
+    sizes = {"vocab_size": 260, "hidden_size": 32, "num_attention_heads": 4, "adapter_rank": 8}
+    mamba = {"n_mamba_heads": 4, "mamba_d_state": 8, "chunk_size": 16, "use_mamba_kernels": False}
+    layers = {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]}
+    settings = sizes | mamba | layers | {"num_mem_blocks": 1, "initializer_range": 0.15}
+    setup = replace(tiny("llama"), model=str(save_model(tmp_path / "source", "zamba2", settings)))
+    emulator = assert_all_budgets_agree(within, setup)
+    model = emulator.model(setup)
+    assert model.shared
+    assert not any(other.is_idle for other in model.inventory.unlowerable)
+    assert_ships_as_measured(emulator, setup, tmp_path)
+
+
+def test_a_matrix_that_is_used_without_its_module_is_cast(within, tiny, tmp_path, monkeypatch):
+    def forward(mlp, hidden):
+        return mlp.act_fn(mlp.up_proj.forward(hidden)) @ mlp.down_proj.weight.T
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", forward)
+    emulator, setup = within("blocks"), tiny("llama")
+    idle = [other.name for other in emulator.model(setup).inventory.unlowerable if other.is_idle]
+    assert idle == [f"model.layers.{n}.mlp.gate_proj.weight" for n in range(3)]
+    assert_ships_as_measured(emulator, setup, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["bert", "resnet"])

@@ -108,10 +108,12 @@ def test_a_checkpoint_keeps_what_the_model_does_not_read(emulator, tiny, tmp_pat
     source, out = save_architecture(tmp_path / "source", "qwen35_vl"), tmp_path / "out"
     rewrite(source, everything(source) | {"mtp.layers.0.fc.weight": torch.randn(3, 5).half()})
     kept = ["video_preprocessor_config.json", "LICENSE", "code.py", "templates/tools.jinja"]
+    kept += ["speakers.pt", "codec/config.json", "codec/model.safetensors"]
     for name in (*kept, "pytorch_model.bin", "original/params.json", "original/weights.pth"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("{}")
     save_file({"draft.weight": torch.ones(2, 2)}, source / "draft.safetensors")
+    save_file({"mtp.layers.0.fc.weight": torch.ones(3, 5)}, source / "stale.safetensors")
     setup = replace(tiny("llama"), model=str(source), calibration_windows=8, score_windows=4)
     name = "model.layers.1.mlp.up_proj.weight"
     rounding = emulator.handle(Round(setup, HIGH, LOW, (name,)))
@@ -121,7 +123,8 @@ def test_a_checkpoint_keeps_what_the_model_does_not_read(emulator, tiny, tmp_pat
     changed = [key for key in before if not torch.equal(before[key], after[key])]
     assert changed == ["model.language_model.layers.1.mlp.up_proj.weight"]
     assert all((out / name).is_file() for name in (*kept, "draft.safetensors"))
-    assert not any((out / name).exists() for name in ("pytorch_model.bin", "original"))
+    copies = ("pytorch_model.bin", "original", "stale.safetensors")
+    assert not any((out / name).exists() for name in copies)
 
 
 def inventory_of(emulator, tiny, folder):

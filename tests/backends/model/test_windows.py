@@ -65,7 +65,9 @@ def test_masked_windows_hide_each_scored_position_once(tiny):
         assert any("".join(residues) in sequence for sequence in sequences)
 
 
-@pytest.mark.parametrize(("text", "windows"), [("Too short.", 0), ("thirty-one letters, and spaces " * 999, 1)])
+@pytest.mark.parametrize(
+    ("text", "windows"), [("Too short.", 0), ("thirty-one letters, and spaces " * 999, 1)]
+)
 def test_a_short_or_repetitive_corpus_is_refused(tiny, tmp_path, text, windows):
     (tmp_path / "short.txt").write_text(text)
     with pytest.raises(InputError, match=f"too short: it gives {windows} different .* 24 are"):
@@ -114,6 +116,8 @@ def test_chats_go_through_the_models_template(tiny, tmp_path):
     assert "[user]" not in text("")
     tokenizer.chat_template = TEMPLATE
     assert re.search(r"\[user\]\d+\[assistant\]\d", text(""))
-    assert re.search(r"kind\n\d+\n\d", text("", "kind"))
-    with pytest.raises(InputError, match=r"refuses the chats .* system, user, assistant"):
-        text("kind")
+    assert re.search(r"\[user\]kind\n\n\d+\[assistant\]\d", text("kind"))
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + TEMPLATE
+    assert "01 Jan 2025[user]" in text("")
+    tokenizer.chat_template = "{{ raise_exception('no chats') }}"
+    assert re.search(r"kind\n\d+\n\d", text("kind"))

@@ -13,6 +13,10 @@ TURNS = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
 LONG = "MKTAYIAKQRQISFVKSHFSRQ"
 
 
+def chat(**turns):
+    return Chat(tuple(turns.items()))
+
+
 @pytest.fixture
 def saved(tmp_path):
     def save(name, text, encoding="utf-8"):
@@ -38,6 +42,14 @@ def saved(tmp_path):
         ("a.json", json.dumps([{"conversations": TURNS}]), (ASKED,)),
         ("a.json", '[{"instruction": "a", "input": "", "output": "b"}]', (ASKED,)),
         ("a.json", '[{"instruction": "a", "context": "", "response": "b"}]', (ASKED,)),
+        ("a.jsonl", json.dumps({"text": None, "messages": MESSAGES}), (ASKED,)),
+        ("a.jsonl", '{"instruction": "a", "prompt": "b"}\n{"text": null}', ("b", "")),
+        ("a.jsonl", '{"instruction": "a", "output": 4}', (chat(user="a", assistant="4"),)),
+        (
+            "a.jsonl",
+            json.dumps({"system": "s", "conversations": TURNS}),
+            (chat(system="s", user="a", assistant="b"),),
+        ),
         ("a.fa", "; note\n>one\nmk t\r\nAY*\n\n>two\nGG", ("MKTAY", "GG")),
         ("proteins.txt", f">one\n{LONG}\n", (LONG,)),
     ],

@@ -81,7 +81,7 @@ def test_too_little_memory_for_a_block_changes_no_figure(checkout, private_home)
     assert "on the CPU, a block at a time" in streamed["outlook"]
     assert not list((private_home / "cache" / "activations").iterdir())
     shutil.rmtree(private_home / "cache" / "emulated")
-    resident = document(*gate)
+    resident = document(*gate, "--memory", "5TB")
     assert "resident" in resident["outlook"]
     assert streamed["figures"] == pytest.approx(resident["figures"], rel=1e-4)
 
