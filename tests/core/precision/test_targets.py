@@ -75,7 +75,7 @@ def test_an_untied_head_is_a_weight_like_any_other():
 
 def test_a_search_leaves_an_unscored_head(tmp_path, monkeypatch):
     model, target = decoder(1), load_target("tt-xla-untied")
-    monkeypatch.setattr(SearchSpec, "emulable_inventory", lambda *_: model)
+    monkeypatch.setattr(SearchSpec, "emulable_inventory", lambda *_, **__: model)
     (tmp_path / "s.json").write_text(json.dumps({w.name: 1 for w in model.weights}))
     spec = SearchSpec(model=model.model, workdir=str(tmp_path))
     assert space.search_space(spec, target).free[-1].names == ["lm_head.weight"]
