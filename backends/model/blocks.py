@@ -204,7 +204,8 @@ class _Walk:
         runner.hold_block(block)
         steps = zip(self.batches, self.outputs(block.start), self.keys(block.stop), strict=True)
         for batch, before, key in steps:
-            runner.outputs[key] = runner.model.run(batch, block, before)
+            with runner.model.autocast():
+                runner.outputs[key] = runner.model.run(batch, block, before)
             yield
 
 

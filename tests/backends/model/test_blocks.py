@@ -73,12 +73,18 @@ def stored(folder):
 @pytest.mark.parametrize(
     "name", ARCHITECTURES if os.environ.get("MPCONSOLE_ALL_ARCHITECTURES") else HANDFUL
 )
-def test_an_architecture(within, tiny, tmp_path, name):
+def test_an_architecture(within, tiny, tmp_path, monkeypatch, name):
     if ARCHITECTURES[name]["model_type"] not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks it")
     source = str(save_architecture(tmp_path / name, name))
     setup = replace(tiny("llama"), model=source, calibration_windows=12, score_windows=12)
     emulator = assert_all_budgets_agree(within, replace(setup, kv_cache="bfloat8_b"))
+    exact = sum(emulator.handle(Score(setup, HIGH, LOW)).scores.values())
+    monkeypatch.setattr(gradients, "_has_bfloat16", lambda _: True)  # as on any recent GPU
+    for budget in ("blocks", "slices"):
+        emulator = within(budget)
+        halved = sum(emulator.handle(Score(setup, HIGH, LOW)).scores.values())
+        assert halved == pytest.approx(exact, rel=0.3)
     assert_ships_as_measured(emulator, setup, tmp_path, ARCHITECTURES[name]["class"])
 
 
