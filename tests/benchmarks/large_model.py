@@ -1,10 +1,11 @@
 """Memory and time of a search on a model that does not fit, from an empty cache.
 
     python tests/benchmarks/large_model.py --work FOLDER --model NAME --memory 2.5GB 20GB
-    python tests/benchmarks/large_model.py --work FOLDER --memory 6GB --windows 2 --score-windows 2
-    python tests/benchmarks/large_model.py --work FOLDER --memory 1.4GB --width 1024 \\
-        --vocabulary 8192 --layers 4 32 --round
+    python tests/benchmarks/large_model.py --work FOLDER --memory 6GB FEW
+    python tests/benchmarks/large_model.py --work FOLDER --memory 1.2GB FEW --width 512 \\
+        --vocabulary 8192 --layers 4 32 --round --effort quick --corpus SHORT.txt
 
+FEW is --windows 2 --score-windows 2 --share 0.5.
 Other options go to the search. Without --model it writes a random Llama, a layer at a time. The
 default shape is Llama-3.1-8B's, which takes 16 GB of disk. Memory is the peak of anonymous memory,
 summed over all our processes.
