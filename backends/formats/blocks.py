@@ -25,13 +25,14 @@ def truncated(values: Tensor, fraction_bits: int) -> Tensor:
 
 
 class Integers(msgspec.Struct, frozen=True):
-    """Sign and magnitude."""
+    """Sign and magnitude, or else with one more value below zero."""
 
     largest: float
+    twos_complement: bool = False
 
     def nearest(self, values: Tensor) -> Tensor:
         """Ties go to even, values out of range saturate, and zero has no sign."""
-        return values.round().clamp_(-self.largest, self.largest).add_(0.0)
+        return values.round().clamp_(-self.largest - self.twos_complement, self.largest).add_(0.0)
 
 
 class Minifloats(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ Where scales are floating-point, the order of operations is torchao's, to match 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, get_args
 
 import torch
@@ -17,16 +18,14 @@ from mpconsole.backends.formats.blocks import (
     SMALLEST_NORMAL,
     by_blocks,
 )
+from mpconsole.backends.formats.grids import FP8_TILE, SMALLEST_TENSOR_SCALE, packed_grid
 from mpconsole.backends.formats.packer import device_bfp4, device_bfp8
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.precision.formats import number_format
 
 Caster = Literal["host", "device"]
 
-_FP8_TILE = 128
 _NVFP4_BLOCK = 16
-# Low enough to touch only all-zero tensors, high enough that no reciprocal overflows.
-_SMALLEST_TENSOR_SCALE = 2.0**-120
 
 
 def quantize(tensor: Tensor, name: str, on: Caster = "host") -> Tensor:
@@ -58,15 +57,15 @@ def fp8_row(values: Tensor) -> Tensor:
 def fp8_block(values: Tensor) -> Tensor:
     matrices = torch.atleast_2d(values)
     rows, columns = matrices.shape[-2:]
-    padded = pad(matrices, (0, -columns % _FP8_TILE, 0, -rows % _FP8_TILE))
-    tiles = padded.unflatten(-1, (-1, _FP8_TILE)).unflatten(-3, (-1, _FP8_TILE))
+    padded = pad(matrices, (0, -columns % FP8_TILE, 0, -rows % FP8_TILE))
+    tiles = padded.unflatten(-1, (-1, FP8_TILE)).unflatten(-3, (-1, FP8_TILE))
     rounded = _fp8(tiles, (-3, -1)).reshape(padded.shape)
     return rounded[..., :rows, :columns].reshape(values.shape)
 
 
 def nvfp4(values: Tensor) -> Tensor:
     tensor_scale = _divided(values.abs().amax().float(), E4M3.largest * E2M1.largest)
-    tensor_scale = tensor_scale.clamp(min=_SMALLEST_TENSOR_SCALE)
+    tensor_scale = tensor_scale.clamp(min=SMALLEST_TENSOR_SCALE)
 
     def cast(blocks: Tensor) -> Tensor:
         wanted = _divided(blocks.abs().amax(-1, keepdim=True), E2M1.largest) / tensor_scale
@@ -74,6 +73,12 @@ def nvfp4(values: Tensor) -> Tensor:
         return E2M1.nearest(blocks * (1 / tensor_scale / scale)).mul_(tensor_scale * scale)
 
     return by_blocks(values.float(), _NVFP4_BLOCK, cast)
+
+
+def int4(values: Tensor, name: str) -> Tensor:
+    rows = values.reshape(-1, values.shape[-1])
+    grid = packed_grid(name, rows.shape[1])
+    return grid.cast(rows).values(grid.size).reshape(values.shape)
 
 
 def _fp8(values: Tensor, shared: tuple[int, ...]) -> Tensor:
@@ -102,5 +107,6 @@ _CASTS: dict[str, Callable[[Tensor], Tensor]] = {
     "mxfp8": SHARED_EXPONENT["mxfp8"].cast,
     "mxfp4": SHARED_EXPONENT["mxfp4"].cast,
     "nvfp4": nvfp4,
+    **{name: partial(int4, name=name) for name in ("int4", "int4_g64", "int4_g32")},
 }
 _DEVICE_CASTS = _CASTS | {"bfloat8_b": device_bfp8, "bfloat4_b": device_bfp4}

@@ -94,6 +94,16 @@ class Runner:
         self._held.clear()
 
     @contextmanager
+    def holding_all(self) -> Iterator[None]:
+        """For writing, where each token takes every block. Only a resident model holds any."""
+        if self.budget.resident:
+            self.hold_block(self.model.stages, with_head=True)
+        try:
+            yield
+        finally:
+            self.drop()
+
+    @contextmanager
     def holding_heads(self) -> Iterator[int]:
         """The head as it is set, and unrounded. Gives how many pieces of logits to make at once:
         many, where there is no room to hold both, since each time reads them again."""

@@ -1,4 +1,4 @@
-"""The `WriteCheckpoint` request: the source with its lowered weights rounded, and all else kept.
+"""A checkpoint: the source with some matrices changed, and all else kept.
 
 A shard holds one layer and is named after all that decides its content. So a shard that is there
 is right, and replacing the index switches from one whole checkpoint to the next.
@@ -9,11 +9,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Set
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence, Set
+from itertools import starmap
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from mpconsole.backends.model import deferred, hub, loading
-from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.matrices import Cast, Matrix
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.shards import (
@@ -35,55 +41,125 @@ from mpconsole.core.measure.preflight import (
     check_space,
     software_key,
 )
-from mpconsole.core.measure.protocol import Checkpoint, WriteCheckpoint
+from mpconsole.core.measure.protocol import Checkpoint
 
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
-def write_checkpoint(model: LoadedModel, request: WriteCheckpoint) -> Checkpoint:
-    source, folder = model.folder, Path(request.folder)
+class Edit(ABC):
+    """How a checkpoint differs from its source."""
+
+    matrices: Sequence[Matrix]
+
+    @abstractmethod
+    def content(self, matrix: Matrix) -> object:
+        """All that decides what it becomes."""
+
+    @abstractmethod
+    def write(self, file: Path, tensors: list[Stored], matrices: list[Matrix]) -> None:
+        """A shard of the source's `tensors`, of which some hold those `matrices`."""
+
+    def nbytes(self, tensors: list[Stored], matrices: list[Matrix]) -> float:
+        return sum(one.nbytes for one in tensors)
+
+    def quantisation(self, tensors: Iterable[Stored]) -> dict[str, Any] | None:
+        """What its config is to say, given all the source's tensors."""
+        return None
+
+
+class _NewValues(Edit):
+    """Every key, dtype and layout stays."""
+
+    @abstractmethod
+    def values(self, matrix: Matrix, expert: int) -> Tensor:
+        """In the shape of the parameter, or of one expert of it."""
+
+    def write(self, file: Path, tensors: list[Stored], matrices: list[Matrix]) -> None:
+        copies = write_shard(file, tensors)
+        for matrix in matrices:
+            if not matrix.weight.fused:
+                deferred.write_back(matrix.recipe, self.values(matrix, 0), copies)
+            for expert in range(matrix.weight.experts) if matrix.weight.fused else ():
+                recipe = deferred.expert_of(matrix.recipe, expert)
+                deferred.write_back(recipe, self.values(matrix, expert)[None], copies)
+
+
+class Rounded(_NewValues):
+    def __init__(
+        self, model: LoadedModel, names: Set[str], store: RoundedWeights, *, packed: bool
+    ) -> None:
+        model.check_names(names)
+        # A tied head has only the embedding's values, which must stay as they are.
+        own = (matrix for name, matrix in model.matrices.items() if name in names)
+        self.matrices = [matrix for matrix in own if not matrix.weight.convolution]
+        self._store, self._packed = store, packed
+
+    def content(self, matrix: Matrix) -> object:
+        return self._store.checksum(matrix.weight)
+
+    def values(self, matrix: Matrix, expert: int) -> Tensor:
+        if not self._packed:
+            return self._store.load(matrix.weight.name, expert)
+        cast = Cast(self._store.format, "input", "host", self._store, packed=True)
+        ((_, values),) = matrix.slices(expert, cast, rows=matrix.outputs)
+        return matrix.as_matrix(values).cpu()
+
+
+class Decoy(_NewValues):
+    """A model that is well behaved, and agrees with its source on nothing."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        own = (matrix for matrix in model.matrices.values() if matrix is not model.head)
+        self.matrices = [matrix for matrix in own if not matrix.weight.convolution]
+        self._generator = torch.Generator().manual_seed(0)
+
+    def content(self, matrix: Matrix) -> object:
+        return "noise"
+
+    def values(self, matrix: Matrix, expert: int) -> Tensor:
+        noise = torch.randn(matrix.weight.shape[-2:], generator=self._generator)
+        return noise.mul_(matrix.inputs**-0.5)
+
+
+def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint:
+    source = model.folder
     if folder.resolve() == source.resolve():
         raise InputError(f"{folder} is the model itself: name another folder for the checkpoint")
     check_checkpoint_folder(folder)
-    model.check_names(names := set(request.lowered))
-    store, quantisation = RoundedWeights(Path(request.rounded)), loading.quantisation_of(source)
-    tensors = read_checkpoint(source, quantisation)
-    # A tied head has only the embedding's values, which must stay as they are.
-    own = (matrix for name, matrix in model.matrices.items() if name in names)
-    lowered = [matrix for matrix in own if not matrix.weight.convolution]
-    shards = _shards(model, tensors, lowered, store)
+    was_quantised = loading.quantisation_of(source)
+    tensors = read_checkpoint(source, was_quantised)
+    shards, quantisation = _shards(model, tensors, edit), edit.quantisation(tensors.values())
     missing = {file: shard for file, shard in shards.items() if not _is_whole(folder / file)}
-    needed = sum(one.nbytes for stored, _ in missing.values() for one in stored)
-    check_space(folder, needed, "the checkpoint")
+    check_space(folder, int(sum(starmap(edit.nbytes, missing.values()))), "the checkpoint")
 
-    notes = hub.fetch_other_files(request.setup.model, source)
+    notes = hub.fetch_other_files(model.inventory.model, source)
     others = _other_files(source, folder, tensors.keys())
     files = {*shards, *others, SHARD_INDEX}
     earlier = _claim(folder, files)
-    for done, (file, (stored, matrices)) in enumerate(missing.items()):
+    for done, (file, shard) in enumerate(missing.items()):
         progress("writing the checkpoint", done, len(missing))
         with replacing(folder / file) as temporary:
-            copies = write_shard(temporary, stored)
-            for matrix in matrices:
-                _put_back(matrix, store, copies)
+            edit.write(temporary, *shard)
+    written = [one for file in shards for one in read_shard(folder / file).values()]
+    size = sum(one.nbytes for one in written)
+    index = {
+        "metadata": {"total_size": size},
+        "weight_map": {one.key: one.file.name for one in written},
+    }
     for name in others:
-        if name == CONFIG and quantisation:
-            write_atomically(folder / name, _dequantised_config(source))
+        if name == CONFIG and (was_quantised or quantisation):
+            write_atomically(folder / name, _config(source, quantisation))
         elif not ((folder / name).is_file() and filecmp.cmp(source / name, folder / name, False)):
             with replacing(folder / name) as temporary:
                 shutil.copyfile(source / name, temporary)
-    index = {
-        "metadata": {"total_size": sum(one.nbytes for one in tensors.values())},
-        "weight_map": {one.key: file for file, (stored, _) in shards.items() for one in stored},
-    }
     write_atomically(folder / SHARD_INDEX, json.dumps(index, indent=2, sort_keys=True))
     _tidy(folder, earlier, files)
     progress("writing the checkpoint", 1, 1)
-    return Checkpoint(str(folder), notes)
+    return Checkpoint(str(folder), notes, cache.digest(sorted(shards))[:12], size)
 
 
 def _shards(
-    model: LoadedModel, tensors: dict[str, Stored], lowered: list[Matrix], store: RoundedWeights
+    model: LoadedModel, tensors: dict[str, Stored], edit: Edit
 ) -> dict[str, tuple[list[Stored], list[Matrix]]]:
     """By file name: the source's tensors, and the matrices that change some of them."""
 
@@ -93,24 +169,14 @@ def _shards(
     parts: dict[str, tuple[list[Stored], list[Matrix]]] = {}
     for key, one in tensors.items():
         parts.setdefault(label(key), ([], []))[0].append(one)
-    for matrix in lowered:
+    for matrix in edit.matrices:
         for each in {label(one.key) for one in deferred.sources(matrix.recipe)}:
             parts[each][1].append(matrix)
     origin, shards = (model.inventory.model, model.inventory.revision, software_key()), {}
     for each, part in parts.items():
-        content = cache.digest(origin, {m.weight.name: store.checksum(m.weight) for m in part[1]})
+        content = cache.digest(origin, {m.weight.name: edit.content(m) for m in part[1]})
         shards[f"model-{each}-{content[:12]}.safetensors"] = part
     return shards
-
-
-def _put_back(matrix: Matrix, store: RoundedWeights, copies: dict[str, Stored]) -> None:
-    weight = matrix.weight
-    if not weight.fused:
-        deferred.write_back(matrix.recipe, store.load(weight.name), copies)
-        return
-    for expert in range(weight.experts):
-        recipe = deferred.expert_of(matrix.recipe, expert)
-        deferred.write_back(recipe, store.load(weight.name, expert)[None], copies)
 
 
 def _is_whole(shard: Path) -> bool:
@@ -148,10 +214,11 @@ def _repeats(file: Path, keys: Set[str]) -> bool:
     return is_shard and not keys.isdisjoint(read_shard(file))
 
 
-def _dequantised_config(source: Path) -> str:
+def _config(source: Path, quantisation: dict[str, Any] | None) -> str:
     config = read_json(source / CONFIG)
     for each in (config, config.get("text_config") or {}):
         each.pop(QUANTISATION, None)
+    config |= {QUANTISATION: quantisation} if quantisation else {}
     return json.dumps(config, indent=2) + "\n"
 
 
@@ -171,7 +238,7 @@ def _tidy(folder: Path, listed: set[str], kept: set[str]) -> None:
     for path in list(folder.rglob("*")):
         is_half = path.suffix == ".tmp" and path.name.startswith(halves)
         if is_half or str(path.relative_to(folder)) in listed - kept:
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     _list_in_marker(folder, kept)
 
 

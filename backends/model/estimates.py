@@ -45,7 +45,7 @@ def estimate(request: Prepare) -> Estimate:
     inventory = loading.inventory_of(setup, folder, loading.load_config(setup, folder))
     budget = memory.budget(inventory, setup, allowed_memory(setup, device), rounds=rounds)
     download = sum(hub.missing_weights(setup.model, folder).values())
-    scratch = memory.scratch_bytes(inventory, setup, budget, rounds=rounds)
+    scratch = memory.scratch_bytes(inventory, setup, budget, request.effort if rounds else None)
     cache = private_folder("cache")
     if download:  # or else what an earlier run has left may be counted twice
         check_space(cache, scratch + download * _share_a_disk(cache, folder), "emulating")

@@ -11,14 +11,13 @@ start at the top right, and round W + feedback: then Z is the size of a plain ro
 while Da and Db are smaller than the diagonals of A and B. With B diagonal, this is GPTQ.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mpconsole.backends.formats.blocks import SharedExponent
-from mpconsole.core.measure.memory import CURVATURE_SLAB
+from mpconsole.backends.formats.grids import Grid, spread
 from mpconsole.core.measure.protocol import BlockAxis
 
 _STRIP = 192
@@ -28,8 +27,8 @@ _INPUT_SHRINKAGE = 1.5
 _OUTPUT_SHRINKAGE = 6.0
 _LEAST_SHRINKAGE = 0.01  # covers the error of bfloat16 products
 _DAMPING = 0.01  # of a typical diagonal entry, for features that the text left idle
-# Half the usual scale clips a block's largest value, and halves the step for all the others.
-_SCALE_FACTORS = (1.0, 0.5)
+_TILE = 16  # rows and columns that are rounded in one step
+_WIDEST_TILE = 256
 
 
 class Moments:
@@ -66,11 +65,10 @@ class Moments:
 class Curvature:
     """H, and G for each slab of outputs, of one matrix. A slab ends where a block does."""
 
-    def __init__(self, outputs: int, inputs: int, block: int, device: torch.device | str) -> None:
-        self.slab = max(1, CURVATURE_SLAB // block) * block
-        sizes = [min(self.slab, outputs - start) for start in range(0, outputs, self.slab)]
+    def __init__(self, slabs: Sequence[int], inputs: int, device: torch.device | str) -> None:
+        self.slabs = list(slabs)
         self.inputs = Moments(inputs, _INPUT_SHRINKAGE, device)
-        self.outputs = [Moments(size, _OUTPUT_SHRINKAGE, device) for size in sizes]
+        self.outputs = [Moments(size, _OUTPUT_SHRINKAGE, device) for size in slabs]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -84,7 +82,7 @@ class Curvature:
         """
         ratio = (_norms(gradient) / _norms(inputs)).sqrt_()
         self.inputs.add(_scaled(inputs, ratio))
-        slabs = _scaled(gradient, 1 / ratio).split(self.slab, 1)
+        slabs = _scaled(gradient, 1 / ratio).split(self.slabs, 1)
         for moments, slab in zip(self.outputs, slabs, strict=True):
             moments.add(slab)
 
@@ -100,76 +98,122 @@ def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
 
 
 def round_slabs(
-    slabs: Iterable[Tensor], curvature: Curvature, grid: SharedExponent, axis: BlockAxis
-) -> Iterator[Tensor]:
-    """Each [outputs, inputs] slab of a matrix on the grid, with its blocks along `axis`."""
+    slabs: Iterable[Tensor], curvature: Curvature, grid: Grid, axis: BlockAxis, shard: int = 0
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each [outputs, inputs] slab of a matrix on the grid, with the scales of its blocks.
+
+    Those run along `axis`. Along the inputs, they restart after each `shard`.
+    """
     inputs = curvature.inputs.estimate()
     for slab, moments in zip(slabs, curvature.outputs, strict=True):
         outputs = moments.estimate()
         if axis == "input":
-            yield round_with_feedback(slab, outputs, inputs, grid)
+            yield round_with_feedback(slab, outputs, inputs, grid, shard)
         else:
-            yield round_with_feedback(slab.T, inputs, outputs, grid).T
+            values, scales = round_with_feedback(slab.T, inputs, outputs, grid)
+            yield values.T, scales.T
 
 
 @torch.inference_mode()
 def round_with_feedback(
-    matrix: Tensor, across: Tensor, along: Tensor, grid: SharedExponent
-) -> Tensor:
-    """The [rows, columns] matrix on the grid, whose blocks run along each row.
+    matrix: Tensor, across: Tensor, along: Tensor, grid: Grid, shard: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The [rows, columns] matrix on the grid, and the scales of its blocks, which run along rows.
 
     `across` is A, [rows, rows], and `along` is B, [columns, columns]; both are positive definite.
     """
-    width = matrix.shape[1]
-    if spare := -width % grid.size:  # as a device does, with zeros; no feedback reaches them
-        matrix = pad(matrix, (0, spare))
-        along = torch.block_diag(along, torch.eye(spare).to(along) * along.diagonal().min())
+    height, width = matrix.shape
+    # The scale of a block that fits in a tile is chosen as its turn comes. Any other is fixed now.
+    in_turn = grid.size <= _WIDEST_TILE and len(grid.factors) > 1
+    tile, fixed = grid.size if in_turn else _TILE, None
+    places = torch.arange(width, device=matrix.device)
+    places += places // (shard or width) * (-shard % grid.size)  # a device pads each with zeros
+    if not in_turn:
+        importance = grid.blocks(along.diagonal()[None])
+        fixed = spread(
+            _best_scales(grid.blocks(matrix), importance, grid)[..., 0], grid.size, width
+        )
+    across = _padded(across, torch.arange(height).to(places), _TILE)
+    along = _padded(along, places, tile)
     # What matters most is rounded first, while all the rest is still free to make up for it.
     rows = across.diagonal().argsort(stable=True, descending=True)
-    blocks = along.diagonal().view(-1, grid.size).sum(1).argsort(stable=True)
-    columns = (blocks[:, None] * grid.size + torch.arange(grid.size).to(blocks)).flatten()
-    rounded = _sweep(
-        matrix[rows][:, columns], across[rows][:, rows], along[columns][:, columns], grid
+    runs = along.diagonal().view(-1, tile if in_turn else len(along))
+    order = runs.sum(1).argsort(stable=True)
+    columns = (order[:, None] * runs.shape[1] + runs[order].argsort(stable=True)).flatten()
+    moved = rows.argsort()[:height, None], columns.argsort()[places]
+
+    def arranged(values: Tensor, filler: float) -> Tensor:
+        return values.new_full((len(rows), len(columns)), filler).index_put_(moved, values)
+
+    sides = across[rows][:, rows], along[columns][:, columns]
+    given = None if fixed is None else arranged(fixed, 1)
+    values, scales = _sweep(arranged(matrix, 0), *sides, grid, tile, given)
+    return values[moved], scales[moved[0], moved[1][places % grid.size == 0]]
+
+
+def _padded(curvature: Tensor, places: Tensor, multiple: int) -> Tensor:
+    """With its rows and columns at `places`. No feedback reaches those in between."""
+    size = int(places[-1]) + 1
+    if size == len(curvature) and size % multiple == 0:
+        return curvature
+    padded = torch.eye(size + -size % multiple).to(curvature) * curvature.diagonal().min()
+    return padded.index_put_((places[:, None], places), curvature)
+
+
+def _sweep(
+    matrix: Tensor, across: Tensor, along: Tensor, grid: Grid, width: int, fixed: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Values and their scales. Tiles on a diagonal do not feed each other, so it is one step."""
+    rows, columns = len(matrix) // _TILE, matrix.shape[1] // width
+
+    def tiles(whole: Tensor, offset: int) -> Tensor:
+        return whole.view(rows, _TILE, columns, width).diagonal(offset, 0, 2).movedim(-1, 0)
+
+    upper, upper_roots = (each.flip(0, 1, 2) for each in _unit_factor(across.flip(0, 1), _TILE))
+    lower, lower_roots = _unit_factor(along, width)
+    upper_inside, lower_inside = (
+        roots / roots.diagonal(0, 1, 2)[:, None] for roots in (upper_roots, lower_roots)
     )
-    # The cast only repairs the odd MXFP8 block that a finer scale would clip.
-    return grid.cast(rounded[rows.argsort()][:, columns.argsort()[:width]])
+    errors = matrix.new_zeros(columns, rows, _TILE, width)  # E
+    filtered = torch.zeros_like(matrix)  # U' E
+    values = torch.empty_like(matrix)
+    scales = torch.empty_like(matrix) if fixed is None else fixed
+    for offset in range(columns - 1, -rows, -1):
+        original, top, left = tiles(matrix, offset), max(0, -offset), max(0, offset)
+        row, column = slice(top, top + len(original)), slice(left, left + len(original))
+        above, right = errors[column, : row.stop].flatten(1, 2), slice(left * width, None)
+        from_above = upper[row, : row.stop * _TILE].mT @ above
+        from_right = filtered.view(rows, _TILE, -1)[row, :, right] @ lower[column, right]
+        wanted = original + from_above + from_right
+        if fixed is None:
+            importance = lower_roots[column].diagonal(0, 1, 2).square()[:, None]
+            tiles(scales, offset).copy_(_best_scales(wanted, importance, grid))
+        inside = upper_inside[row].mT.contiguous(), lower_inside[column]
+        chosen = _settled(wanted, tiles(scales, offset).contiguous(), *inside, grid)
+        tiles(values, offset).copy_(chosen)
+        errors.diagonal(-offset).movedim(-1, 0).copy_(original - chosen)
+        tiles(filtered, offset).copy_(original - chosen + from_above)
+    return values, scales
 
 
-def _sweep(matrix: Tensor, across: Tensor, along: Tensor, grid: SharedExponent) -> Tensor:
-    """Blocks on one diagonal do not feed each other, so each step rounds a whole diagonal."""
-    size, rows, blocks = grid.size, len(matrix), matrix.shape[1] // grid.size
-    across_factor = _unit_factor(across.flip(0, 1), 1)[0].flip(0, 1).mT  # U', as [rows, 1, rows]
-    along_factor, roots = _unit_factor(along, size)  # L, as [blocks, columns, size]
-    weights = matrix.view(rows, blocks, size)
-    errors = matrix.new_zeros(blocks, rows, size)  # E
-    filtered = matrix.new_zeros(rows, 1, blocks * size)  # U' E
-    rounded = torch.empty_like(weights)
-    factors = matrix.new_tensor(_SCALE_FACTORS)[:, None]
-    for offset in range(blocks - 1, -rows, -1):
-        original = _diagonal(weights, offset)
-        top, left = max(0, -offset), max(0, offset)
-        row, block = slice(top, top + len(original)), slice(left, left + len(original))
-        above, right = slice(row.stop), slice(left * size, None)
-        from_above = across_factor[row, :, above].bmm(errors[block, above])
-        from_right = filtered[row, :, right].bmm(along_factor[block, right])
-        chosen = _nearest(original + from_above + from_right, roots[block], grid, factors)
-        error = original - chosen
-        _diagonal(rounded, offset).copy_(chosen)
-        _diagonal(errors, -offset).copy_(error)
-        _diagonal(filtered.view_as(weights), offset).copy_(error + from_above)
-    return rounded.view_as(matrix)
+def _best_scales(blocks: Tensor, importance: Tensor, grid: Grid) -> Tensor:
+    """[..., 1] for [..., size]: of those that the grid offers, the ones that lose least."""
+    usual = grid.usual(blocks)
+    tried = grid.storable(usual[..., None] * usual.new_tensor(grid.factors)[:, None])
+    errors = blocks[..., None, :] - grid.elements.nearest(blocks[..., None, :] / tried).mul_(tried)
+    losses = errors.square_().mul_(importance[..., None, :]).sum(-1)
+    return tried[..., 0].take_along_dim(losses.argmin(-1, keepdim=True), -1)
 
 
-def _diagonal(blocks: Tensor, offset: int) -> Tensor:
-    """A view as [length, 1, size] of one diagonal of a matrix of blocks."""
-    return blocks.diagonal(offset).T[:, None]
-
-
-def _nearest(wanted: Tensor, roots: Tensor, grid: SharedExponent, factors: Tensor) -> Tensor:
-    """Each of the [blocks, 1, size] on the grid, at the scale that adds least to the loss."""
-    candidates = grid.nearest(wanted, grid.scale(wanted) * factors)
-    losses = (wanted - candidates).bmm(roots).square_().sum(-1, keepdim=True)
-    return candidates.take_along_dim(losses.argmin(1, keepdim=True), 1)
+def _settled(wanted: Tensor, scales: Tensor, upper: Tensor, lower: Tensor, grid: Grid) -> Tensor:
+    """Tiles on the grid, with feedback within each. A round settles one more diagonal or so."""
+    chosen = grid.elements.nearest(wanted / scales).mul_(scales)
+    for _ in range(sum(wanted.shape[1:])):
+        errors, before = wanted - chosen, chosen
+        chosen = grid.elements.nearest(chosen.baddbmm(upper @ errors, lower).div_(scales))
+        if torch.equal(chosen.mul_(scales), before):
+            break
+    return chosen
 
 
 def _unit_factor(curvature: Tensor, size: int) -> tuple[Tensor, Tensor]:

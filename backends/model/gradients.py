@@ -1,7 +1,7 @@
 """How much the model's predictions depend on each matmul's outputs, from a reverse sweep.
 
-A forward pass keeps what reaches each block. Then each block, from the last, is computed again and
-differentiated. No weight gets a gradient.
+A forward pass keeps what reaches each block or, of much text, every few blocks. Then each block,
+from the last, is computed again and differentiated. No weight gets a gradient.
 
 The gradients have the covariance of those from labels sampled at the scored positions, so the mean
 of (gradient . change in outputs)^2 / 2 is the KL divergence that the change causes.
@@ -9,7 +9,7 @@ of (gradient . change in outputs)^2 / 2 is the KL divergence that the change cau
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from mpconsole.backends.model.model import Config, Output, each_tensor
 from mpconsole.backends.model.windows import Batch
 from mpconsole.backends.serving import progress
 from mpconsole.core.files import cache
-from mpconsole.core.measure.memory import LOGIT_ROWS, graph_bytes
+from mpconsole.core.measure.memory import LOGIT_ROWS, graph_bytes, sweep_spacing
 
 _FORWARD, _REVERSE = 1, 3  # a block's share of the time, for the progress bar
 
@@ -69,8 +69,7 @@ def sweep(
 ) -> None:
     """Over the unrounded model. `key` names what is observed, so that a stopped sweep resumes."""
     model = runner.model
-    # bfloat16 is precise enough for statistics of gradients.
-    with model.wired(dtype=torch.bfloat16 if _has_bfloat16(model.device) else torch.float32):
+    with model.halved():
         model.apply(Config())
         _Sweep(runner, batches, observer, seed, label, key).run()
 
@@ -101,13 +100,15 @@ class _Sweep:
         runner, walk, store = self._runner, self._walk, self._runner.outputs
         stop = self._resumed()
         blocks = [block for block in self._blocks if block.stop <= stop]
-        missing = [block for block in blocks[:-1] if not walk.has(block.stop)]
-        self._total = len(self._batches) * (_FORWARD * sum(map(len, missing)) + _REVERSE * stop)
+        tokens = sum(batch.size for batch in self._batches)
+        kept = blocks[:: sweep_spacing(self._model.inventory, tokens, len(self._blocks))]
+        forward = sum(len(block) for block in blocks[:-1] if not walk.has(block.stop))
+        forward += sum(len(block) for block, after in pairwise(blocks) if after not in kept)
+        self._total = len(self._batches) * (_FORWARD * forward + _REVERSE * stop)
         progress(self._label, 0, self._total)
-        for block in runner.visit(missing):
-            for _ in walk.through(block):
-                self._advance(_FORWARD * len(block))
+        self._reach(kept[-1].start if kept else 0, kept)
         for block in runner.visit(blocks[::-1]):
+            self._reach(block.start, blocks)
             self._reverse(block)
             store[self._at(block.start, "results")] = self._observer.results
             for key in (*walk.keys(block.start), *self._keys(block.stop)):
@@ -118,6 +119,16 @@ class _Sweep:
                 self._observer.finish(matrix, expert)
         for key in self._keys(0):
             del store[key]
+
+    def _reach(self, cut: int, kept: Sequence[range]) -> None:
+        """From the last cut that is there, keeping what reaches the `kept` blocks on the way."""
+        walk, before = self._walk, [block for block in self._blocks if block.stop <= cut]
+        start = next((block.stop for block in reversed(before) if walk.has(block.stop)), 0)
+        for block in self._runner.visit([block for block in before if block.start >= start]):
+            for _ in walk.through(block):
+                self._advance(_FORWARD * len(block))
+            for key in () if block in kept else walk.keys(block.start):
+                del self._runner.outputs[key]
 
     def _resumed(self) -> int:
         """The lowest cut above which all is done."""
@@ -248,7 +259,7 @@ class _Sweep:
 
     def _advance(self, steps: float) -> None:
         self._done += steps
-        progress(self._label, round(self._done), self._total)
+        progress(self._label, min(round(self._done), self._total), self._total)
 
 
 def _name(matrix: Matrix, *numbers: int) -> str:
@@ -275,9 +286,3 @@ def _label_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
     bits = torch.randint(0, 2, logits.shape, generator=generator, dtype=torch.int8)
     noise = probabilities.sqrt().mul_(bits.mul_(2).sub_(1).to(logits.device))
     return noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1).to(logits.dtype)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())

@@ -1,14 +1,17 @@
 """A causal or masked language model. Its head runs apart, since all its logits would not fit."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers import GenerationConfig
 
+from mpconsole.backends.model.kv_cache import cast_states, casting_kv
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import LoadedModel, Reached, replaced
 from mpconsole.backends.model.windows import Batch
@@ -51,6 +54,33 @@ class LanguageModel(LoadedModel):
     def adding_to_inputs(self, origin: Tensor) -> RemovableHandle:
         embeddings: nn.Module = self.network.get_input_embeddings()
         return embeddings.register_forward_hook(lambda _m, _i, output: output + origin)
+
+    def write(self, starts: Tensor, length: int, choose: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """The [rows, tokens] of `starts`, carried on to `length` or until `choose` gives none.
+
+        It gets each next place with its [rows, vocabulary] logits, and gives a token a row.
+        """
+        written = list(starts.to(self.device).T)
+
+        def force(_tokens: Tensor, logits: Tensor) -> Tensor:
+            if not len(chosen := choose(len(written), logits)):
+                raise Reached
+            written.append(chosen)
+            return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)
+
+        # The model's own would add penalties, and stop a row at its end of text.
+        self.network.generation_config = GenerationConfig(max_length=length, pad_token_id=0)
+        tokens = torch.stack(written, 1)
+        with ExitStack() as stack, suppress(Reached):
+            head = partial(self.head.multiply, bias=self._head.bias)
+            stack.enter_context(replaced(self._head, head))
+            if self.kv_cache:
+                stack.enter_context(
+                    casting_kv(self.layers, partial(cast_states, name=self.kv_cache))
+                )
+            mask = torch.ones_like(tokens)
+            self.network.generate(tokens, attention_mask=mask, logits_processor=[force])
+        return torch.stack(written, 1).cpu()
 
     def _finished(self, products: Tensor) -> Tensor:
         """Models scale, cap or shift their logits in their own ways, so the network's own code

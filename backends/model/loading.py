@@ -23,18 +23,18 @@ from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
-from mpconsole.core.measure.models import CONFIG, IMAGE_CLASSIFIER, IMAGE_PROCESSOR, LANGUAGE_MODEL
+from mpconsole.core.measure.models import (
+    AUTO_CLASSES,
+    CONFIG,
+    IMAGE_CLASSIFIER,
+    IMAGE_PROCESSOR,
+    LANGUAGE_MODEL,
+)
 from mpconsole.core.measure.protocol import Findings, Inspect, Setup
 from mpconsole.core.precision.inventory import Inventory, Objective
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-
-_AUTO_CLASSES = {
-    "causal": "AutoModelForCausalLM",
-    "masked": "AutoModelForMaskedLM",
-    "image": "AutoModelForImageClassification",
-}
 
 
 def inspect(question: Inspect) -> Findings:
@@ -245,7 +245,7 @@ def _auto_class(setup: Setup, config: Any) -> Any:
         and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):
         return transformers.AutoModelForImageTextToText
-    return getattr(transformers, _AUTO_CLASSES[task])
+    return getattr(transformers, AUTO_CLASSES[task])
 
 
 @contextmanager

@@ -14,7 +14,14 @@ from torch.nn.functional import pad
 
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.casts import Caster
-from mpconsole.backends.formats.products import cast_weights, multiply
+from mpconsole.backends.formats.grids import (
+    Grid,
+    Quantised,
+    packed_grid,
+    served_inputs,
+    spans_matrix,
+)
+from mpconsole.backends.formats.products import cast_weights, multiply, rounds_inputs
 from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Recipe
 from mpconsole.backends.model.rounded import RoundedWeights
@@ -38,6 +45,8 @@ class Cast(NamedTuple):
     axis: BlockAxis
     on: Caster
     rounded: RoundedWeights | None = None  # in place of the checkpoint
+    packed: bool = False  # as codes and scales, which no device casts again
+    shard: int = 0  # along the axis, if blocks restart before the matrix ends
 
 
 class Setting(NamedTuple):
@@ -46,6 +55,7 @@ class Setting(NamedTuple):
     precision: Precision | None = None
     cast: Cast | None = None
     inputs_on: Caster = "host"
+    largest_input: float = 0.0  # in calibration, where a packed checkpoint needs that
 
 
 @dataclass
@@ -65,6 +75,8 @@ class Matrix:
         self.setting = Setting()
         self.scale: Tensor | None = None  # that each output's weights are taken to have had
         self.inputs, self.outputs = weight.sides
+        self.merged = [self]  # those that vLLM makes one matrix of
+        self._largest: dict[int, float] = {}
         self._wiring = wiring
         self._held: list[Tensor] = []
         self._held_as: object = None
@@ -74,7 +86,9 @@ class Matrix:
     ) -> Setting:
         dtype = precision.weights
         own = rounded if rounded and rounded.format == dtype and self.weight in rounded else None
-        cast = Cast(dtype, setup.block_axis, _caster(dtype, setup), own)
+        packed = setup.packed and number_format(dtype).bits < 16
+        shard = 0 if packed else self.weight.shard(setup.block_axis, setup.shards)
+        cast = Cast(dtype, setup.block_axis, _caster(dtype, setup), own, packed, shard)
         return Setting(precision, cast, _caster(precision.activations, setup))
 
     @property
@@ -96,11 +110,39 @@ class Matrix:
         self, expert: int, cast: Cast | None, dtype: torch.dtype = torch.float32, rows: int = 0
     ) -> Iterator[tuple[slice, Tensor]]:
         """Runs of one expert's outputs, with their values, which must not be changed."""
-        source = self._source(expert, cast.rounded if cast else None)
-        largest = _largest_of_each_input(source, cast)
-        for part in _runs(self.outputs, rows or self._rows(SLICE_ELEMENTS)):
+        source = self.source(expert, cast.rounded if cast else None)
+        cast_rows = self._row_cast(source, expert, cast) if cast else None
+        step = rows or self._rows(SLICE_ELEMENTS)
+        elements = _CACHED_ELEMENTS if self._wiring.device.type == "cpu" else SLICE_ELEMENTS
+        edge = cast.shard if cast and cast.axis == "output" else 0
+        for part in runs(slice(0, self.outputs), step, edge if step < self.outputs else 0):
             stored = source[part].to(self._wiring.device)
-            yield part, self._cast(stored, cast, largest, dtype) if cast else stored.to(dtype)
+            if cast_rows is None:
+                yield part, stored.to(dtype)
+                continue
+            values = torch.empty(stored.shape, dtype=dtype, device=stored.device)
+            for some in runs(part, self._rows(elements), edge):
+                within = slice(some.start - part.start, some.stop - part.start)
+                values[within] = cast_rows(stored[within].float(), some)
+            yield part, values
+
+    def grid(self, dtype: str, expert: int) -> Grid:
+        """In a packed checkpoint."""
+        return packed_grid(dtype, self.inputs, self.largest(expert) if spans_matrix(dtype) else 0)
+
+    def largest(self, expert: int) -> float:
+        """Of the magnitudes in it, and in those that are merged with it."""
+        if expert not in self._largest:
+            extremes = (torch.aminmax(part.source(expert)) for part in self.merged)
+            self._largest[expert] = max(max(-low, high).item() for low, high in extremes)
+        return self._largest[expert]
+
+    def scales(self, expert: int, cast: Cast) -> Tensor:
+        """[outputs, blocks], of a packed cast."""
+        if cast.rounded:
+            return cast.rounded.scales(self.weight.name, expert)
+        grid = self.grid(cast.dtype, expert)
+        return torch.cat([grid.cast(rows).scales.cpu() for _, rows in self.slices(expert, None)])
 
     def as_matrix(self, stored: Tensor) -> Tensor:
         """As [out, in], a tensor in the shape of the parameter, or of one expert of it."""
@@ -126,6 +168,8 @@ class Matrix:
             outputs = _made_up(rows, self.outputs)
         elif rows.requires_grad and not self.is_held:
             outputs = _ReadAgain.apply(rows, self, expert, wiring.dtype)  # type: ignore[no-untyped-call]
+        elif wiring.dtype == torch.bfloat16 and not torch.is_autocast_enabled(rows.device.type):
+            outputs = self.products([rows.bfloat16()], expert)[0].to(rows.dtype)
         else:
             (outputs,) = self.products([rows], expert)
         if bias is not None:
@@ -136,7 +180,10 @@ class Matrix:
 
     def products(self, pieces: Sequence[Tensor], expert: int = 0) -> list[Tensor]:
         """Of several inputs, for one reading of the values."""
-        precision, cast, on = self.setting
+        precision, cast, on, largest = self.setting
+        if precision and cast and cast.packed and rounds_inputs(precision):
+            pieces = [served_inputs(piece, precision.activations, largest) for piece in pieces]
+            precision = precision.replace(activations="float32")
         if self.is_held:
             return [multiply(piece, self._held[expert], precision, on) for piece in pieces]
         dtype = self._wiring.dtype
@@ -146,9 +193,10 @@ class Matrix:
                 product[:, part] = multiply(piece, values, precision, on)
         return products
 
-    def _source(self, expert: int, rounded: RoundedWeights | None) -> Tensor:
+    def source(self, expert: int, rounded: RoundedWeights | None = None) -> Tensor:
+        """[out, in] as stored, and so perhaps on disk."""
         device = self._wiring.device
-        if rounded:  # they are cast all the same, as the device will do
+        if rounded:
             return self.as_matrix(rounded.load(self.weight.name, expert))
         if self.weight.fused:
             stored = deferred.read(deferred.expert_of(self.recipe, expert), device)[0]
@@ -157,17 +205,29 @@ class Matrix:
         source = self.as_matrix(stored)
         return source if self.scale is None else source.to(device) * self.scale[:, None]
 
-    def _cast(
-        self, stored: Tensor, cast: Cast, largest: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        values = torch.empty(stored.shape, dtype=dtype, device=stored.device)
-        elements = _CACHED_ELEMENTS if stored.is_cpu else SLICE_ELEMENTS
-        for part in _runs(len(stored), self._rows(elements)):
-            rows = given = stored[part].float()
+    def _row_cast(
+        self, source: Tensor, expert: int, cast: Cast
+    ) -> Callable[[Tensor, slice], Tensor]:
+        """For some rows of `source`, given with their place in it."""
+        if cast.packed and cast.rounded:
+            scales = cast.rounded.scales(self.weight.name, expert).to(self._wiring.device)
+            size = packed_grid(cast.dtype, self.inputs).size
+            return lambda codes, place: Quantised(codes, scales[place]).values(size)
+        if cast.packed:
+            grid = self.grid(cast.dtype, expert)
+            return lambda rows, _: grid.cast(rows).values(grid.size)
+        largest = _largest_of_each_input(source, cast)
+        width = cast.shard if cast.axis == "input" and largest is None else 0
+
+        def cast_rows(rows: Tensor, _: slice) -> Tensor:  # rounded ones too, as the device will
+            given = rows
             if largest is not None:  # in a tile of its own, so that only wider scales see it
                 given = torch.cat([pad(rows, (0, 0, 0, -len(rows) % _EDGE)), largest.to(rows)])
-            values[part] = cast_weights(given, cast.dtype, cast.axis, cast.on)[: len(rows)]
-        return values
+            shards = given.split(width or self.inputs, 1)
+            values = [cast_weights(shard, cast.dtype, cast.axis, cast.on) for shard in shards]
+            return (torch.cat(values, 1) if width else values[0])[: len(rows)]
+
+        return cast_rows
 
     def _rows(self, elements: int) -> int:
         return max(1, elements // self.inputs // _EDGE) * _EDGE
@@ -190,17 +250,23 @@ class _ReadAgain(torch.autograd.Function):
         return total, None, None, None
 
 
-def _runs(total: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+def runs(whole: slice, step: int, shard: int = 0) -> list[slice]:
+    """Of at most `step`, and none across the edge of a shard, of which `whole` starts one."""
+    parts = runs(whole, shard) if shard else [whole]
+    return [
+        slice(start, min(start + step, part.stop))
+        for part in parts
+        for start in range(part.start, part.stop, step)
+    ]
 
 
 def _caster(dtype: str, setup: Setup) -> Caster:
     return "device" if dtype in setup.device_casts else "host"
 
 
-def _largest_of_each_input(source: Tensor, cast: Cast | None) -> Tensor | None:
+def _largest_of_each_input(source: Tensor, cast: Cast) -> Tensor | None:
     """[1, in], for a format with a scale that may span all the outputs, as NVFP4 has."""
-    if cast is None or cast.dtype in SHARED_EXPONENT or number_format(cast.dtype).bits >= 16:
+    if cast.dtype in SHARED_EXPONENT or number_format(cast.dtype).bits >= 16:
         return None
     return torch.maximum(source.amax(0), -source.amin(0))[None]
 

@@ -19,6 +19,24 @@ _RULED_OUT = -1e9  # some models give a token that may never come the lowest log
 def measure(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Measurement:
     """What a lane's pass has brought to the head, against `reference`."""
     model = runner.model
+    by_token = token_figures(runner, lane, head_inputs, reference)
+    top1, top5, kl, pcc = by_token.mean(1).T
+    # One image agrees or it does not, so percentiles of images would be 0 or 100.
+    pooled = model.inventory.task == "image"
+    return Measurement(
+        top1=_summary(100 * (top1.mean(0, keepdim=True) if pooled else top1)),
+        top5=_summary(100 * (top5.mean(0, keepdim=True) if pooled else top5)),
+        kl=kl.mean().item(),
+        window_top1=tuple((100 * top1).tolist()),
+        window_kl=tuple(kl.tolist()),
+        pcc=pcc.mean().item(),
+        pooled=pooled,
+    )
+
+
+def token_figures(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Tensor:
+    """[windows, scored tokens, 4]: TOP1, TOP5, KL and PCC."""
+    model = runner.model
     figures: list[Tensor] = []
     step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
     pieces = [slice(at, at + LOGIT_ROWS) for at in range(0, len(head_inputs), LOGIT_ROWS)]
@@ -29,20 +47,10 @@ def measure(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Referenc
             ours = model.logits([head_inputs[piece] for piece in some])
             for logits, expected in zip(ours, reference(some), strict=True):
                 figures += map(_compare, logits.split(step), expected.split(step))
-    by_window = torch.cat(figures).cpu().double().view(len(lane.windows), -1, 4).mean(1)
-    if not by_window.isfinite().all():
+    by_token = torch.cat(figures).cpu().double().view(len(lane.windows), -1, 4)
+    if not by_token.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
-    top1, top5, kl, pcc = by_window.T
-    # One image agrees or it does not, so percentiles of images would be 0 or 100.
-    pooled = model.inventory.task == "image"
-    return Measurement(
-        top1=_summary(100 * (top1.mean(0, keepdim=True) if pooled else top1)),
-        top5=_summary(100 * (top5.mean(0, keepdim=True) if pooled else top5)),
-        kl=kl.mean().item(),
-        window_top1=tuple((100 * top1).tolist()),
-        pcc=pcc.mean().item(),
-        pooled=pooled,
-    )
+    return by_token
 
 
 def result_lines(measurement: Measurement) -> str:

@@ -7,7 +7,7 @@ needs code of its own.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -30,6 +30,7 @@ from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.inventory import Inventory, Weight
+from mpconsole.core.precision.vllm_modules import merged_modules
 
 # What a stage gives: a tensor, or in some architectures a tuple that starts with one.
 Output = Any
@@ -59,6 +60,9 @@ class LoadedModel(ABC):
         self.layers = find_layers(network)[1]
         self.stages = range(len(self.layers) + 1)
         self.matrices = {weight.name: self._matrix(weight) for weight in inventory.weights}
+        for parts in merged_modules(inventory).values():
+            for part in parts:
+                self.matrices[part.name].merged = [self.matrices[each.name] for each in parts]
         self.routers = [self._matrix(weight) for weight in router_weights(network, inventory)]
         self.matmuls = dict(self.matrices)  # those that can be lowered, and a tied head
         self.head: Matrix | None = None  # if it runs apart from the network
@@ -94,11 +98,16 @@ class LoadedModel(ABC):
         setup: Setup,
         rounded: RoundedWeights | None = None,
         routers: Precision | None = None,
+        largest_inputs: Mapping[str, float] | None = None,
     ) -> Config:
         """Matrices that are not named are unrounded."""
         self.check_names(precisions.keys())
         named = ((self.matmuls.get(name), own) for name, own in precisions.items())
         settings = {m: m.setting_for(own, setup, rounded) for m, own in named if m}
+        for matrix, setting in settings.items():
+            if largest_inputs and setting.precision and setting.precision.activations == "nvfp4":
+                largest = largest_inputs[matrix.weight.name]
+                settings[matrix] = setting._replace(largest_input=largest)
         if routers:
             settings |= {router: router.setting_for(routers, setup) for router in self.routers}
         return Config(settings, kv_cache.narrowed(setup.kv_cache) if self.has_kv_cache else None)
@@ -132,6 +141,10 @@ class LoadedModel(ABC):
             yield
         finally:
             vars(self.wiring).update(before)
+
+    def halved(self) -> AbstractContextManager[None]:
+        """In bfloat16 where that is faster, for work whose last digits do not matter."""
+        return self.wired(dtype=torch.bfloat16 if _has_bfloat16(self.device) else torch.float32)
 
     def autocast(self) -> torch.autocast:
         halved = self.wiring.dtype == torch.bfloat16
@@ -276,3 +289,9 @@ def each_tensor(output: Output, change: Callable[[Tensor], Any]) -> Output:
     if isinstance(output, tuple | list):
         return tuple(each_tensor(each, change) for each in output)
     return change(output) if isinstance(output, Tensor) else None
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())

@@ -16,13 +16,16 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.files.writing import replacing
 from mpconsole.core.precision.inventory import Weight
 
-# Every value of a format that we round to is exact in bfloat16.
-STORED_DTYPE = torch.bfloat16
+STORED_DTYPE = torch.bfloat16  # holds every code exactly, and any code times a power of two
+_SCALES = "scales"
 
 
 @dataclass(frozen=True)
 class RoundedWeights:
-    """A folder named FORMAT-KEY. Its tensors have their parameters' shapes, or one expert's."""
+    """A folder named FORMAT-KEY. Its tensors have their parameters' shapes, or one expert's.
+
+    They are values or, for a packed checkpoint, codes with their [outputs, blocks] of scales.
+    """
 
     folder: Path
 
@@ -33,11 +36,14 @@ class RoundedWeights:
     def __contains__(self, weight: Weight) -> bool:
         return self._path(weight.name, weight.experts - 1).exists()
 
-    def save(self, name: str, tensor: Tensor, expert: int = 0) -> None:
-        stored = tensor.to("cpu", STORED_DTYPE).contiguous()
+    def save(
+        self, name: str, tensor: Tensor, expert: int = 0, scales: Tensor | None = None
+    ) -> None:
+        stored = {name: tensor.to("cpu", STORED_DTYPE).contiguous()}
+        stored |= {} if scales is None else {_SCALES: scales.cpu().contiguous()}
         with replacing(self._path(name, expert)) as temporary:
             try:
-                save_file({name: stored}, temporary, {"crc32": _checksum(stored)})
+                save_file(stored, temporary, {"crc32": _checksum(stored)})
             except SafetensorError as error:
                 raise RunError(f"cannot write to {self.folder}: {error}") from None
 
@@ -50,11 +56,10 @@ class RoundedWeights:
         return True
 
     def load(self, name: str, expert: int = 0) -> Tensor:
-        with self._opened(name, expert) as file:
-            tensor: Tensor = file.get_tensor(name)
-            if _checksum(tensor) != (file.metadata() or {}).get("crc32"):
-                raise self._damaged(name)
-        return tensor
+        return self._read(name, expert)[name]
+
+    def scales(self, name: str, expert: int = 0) -> Tensor:
+        return self._read(name, expert)[_SCALES]
 
     def checksum(self, weight: Weight) -> str:
         """As recorded when it was saved, so without reading it."""
@@ -63,6 +68,13 @@ class RoundedWeights:
             with self._opened(weight.name, expert) as file:
                 sums.append(str((file.metadata() or {}).get("crc32")))
         return " ".join(sums)
+
+    def _read(self, name: str, expert: int) -> dict[str, Tensor]:
+        with self._opened(name, expert) as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if _checksum(tensors) != (file.metadata() or {}).get("crc32"):
+                raise self._damaged(name)
+        return tensors
 
     @contextmanager
     def _opened(self, name: str, expert: int) -> Iterator[Any]:
@@ -82,5 +94,7 @@ class RoundedWeights:
         return self.folder / (f"{name}.{expert}.safetensors" if expert else f"{name}.safetensors")
 
 
-def _checksum(tensor: Tensor) -> str:
-    return str(zlib.crc32(tensor.view(torch.uint8).numpy().data))
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    return "-".join(
+        str(zlib.crc32(tensors[key].view(torch.uint8).numpy().data)) for key in sorted(tensors)
+    )

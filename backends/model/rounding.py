@@ -7,28 +7,36 @@ import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT, SharedExponent
+from mpconsole.backends.formats.grids import FP8_TILE, Grid, exponent_grid, spread
+from mpconsole.backends.formats.products import cast_weights
 from mpconsole.backends.model.blocks import Runner
+from mpconsole.backends.model.calibration import fitted_windows
 from mpconsole.backends.model.feedback import Curvature, round_slabs
 from mpconsole.backends.model.gradients import Call, Observer, sweep
-from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.matrices import Matrix, runs
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.rounded import STORED_DTYPE, RoundedWeights
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.windows import Windows
+from mpconsole.backends.model.windows import Splits
 from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
-from mpconsole.core.measure.memory import curvature_bytes, rounding_bytes
+from mpconsole.core.measure.memory import (
+    CURVATURE_SLAB,
+    curvature_bytes,
+    rounding_bytes,
+)
 from mpconsole.core.measure.preflight import check_roundable, check_space, setup_key
-from mpconsole.core.measure.protocol import BlockAxis, Round, Rounding, Score, Scores
+from mpconsole.core.measure.protocol import Round, Rounding, Score, Scores
 from mpconsole.core.precision.formats import Precision
 
 
-def round_weights(runner: Runner, calibration: Windows, request: Round) -> Rounding:
+def round_weights(runner: Runner, splits: Splits, request: Round) -> Rounding:
     model, setup, dtype = runner.model, request.setup, Precision.parse(request.low).weights
-    check_roundable(dtype)
+    check_roundable(dtype, packed=setup.packed)
     model.check_names(names := set(request.weights))
-    variant = "_heads" if request.reorders_heads else ""
-    store = RoundedWeights(cache.entry("rounding", f"{dtype}-{setup_key(setup)}{variant}", ""))
+    fitted = fitted_windows(runner, splits, setup, request.effort)
+    key = cache.digest(setup_key(setup), request.reorders_heads, fitted.digest)
+    store = RoundedWeights(cache.entry("rounding", f"{dtype}-{key}", ""))
     # A port scales a convolution by its batch norm before the cast, which would undo our rounding.
     asked = (matrix for name, matrix in model.matrices.items() if name in names)
     wanted = [matrix for matrix in asked if not matrix.weight.convolution]
@@ -36,49 +44,33 @@ def round_weights(runner: Runner, calibration: Windows, request: Round) -> Round
     needed = sum(matrix.weight.elements for matrix in missing) * STORED_DTYPE.itemsize
     check_space(store.folder, needed, "rounding")
     if missing:
-        # Scores from windows that the rounding was fitted to would be too hopeful.
-        can_spare = len(calibration) >= 4 * setup.score_windows
-        fitted = calibration[setup.score_windows :] if can_spare else calibration
-        grids = {matrix: _grid(model, matrix, dtype, request) for matrix in missing}
-        if model.inventory.task == "causal":  # every token predicts the next, so all can count
-            fitted = Windows(fitted.tokens, torch.ones_like(fitted.scored))
-        rounder = _Rounder(store, grids, setup.block_axis, model)
+        rounder = _Rounder(store, missing, request, model)
         sweep(runner, runner.batches(fitted), rounder, setup.seed, "rounding", store.folder.name)
     scoring = Score(setup, request.high, request.low, str(store.folder), request.middle)
-    stored = sorted(name for name, matrix in model.matrices.items() if matrix.weight in store)
+    stored = {
+        m.weight.name: store.checksum(m.weight)
+        for m in model.matrices.values()
+        if m.weight in store
+    }
     key = cache.digest(replace(scoring, setup=setup.for_results()), stored)
     if (scores := cache.load("rounding-scores", key, Scores)) is None:
-        spared = calibration[: setup.score_windows]  # so that no fitted one is picked as unusual
+        spared = splits.calibration[: setup.score_windows]  # or a fitted one might count as unusual
         scores = score_weights(runner, spared, scoring, store)
         cache.store("rounding-scores", key, scores)
-    return Rounding(str(store.folder), scores.scores, scores.middle)
-
-
-def _grid(model: LoadedModel, matrix: Matrix, dtype: str, request: Round) -> SharedExponent:
-    """Where a head's outputs get reordered, they share one scale, which suits any order."""
-    grid = SHARED_EXPONENT[dtype]
-    moves_blocks = request.reorders_heads and request.setup.block_axis == "output"
-    if not moves_blocks or matrix.weight.role not in ("q", "k", "qkv"):
-        return grid
-    config = model.network.config.get_text_config()
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return SharedExponent(math.lcm(grid.size, head), grid.elements)
+    digest = cache.digest([stored[matrix.weight.name] for matrix in wanted])
+    return Rounding(str(store.folder), scores.scores, scores.middle, digest, fitted.size)
 
 
 class _Rounder(Observer):
     """Every matrix is fitted within the unrounded model, so any mix of them can be used."""
 
     def __init__(
-        self,
-        store: RoundedWeights,
-        grids: dict[Matrix, SharedExponent],
-        axis: BlockAxis,
-        model: LoadedModel,
+        self, store: RoundedWeights, matrices: list[Matrix], request: Round, model: LoadedModel
     ) -> None:
         super().__init__()
-        self.matrices = grids
-        self.working_bytes = rounding_bytes(matrix.weight for matrix in grids)
-        self._store, self._grids, self._axis, self._model = store, grids, axis, model
+        self.matrices = matrices
+        self.working_bytes = rounding_bytes(matrix.weight for matrix in matrices)
+        self._store, self._request, self._setup, self._model = store, request, request.setup, model
         self._curvatures: dict[tuple[Matrix, int], Curvature] = {}
 
     def nbytes(self, matrix: Matrix) -> int:
@@ -89,19 +81,58 @@ class _Rounder(Observer):
             self._curvature(matrix, expert).observe(call.inputs, call.gradient)
 
     def finish(self, matrix: Matrix, expert: int) -> None:
-        curvature, grid = self._curvature(matrix, expert), self._grids[matrix]
+        curvature, grid = self._curvature(matrix, expert), self._grid(matrix, expert)
         del self._curvatures[matrix, expert]
         if not all(tensor.isfinite().all() for tensor in curvature.tensors):
             raise RunError(f"{self._model.inventory.model} gave gradients that are not finite")
-        stored = torch.empty(matrix.weight.shape[-2:], dtype=STORED_DTYPE)
-        slabs = (values for _, values in matrix.slices(expert, None, rows=curvature.slab))
-        rounded = round_slabs(slabs, curvature, grid, self._axis)
-        for part, slab in zip(matrix.as_matrix(stored).split(curvature.slab), rounded, strict=True):
-            part.copy_(slab)
-        self._store.save(matrix.weight.name, stored, expert)
+        stored, packed = (
+            torch.empty(matrix.weight.shape[-2:], dtype=STORED_DTYPE),
+            self._setup.packed,
+        )
+        source, axis, all_scales = matrix.source(expert), self._setup.block_axis, []
+        slabs = (slab.to(self._model.device).float() for slab in source.split(curvature.slabs))
+        rounded = round_slabs(slabs, curvature, grid, axis, self._shard(matrix))
+        parts = matrix.as_matrix(stored).split(curvature.slabs)
+        for part, (values, scales) in zip(parts, rounded, strict=True):
+            if packed:
+                values = grid.elements.nearest(values / spread(scales, grid.size, matrix.inputs))
+                all_scales.append(scales.cpu())
+            elif self._store.format == "mxfp8":  # the cast may pick a finer scale, and clip
+                shards = values.split(self._shard(matrix) * (axis == "input") or matrix.inputs, 1)
+                values = torch.cat([cast_weights(shard, "mxfp8", axis) for shard in shards], 1)
+            part.copy_(values)
+        self._store.save(
+            matrix.weight.name, stored, expert, torch.cat(all_scales) if packed else None
+        )
 
     def _curvature(self, matrix: Matrix, expert: int) -> Curvature:
         if (matrix, expert) not in self._curvatures:
-            sizes = matrix.outputs, matrix.inputs, self._grids[matrix].size
-            self._curvatures[matrix, expert] = Curvature(*sizes, self._model.device)
+            on_outputs = self._setup.block_axis == "output"
+            block = self._shared_exponent(matrix).size if on_outputs else FP8_TILE
+            step = max(1, CURVATURE_SLAB // block) * block
+            slabs = runs(slice(0, matrix.outputs), step, self._shard(matrix) * on_outputs)
+            sizes = [slab.stop - slab.start for slab in slabs]
+            self._curvatures[matrix, expert] = Curvature(sizes, matrix.inputs, self._model.device)
         return self._curvatures[matrix, expert]
+
+    def _grid(self, matrix: Matrix, expert: int) -> Grid:
+        if self._setup.packed:
+            return matrix.grid(self._store.format, expert)
+        return exponent_grid(self._shared_exponent(matrix))
+
+    def _shared_exponent(self, matrix: Matrix) -> SharedExponent:
+        """Where a head's outputs get reordered, they share one scale, which suits any order."""
+        shared = SHARED_EXPONENT[self._store.format]
+        moves_blocks = self._request.reorders_heads and self._setup.block_axis == "output"
+        if not moves_blocks or matrix.weight.role not in ("q", "k", "qkv"):
+            return shared
+        config = self._model.network.config.get_text_config()
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return SharedExponent(math.lcm(shared.size, head), shared.elements)
+
+    def _shard(self, matrix: Matrix) -> int:
+        """Only if its edge falls within a block."""
+        if self._setup.packed:
+            return 0
+        shard = matrix.weight.shard(self._setup.block_axis, self._setup.shards)
+        return shard if shard % self._shared_exponent(matrix).size else 0

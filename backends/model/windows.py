@@ -158,6 +158,14 @@ def _first_window(setup: Setup, tokenizer: Any, task: Objective) -> Windows:
     return Windows(tokens, torch.arange(length - 1)[None] >= length - 1 - scored)
 
 
+def prompt_tokens(text: str, tokenizer: Any, *, chat: bool) -> list[int]:
+    """For a causal model to carry on from. With `chat`, as a user's turn, if it has a template."""
+    asked = _rendered(Chat((("user", text),)), tokenizer, awaits_reply=True) if chat else None
+    before, _ = _special_tokens(tokenizer, "causal")
+    tokens: list[int] = tokenizer.encode(asked or text, add_special_tokens=False)
+    return tokens if tokens[: len(before)] == before else before + tokens
+
+
 def _special_tokens(tokenizer: Any, task: Objective) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before a text and, unless the text is to go on, after it."""
     bare = tokenizer.encode("A", add_special_tokens=False)
@@ -177,12 +185,14 @@ def _unadded_start(tokenizer: Any) -> list[int]:
     return [] if chat.count(tokenizer.bos_token) > 1 else [tokenizer.bos_token_id]
 
 
-def _rendered(chat: Chat, tokenizer: Any) -> str | None:
+def _rendered(chat: Chat, tokenizer: Any, *, awaits_reply: bool = False) -> str | None:
     """None if the model has no chat template, or that refuses these turns."""
     messages = [{"role": role, "content": content} for role, content in chat.turns]
     try:
         dated = _NOW.sub(lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template())
-        text = tokenizer.apply_chat_template(messages, chat_template=dated, tokenize=False)
+        text = tokenizer.apply_chat_template(
+            messages, chat_template=dated, tokenize=False, add_generation_prompt=awaits_reply
+        )
     except Exception:  # a template raises what it likes
         if len(chat.turns) < 2 or chat.turns[0][0] != "system":
             return None

@@ -11,19 +11,21 @@ from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.model import hub, loading, references
 from mpconsole.backends.model.activations import Scratch
 from mpconsole.backends.model.blocks import Lane, Runner
-from mpconsole.backends.model.checkpoint import write_checkpoint
+from mpconsole.backends.model.calibration import largest_inputs
+from mpconsole.backends.model.checkpoint import Decoy, Rounded, write_checkpoint
 from mpconsole.backends.model.estimates import allowed_memory, estimate, working_device
 from mpconsole.backends.model.kv_cache import narrowed
 from mpconsole.backends.model.measuring import measure, result_lines
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
+from mpconsole.backends.model.samples import sample
 from mpconsole.backends.model.scoring import score_weights
 from mpconsole.backends.model.windows import Splits, Windows
 from mpconsole.core.files import cache
 from mpconsole.core.measure import memory, protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
-from mpconsole.core.measure.preflight import setup_key, software_key
+from mpconsole.core.measure.preflight import check_packer, setup_key, software_key
 from mpconsole.core.measure.protocol import Measure, Measurement, Setup, Split, emulation_notes
 from mpconsole.core.precision.formats import Precision
 
@@ -57,9 +59,24 @@ class Emulator:
                 return score_weights(runner, calibration, request, _rounded(request.rounded))
             case protocol.Round():
                 runner, request = self.runner(setup, rounds=True), _for_calibration(request)
-                return round_weights(runner, self.splits(setup).calibration, request)
+                return round_weights(runner, self.splits(setup), request)
             case protocol.WriteCheckpoint():
-                return write_checkpoint(self.model(setup), request)
+                model, store = self.model(setup), RoundedWeights(Path(request.rounded))
+                edit = Rounded(model, set(request.lowered), store, packed=setup.packed)
+                return write_checkpoint(model, Path(request.folder), edit)
+            case protocol.WriteDecoy():
+                model = self.model(setup)
+                return write_checkpoint(model, Path(request.folder), Decoy(model))
+            case protocol.Pack():
+                check_packer()
+                from mpconsole.backends.model.packing import Packed
+
+                model, config = self.model(setup), self._lane(request.measure).config
+                return write_checkpoint(model, Path(request.folder), Packed(model, config, request))
+            case protocol.Sample():
+                runner, lane = self.runner(setup), self._lane(request.measure)
+                tokenizer = loading.load_tokenizer(setup, runner.model.folder)
+                return sample(runner, lane, request, tokenizer)
 
     def model(self, setup: Setup) -> LoadedModel:
         """Loaded once."""
@@ -91,7 +108,7 @@ class Emulator:
 
     def splits(self, setup: Setup) -> Splits:
         model = self.model(setup)
-        key = setup_key(replace(setup.for_inspection(), block_axis="output"))
+        key = setup_key(setup.for_text())
         if key not in self._splits:
             config = loading.load_config(setup, model.folder)
             self._splits[key] = loading.load_splits(setup, model.folder, config)
@@ -137,8 +154,11 @@ class Emulator:
     def _lane(self, request: Measure) -> Lane:
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
         routers = Precision.parse(request.routers) if request.routers else None
-        setup = request.setup
-        config = self.model(setup).config(precisions, setup, _rounded(request.rounded), routers)
+        setup, rounded, largest = request.setup, _rounded(request.rounded), None
+        if setup.packed and any(own.activations == "nvfp4" for own in precisions.values()):
+            text = setup.for_calibration()
+            largest = largest_inputs(self.runner(setup), self.splits(text).calibration, text)
+        config = self.model(setup).config(precisions, setup, rounded, routers, largest)
         return Lane(config, self._windows(setup, request.split), keeps=request.split == "search")
 
 

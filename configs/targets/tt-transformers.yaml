@@ -13,6 +13,8 @@ groups:
   - {name: FF1_FF3, roles: [gate, up, gate_up], experts: none, per: layer}
   - {name: FF2, roles: [down], experts: none, per: layer}
 kv_cache: bfp8
+model_variable: HF_MODEL
+weight_cache_variable: TT_CACHE_PATH
 assumes:
   ACTIVATION: unset # in each decoder's precision_cfg
 settings:

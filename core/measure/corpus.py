@@ -6,13 +6,14 @@ import hashlib
 import io
 import os
 import re
+from functools import cache as remembered
 from pathlib import Path
 
 import msgspec
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.files.documents import convert, parse_json
+from mpconsole.core.files.documents import convert, parse_json, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import (
     MAX_TEXT_BYTES,
@@ -73,6 +74,19 @@ class Corpus(msgspec.Struct, frozen=True):
     # From FASTA or images: no window may span two of them, and their model reads no prose.
     sequences: bool = False
     images: tuple[str, ...] = ()  # their files, in place of documents
+
+
+class Openings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """See configs/openings.yaml."""
+
+    requests: tuple[str, ...]
+    prompts: tuple[str, ...]
+
+
+@remembered
+def openings() -> Openings:
+    path = CONFIGS / "openings.yaml"
+    return convert(read_yaml(path), Openings, path)
 
 
 def read_corpus(corpus: str) -> Corpus:

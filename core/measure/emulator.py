@@ -14,7 +14,16 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_folder, weight_bytes
 from mpconsole.core.measure.preflight import setup_key
-from mpconsole.core.measure.protocol import Estimate, Measurement, Request, Rounding, Setup, Split
+from mpconsole.core.measure.protocol import (
+    Checkpoint,
+    Estimate,
+    Measurement,
+    Request,
+    Rounding,
+    Setup,
+    Split,
+)
+from mpconsole.core.precision.exports import vllm
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.levels import Levels, at_math
 from mpconsole.core.precision.plan import Plan
@@ -28,8 +37,10 @@ _SECTION = "emulated"
 
 
 class EmulatorClient:
-    def __init__(self, run: Run, setup: Setup, *, rounds: bool = False) -> None:
-        self._run, self._rounds = run, rounds
+    def __init__(
+        self, run: Run, setup: Setup, *, rounds: bool = False, effort: protocol.Effort = "normal"
+    ) -> None:
+        self._run, self._rounds, self._effort = run, rounds, effort
         self._setup = setup
         self._ready: asyncio.Future[None] | None = None
         # A CPU and a GPU round their sums differently, so the place is part of the key.
@@ -66,7 +77,7 @@ class EmulatorClient:
         await self._ready
 
     async def _prepare(self) -> None:
-        job = self.job("estimating", protocol.Prepare(self._setup, self._rounds))
+        job = self.job("estimating", protocol.Prepare(self._setup, self._rounds, self._effort))
         estimate = await self._run.call(job, Estimate)
         self._run.note("estimate", estimate)
         self._run.note(OUTLOOK, _outlook(estimate))
@@ -116,17 +127,45 @@ class EmulatorClient:
         """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
         high, *middle, low = (level.label for level in plan.levels)
         weights, reorders = tuple(w.name for w in plan.weights), plan.target.reorders_heads
-        request = protocol.Round(self._setup, high, low, weights, reorders, tuple(middle))
+        request = protocol.Round(
+            self._setup, high, low, weights, reorders, tuple(middle), self._effort
+        )
         await self.ready()
-        return await self._run.call(self.job("rounding", request), Rounding)
+        rounding = await self._run.call(self.job("rounding", request), Rounding)
+        self._key = cache.digest(self._key, rounding.digest)  # one made anew may differ
+        return rounding
 
-    async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> None:
-        low = plan.levels[-1].weights
-        lowered = tuple(w.name for w in plan.lowered if plan.precisions[w.name].weights == low)
-        request = protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
-        written = await self._run.call(self.job("checkpoint", request), protocol.Checkpoint)
+    async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> Checkpoint:
+        """In the form that the plan's target loads."""
+        if plan.target.packs_rounded(plan.levels[-1].weights):
+            return await self.pack(plan, rounding, folder)
+        lowered = tuple(weight.name for weight in plan.at_last_level)
+        return await self._write(
+            protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
+        )
+
+    async def write_decoy(self, folder: Path) -> Checkpoint:
+        return await self._write(protocol.WriteDecoy(self._setup, str(folder)))
+
+    async def pack(self, plan: Plan, rounding: Rounding | None, folder: Path) -> Checkpoint:
+        by_dtypes, ignore = vllm.schemes(plan)
+        schemes = {
+            protocol.scheme_name(*dtypes): msgspec.to_builtins(scheme)
+            for dtypes, scheme in by_dtypes.items()
+        }
+        measure = self.measure_request(plan, rounding)
+        return await self._write(protocol.Pack(measure, str(folder), schemes, tuple(ignore)))
+
+    async def sample(self, request: protocol.Sample) -> protocol.Samples:
+        await self.ready()
+        return await self._run.call(self.job("sampling", request), protocol.Samples)
+
+    async def _write(self, request: Request) -> Checkpoint:
+        await self.ready()
+        written = await self._run.call(self.job("checkpoint", request), Checkpoint)
         for note in written.notes:
             self._run.warn(note)
+        return written
 
     def _request(
         self, plan: Plan, rounding: Rounding | None, split: Split, math: Precision | None

@@ -3,13 +3,14 @@
 All of it follows from the inventory's shapes, so it is known before any weights are downloaded.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 import msgspec
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.protocol import Setup
+from mpconsole.core.measure.protocol import Effort, Setup
 from mpconsole.core.precision.inventory import ROUTER, Inventory, Weight
 from mpconsole.core.quantities import byte_size
 
@@ -25,6 +26,13 @@ _LIBRARIES = 750_000_000  # with the run's other processes
 _KEPT_SHARE = 0.2  # of a resident model's weights, for outputs that a later trial may start from
 _KEPT_AT_LEAST = 64 << 20
 _KEPT_ON_DISK = 7  # such outputs, of a model that is not resident
+_KEPT_WHOLE = 8 << 30  # of a sweep's activations; of more, it keeps a part
+# Tokens for each input of the widest matrix, and at most.
+_ROUNDING_TEXT: dict[Effort, tuple[int, int]] = {
+    "quick": (0, 0),
+    "normal": (32, 1 << 19),
+    "thorough": (128, 1 << 21),
+}
 _LARGEST_FACTOR = 8
 _SPARE_AT_LEAST = 2 << 30  # lets a small model's sweep take few blocks
 
@@ -127,13 +135,34 @@ def kept_cuts(inventory: Inventory, spent: Budget, tokens: int) -> int:
     return max(0, spent.outputs // (tokens * _width(inventory) * _FLOAT) - 2)
 
 
-def scratch_bytes(inventory: Inventory, setup: Setup, spent: Budget, *, rounds: bool) -> int:
+def rounding_tokens(inventory: Inventory, effort: Effort) -> int:
+    """How much text a rounding should have: a sum of outer products needs more, the wider it is."""
+    for_each_input, most = _ROUNDING_TEXT[effort]
+    share = inventory.routed_share
+    widths = (w.sides[0] / (share if w.expert else 1) for w in inventory.weights)
+    return min(most, int(for_each_input * max(widths))) if inventory.task == "causal" else 0
+
+
+def sweep_spacing(inventory: Inventory, tokens: int, blocks: int) -> int:
+    """A sweep keeps what reaches every so many blocks, and computes the others again."""
+    is_small = tokens * _width(inventory) * _FLOAT * blocks <= _KEPT_WHOLE
+    return 1 if is_small else max(1, math.isqrt(blocks))
+
+
+def scratch_bytes(inventory: Inventory, setup: Setup, spent: Budget, rounds: Effort | None) -> int:
     """Of disk, for activations and for rounded weights."""
     token, length = _width(inventory) * _FLOAT, window_tokens(inventory, setup)
     swept = length * (setup.calibration_windows if rounds else setup.score_windows)
-    between = max(swept * inventory.layers, length * setup.windows * (_KEPT_ON_DISK + 4)) * token
-    waiting = graph_bytes(inventory, _largest_layer(inventory), swept) // 2
-    return (0 if spent.resident else between + waiting) + 2 * inventory.elements * rounds
+    swept = max(swept, rounding_tokens(inventory, rounds or "quick"))
+    spacing = sweep_spacing(inventory, swept, inventory.layers)
+    cuts = inventory.layers // spacing + spacing - 1
+    between = max(swept * cuts, length * setup.windows * (_KEPT_ON_DISK + 4)) * token
+    layer = _largest_layer(inventory)
+    summed = sum(weight.experts * curvature_bytes(weight) for weight in layer)
+    waits = not rounds or summed + _least_spare(inventory, setup, True) > spent.spare
+    waiting = waits * graph_bytes(inventory, layer, swept) // 2
+    on_disk = (between + waiting) * (bool(rounds) or not spent.resident)
+    return max(0, on_disk - spent.outputs) + 2 * inventory.elements * bool(rounds)
 
 
 def active_elements(inventory: Inventory) -> float:

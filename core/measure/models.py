@@ -46,6 +46,11 @@ WEIGHTS = (
 # Class names of checkpoints that hold a head for predicting tokens.
 LANGUAGE_MODEL = re.compile("CausalLM|LMHead|MaskedLM|PreTraining|ConditionalGeneration")
 IMAGE_CLASSIFIER = re.compile("ForImageClassification")
+AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "image": "AutoModelForImageClassification",
+}
 
 
 def model_source(model: str, workdir: str | Path = "") -> str:

@@ -7,6 +7,7 @@ import shutil
 import socket
 from contextlib import closing
 from functools import cache as remembered
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -26,6 +27,7 @@ from mpconsole.core.measure.models import local_revision, model_source
 from mpconsole.core.measure.protocol import WORKER, Findings, Inspect, Setup
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.targets import SURVIVE_A_CAST
 from mpconsole.core.streams.lines import last_lines
 
 _TIMEOUT_SECONDS = 600
@@ -41,11 +43,11 @@ _EMULATOR_SOURCE = (
     "core/streams/accuracy.py",
     "configs/formats.yaml",
     "configs/models.yaml",
+    "configs/openings.yaml",
+    "configs/vllm-modules.yaml",
 )
 
 GIB = 1 << 30
-
-ROUNDABLE = ("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4")
 
 # Its presence says that the weights in a folder are ours to replace.
 CHECKPOINT_MARKER = ".mpconsole-checkpoint"
@@ -138,21 +140,25 @@ def _preflight_key(setup: Setup) -> str:
     return cache.digest(setup_key(checked), socket.gethostname())
 
 
-def check_roundable(dtype: str) -> None:
+def check_roundable(dtype: str, *, packed: bool) -> None:
     """Refuse a format whose cast would move weights that we had put on its grid."""
     low = number_format(dtype)
-    if low.name in ROUNDABLE:
-        return
-    reason = (
-        "a checkpoint already holds that precision"
-        if low.bits >= 16
-        else "its scales are not powers of two, so the toolchain's own cast would work out new "
-        "ones and round the weights a second time"
-    )
-    choices = ", ".join(number_format(name).short for name in ROUNDABLE)
-    raise InputError(
-        f"--round cannot round to {low.short}: {reason}; drop --round, or lower to one of {choices}"
-    )
+    if low.bits >= 16:
+        raise InputError(f"--round cannot round to {low.short}: a checkpoint already holds that")
+    if not (packed or low.name in SURVIVE_A_CAST):
+        choices = ", ".join(number_format(name).short for name in SURVIVE_A_CAST)
+        raise InputError(
+            f"--round cannot round to {low.short} for this target, whose own cast would work out "
+            f"new scales and round the weights again: use a vllm target, or one of {choices}"
+        )
+
+
+def check_packer() -> None:
+    if not find_spec("compressed_tensors"):
+        raise InputError(
+            "a packed checkpoint needs compressed-tensors: "
+            "pip install 'mpconsole[compressed-tensors]'"
+        )
 
 
 def check_checkpoint_folder(folder: Path) -> None:

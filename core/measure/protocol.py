@@ -1,7 +1,7 @@
 """What the emulator's worker is asked, what it answers, and what its answers leave out."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ WORKER = "mpconsole.backends.model"
 Count = Annotated[int, msgspec.Meta(ge=1)]
 BlockAxis = Literal["output", "input"]
 Products = Literal["exact", "device"]
+Effort = Literal["quick", "normal", "thorough"]
 
 # How the search split is measured: on many windows, or as tt-xla's accuracy test does on its one.
 Protocol = Literal["windows", "tt-xla"]
@@ -47,6 +48,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache: str | None = None
     unties_head: bool = False
     convolutions: bool = False
+    packed: bool = False  # Target.serves_packed
+    shards: Count = 1  # tensor-parallel; blocks restart at each one's edge
 
     def for_target(self, target: Target) -> "Setup":
         return replace(
@@ -56,6 +59,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             kv_cache=target.kv_cache and number_format(target.kv_cache).name,
             unties_head=target.unties_head,
             convolutions=target.convolutions,
+            packed=target.serves_packed,
         )
 
     def for_results(self) -> "Setup":
@@ -65,7 +69,11 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     def for_inspection(self) -> "Setup":
         """Less the arithmetic, so that one inspection serves every target."""
         plain = replace(self, products="exact", device_casts=(), kv_cache=None)
-        return replace(plain, unties_head=False, convolutions=False)
+        return replace(plain, unties_head=False, convolutions=False, packed=False, shards=1)
+
+    def for_text(self) -> "Setup":
+        """Less all that no window, and nothing that the unrounded model does, depends on."""
+        return replace(self.for_inspection(), block_axis="output")
 
     def on_default_text(self) -> "Setup":
         return replace(self, corpus="", protocol="windows")
@@ -93,6 +101,7 @@ class Prepare(msgspec.Struct, frozen=True, tag=True):
 
     setup: Setup
     rounds: bool = False
+    effort: Effort = "quick"  # as in Round
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -158,6 +167,7 @@ class Measurement(msgspec.Struct, frozen=True):
     notes: tuple[str, ...] = ()  # what was asked for, and could not be done to this model
     # Pearson's correlation of the logits with the unrounded model's, averaged over scored tokens.
     pcc: float | None = None
+    window_kl: tuple[float, ...] = ()
     pooled: bool = False  # for images: each of `window_top1` is 0 or 100, and only means count
 
 
@@ -206,12 +216,15 @@ class Round(msgspec.Struct, frozen=True, tag=True):
     weights: tuple[str, ...]  # a tied head and convolutions among them are left to the plain cast
     reorders_heads: bool = False  # as in Target
     middle: tuple[str, ...] = ()  # as in Score: scored, but not rounded with compensation
+    effort: Effort = "quick"  # how much text it is fitted to
 
 
 class Rounding(msgspec.Struct, frozen=True):
     folder: str
     scores: dict[str, float]  # as in Scores, of the error that is left
     middle: tuple[dict[str, float], ...] = ()  # as in Scores
+    digest: str = ""  # of the weights that were asked for
+    tokens: int = 0  # that they were fitted to
 
 
 class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):
@@ -223,12 +236,88 @@ class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):
     folder: str
 
 
+class WriteDecoy(msgspec.Struct, frozen=True, tag=True):
+    """Write the model with noise in place of its layers' matrices. Replies with Checkpoint."""
+
+    setup: Setup
+    folder: str
+
+
+class Pack(msgspec.Struct, frozen=True, tag=True):
+    """Write what a Measure measures as compressed-tensors' codes. Replies with Checkpoint."""
+
+    measure: Measure
+    folder: str
+    schemes: dict[str, dict[str, Any]]  # a recipe's config groups, by `scheme_name`
+    ignore: tuple[str, ...]
+
+    @property
+    def setup(self) -> Setup:
+        return self.measure.setup
+
+
 class Checkpoint(msgspec.Struct, frozen=True):
     folder: str
     notes: tuple[str, ...] = ()
+    digest: str = ""  # of its weights
+    bytes: int = 0
 
 
-Request = Inspect | Prepare | Download | Measure | MeasureAll | Score | Round | WriteCheckpoint
+class Sample(msgspec.Struct, frozen=True, tag=True):
+    """Have the unrounded model and a Measure's write, each its likeliest. Replies with Samples."""
+
+    measure: Measure  # its split is searched for passages
+    prompts: tuple[str, ...]
+    tokens: Count
+    passages: int
+    chat: bool = True  # whether a prompt goes through the model's chat template, if it has one
+
+    @property
+    def setup(self) -> Setup:
+        return self.measure.setup
+
+
+class Continuations(msgspec.Struct, frozen=True):
+    """Of one prompt. Each model's text is `shared`, and then its own."""
+
+    prompt: str
+    shared: str
+    original: str
+    lowered: str
+    shared_tokens: int
+
+
+class Passage(msgspec.Struct, frozen=True):
+    """Where in a window the two models' predictions differ most."""
+
+    before: str
+    kl: float
+    original: tuple[tuple[str, float], ...]  # the likeliest next tokens, with their probabilities
+    lowered: tuple[tuple[str, float], ...]
+
+
+class Samples(msgspec.Struct, frozen=True):
+    continuations: tuple[Continuations, ...]
+    passages: tuple[Passage, ...]
+
+
+Request = (
+    Inspect
+    | Prepare
+    | Download
+    | Measure
+    | MeasureAll
+    | Score
+    | Round
+    | WriteCheckpoint
+    | WriteDecoy
+    | Pack
+    | Sample
+)
+
+
+def scheme_name(weights: str, activations: str) -> str:
+    return f"{weights} {activations}"
 
 
 def has_exact_products(precision: Precision) -> bool:

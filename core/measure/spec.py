@@ -14,7 +14,9 @@ from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
 from mpconsole.core.measure.preflight import inspect_model, preflight
 from mpconsole.core.measure.protocol import Count, Products, Protocol, Setup
+from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import environment_variable
 from mpconsole.core.precision.targets import Target
 from mpconsole.core.quantities import size_in_bytes
@@ -63,6 +65,9 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
     protocol: Annotated[
         Protocol, About("Emulate trials on many windows, or on the one of tt-xla's own test.")
     ] = _DEFAULTS.protocol
+    shards: Annotated[
+        Count, About("Tensor-parallel shards, at whose edges blocks restart.", "N")
+    ] = _DEFAULTS.shards
 
     @property
     def model_name(self) -> str:
@@ -88,6 +93,7 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
             protocol=self.protocol,
             products=self.products,
             memory=self.memory,
+            shards=self.shards,
         ).for_target(target)
 
     def emulable_inventory(self, target: Target, *, rounds: bool = False) -> Inventory:
@@ -95,6 +101,15 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         return preflight(
             self.setup(target).for_inspection(), runs_here=not self.remote, rounds=rounds
         )
+
+    def check_shards(self, plan: Plan) -> None:
+        for weight in plan.weights if plan.target.whole_blocks else ():
+            dtype = number_format(plan.precisions[weight.name].weights)
+            if dtype.block and (shard := weight.shard("input", self.shards)) % dtype.block:
+                raise InputError(
+                    f"--shards {self.shards} leaves each {shard} inputs of {weight.module}, and "
+                    f"{dtype.short} needs a multiple of {dtype.block}"
+                )
 
     def _corpus_path(self) -> str:
         if self.corpus:

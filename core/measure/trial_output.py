@@ -60,7 +60,7 @@ class TrialOutput:
 
     def result(self, report: Report, candidate: Candidate) -> Reading | Failure | None:
         """None leaves the cause to the engine, which knows crashes and timeouts."""
-        printed, rejected = self._printed(report), self._rejection(report)
+        printed, rejected = self.printed(report), self._rejection(report)
         figures = {name: value for name, value in printed.items() if math.isfinite(value)}
         needed = self.needed or tuple(figures)[:1]
         # An assertion cuts the output short, and the config has failed whatever was to follow.
@@ -96,7 +96,7 @@ class TrialOutput:
         if self.spec.figure:
             yield FigureRecogniser(self.spec.figure)
 
-    def _printed(self, report: Report) -> dict[str, float]:
+    def printed(self, report: Report) -> dict[str, float]:
         figures: dict[str, float] = {}
         top1, top5 = _last(report, Top1), report.all(Top5)
         # With a minimum alone, tt-xla's line was cut short or garbled.

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.devices import Candidate
 from mpconsole.core.measure.figures import Reading
 from mpconsole.core.measure.spec import CHECKPOINT, CONFIG, KV_CACHE, TrialSpec
+from mpconsole.core.measure.trial_checkpoint import Load, Loading, TrialCheckpoint
 from mpconsole.core.measure.trial_output import TrialOutput
 from mpconsole.core.precision.exports.policy_file import as_policy
 from mpconsole.core.precision.plan import Plan, some_of
@@ -29,12 +30,6 @@ from mpconsole.core.streams.overrides import Fused, NoConfig, Overrides, Unmatch
 
 _ACCURACY_OPTION = "--accuracy-testing"
 _LOG_LEVEL = "TTXLA_LOGGER_LEVEL"
-
-
-@dataclass(frozen=True)
-class TrialCheckpoint:
-    folder: Path
-    write: Callable[[Plan, Path], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -76,25 +71,49 @@ class CommandDevice:
         )
 
     async def measure(self, candidate: Candidate) -> Trial:
-        files = self.render(candidate.plan, self.config)
-        if self.checkpoint:
-            await self.checkpoint.write(candidate.plan, self.checkpoint.folder)
-        for file in [] if self.private else files:
-            borrow_file(self.run.folder, file.path, file.text)
-        job = Job(
-            label=candidate.label,
-            argv=self._argv(candidate.plan),
-            env=self._env(candidate.plan),
-            slots=self.spec.devices_per_trial,
-            inputs={file.path.name: file.text.encode() for file in files if self.private},
-        )
+        files, checkpoint = self.render(candidate.plan, self.config), self.checkpoint
+        loading = await checkpoint.write(candidate.plan) if checkpoint else Loading()
 
         def judge(report: Report) -> Reading | Failure | None:
             applied = self._check_config_was_loaded(report, files[0].text)
             result = self.output.result(report, candidate)
+            if isinstance(result, Reading):
+                loading.check(loading.loads(report))
             return replace(result, applied=applied) if isinstance(result, Reading) else result
 
+        job = self._job(candidate.label, candidate.plan, files, loading)
         return await self.run.trial(job, candidate.point, judge, self.output.watch())
+
+    async def figure(
+        self, label: str, plan: Plan, loading: Loading, name: str
+    ) -> tuple[float | None, list[Load], str]:
+        """From a run that is no trial: that figure, its loads, and why it printed no figure."""
+
+        def judge(report: Report) -> tuple[float | None, list[Load], str] | None:
+            value, loads = self.output.printed(report).get(name), loading.loads(report)
+            if value is None and not loads:
+                return None
+            return value, loads, "" if value is not None else report.failure()[1]
+
+        job = self._job(label, plan, self.render(plan, self.config), loading)
+        ended = await self.run.check(job, judge, self.output.watch())
+        return ended.result if ended.measured else (None, [], ended.detail)
+
+    def _job(self, label: str, plan: Plan, files: list[ExportFile], loading: Loading) -> Job:
+        for file in [] if self.private else files:
+            borrow_file(self.run.folder, file.path, file.text)
+        configs = {file.path.name: file.text.encode() for file in files if self.private}
+        env = self._env(plan) | loading.env
+        if loading.by_name:
+            inherited = {**os.environ, **self.spec.env, **env}.get("PYTHONPATH")
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [SCRATCH, inherited]))
+        return Job(
+            label=label,
+            argv=self._argv(plan),
+            env=env,
+            slots=self.spec.devices_per_trial,
+            inputs=configs | loading.inputs,
+        )
 
     @property
     def _private_config(self) -> str:

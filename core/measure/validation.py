@@ -30,6 +30,13 @@ class Validation(msgspec.Struct, frozen=True):
     kl: float
     windows: int
     general_kl: float | None = None  # on the default text, after rounding on the user's own
+    # 95 %. Unset, so that the document of a run from before it stays as it was.
+    kl_interval: tuple[float, float] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def kl_text(self) -> str:
+        interval = " ({:.4f} to {:.4f})".format(*self.kl_interval) if self.kl_interval else ""
+        return f"{self.kl:.4f}{interval}"
 
 
 class AsDevice(msgspec.Struct, frozen=True):
@@ -51,6 +58,9 @@ def validation(holdout: Measurement, figure: str, general: Measurement | None) -
         kl=holdout.kl,
         windows=len(holdout.window_top1),
         general_kl=general.kl if general else None,
+        kl_interval=_interval(holdout.window_kl, statistics.fmean)
+        if holdout.window_kl
+        else msgspec.UNSET,
     )
 
 
@@ -59,8 +69,14 @@ def _p5(values: Sequence[float]) -> float:
 
 
 def _bootstrap(values: Sequence[float], figure: Callable[[Sequence[float]], float]) -> Estimate:
+    return Estimate(*(round(each, 2) for each in (figure(values), *_interval(values, figure))))
+
+
+def _interval(
+    values: Sequence[float], figure: Callable[[Sequence[float]], float]
+) -> tuple[float, float]:
     """Whole windows are resampled: the tokens of one are not independent."""
     draw = random.Random(0).choices
     figures = [figure(draw(values, k=len(values))) for _ in range(_RESAMPLES)]
     low, *_, high = statistics.quantiles(figures, n=40)
-    return Estimate(round(figure(values), 2), round(low, 2), round(high, 2))
+    return low, high

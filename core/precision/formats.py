@@ -34,6 +34,7 @@ class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     aliases: tuple[str, ...] = ()
     ttnn: bool = False
     tt_xla: str = ""
+    weights_only: bool = False
 
     @property
     def spellings(self) -> tuple[str, ...]:

@@ -20,6 +20,11 @@ Task = Objective | Literal["unknown"]
 # A convolution's kernel is "out_in" too, with its rows and columns as two more axes behind.
 Layout = Literal["out_in", "in_out"]
 
+_SPLIT_ALONG: dict[Role, str] = {
+    **dict.fromkeys(("q", "k", "v", "qkv", "gate", "up", "gate_up", "head"), "output"),
+    **dict.fromkeys(("o", "down"), "input"),
+}
+
 ROUTER = "a router"  # as configs/models.yaml gives the reason to keep one
 CONVOLUTION = "a convolution"  # the reason, where a target cannot reach one
 NOT_EMULATED = "not in a kind of layer that is emulated"
@@ -61,6 +66,13 @@ class Weight(msgspec.Struct, frozen=True):
             return math.prod(self.shape[1:]), self.shape[0]
         *_, rows, columns = self.shape
         return (rows, columns) if self.layout == "in_out" else (columns, rows)
+
+    def shard(self, axis: Literal["output", "input"], shards: int) -> int:
+        """The length along `axis` of a tensor-parallel shard, or 0 if it is not split that way."""
+        if shards == 1 or self.convolution or _SPLIT_ALONG.get(self.role) != axis:
+            return 0
+        halves = 2 if self.role == "gate_up" else 1  # each is split by itself
+        return -(-self.sides[axis == "output"] // (shards * halves))
 
 
 class Unlowerable(msgspec.Struct, frozen=True):

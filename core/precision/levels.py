@@ -68,7 +68,7 @@ def _with_dtype(dtype: str, target: Target) -> Precision:
     nearest = target.low if bits <= number_format(target.low.weights).bits else target.high
     level = nearest.replace(weights=dtype)
     if nearest.activations == nearest.weights:
-        level = level.replace(activations=dtype)
+        level = level.replace(activations="bf16" if number_format(dtype).weights_only else dtype)
     # Fewer phases would drop the very bits that a wider format is chosen for.
     wider = bits > high and not target.fixed_math
     return level.replace(fidelity="HiFi4", fp32=True) if wider else level

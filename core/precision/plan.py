@@ -171,6 +171,12 @@ class Plan:
         return [weight for weight in self.weights if self.level_of(weight)]
 
     @property
+    def at_last_level(self) -> list[Weight]:
+        """Those in its format, which is the one that `--round` rounds to."""
+        low = self.levels[-1].weights
+        return [weight for weight in self.lowered if self.precisions[weight.name].weights == low]
+
+    @property
     def elements(self) -> int:
         return sum(weight.elements for weight in self.weights)
 

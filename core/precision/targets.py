@@ -17,6 +17,8 @@ from mpconsole.core.precision.vllm_modules import merged_modules
 
 DEFAULT_TARGET = "tt-xla"
 SAME_AS_WEIGHTS = "same"
+# Their scales are powers of two, so a cast leaves values that are on their grid alone.
+SURVIVE_A_CAST = ("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4")
 
 ExportName = Literal["tt-xla", "tt-transformers", "ttnn", "bionemo", "vllm"]
 _Place = tuple[str, str]  # a group's name and label
@@ -36,6 +38,9 @@ _TOOLCHAIN_KEYS = (
     "assumes",
     "convolutions",
     "modules_alone",
+    "packs",
+    "weight_cache_variable",
+    "model_variable",
 )
 
 
@@ -114,6 +119,18 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     assumes: dict[str, str | int | bool] = {}  # compiler options, which each report names
     convolutions: bool = False  # whether its config reaches their weights
     modules_alone: bool = False  # whether each name of a list of modules is a group of its own
+    packs: bool = False  # whether `--round` writes a packed checkpoint, whatever the format
+    model_variable: str = ""  # names a checkpoint, whose folder's name picks the model's settings
+    weight_cache_variable: str = ""  # names a cache of cast weights that never notices a change
+
+    @property
+    def serves_packed(self) -> bool:
+        """Whether its toolchain loads codes and scales."""
+        return self.export == "vllm" and self.block_axis == "input"
+
+    def packs_rounded(self, dtype: str) -> bool:
+        """Whether weights rounded to `dtype` ship as codes and scales, and not as bf16."""
+        return self.serves_packed and (self.packs or dtype not in SURVIVE_A_CAST)
 
     @property
     def exports(self) -> tuple[str, ...]:
@@ -194,7 +211,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if weights not in allowed:
             names = ", ".join(entry.short for entry in allowed)
             return f"{self.name} has no {weights.short} weights, only {names}"
-        allowed = [weights if n == SAME_AS_WEIGHTS else number_format(n) for n in self.activations]
+        same = number_format("bf16") if weights.weights_only else weights
+        allowed = [same if n == SAME_AS_WEIGHTS else number_format(n) for n in self.activations]
         if number_format(activations) not in allowed:
             names = " or ".join(dict.fromkeys(entry.short for entry in allowed))
             return (
@@ -270,8 +288,9 @@ def _check_toolchain(target: Target) -> None:
         raise InputError("runs_at is a fidelity with flags, as in HiFi2+l1acc: it takes no dtypes")
     if target.unties_head and "head" not in target.alone:
         raise InputError("unties_head needs head in alone, or the head cannot be lowered")
-    if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)?", target.config_variable):
-        raise InputError(f"config_variable {target.config_variable!r} is not a variable's name")
+    for key in ("config_variable", "model_variable", "weight_cache_variable"):
+        if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)?", getattr(target, key)):
+            raise InputError(f"{key} {getattr(target, key)!r} is not a variable's name")
     on_inputs = target.block_axis == "input"
     if target.assumes.get(_PERMUTE_FUSION, on_inputs) != on_inputs:
         raise InputError(

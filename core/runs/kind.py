@@ -24,6 +24,8 @@ _MODULES = {
     "search": "mpconsole.core.search.kind",
     "score": "mpconsole.core.search.scores",
     "eval": "mpconsole.core.search.evaluation",
+    "sample": "mpconsole.core.search.sampling",
+    "pack": "mpconsole.core.search.packing",
     "tune": "mpconsole.core.autotune.kind",
     "bench": "mpconsole.core.bench.kind",
 }
@@ -69,6 +71,12 @@ class Kind(ABC, Generic[S]):
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         """What exporting in one of `export_formats` would write. `force` waives a safeguard."""
         raise InputError(f"a {state.kind} run has nothing to export")
+
+    def export_spec(
+        self, state: RunState, format: str, to: str, trial: int | None
+    ) -> RunSpec | None:
+        """The run that writes this format, where that takes a worker. `to` may be empty."""
+        return None
 
     def trial_formats(self, state: RunState, number: int) -> dict[str, Path]:
         """As `export_formats`, for the config of one trial, counted from 1."""
@@ -117,7 +125,7 @@ def read_spec(path: Path) -> RunSpec:
     if whole_number(header.get("version", 1), f"{path}: version") > SPEC_VERSION:
         raise InputError(f"{path} is from a newer mpconsole: upgrade to open it")
     if "kind" not in header:
-        raise InputError(f"{path} does not say its `kind`: search, score, eval, tune or bench")
+        raise InputError(f"{path} does not say its `kind`: one of {', '.join(KIND_NAMES)}")
     kind = kind_named(field_name(header["kind"]))
     values = {k: value for k, value in document.items() if field_name(k) not in ("version", "kind")}
     spec: RunSpec = build_spec(kind.spec_type, values, path)

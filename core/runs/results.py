@@ -12,6 +12,7 @@ from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.outputs import changed_outputs, keep_outputs
 from mpconsole.core.runs.secrets import BY_FORM
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.streams.lines import MAX_LINE_BYTES, last_lines
@@ -90,6 +91,13 @@ def export_formats(state: RunState, trial: int | None = None) -> dict[str, Path]
     if not formats:
         raise InputError(f"run {state.id} is {state.status}, with nothing to export")
     return formats
+
+
+def export_spec(
+    state: RunState, format: str | None, to: str = "", trial: int | None = None
+) -> RunSpec | None:
+    """The run that writes a format too large for `plan_export`, if this is one."""
+    return kind_named(state.kind).export_spec(state, (format or "").lower(), to, trial)
 
 
 def plan_export(

@@ -196,16 +196,23 @@ class Run:
                 raise InputError(report.exit.error)
             return [report.exit.reply] if report.ok else None
 
+        ended = await self._unrecorded(job, judge, watch)
+        if not ended.measured:
+            raise RunError(f"{job.label} failed: {ended.detail}")
+        return msgspec.convert(ended.result[0], reply)
+
+    async def check(self, job: Job, judge: Judge, watch: Watch = _PLAIN_WATCH) -> Trial:
+        """Run a job as `trial` would, but record no trial."""
+        return await self._unrecorded(self._timed(job), judge, watch)
+
+    async def _unrecorded(self, job: Job, judge: Judge, watch: Watch) -> Trial:
         def conclude(trial: Trial) -> Trial:
             self._writer.write(Returned(job=trial.job or 0, failure=trial.detail))
             return trial
 
         if detail := self._misfit(job):
             raise InputError(f"{job.label}: {detail}")
-        ended = await self._with_retries(job, None, judge, watch, conclude)
-        if not ended.measured:
-            raise RunError(f"{job.label} failed: {ended.detail}")
-        return msgspec.convert(ended.result[0], reply)
+        return await self._with_retries(job, None, judge, watch, conclude)
 
     def add_trial(self, trial: Trial) -> Trial:
         """Add a trial that needed no process: replayed, reused or skipped."""

@@ -24,8 +24,10 @@ from mpconsole.core.measure.protocol import (
     math_label,
     runs_at,
 )
+from mpconsole.core.measure.spec import CHECKPOINT
+from mpconsole.core.measure.trial_checkpoint import TrialCheckpoint
 from mpconsole.core.measure.trial_output import TrialOutput
-from mpconsole.core.measure.user_test import CommandDevice, TrialCheckpoint
+from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.measure.validation import AsDevice, validation
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan, StoredPlan, some_of
@@ -39,6 +41,7 @@ from mpconsole.core.search.cautions import cautions, why_unmet
 from mpconsole.core.search.doubt import Doubting, Voice
 from mpconsole.core.search.ladder import Ladder, LadderPoint, build_ladder
 from mpconsole.core.search.paths import Paths, config_files, search_paths
+from mpconsole.core.search.reference import check_reference
 from mpconsole.core.search.report import report_text, save_logs
 from mpconsole.core.search.results import Predicted, SearchResults, TrialRow
 from mpconsole.core.search.scores import Sensitivity
@@ -47,14 +50,16 @@ from mpconsole.core.search.spec import GOALS, SearchSpec
 from mpconsole.core.search.strategies.base import SearchStrategy
 from mpconsole.core.search.strategies.choice import strategy_for
 
+_MEASURED_WITH = ("inputs", "software", "rounding")  # facts
+
 
 async def drive_search(spec: SearchSpec, run: Run) -> Ended:
     search = await _prepare(spec, run)
     try:
         winner = await search.explore()
     finally:
-        if search.trial_checkpoint:
-            shutil.rmtree(search.trial_checkpoint, ignore_errors=True)
+        if search.trial_folder:
+            shutil.rmtree(search.trial_folder, ignore_errors=True)
         if search.paths.logs:
             save_logs(SearchResults(run.state), Path(search.paths.logs))
     if winner is None:
@@ -88,9 +93,17 @@ async def _prepare(spec: SearchSpec, run: Run) -> "_Search":
             f"with the new ones: `mpconsole rerun {run.state.id}` measures all again"
         )
 
-    emulator, ladder = EmulatorClient(run, setup, rounds=spec.round), results.ladder
+    emulator = EmulatorClient(run, setup, rounds=spec.round, effort=spec.effort)
     rounding = await emulator.round(start) if spec.round else None
-    if ladder is None:
+    if rounding:
+        if run.state.trials and run.state.fact("rounding", str) != rounding.digest:
+            run.warn(
+                "the weights had to be rounded again, so the earlier trials measured other "
+                f"values: `mpconsole rerun {run.state.id}` measures all again"
+            )
+        run.note("rounding", rounding.digest)
+        run.note("fitted_tokens", rounding.tokens)
+    if (ladder := results.ladder) is None:
         ladder = await _score(spec, run, space, emulator, rounding)
         run.note("ladder", ladder)
     return _Search(spec, run, paths, start, ladder, emulator, rounding)
@@ -147,8 +160,8 @@ class _Search:
     rounding: Rounding | None
 
     @property
-    def trial_checkpoint(self) -> Path | None:
-        """Apart from the exported one, which a search that fails must leave as it was."""
+    def trial_folder(self) -> Path | None:
+        """Apart from the exported checkpoint, which a search that fails must leave as it was."""
         if self.paths.checkpoint is None or self.spec.emulated:
             return None
         exported = Path(self.paths.checkpoint)
@@ -200,6 +213,7 @@ class _Search:
             if not doubting.checking:  # else the best so far may be the very reading in doubt
                 self._publish(strategy)
             candidate = self.candidate(point)
+            await check_reference(run, self.spec, device, candidate.plan, self.start)
             if any(row.point.rungs == point.rungs for row in SearchResults(run.state).rows):
                 candidate = replace(candidate, label=f"{candidate.label} again")
             return await device.measure(candidate)
@@ -266,15 +280,25 @@ class _Search:
         return read_corpus(self.spec.setup(self.start.target).corpus).sequences
 
     def _user_device(self) -> CommandDevice:
-        spec, target, folder = self.spec, self.start.target, self.trial_checkpoint
+        spec, target, checkpoint = self.spec, self.start.target, None
         output = TrialOutput(self.run, spec, spec.goal.needed, spec.pattern)
-        checkpoint = TrialCheckpoint(folder, self._write_checkpoint) if folder else None
+        if self.trial_folder and self.rounding:
+            parts = self.emulator, self.rounding, self.start, self.trial_folder
+            checkpoint = TrialCheckpoint(self.run, *parts, CHECKPOINT not in (spec.command or ""))
         config, render = Path(self.paths.config), partial(config_files, spec)
         return CommandDevice(self.run, spec, target, output, config, render, checkpoint)
 
     async def _write_checkpoint(self, plan: Plan, folder: Path) -> None:
         assert self.rounding is not None
-        await self.emulator.write_checkpoint(plan, self.rounding, folder)
+        self.run.note(
+            "checkpoint", await self.emulator.write_checkpoint(plan, self.rounding, folder)
+        )
+        name, target = plan.inventory.name, plan.target
+        if target.model_variable and folder.name != name:
+            self.run.warn(
+                f"{target.name} picks a model's settings by its folder's name: "
+                f"give {target.model_variable} a link named {name} to {folder}"
+            )
 
     def _inherit(self) -> None:
         known, needed = (
@@ -321,6 +345,6 @@ def _inherited_trials(run: Run) -> list[TrialRow]:
         return []
     before, now = (spec_values(each.spec(SearchSpec)) for each in (parent, state))
     changed = {name for name, value in now.items() if before[name] != value}
-    alike = all(parent.fact(name, str) == state.fact(name, str) for name in ("inputs", "software"))
+    alike = all(parent.fact(name, str) == state.fact(name, str) for name in _MEASURED_WITH)
     rows = SearchResults(parent).rows if alike and changed and changed <= set(GOALS) else []
     return [row for row in rows if not row.void]

@@ -42,6 +42,7 @@ from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import settle_files
 from mpconsole.core.search.goal import (
@@ -51,7 +52,8 @@ from mpconsole.core.search.goal import (
     check_percentages,
     misses,
 )
-from mpconsole.core.search.paths import default_config
+from mpconsole.core.search.packing import pack_spec
+from mpconsole.core.search.paths import default_config, packed_format
 from mpconsole.core.search.scores import EXPERIMENTS
 from mpconsole.core.search.space import starting_plan
 from mpconsole.core.search.spec import LevelList
@@ -124,6 +126,7 @@ class EvalKind(Kind[EvalSpec]):
         check_figures(spec, spec.requirements)
         plan = _plan(spec)
         spec.check_device(plan.target)
+        spec.check_shards(plan)
         if spec.require and plan.matches_nothing:
             cause = f": {plan.warnings[0]}" if plan.warnings else ""
             raise InputError(f"the config matches none of {plan.inventory.name}'s weights{cause}")
@@ -221,7 +224,13 @@ class EvalKind(Kind[EvalSpec]):
         spec, formats = state.spec(EvalSpec), export_formats()
         folder = spec.path(EXPERIMENTS / "configs")
         names = dict.fromkeys([stored.target.export, *formats])
-        return {name: folder / f"{spec.model_name}.{name}{formats[name].suffix}" for name in names}
+        files = {name: folder / f"{spec.model_name}.{name}{formats[name].suffix}" for name in names}
+        return files | packed_format(spec, stored.target)
+
+    def export_spec(
+        self, state: RunState, format: str, to: str, trial: int | None
+    ) -> RunSpec | None:
+        return pack_spec(state, format, to, trial)
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         stored = state.fact("plan", StoredPlan)
@@ -336,7 +345,9 @@ def _files(spec: EvalSpec, plan: Plan, to: Path, *, verbatim: bool = True) -> li
     export = plan.target.export
     if verbatim and spec.config and export != "ttnn" and is_toolchains(spec.path(spec.config)):
         return [ExportFile(to, read_text(spec.path(spec.config)))]
-    return render(plan, export, to, ExportOptions(env_prefix=spec.env_prefix or ""))
+    return render(
+        plan, export, to, ExportOptions(env_prefix=spec.env_prefix or "", may_be_empty=True)
+    )
 
 
 def _figures_line(reading: Reading) -> str:

@@ -9,7 +9,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.measure.figures import SIZE, known_figure
-from mpconsole.core.measure.preflight import check_checkpoint_folder, check_roundable
+from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer, check_roundable
 from mpconsole.core.measure.spec import CHECKPOINT, CONFIG
 from mpconsole.core.precision.exports.convert import export_formats, noted
 from mpconsole.core.precision.levels import level_names, parse_levels
@@ -17,10 +17,19 @@ from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.cautions import cache_cautions
 from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percentages
-from mpconsole.core.search.paths import Paths, config_files, experiment_config, search_paths
+from mpconsole.core.search.packing import pack_spec
+from mpconsole.core.search.paths import (
+    PACKED,
+    Paths,
+    config_files,
+    experiment_config,
+    packed_format,
+    search_paths,
+)
 from mpconsole.core.search.report import report_text
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.space import SearchSpace, scores_file, search_space
@@ -67,6 +76,11 @@ class SearchKind(Kind[SearchSpec]):
             return {}
         return _config_formats(results) | {_REPORT: Path(paths.report)}
 
+    def export_spec(
+        self, state: RunState, format: str, to: str, trial: int | None
+    ) -> RunSpec | None:
+        return pack_spec(state, format, to, trial)
+
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         results, paths = SearchResults(state), state.fact("paths", Paths)
         assert results.best and paths
@@ -78,7 +92,12 @@ class SearchKind(Kind[SearchSpec]):
             raise InputError(
                 f"this config needs the checkpoint that run {state.id} writes at its end"
             )
-        files = config_files(results.spec, results.plan(results.best.point), to, format)
+        plan = results.plan(results.best.point)
+        files = config_files(results.spec, plan, to, format)
+        if results.spec.round and plan.target.packs_rounded(plan.levels[-1].weights):
+            files = noted(
+                files, [f"this has the formats alone: --format {PACKED} has the rounding"]
+            )
         return noted(files, list(cache_cautions(results, results.best.point)))
 
     def trial_formats(self, state: RunState, number: int) -> dict[str, Path]:
@@ -110,7 +129,8 @@ def _config_formats(results: SearchResults) -> dict[str, Path]:
     assert results.start and paths
     own = {results.start.target.export: Path(paths.config)}
     names = export_formats() if results.start.inventory.sized else results.start.target.exports
-    return own | {name: experiment_config(results.spec, name) for name in names} | own
+    others = {name: experiment_config(results.spec, name) for name in names}
+    return own | others | own | packed_format(results.spec, results.start.target)
 
 
 KIND = SearchKind()
@@ -124,7 +144,9 @@ def check_search(spec: SearchSpec) -> None:
     _check_rounding(spec)
     levels = parse_levels(spec.levels, target) if spec.levels is not None else (target.low,)
     if spec.round:
-        check_roundable(levels[-1].weights)
+        check_roundable(levels[-1].weights, packed=target.serves_packed)
+        if target.packs_rounded(levels[-1].weights):
+            check_packer()
     paths = search_paths(spec, target)
     _check_paths(paths)
     if scores := scores_file(spec, target):
@@ -133,6 +155,7 @@ def check_search(spec: SearchSpec) -> None:
             raise InputError(f"{scores} holds the scores: name another file to write")
     space = search_space(spec, target)
     _check_reach(spec, space)
+    spec.check_shards(space.lowest)
     for file in config_files(spec, space.lowest, Path(paths.config)):
         check_writable(file.path)
 
@@ -170,11 +193,6 @@ def _check_rounding(spec: SearchSpec) -> None:
     if spec.round and spec.modules:
         raise InputError("--round changes the weights, so it needs a --model")
     loads_checkpoint = CHECKPOINT in (spec.command or "")
-    if spec.round and not (spec.emulated or loads_checkpoint):
-        raise InputError(
-            "--round changes the weights, which this test would not load: "
-            f"use a --command that loads the model from {CHECKPOINT}"
-        )
     if not spec.round and (loads_checkpoint or spec.checkpoint):
         raise InputError("only --round writes a checkpoint: add it")
 

@@ -9,13 +9,15 @@ import msgspec
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.files.writing import ExportFile
-from mpconsole.core.measure.spec import TrialSpec
+from mpconsole.core.measure.spec import CHECKPOINT, TrialSpec
 from mpconsole.core.precision.exports.convert import export_formats, render
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target
 from mpconsole.core.search.scores import EXPERIMENTS
 from mpconsole.core.search.spec import SearchSpec
+
+PACKED = "compressed-tensors"
 
 _MODEL_ZOO = "third_party/tt_forge_models"
 _CONFIGS = "mixed_precision_configs"
@@ -36,7 +38,7 @@ def search_paths(spec: SearchSpec, target: Target) -> Paths:
     mark = "" if target.name == DEFAULT_TARGET else f".{target.name}"
     report = spec.file(spec.results or EXPERIMENTS / "results" / f"lowering_{name}{mark}.md")
     logs = spec.path(EXPERIMENTS / "search_logs" / name)
-    checkpoint = spec.path(spec.checkpoint or config.with_name(f"{config.stem}-checkpoint"))
+    checkpoint = spec.path(spec.checkpoint or _default_checkpoint(spec, target, config))
     if config == report:
         raise InputError(f"--output and --results are both {config}: give each its own file")
     return Paths(
@@ -47,11 +49,26 @@ def search_paths(spec: SearchSpec, target: Target) -> Paths:
     )
 
 
+def _default_checkpoint(spec: SearchSpec, target: Target, config: Path) -> Path:
+    """Beside the config, unless that is in the user's checkout of models."""
+    by_name = CHECKPOINT not in (spec.command or "")
+    is_theirs = by_name and not spec.output and config.is_relative_to(spec.path(_MODEL_ZOO))
+    beside = experiment_config(spec, target.export) if is_theirs else config
+    folder = beside.with_name(f"{config.stem}-checkpoint")
+    return folder / spec.model_name if target.model_variable else folder
+
+
 def experiment_config(spec: TrialSpec, export: str) -> Path:
     """A config's default place, outside the user's checkout of models."""
     mark = "" if export == DEFAULT_TARGET else f".{export}"
     suffix = export_formats()[export].suffix
     return spec.path(EXPERIMENTS / "configs" / f"{spec.model_name}{mark}{suffix}")
+
+
+def packed_format(spec: TrialSpec, target: Target) -> dict[str, Path]:
+    """With its default folder, if the target's plans can be packed."""
+    folder = spec.path(EXPERIMENTS / "checkpoints" / f"{spec.model_name}-{target.name}")
+    return {PACKED: folder} if target.serves_packed and spec.model else {}
 
 
 def default_config(spec: TrialSpec, target: Target) -> Path:
@@ -90,6 +107,7 @@ def config_files(
     """A search's own config names each weight; an `export` or a policy is shortened with globs."""
     options = ExportOptions(
         globs=export is not None or plan.target.export == "ttnn",
+        may_be_empty=export is None,
         env_prefix=spec.env_prefix or "",
         stats_prefix=spec.stats_prefix or ExportOptions().stats_prefix,
         stats_config=str(spec.path(spec.stats_config)) if spec.stats_config else "",

@@ -1,11 +1,14 @@
 """A search's result for people: the Markdown report, and the logs of `--save-logs`."""
 
 import json
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
+from mpconsole.core.measure.models import AUTO_CLASSES
+from mpconsole.core.measure.protocol import Checkpoint
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan, some_of
@@ -13,6 +16,7 @@ from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.results import repeat_command
 from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.user_files import replace_file
+from mpconsole.core.search.paths import Paths
 from mpconsole.core.search.results import SearchResults, TrialRow
 from mpconsole.core.search.summary import model_size, smaller
 
@@ -25,6 +29,7 @@ def report_text(results: SearchResults) -> str:
     sections = {
         f"# Lowering search: {results.spec.model_name}": _setting(results, plan),
         f"## Result{emulated}": _result(results, results.best, plan),
+        "## To deploy it": _deployment(results, plan),
         "## Warnings": (f"- {warning}" for warning in results.state.warnings),
         f"## Hold-out{emulated}": _holdout(results),
         "## Weights by level": _levels(plan),
@@ -70,6 +75,10 @@ def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
     formats = " to ".join(_level_names(plan))
     rounding = "compensated" if spec.round else "plain"
     yield f"- Target: {target.name}, {formats}, {rounding} rounding"
+    if tokens := results.state.fact("fitted_tokens", int):
+        yield f"- The rounding was fitted to {tokens:,} tokens"
+    if spec.shards > 1:
+        yield f"- Tensor-parallel shards: {spec.shards}"
     if options := [f"`{name}={json.dumps(value)}`" for name, value in target.assumes.items()]:
         yield f"- The config assumes these options: {', '.join(options)}"
     yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
@@ -112,6 +121,30 @@ def _result(results: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]
         )
 
 
+def _deployment(results: SearchResults, plan: Plan) -> Iterator[str]:
+    state, target = results.state, plan.target
+    if not (
+        (paths := state.fact("paths", Paths)) and (written := state.fact("checkpoint", Checkpoint))
+    ):
+        return
+    folder = shlex.quote(written.folder)
+    if target.packs_rounded(plan.levels[-1].weights):
+        yield "The checkpoint holds all that was measured. The recipe alone would round plainly.\n"
+        yield f"    vllm serve {folder}"
+        return
+    yield f"Load the checkpoint in place of `{results.spec.model}`, and apply `{paths.config}`."
+    yield "The gain needs both. Make any reference outputs from the original model.\n"
+    if target.model_variable:
+        yield f"    export {target.model_variable}={folder}"
+    else:
+        auto = AUTO_CLASSES[plan.inventory.task]
+        yield f"    {auto}.from_pretrained({json.dumps(written.folder, ensure_ascii=False)})"
+    if target.weight_cache_variable:
+        fresh = shlex.quote(f"{written.folder}-cache-{written.digest}")
+        yield f"    export {target.weight_cache_variable}={fresh}"
+        yield "\nThat cache never notices other weights, so its name here follows the checkpoint's."
+
+
 def _figure(results: SearchResults, value: float) -> str:
     figure = results.goal.figure
     return figure.text(value) + " %" * figure.percent
@@ -122,7 +155,7 @@ def _holdout(results: SearchResults) -> Iterator[str]:
         yield f"On {held_out.windows} unseen windows, with 95 % confidence intervals:\n"
         yield f"- TOP1 mean: {held_out.top1_mean}"
         yield f"- TOP1 p5: {held_out.top1_p5}"
-        yield f"- KL: {held_out.kl:.4f}"
+        yield f"- KL: {held_out.kl_text}"
         if held_out.general_kl is not None:
             yield f"- KL on the general text: {held_out.general_kl:.4f}"
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mpconsole.core.errors import unknown
 from mpconsole.core.measure.figures import PATTERN, SHARE, SIZE, Figure, figure_named, known_figure
-from mpconsole.core.measure.protocol import Count
+from mpconsole.core.measure.protocol import Count, Effort
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.targets import DEFAULT_TARGET
 from mpconsole.core.quantities import byte_size, fraction, percentage, size_in_bytes
@@ -34,7 +34,6 @@ GOALS = (
 )
 METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
 
-Effort = Literal["quick", "normal", "thorough"]
 TargetName = Annotated[str, About("One of `mpconsole targets`.", "NAME")]
 LevelList = Annotated[
     str | None,
@@ -102,7 +101,9 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         str, About("p5, mean, min, median, max or top5_p5...", "NAME", read=_metric)
     ] = "p5"
     strategy: Annotated[Literal["guided", "bisect"], About("How to choose trials.")] = "guided"
-    effort: Annotated[Effort, About("How small a gain is still worth a trial.")] = "normal"
+    effort: Annotated[
+        Effort, About("How small a gain is still worth a trial, or more text for --round.")
+    ] = "normal"
     max_trials: Annotated[
         Count | None, About("The most configs to try, with the baseline.", "N", "no limit")
     ] = None
@@ -128,11 +129,12 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         bool, About("Always end by measuring the winner and the baseline again.")
     ] = False
     trust: Annotated[
-        tuple[Literal["config", "baseline"], ...],
+        tuple[Literal["config", "baseline", "reference"], ...],
         About(
-            "Believe that the test loads our config, or a baseline that looks broken.",
-            "config|baseline",
-            "neither",
+            "Believe that the test loads our config, a baseline that looks broken, or that its "
+            "reference is not made from our checkpoint.",
+            "config|baseline|reference",
+            "none",
         ),
     ] = ()
 

@@ -53,7 +53,7 @@ def summary_lines(results: SearchResults) -> Iterator[str]:
         own = f", {figure.label} {figure.text(held_out.accuracy)}" * (figure.name == "pcc")
         yield (
             f"hold-out, emulated: TOP1 mean {held_out.top1_mean}, p5 {held_out.top1_p5}, "
-            f"KL {held_out.kl:.4f}{own}"
+            f"KL {held_out.kl_text}{own}"
         )
         if held_out.general_kl is not None:
             yield f"general text, emulated: KL {held_out.general_kl:.4f}"

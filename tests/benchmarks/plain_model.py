@@ -6,6 +6,7 @@ Only the windows of text and the device's cast come from mpconsole.
 import json
 from fnmatch import fnmatchcase
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -40,6 +41,19 @@ def matrices(network):
         for name, module in network.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module.weight is not embeddings
     }
+
+
+def matrix_values(checkpoint):
+    """By the weight's name. Packed ones are unpacked by the first forward pass."""
+    network = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16)
+    network(torch.zeros(1, 1, dtype=torch.long))
+    return {name: module.weight.detach() for name, module in matrices(network).items()}
+
+
+def help_topics(folder):
+    """Technical text that comes with Python, as a file."""
+    (file := folder / "help-topics.txt").write_text("\n\n".join(topics.values()))
+    return file
 
 
 def cast(module, dtype):

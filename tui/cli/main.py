@@ -31,6 +31,7 @@ _COMMANDS = {
         "name",
         "delete",
         "export",
+        "sample",
     ),
     "doctor": ("doctor", "cache", "completion"),
 }

@@ -2,10 +2,11 @@
 
 from datetime import datetime
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
+from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
@@ -14,8 +15,16 @@ from mpconsole.core.runs.journal import RunStatus
 from mpconsole.core.runs.kind import KIND_NAMES, kind_named, read_spec
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.sampling import SampleSpec
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
-from mpconsole.tui.cli.start import assignments, conclude, follow_options, path_option
+from mpconsole.tui.cli.start import (
+    assignments,
+    conclude,
+    follow_options,
+    launch,
+    path_option,
+    run_options,
+)
 
 
 def _complete_run(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -164,6 +173,10 @@ def export(
 ) -> None:
     """Write a run's result in a format that its consumer loads."""
     state = control.open_run(reference)
+    if spec := results.export_spec(state, format, to or "", trial):
+        if diff:
+            raise InputError(f"--diff compares text, and {format} is a checkpoint")
+        conclude(control.start(spec), as_json=as_json)
     files = results.plan_export(state, format, to or "", force=force, trial=trial)
     paths = [str(file.path) for file in files]
     changes = "\n".join(file.difference() for file in files) if diff else None
@@ -177,3 +190,11 @@ def export(
         print_json({**about, "files": paths, "diff": changes})
     else:
         print_lines(paths if changes is None else changes.splitlines())
+
+
+@click.command()
+@run_argument
+@run_options(SampleSpec)
+def sample(reference: str, **values: Any) -> None:
+    """Show the original model's text beside that of a search's or an eval's config."""
+    launch(SampleSpec, values | {"run": reference})

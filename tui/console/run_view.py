@@ -77,6 +77,12 @@ def _not_stopped(view: "RunView") -> str:
     return cannot_rerun(view)
 
 
+def _has_no_model(view: "RunView") -> str:
+    if view.state and view.state.kind not in ("search", "eval", "sample"):
+        return f"a {view.state.kind} run has no lowered model"
+    return no_run(view)
+
+
 def _is(state: RunState) -> str:
     return f"run {state.id} is {state.status}"
 
@@ -252,6 +258,15 @@ class RunView(Widget):
 
         assert self.state
         await self.app.push_screen(ExportDialog(RunState.load(self.state.folder)))
+
+    @action("run.sample", "T", "text", "Compare the lowered model's text", unless=_has_no_model)
+    async def sample(self) -> None:
+        from mpconsole.tui.console.dialogs.sample import SampleDialog
+
+        assert self.state
+        trial, trials = self.selected_trial(), self.state.trials
+        number = trials.index(trial) + 1 if trial and self.state.kind == "search" else None
+        await self.app.push_screen(SampleDialog(RunState.load(self.state.folder), number))
 
     @action("run.log", "l", "log", "Open the selected trial's log", footer=True, unless=no_run)
     async def open_log(self) -> None:

@@ -16,7 +16,7 @@ from mpconsole.core.precision.exports.policy_file import (
     render_for_ttnn,
     render_policy,
 )
-from mpconsole.core.precision.formats import Precision, number_format
+from mpconsole.core.precision.formats import Precision, number_format, number_formats
 from mpconsole.core.precision.inventory import CONVOLUTION, Inventory
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.policy import Policy, rule_warnings
@@ -142,7 +142,8 @@ def _check_fit(plan: Plan) -> None:
         if target.whole_blocks and block and inputs % block:
             raise InputError(
                 f"{weight.module} has {inputs} input features, and {precision.weights} needs a"
-                f" multiple of {block}: pin it to another format"
+                f" multiple of {block}: {_smaller_blocks(precision.weights, inputs)}"
+                "pin it to another format"
             )
     for group in plan.split_groups():
         kinds = {plan.precisions[name] for name in group.names}
@@ -157,6 +158,11 @@ def _check_fit(plan: Plan) -> None:
             f"it cannot set the format of {some_of([weight.module for weight in stray])},"
             f" which always runs as {plan.rest.short}"
         )
+
+
+def _smaller_blocks(dtype: str, inputs: int) -> str:
+    kin = (each for each in number_formats() if each.name.startswith(f"{dtype.split('_')[0]}_"))
+    return next((f"use {each.short}, or " for each in kin if inputs % each.block == 0), "")
 
 
 def plan_from_source(source: str, inventory: Inventory, target: Target | None = None) -> Plan:

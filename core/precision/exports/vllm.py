@@ -30,14 +30,14 @@ class _VllmSettings(msgspec.Struct):
     activations: dict[str, Arguments]
 
 
-class _Scheme(msgspec.Struct, omit_defaults=True):
+class Scheme(msgspec.Struct, omit_defaults=True):
     targets: list[str]
     weights: Arguments
     input_activations: Arguments | None = None
 
 
 class _Modifier(msgspec.Struct):
-    config_groups: dict[str, _Scheme]
+    config_groups: dict[str, Scheme]
     ignore: list[str] = []
 
 
@@ -54,6 +54,16 @@ class _Recipe(msgspec.Struct):
 
 
 def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
+    by_dtypes, ignore = schemes(plan)
+    groups = {f"group_{number}": scheme for number, scheme in enumerate(by_dtypes.values())}
+    if not (groups or options.may_be_empty):
+        raise InputError("nothing is quantised, and a recipe with no groups would fail")
+    recipe = _Recipe(_RecipeStage(_Modifiers(_Modifier(groups, ignore))))
+    return [ExportFile(to, to_yaml(recipe), tuple(_notes(plan)))]
+
+
+def schemes(plan: Plan) -> tuple[dict[tuple[str, str], Scheme], list[str]]:
+    """By the dtypes of weights and activations; and the modules that are not quantised."""
     settings = convert(plan.target.settings, _VllmSettings, plan.target.name)
     targets: dict[tuple[str, str], dict[str, None]] = {}
     merged = irregular_merges(plan.inventory)
@@ -67,16 +77,10 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
         target = _target(weight, merged.get(weight.module), plan.inventory.text_half)
         targets.setdefault(dtypes, {})[target] = None
     ignore = list(targets.pop((_UNQUANTISED, _UNQUANTISED), ()))
-    if not targets:
-        raise InputError("nothing is quantised, and a recipe with no groups would fail")
-    groups = {
-        f"group_{number}": _Scheme(
-            list(modules), settings.weights[weights], settings.activations.get(activations)
-        )
-        for number, ((weights, activations), modules) in enumerate(targets.items())
-    }
-    recipe = _Recipe(_RecipeStage(_Modifiers(_Modifier(groups, ignore))))
-    return [ExportFile(to, to_yaml(recipe), tuple(_notes(plan)))]
+    return {
+        dtypes: Scheme(list(own), settings.weights[dtypes[0]], settings.activations.get(dtypes[1]))
+        for dtypes, own in targets.items()
+    }, ignore
 
 
 def _notes(plan: Plan) -> Iterator[str]:

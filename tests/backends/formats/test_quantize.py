@@ -4,6 +4,7 @@ import torch
 
 from mpconsole.backends.formats import quantize
 from mpconsole.core.errors import InputError
+from mpconsole.core.precision.formats import number_format
 from support.recordings import from_bits
 
 GOLDEN = ["normal", "outliers", "ties", "wide_range", "sparse", "ragged"]
@@ -90,3 +91,16 @@ def test_bad_input_is_named():
         quantize(normal(4), "bfp5")
     with pytest.raises(InputError, match="floating-point"):
         quantize(torch.arange(4), "bfp4")
+
+
+@pytest.mark.parametrize("name", ["int4", "int4_g64", "int4_g32"])
+def test_int4_is_compressed_tensors_own(name):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    values, size = torch.randn(64, 256).bfloat16(), number_format(name).block
+    scheme = library.QuantizationArgs(num_bits=4, strategy="group", group_size=size)
+    blocks = values.unflatten(1, (-1, size))
+    scale, zero = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme)
+    expected = library.fake_quantize(values.float(), scale.float(), zero, scheme)
+    assert torch.equal(quantize(values.float(), name), expected)

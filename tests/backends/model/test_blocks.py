@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from mpconsole.backends.formats import quantize
-from mpconsole.backends.model import gradients, matrices, shards
+from mpconsole.backends.model import matrices, shards
+from mpconsole.backends.model.activations import Activations
 from mpconsole.backends.model.model import LoadedModel
+from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
@@ -23,7 +25,7 @@ from mpconsole.core.measure.memory import Budget
 from mpconsole.core.measure.protocol import Measure, MeasureAll, Round, Score, WriteCheckpoint
 from mpconsole.core.precision.formats import Precision
 from support.plain_models import assert_agrees, values_of
-from support.tiny_models import ARCHITECTURES, save_architecture, save_model
+from support.tiny_models import ARCHITECTURES, save_architecture, save_llama, save_model
 
 HIGH, LOW = "accurate:w=bfp8", "accurate:w=bfp4"
 ROOMY = 1 << 30
@@ -38,7 +40,7 @@ HANDFUL = ["gemma4_vl", "llama4_vl", "qwen25_vl", "deepseek_v3", "opt"]
 @pytest.fixture
 def within(monkeypatch):
     """A fresh emulator with this budget, and with nothing cached."""
-    monkeypatch.setattr(gradients, "_has_bfloat16", lambda _: False)
+    monkeypatch.setattr("mpconsole.backends.model.model._has_bfloat16", lambda _: False)
 
     def start(name):
         monkeypatch.setattr(memory, "budget", lambda *_, **__: BUDGETS[name])
@@ -80,7 +82,9 @@ def test_an_architecture(within, tiny, tmp_path, monkeypatch, name):
     setup = replace(tiny("llama"), model=source, calibration_windows=12, score_windows=12)
     emulator = assert_all_budgets_agree(within, replace(setup, kv_cache="bfloat8_b"))
     exact = sum(emulator.handle(Score(setup, HIGH, LOW)).scores.values())
-    monkeypatch.setattr(gradients, "_has_bfloat16", lambda _: True)  # as on any recent GPU
+    monkeypatch.setattr(
+        "mpconsole.backends.model.model._has_bfloat16", lambda _: True
+    )  # as on any recent GPU
     for budget in ("blocks", "slices"):
         emulator = within(budget)
         halved = sum(emulator.handle(Score(setup, HIGH, LOW)).scores.values())
@@ -90,7 +94,10 @@ def test_an_architecture(within, tiny, tmp_path, monkeypatch, name):
 
 def assert_ships_as_measured(emulator, setup, tmp_path, auto="AutoModelForCausalLM"):
     source, low, folder = setup.model, all_low(emulator, setup), str(tmp_path / "rounded")
-    rounding = emulator.handle(Round(setup, HIGH, LOW, tuple(low)))
+    with pytest.MonkeyPatch.context() as patch:  # so that it writes a few windows itself
+        patch.setitem(memory._ROUNDING_TEXT, "normal", (100, 32 * (setup.calibration_windows + 3)))
+        rounding = emulator.handle(Round(setup, HIGH, LOW, tuple(low), effort="normal"))
+    assert rounding.tokens == 32 * (setup.calibration_windows + 3)
     emulator.handle(WriteCheckpoint(setup, rounding.folder, tuple(low), folder))
     assert stored(folder) == stored(source)
     auto = getattr(transformers, auto)
@@ -149,6 +156,47 @@ def test_a_matrix_in_slices_is_cast_as_a_whole(emulator, tiny, monkeypatch, dtyp
     expected = quantize(whole.T, dtype).T if axis == "output" else quantize(whole, dtype)
     assert len(list(model.head.slices(0, None))) == 3
     assert torch.equal(values_of(model.head), expected)
+
+
+@pytest.mark.parametrize(("axis", "split"), [("output", "up_proj"), ("input", "down_proj")])
+def test_blocks_restart_at_each_shard(emulator, tiny, tmp_path, monkeypatch, axis, split):
+    monkeypatch.setattr(matrices, "SLICE_ELEMENTS", 1)
+    source = str(save_llama(tmp_path, intermediate_size=2 * 136, num_hidden_layers=1))
+    setup = replace(tiny("llama"), model=source, block_axis=axis, shards=2)
+    model, name = emulator.model(setup), f"model.layers.0.mlp.{split}.weight"
+
+    def by_shard(matrix):
+        along = matrix.T if axis == "output" else matrix
+        cast = torch.cat([quantize(shard, "bfp4") for shard in along.float().chunk(2, 1)], 1)
+        return cast.T if axis == "output" else cast
+
+    model.apply(model.config({name: Precision.parse(LOW)}, setup))
+    matrix = model.matrices[name]
+    assert torch.equal(values_of(matrix), by_shard(matrix.source(0)))
+    matrix.hold()
+    assert torch.equal(values_of(matrix), by_shard(matrix.source(0)))
+    for count, survives in ((2, True), (1, False)):
+        folder = emulator.handle(Round(replace(setup, shards=count), HIGH, LOW, (name,))).folder
+        rounded = RoundedWeights(Path(folder)).load(name).float()
+        assert torch.equal(by_shard(rounded), rounded) == survives
+
+
+def test_a_sweep_of_much_text_keeps_some_blocks_inputs(within, tiny, tmp_path, monkeypatch):
+    setup = replace(tiny("llama"), model=str(save_llama(tmp_path, num_hidden_layers=15)))
+    put, results = Activations.__setitem__, []
+
+    def counted(store, key, value):
+        put(store, key, value)
+        files.append(len([file for file in store.folder.glob("*") if file.name.count("-") == 1]))
+
+    monkeypatch.setattr(Activations, "__setitem__", counted)
+    for most in (1 << 30, 0):
+        monkeypatch.setattr(memory, "_KEPT_WHOLE", most)
+        files = []
+        scores = within("blocks").handle(Score(replace(setup, score_windows=2), HIGH, LOW))
+        results.append((scores, max(files)))
+    assert results[0][0] == results[1][0]
+    assert (results[0][1], results[1][1]) == (15, 6)
 
 
 def test_only_one_block_is_held_and_only_one_expert_read(within, tiny, monkeypatch):

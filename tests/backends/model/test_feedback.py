@@ -3,16 +3,21 @@ import torch
 
 from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
+from mpconsole.backends.formats.grids import exponent_grid, packed_grid, spread
 from mpconsole.backends.formats.products import cast_weights
-from mpconsole.backends.model import feedback
 from mpconsole.backends.model.feedback import Curvature, Moments, round_slabs, round_with_feedback
-from mpconsole.core.measure.preflight import ROUNDABLE
+from mpconsole.core.precision.targets import SURVIVE_A_CAST
 
-BFP4 = SHARED_EXPONENT["bfloat4_b"]
+BFP4 = exponent_grid(SHARED_EXPONENT["bfloat4_b"])
 
 
 def round_matrix(matrix, curvature, grid, axis):
-    return torch.cat(list(round_slabs(matrix.split(curvature.slab), curvature, grid, axis)))
+    slabs = round_slabs(matrix.split(curvature.slabs), curvature, grid, axis)
+    return torch.cat([values for values, _ in slabs])
+
+
+def fed_back(*arguments):
+    return round_with_feedback(*arguments)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -30,18 +35,17 @@ def covariance(size):
 
 
 def test_roundable_formats_are_those_with_a_shared_exponent():
-    assert set(ROUNDABLE) == set(SHARED_EXPONENT)
+    assert set(SURVIVE_A_CAST) == set(SHARED_EXPONENT)
 
 
 @pytest.mark.parametrize("axis", ["output", "input"])
-@pytest.mark.parametrize("name", ROUNDABLE)
-def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, monkeypatch):
-    monkeypatch.setattr(feedback, "CURVATURE_SLAB", 70)
+@pytest.mark.parametrize("name", ["bfloat8_b", "bfloat4_b", "mxfp4"])
+def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis):
     matrix = torch.randn(100, 70) * torch.rand(100, 1)  # two slabs, and ragged on both axes
     inputs, gradient = correlated(4000, 70), correlated(4000, 100)
-    seen = Curvature(100, 70, SHARED_EXPONENT[name].size, "cpu")
+    seen = Curvature([64, 36], 70, "cpu")
     seen.observe(inputs[:2000], gradient[:2000])
-    rounded = round_matrix(matrix, seen, SHARED_EXPONENT[name], axis)
+    rounded = round_matrix(matrix, seen, exponent_grid(SHARED_EXPONENT[name]), axis)
 
     def harm(values):
         return ((inputs[2000:] @ (values - matrix).T) * gradient[2000:]).sum(1).square().mean()
@@ -51,12 +55,27 @@ def test_results_pass_through_the_cast_and_harm_unseen_tokens_less(name, axis, m
     assert harm(rounded) < 0.25 * harm(cast_weights(matrix, name, axis))
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "int4", "mxfp8", "fp8_row", "fp8_block", "fp8_tensor"])
+def test_values_are_codes_times_scales_that_a_checkpoint_can_hold(name):
+    matrix, across, along = torch.randn(150, 384), covariance(150), covariance(384)
+    matrix[0], matrix[1, :128] = 0, 1e-9
+    grid = packed_grid(name, 384, matrix.abs().max().item())
+    values, scales = round_with_feedback(matrix, across, along, grid)
+    each = spread(scales, grid.size, 384)
+    assert torch.equal(grid.elements.nearest(values / each) * each, values)
+    assert torch.equal(grid.storable(scales), scales)
+    errors = (matrix - own for own in (values, grid.cast(matrix).values(grid.size)))
+    ours, plain = ((error.T @ across @ error @ along).trace() for error in errors)
+    assert ours < 0.1 * plain
+
+
 def test_mxfp4_passes_through_the_cast_of_compressed_tensors_too():
     library = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    grid, scheme = SHARED_EXPONENT["mxfp4"], library.preset_name_to_scheme("MXFP4", ["Linear"])
-    rounded = round_with_feedback(torch.randn(64, 128), covariance(64), covariance(128), grid)
+    grid = exponent_grid(SHARED_EXPONENT["mxfp4"])
+    scheme = library.preset_name_to_scheme("MXFP4", ["Linear"])
+    rounded = fed_back(torch.randn(64, 128), covariance(64), covariance(128), grid)
     blocks = rounded.unflatten(1, (-1, grid.size))
     scale, zero = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
     assert torch.equal(library.fake_quantize(rounded, scale, zero, scheme.weights), rounded)
@@ -66,7 +85,7 @@ def test_feedback_along_each_axis_adds_to_the_other():
     matrix, across, along = torch.randn(48, 128), covariance(48), covariance(128)
 
     def loss(*assumed):
-        error = matrix - round_with_feedback(matrix, *assumed, BFP4)
+        error = matrix - fed_back(matrix, *assumed, BFP4)
         return (error.T @ across @ error @ along).trace()
 
     both = loss(across, along)
@@ -76,19 +95,19 @@ def test_feedback_along_each_axis_adds_to_the_other():
 
 def test_weights_on_the_grid_stay_where_they_are():
     matrix = quantize(torch.randn(20, 48), "bfp4")
-    assert torch.equal(round_with_feedback(matrix, covariance(20), covariance(48), BFP4), matrix)
+    assert torch.equal(fed_back(matrix, covariance(20), covariance(48), BFP4), matrix)
 
 
 def test_a_block_clips_its_largest_value_when_the_rest_gain_more():
     matrix = torch.tensor([[4.0] + [0.5] * 15])
-    rounded = round_with_feedback(matrix, torch.eye(1), torch.eye(16), BFP4)
+    rounded = fed_back(matrix, torch.eye(1), torch.eye(16), BFP4)
     assert rounded.tolist() == [[3.5] + [0.5] * 15]
 
 
 def test_an_expert_that_saw_no_token_is_no_worse_than_plainly_rounded():
     matrix = torch.randn(32, 32)
-    rounded = round_matrix(matrix, Curvature(32, 32, 16, "cpu"), BFP4, "input")
-    assert (rounded - matrix).norm() <= (BFP4.cast(matrix) - matrix).norm()
+    rounded = round_matrix(matrix, Curvature([32], 32, "cpu"), BFP4, "input")
+    assert (rounded - matrix).norm() <= (quantize(matrix, "bfp4") - matrix).norm()
 
 
 @pytest.mark.parametrize("tokens", [1, 3000])
@@ -97,10 +116,10 @@ def test_idle_huge_and_identical_features_in_bfloat16_are_survived(tokens):
     inputs[:, 0], inputs[:, 1] = 0, 1e4
     gradient = correlated(tokens, 32)
     gradient[1::2] = 0
-    seen = Curvature(32, 300, 16, "cpu")
+    seen = Curvature([32], 300, "cpu")
     seen.observe(inputs.bfloat16(), gradient.bfloat16())
     matrix = torch.randn(32, 300)
-    rounded, plain = round_matrix(matrix, seen, BFP4, "output"), BFP4.cast(matrix.T).T
+    rounded, plain = round_matrix(matrix, seen, BFP4, "output"), quantize(matrix.T, "bfp4").T
     harms = [((inputs @ (q - matrix).T) * gradient).sum(1).norm() for q in (rounded, plain)]
     assert harms[0] < harms[1]
     if tokens == 1:

@@ -2,7 +2,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from mpconsole.backends.model import gradients
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.scoring import score_weights
 from mpconsole.core.measure.protocol import Measure, Score
@@ -55,7 +54,9 @@ def test_scores_are_seeded_ranked_and_cover_every_weight(emulator, tiny):
 def test_bfloat16_and_float32_gradients_agree(emulator, tiny, monkeypatch):
     scores = []
     for halved in (True, False):
-        monkeypatch.setattr(gradients, "_has_bfloat16", lambda _, halved=halved: halved)
+        monkeypatch.setattr(
+            "mpconsole.backends.model.model._has_bfloat16", lambda _, halved=halved: halved
+        )
         scores.append(emulator.handle(Score(tiny("gpt2"), HIGH, LOW)).scores)
     assert scores[0] == pytest.approx(scores[1], rel=0.05)
     assert scores[0] != scores[1]

@@ -53,6 +53,25 @@ def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):
     assert set(checkpoint.parent.iterdir()) == {checkpoint, checkout.config}
 
 
+def test_round_for_tt_transformers_keeps_the_name_and_spares_its_cache(checkout):
+    said = "echo $0 $TT_CACHE_PATH $(ls $TT_CACHE_PATH) >> seen; mkdir -p $TT_CACHE_PATH/stale"
+    command = (
+        f"sh -c '{said}; echo PCC=0.$(ls \"$0\" | cksum | cut -c1-4)' {{checkpoint}} {{config}}"
+    )
+    command = command.replace("$TT_CACHE_PATH", '"$TT_CACHE_PATH"')
+    goal = ("--share", 1, "--figure", r"pcc=PCC=(\S+)", "--maximize", "pcc", "--trust", "baseline")
+    run = checkout.search(
+        *SMALL_OPTIONS, "--target", "tt-transformers", "--round", "--command", command, *goal
+    )
+    (seen,) = set((checkout.folder / "seen").read_text().splitlines())
+    assert "/Tiny /" in seen
+    assert seen.endswith(".cast-weights")
+    assert Path(run["checkpoint"]).name == "Tiny"
+    report = Path(run["report"]).read_text()
+    assert f"export HF_MODEL='{run['checkpoint']}'" in report
+    assert f"export TT_CACHE_PATH='{run['checkpoint']}-cache-" in report
+
+
 def test_round_on_ones_own_corpus_also_shows_the_general_text(checkout):
     checkout.write("own.txt", " ".join(f"part {n * 7919 % 1000}" for n in range(1500)))
     untied = ("--target", "tt-xla-untied")

@@ -9,7 +9,9 @@ from textual.containers import Horizontal, Vertical
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import byte_size
-from mpconsole.core.runs import results
+from mpconsole.core.runs import control, results
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
@@ -31,10 +33,15 @@ class _Preview:
     text: list[Text] = field(default_factory=list)
     difference: list[Text] = field(default_factory=list)
     refusal: str = ""
+    run: RunSpec | None = None  # that writes it, where that takes a worker
 
 
 def _preview(state: RunState, trial: int | None, format: str, to: str, force: bool) -> _Preview:
     try:
+        if spec := results.export_spec(state, format, to, trial):
+            command = Text(shorter_paths(f"$ {kind_named(spec.kind).command(spec)}"))
+            text = [Text("A run of its own writes this, and measures it. The Runs tab shows it.")]
+            return _Preview(destinations=[command], text=text, difference=text, run=spec)
         files = results.plan_export(state, format, to, force=force, trial=trial)
     except (InputError, OSError) as error:
         return _Preview(destinations=[Text(f"✗ {error}", look.BAD)], refusal=str(error))
@@ -135,6 +142,8 @@ class ExportDialog(Dialog[None]):
 
     @action("export.copy", "y", "write+copy", "Write, and copy too", footer=True, unless=_refused)
     def write_and_copy(self) -> None:
+        if self.preview.run:
+            raise InputError("a checkpoint cannot be copied")
         first, *others = self.preview.files
         if len(first.text.encode()) > _CLIPBOARD_BYTES:
             self._write("; too large for a terminal's clipboard")
@@ -143,6 +152,15 @@ class ExportDialog(Dialog[None]):
             self.app.copy_to_clipboard(first.text)
 
     def _write(self, remark: str) -> None:
+        if spec := self.preview.run:
+            app = self.app
+            self.dismiss(None)
+            app.in_background(
+                lambda: control.start(spec),
+                lambda started: app.notify(f"Run {started.id} is writing the checkpoint."),
+                saying="Checking the settings…",
+            )
+            return
         # Made afresh, since a table that is extended may have changed since the preview.
         to = self._chosen.get(self._format, "")
         files = results.plan_export(

@@ -1,0 +1,154 @@
+"""Calibration on the unrounded model: the text that rounding fits, and the sizes of inputs."""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpconsole.backends.model import loading
+from mpconsole.backends.model.blocks import Runner
+from mpconsole.backends.model.language import LanguageModel
+from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.model import Config
+from mpconsole.backends.model.windows import Splits, Windows, prompt_tokens
+from mpconsole.backends.serving import progress
+from mpconsole.core.files import cache
+from mpconsole.core.measure.corpus import openings
+from mpconsole.core.measure.memory import rounding_tokens
+from mpconsole.core.measure.preflight import setup_key
+from mpconsole.core.measure.protocol import Effort, Setup
+
+_BORROWED_TOKENS = 8  # from the corpus, to start a text with
+_SHARED_RUN = 32  # tokens in a row, by which a text repeats another
+_MOST_ROWS = {"cpu": 256, "cuda": 4096}  # written at once; more are no faster
+_RANGE_WINDOWS = 64
+_HEADROOM = 2.0  # other text will be larger, and clipping costs more than a scale's lowest octave
+
+Start = tuple[list[int], int]  # the first tokens, and the seed for those that follow
+
+
+def fitted_windows(runner: Runner, splits: Splits, setup: Setup, effort: Effort) -> Windows:
+    """The corpus's and, where those are too few for the model's width, its own."""
+    # Scores from windows that the rounding was fitted to would be too hopeful.
+    can_spare = len(splits.calibration) >= 4 * setup.score_windows
+    windows = splits.calibration[setup.score_windows :] if can_spare else splits.calibration
+    inventory, tokens = runner.model.inventory, windows.tokens
+    if inventory.task != "causal":
+        return windows
+    if (lacking := rounding_tokens(inventory, effort) // setup.window_tokens - len(windows)) > 0:
+        tokens = torch.cat([tokens, own_text(runner, splits, setup, lacking)])
+    return Windows(tokens, torch.ones_like(tokens, dtype=torch.bool))  # each predicts the next
+
+
+def own_text(runner: Runner, splits: Splits, setup: Setup, wanted: int) -> Tensor:
+    """Up to `wanted` windows that the model has written, none of which repeats a measured one."""
+    model, length, key = runner.model, setup.window_tokens, setup_key(setup.for_text())
+    assert isinstance(model, LanguageModel)
+    written = cache.load("texts", key, list[list[int]]) or []
+    tokenizer = loading.load_tokenizer(setup, model.folder)
+    starts = list(islice(_starts(splits.calibration, tokenizer, setup.seed), wanted))
+    with model.halved():  # with no autocast, as a CPU attends one token far sooner in float32
+        model.apply(Config())
+        with runner.holding_all():
+            while len(written) < wanted:
+                some = starts[len(written) :][: _rows_at_once(runner, length)]
+                written += _written(model, some, length, len(written), wanted).tolist()
+                cache.store("texts", key, written)
+    progress("writing calibration text", wanted, wanted)
+    measured = torch.cat([splits.search.tokens, splits.holdout.tokens]).tolist()
+    run = min(_SHARED_RUN, length // 2)
+    taken = {each for tokens in measured for each in _runs(tokens, run)}
+    pairs = zip(written[:wanted], starts, strict=True)
+    apart = [own for own, (start, _) in pairs if taken.isdisjoint(_runs(own[len(start) :], run))]
+    return torch.tensor(apart, dtype=torch.long).view(-1, length)
+
+
+def _starts(corpus: Windows, tokenizer: Any, seed: int) -> Iterator[Start]:
+    """In turn: a few words of the corpus, any one token, and a request in a chat."""
+    draw, rows = random.Random(seed), corpus.tokens.tolist()
+    text = " ".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
+    words = sorted(set(re.findall(r"\b[^\W\d_]{5,}\b", text))) or ["something"]
+    before = prompt_tokens("", tokenizer, chat=False)
+    for number in count():
+        if number % 3 == 0:
+            row = draw.choice(rows)[len(before) :]
+            tokens = before + row[draw.randrange(len(row)) :][:_BORROWED_TOKENS]
+        elif number % 3 == 1:
+            tokens = [*before, draw.randrange(tokenizer.vocab_size)]
+        else:
+            request = draw.choice(openings().requests).format(word=draw.choice(words))
+            tokens = prompt_tokens(request, tokenizer, chat=True)
+        yield tokens, draw.getrandbits(62)
+
+
+def _written(
+    model: LanguageModel, starts: list[Start], length: int, done: int, total: int
+) -> Tensor:
+    """All rows start from one token, and are handed the rest of their starts, so none is padded."""
+    given = torch.tensor([(tokens + [-1] * length)[:length] for tokens, _ in starts])
+    generators = (torch.Generator().manual_seed(seed) for _, seed in starts)
+    draws = torch.stack([torch.rand(length, generator=own) for own in generators])
+    given, draws = given.to(model.device), draws.to(model.device)
+
+    def choose(place: int, logits: Tensor) -> Tensor:
+        progress("writing calibration text", done + len(starts) * place // length, total)
+        sums = logits.softmax(-1).cumsum_(-1)
+        drawn = torch.searchsorted(sums, draws[:, place, None] * sums[:, -1:])[:, 0]
+        drawn = drawn.clamp_(max=logits.shape[1] - 1)
+        return torch.where(given[:, place] < 0, drawn, given[:, place])
+
+    return model.write(given[:, :1], length, choose)
+
+
+def _rows_at_once(runner: Runner, length: int) -> int:
+    """Each has its KV cache, which is copied as it grows, and a few copies of its logits."""
+    model, budget = runner.model, runner.budget
+    assert model.head
+    states = model.inventory.kv_elements or model.inventory.layers * model.head.inputs
+    each = torch.float32.itemsize * (2 * states * length + 4 * model.head.outputs)
+    room = budget.spare if budget.resident else budget.total
+    return max(1, min(room // each, _MOST_ROWS[model.device.type]))
+
+
+def _runs(tokens: list[int], length: int) -> Iterator[tuple[int, ...]]:
+    return (tuple(tokens[at : at + length]) for at in range(len(tokens) - length + 1))
+
+
+def largest_inputs(runner: Runner, corpus: Windows, setup: Setup) -> dict[str, float]:
+    """By matrix, the magnitude that a fixed scale of its inputs must reach."""
+    key = setup_key(setup.for_text())
+    if known := cache.load("largest-inputs", key, dict[str, float]):
+        return known
+    model, store = runner.model, runner.outputs
+    largest: dict[Hashable, float] = defaultdict(float)
+
+    def note(matrix: Matrix, _expert: int, inputs: Tensor, *_: object) -> None:
+        if inputs.numel():
+            largest[_input(matrix)] = max(largest[_input(matrix)], inputs.abs().amax().item())
+
+    batches, blocks = runner.batches(corpus[:_RANGE_WINDOWS]), runner.blocks(len, len(model.stages))
+    model.apply(Config())
+    for done, block in enumerate(runner.visit(blocks)):
+        runner.hold_block(block)
+        for number, batch in enumerate(batches):
+            progress("calibrating", done * len(batches) + number, len(blocks) * len(batches))
+            before = store.pop(f"{key}-{number}") if done else None
+            with model.wired(tap=note):
+                output = model.run(batch, block, before)
+            if block is not blocks[-1]:
+                store[f"{key}-{number}"] = output
+    progress("calibrating", 1, 1)
+    found = {name: _HEADROOM * (largest[_input(m)] or 1) for name, m in model.matmuls.items()}
+    cache.store("largest-inputs", key, found)
+    return found
+
+
+def _input(matrix: Matrix) -> Hashable:
+    """vLLM gives one scale to merged modules, and to all of a layer's experts."""
+    weight = matrix.weight
+    return (weight.layer, weight.role == "down") if weight.expert else matrix.merged[0]

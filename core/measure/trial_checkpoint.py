@@ -1,0 +1,115 @@
+"""The rounded checkpoint that the user's test loads in a trial, and the proof that it did."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.protocol import Rounding
+from mpconsole.core.measure.spec import CHECKPOINT
+from mpconsole.core.precision.plan import Plan, some_of
+from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.run import Run
+
+SITES = "load_sites"  # a run's fact: where its test loads the model that the device gets
+
+_REDIRECT = CONFIGS.parent / "backends" / "redirect.py"
+
+
+class Load(msgspec.Struct, frozen=True):
+    """As backends/redirect.py logs it."""
+
+    asked: str
+    site: str
+    is_model: bool
+    redirected: bool
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What one run of the test is to load."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    by_name: str = ""  # the model that it asks for, unless it is told a folder
+    folder: Path | None = None  # what it gets instead
+    sites: list[str] | None = None  # only there; None is everywhere
+
+    @property
+    def inputs(self) -> dict[str, bytes]:
+        if not self.by_name:
+            return {}
+        folder = self.folder and str(self.folder)
+        settings = {"model": self.by_name, "folder": folder, "sites": self.sites}
+        return {
+            "sitecustomize.py": _REDIRECT.read_bytes(),
+            "redirect.json": msgspec.json.encode(settings),
+        }
+
+    def loads(self, report: Report) -> list[Load]:
+        log = report.scratch / "loads.jsonl"
+        return msgspec.json.Decoder(Load).decode_lines(log.read_bytes()) if log.exists() else []
+
+    def check(self, loads: list[Load]) -> None:
+        """Raises unless they prove that the test got what it was to get."""
+        own = [load for load in loads if load.is_model]
+        if not self.by_name or (own and not self.folder):
+            return
+        reached = {load.site for load in own if load.redirected}
+        if reached and reached.issuperset(self.sites or ()):
+            return
+        if own:
+            cause = "it has changed since the search began, so rerun"
+        elif loads:
+            asked = some_of(list(dict.fromkeys(load.asked for load in loads)))
+            cause = f"it asks for {asked}, so give that as --model"
+        else:
+            cause = (
+                "it calls neither from_pretrained nor snapshot_download, or it drops PYTHONPATH, "
+                f"so use a --command that loads {CHECKPOINT}"
+            )
+        raise InputError(f"the test cannot be given the rounded {self.by_name}: {cause}")
+
+
+@dataclass(frozen=True)
+class TrialCheckpoint:
+    run: Run
+    emulator: EmulatorClient
+    rounding: Rounding
+    start: Plan
+    parent: Path  # holds the checkpoint, and the toolchain's cache of it
+    by_name: bool  # whether the test asks for the model by its own name
+
+    @property
+    def folder(self) -> Path:
+        """Some toolchains go by its last part."""
+        return self.parent / self.start.inventory.name
+
+    def is_original(self, plan: Plan) -> bool:
+        """Whether its checkpoint would be the model as it came."""
+        if plan.target.packs_rounded(plan.levels[-1].weights):
+            return set(plan.by_dtype()) == {"bfloat16"}
+        return not plan.at_last_level
+
+    async def write(self, plan: Plan) -> Loading:
+        if self.by_name and self.is_original(plan):
+            return self.original()
+        await self.emulator.write_checkpoint(plan, self.rounding, self.folder)
+        return self._loading(self.folder, self.run.state.fact(SITES, list[str]) or None)
+
+    async def write_decoy(self) -> Loading:
+        await self.emulator.write_decoy(self.folder)
+        return self._loading(self.folder)
+
+    def original(self) -> Loading:
+        return self._loading(None)
+
+    def _loading(self, folder: Path | None, sites: list[str] | None = None) -> Loading:
+        env, cache = {}, self.parent / ".cast-weights"
+        if variable := self.start.target.weight_cache_variable:
+            shutil.rmtree(cache, ignore_errors=True)
+            env[variable] = str(cache)
+        return Loading(env, self.start.inventory.model if self.by_name else "", folder, sites)

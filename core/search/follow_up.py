@@ -1,0 +1,87 @@
+"""Runs that take the config that a search or an eval measured, and its weights, further."""
+
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from msgspec.structs import replace
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.models import is_folder, local_revision
+from mpconsole.core.measure.protocol import Count, Rounding
+from mpconsole.core.measure.spec import TrialSpec
+from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.runs.folder import find_folder
+from mpconsole.core.runs.kind import read_spec
+from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.settings import About
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.results import SearchResults
+from mpconsole.core.search.spec import SearchSpec
+
+
+class FollowUpSpec(RunSpec, frozen=True, kw_only=True):
+    run: Annotated[str, About("", "ID")]
+    trial: Annotated[Count | None, About("That trial of a search.", "N", "its winner")] = None
+
+
+F = TypeVar("F", bound=FollowUpSpec)
+
+
+@dataclass(frozen=True)
+class Source:
+    state: RunState
+    spec: TrialSpec
+    plan: Plan
+
+    @staticmethod
+    def of(asked: FollowUpSpec) -> "Source":
+        state = RunState.load(find_folder(asked.run))
+        spec = read_spec(state.folder.spec)
+        if not isinstance(spec, TrialSpec):
+            raise InputError(f"run {state.id} is a {state.kind} run: name a search or an eval")
+        if spec.modules:
+            raise InputError(f"run {state.id} knew only its modules' names, and this needs a model")
+        plan = _plan(state, spec, asked.trial)
+        model = plan.inventory.model
+        if is_folder(model) and local_revision(model) != plan.inventory.revision:
+            raise InputError(f"{model} has changed since run {state.id} measured it: rerun that")
+        return Source(state, spec, plan)
+
+    def settled(self, asked: F) -> F:
+        """By its id, since a name or `last` may move; and where the source's cache is."""
+        self.spec.emulable_inventory(self.plan.target)
+        theirs = {name: getattr(self.spec, name) for name in ("devices", "ray")}
+        place = {} if asked.devices or asked.ray else theirs
+        return replace(asked, run=self.state.id, env=self.spec.env | asked.env, **place)
+
+    async def emulator(self, run: Run) -> tuple[EmulatorClient, Rounding | None]:
+        spec, plan = self.spec, self.plan
+        start = SearchResults(self.state).start if isinstance(spec, SearchSpec) else None
+        setup = spec.setup((start or plan).target, plan.inventory.revision)
+        if not (isinstance(spec, SearchSpec) and spec.round and start):
+            return EmulatorClient(run, setup), None
+        emulator = EmulatorClient(run, setup, rounds=True, effort=spec.effort)
+        rounding = await emulator.round(start)
+        if rounding.digest != self.state.fact("rounding", str):
+            run.warn(
+                f"the weights of run {self.state.id} had to be rounded again, "
+                "so these are not quite the ones that it measured"
+            )
+        return emulator, rounding
+
+
+def _plan(state: RunState, spec: TrialSpec, trial: int | None) -> Plan:
+    if not isinstance(spec, SearchSpec):
+        if trial:
+            raise InputError(f"only a search has trials to choose from, and run {state.id} is none")
+        if stored := state.fact("plan", StoredPlan):
+            return stored.plan()
+    else:
+        results = SearchResults(state)
+        if trial and trial > len(results.rows):
+            raise InputError(f"run {state.id} has {len(results.rows)} trials, so no trial {trial}")
+        if row := results.rows[trial - 1] if trial else results.best:
+            return results.plan(row.point)
+    raise InputError(f"run {state.id} is {state.status}, with no config yet")

@@ -1,0 +1,106 @@
+"""`export --format compressed-tensors`: a run that writes a packed checkpoint, and measures it."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.reading import user_path
+from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer
+from mpconsole.core.measure.protocol import Checkpoint
+from mpconsole.core.measure.validation import Validation, validation
+from mpconsole.core.precision.exports.convert import render
+from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.journal import Ended
+from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.settings import About
+from mpconsole.core.runs.spec import build_spec
+from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.follow_up import FollowUpSpec, Source
+from mpconsole.core.search.paths import PACKED, packed_format
+
+
+class PackSpec(FollowUpSpec, frozen=True, kw_only=True, tag="pack"):
+    to: Annotated[str, About("The checkpoint's folder.", "FOLDER")]
+
+
+def pack_spec(state: RunState, format: str, to: str, trial: int | None) -> PackSpec | None:
+    if format != PACKED:
+        return None
+    spec = build_spec(PackSpec, {"run": state.id, "trial": trial, "to": "."})
+    source = _packable(spec)
+    folder = user_path(to) if to else packed_format(source.spec, source.plan.target)[PACKED]
+    folder = folder if to or not trial else folder.with_name(f"{folder.name}.trial-{trial}")
+    return PackSpec(run=state.id, trial=trial, to=str(folder), workdir=str(user_path("")))
+
+
+class PackKind(Kind[PackSpec]):
+    spec_type = PackSpec
+
+    def check(self, spec: PackSpec) -> PackSpec:
+        source = _packable(spec)
+        check_checkpoint_folder(spec.path(spec.to))
+        if not source.spec.remote:
+            check_packer()
+        return source.settled(spec)
+
+    async def drive(self, spec: PackSpec, run: Run) -> Ended:
+        source, folder = Source.of(spec), spec.path(spec.to)
+        await run.lock_file(folder)
+        if source.state.status not in ("done", "unmet"):
+            run.warn(f"run {spec.run} is unfinished, so it may yet find a better config")
+        emulator, rounding = await source.emulator(run)
+        written = await emulator.pack(source.plan, rounding, folder)
+        request = emulator.measure_request(source.plan, rounding, "holdout")
+        (measured,) = await emulator.measure("holdout", request)
+        run.note("validation", validation(measured, "kl", None))
+        run.note("checkpoint", written)
+        return Ended(status="done")
+
+    def title(self, spec: PackSpec) -> str:
+        return f"run {spec.run} as {PACKED}"
+
+    def document(self, state: RunState) -> dict[str, Any]:
+        written = state.fact("checkpoint", Checkpoint)
+        return {
+            "source": state.values["run"],
+            "files": [written.folder] if written else [],
+            "checkpoint": written and written.folder,
+            "bytes": written and written.bytes,
+            "emulated": True,
+            "holdout": state.fact("validation", Validation),
+        }
+
+    def summary(self, state: RunState) -> list[str]:
+        written, held_out = (
+            state.fact("checkpoint", Checkpoint),
+            state.fact("validation", Validation),
+        )
+        if not (written and held_out):
+            return []
+        return [
+            f"{byte_size(written.bytes)} packed; hold-out, emulated: KL {held_out.kl_text}",
+            f"checkpoint: {written.folder}",
+        ]
+
+    def command(self, spec: PackSpec) -> str:
+        trial = ["--trial", str(spec.trial)] if spec.trial else []
+        words = ["mpconsole", "export", spec.run, *trial, "--format", PACKED, "--to", spec.to]
+        return shlex.join(words)
+
+
+def _packable(spec: PackSpec) -> Source:
+    source = Source.of(spec)
+    plan = source.plan
+    if not plan.target.serves_packed:
+        raise InputError(
+            f"run {source.state.id} is for {plan.target.name}, and {PACKED} is vLLM's: "
+            f"`mpconsole rerun {source.state.id} --set target=vllm` measures for that"
+        )
+    for note in render(plan, "vllm", Path("recipe"))[0].notes:
+        raise InputError(note)
+    return source
+
+
+KIND = PackKind()
