@@ -61,7 +61,7 @@ def main():
     old_share, old_kls = measure("old", model, config)
     ours = []
     for share in options.shares:
-        search = ["search", "--model", model, "--share", share, "--round"]
+        search = ["search", "--model", model, "--share", share, "--round", "--effort", "quick"]
         run = side_by_side.mpconsole(work / "home", *search)
         ours.append(measure("`--round`", run.document["checkpoint"], run.document["config"], run))
 

@@ -116,5 +116,5 @@ def test_a_full_disk_is_refused_before_any_work(tiny, monkeypatch, capsys):
 @pytest.mark.parametrize("dtype", ["fp8_tensor", "fp8_row", "fp8_block", "nvfp4"])
 def test_formats_with_floating_scales_are_refused(tiny, dtype):
     tiny.low = f"HiFi4:w={dtype}"
-    with pytest.raises(InputError, match="scales are not powers of two"):
+    with pytest.raises(InputError, match="would work out new scales"):
         tiny.round()

@@ -28,7 +28,7 @@ def exported(plan, export, folder):
     "target", sorted({*target_names()} - {"tt-xla-default-axis", "tt-xla-untied"})
 )
 def test_exports_match_their_golden_files(target):
-    plan = every_third_group(decoder(3, head=True), target)
+    plan = every_third_group(decoder(3, head=True, width=128 if "int4" in target else 64), target)
     files = [f for f in exported(plan, target, GOLDEN) if not f.path.name.endswith(".stats.yaml")]
     assert [file.difference() for file in files] == [""] * len(files)
 
@@ -36,7 +36,7 @@ def test_exports_match_their_golden_files(target):
 @pytest.mark.parametrize("mlp", [DENSE, FUSED])
 @pytest.mark.parametrize("target", target_names())
 def test_exports_read_back_as_the_same_plan(tmp_path, target, mlp):
-    plan = every_third_group(decoder(11, mlp, head=True), target)
+    plan = every_third_group(decoder(11, mlp, head=True, width=128), target)
     files = exported(plan, target, tmp_path)
     for file in [*(files if target == "ttnn" else files[:1]), *exported(plan, "policy", tmp_path)]:
         file.path.write_text(file.text)

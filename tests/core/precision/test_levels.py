@@ -63,7 +63,8 @@ def test_levels_that_cannot_be(typed, cause):
 )
 def test_three_levels_come_back_from_each_targets_file(name, model, tmp_path):
     target = load_target(name)
-    plan = shuffled(start(name, wider_levels((target.high, target.low), target), model))
+    levels = wider_levels((target.high, target.low), target) or "bf16,fp8_row,int4_g64"
+    plan = shuffled(start(name, levels, model))
     first, *_ = render(plan, target.export, tmp_path / ("a.json" if "tt-" in name else "a.yaml"))
     first.path.write_text(first.text)
     read = plan_from_file(first.path, model, target)
