@@ -1,11 +1,13 @@
 """One peer's rounding of every block weight, at its own defaults, under the peer's own Python.
 
-    python peers.py llm-compressor|auto-round|gptq FORMAT MODEL TOKENS.pt MATRICES.pt
+    python peers.py llm-compressor|auto-round|auto-round-light|gptq FORMAT MODEL TOKENS.pt MATRICES.pt
 
-It saves the values that the matrices end with. `gptq` is written here, for a Llama on bfp4.
+It works in float32, since few CPUs are quick in bfloat16, and saves the values that the matrices
+end with. `gptq` is written here, for a Llama on bfp4.
 """
 
 import sys
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -41,7 +43,7 @@ def llm_compressor(network, name, tokenizer, tokens):
     return network
 
 
-def auto_round(network, name, tokenizer, tokens):
+def auto_round(network, name, tokenizer, tokens, **recipe):
     from auto_round import AutoRound
 
     if name == "nvfp4":
@@ -50,7 +52,8 @@ def auto_round(network, name, tokenizer, tokens):
         scheme = {"scheme": "W4A16", "group_size": group_size(name)}
     sizes = {"nsamples": len(tokens), "seqlen": tokens.shape[1]}
     dataset = [{"input_ids": row[None]} for row in tokens]
-    return AutoRound(network, tokenizer, dataset=dataset, **sizes, **scheme).quantize()[0]
+    rounder = AutoRound(network, tokenizer, dataset=dataset, amp=False, **sizes, **scheme, **recipe)
+    return rounder.quantize()[0]
 
 
 def gptq(network, _name, _tokenizer, tokens):
@@ -93,11 +96,17 @@ def by_columns(weight, hessian):
     return columns[order.argsort()].T
 
 
+METHODS = {
+    "llm-compressor": llm_compressor,
+    "auto-round": auto_round,
+    "auto-round-light": partial(auto_round, iters=50, lr=5e-3),  # as its command of that name
+    "gptq": gptq,
+}
+
 if __name__ == "__main__":
     peer, name, model, tokens, output = sys.argv[1:]
-    method = {"llm-compressor": llm_compressor, "auto-round": auto_round, "gptq": gptq}[peer]
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     sys.stdout = sys.stderr  # ours is for one JSON document, or none
-    rounded = method(loaded, name, AutoTokenizer.from_pretrained(model), torch.load(tokens))
+    rounded = METHODS[peer](loaded, name, AutoTokenizer.from_pretrained(model), torch.load(tokens))
     weights = {f"{n}.weight": m.weight for n, m in rounded.named_modules() if n.endswith("proj")}
     torch.save({key: weight.detach().clone() for key, weight in weights.items()}, output)

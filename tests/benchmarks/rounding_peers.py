@@ -54,6 +54,7 @@ def main():
     parser.add_argument("novel", type=Path)
     parser.add_argument("--llm-compressor", help="the Python of its environment")
     parser.add_argument("--auto-round", help="likewise")
+    parser.add_argument("--auto-round-light", help="likewise, for its recipe of a quarter the steps")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--windows", type=int, default=48, help="measured in each text")
@@ -72,9 +73,9 @@ def main():
         return run, plain_model.matrix_values(run.document["checkpoint"])
 
     def theirs(name, peer, python):
-        arguments = PEERS, peer, name, model, tokens, work / "matrices.pt"
+        arguments = PEERS, peer, name, model, tokens, (saved := work / f"{name}-{peer}.pt")
         run = side_by_side.timed([python, *map(str, arguments)], cwd=work)
-        return run, torch.load(work / "matrices.pt")
+        return run, torch.load(saved)
 
     def measured(name, run, values):
         network, cells = plain_model.load(model), []
@@ -85,10 +86,14 @@ def main():
         for reference, text in zip(references, texts, strict=True):
             kl = plain_model.window_kl(reference, network, text)
             cells.append(f"{kl.mean():.4f} ± {kl.std() / math.sqrt(len(kl)):.4f}")
-        return [*cells, f"{run.seconds:.0f}", f"{run.peak_bytes / 2**30:.1f}"]
+        return [*cells, f"{run.cpu_seconds:.0f}", f"{run.peak_bytes / 2**30:.1f}"]
 
-    print_heading("format", "method", "KL on the novel", "on help topics", "seconds", "peak GiB")
-    real = {"llm-compressor": options.llm_compressor, "auto-round": options.auto_round}
+    print_heading("format", "method", "KL on the novel", "on help topics", "CPU s", "peak GiB")
+    real = {
+        "llm-compressor": options.llm_compressor,
+        "auto-round": options.auto_round,
+        "auto-round-light": options.auto_round_light,
+    }
     for name in options.formats:
         peers = {"gptq": sys.executable} if name == "bfp4" else real
         for method, python in {"mpconsole": sys.executable, **peers}.items():

@@ -25,6 +25,7 @@ class Finished:
     seconds: float
     peak_bytes: int
     peak_anonymous: int = 0  # less mapped files, which the kernel can take back
+    cpu_seconds: float = 0.0
 
 
 def parser(description):
@@ -46,11 +47,11 @@ def timed(command, **options):
     """Run to the end. Memory is the sum of resident sets over all that the command starts."""
     # A run's process detaches itself; this keeps it among our descendants.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    started, peaks = time.perf_counter(), (0, 0)
+    started, peaks, cpu_seconds = time.perf_counter(), (0, 0), {}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(command, stdout=output, stderr=errors, **options)
         while process.returncode is None:
-            peaks = tuple(map(max, peaks, _resident_bytes()))
+            peaks = tuple(map(max, peaks, _sample(cpu_seconds)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(SAMPLE_SECONDS)
         seconds = time.perf_counter() - started
@@ -58,7 +59,8 @@ def timed(command, **options):
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{errors.read().decode()[-2000:]}")
-        return Finished(json.loads(output.read() or "{}"), seconds, *peaks)
+        document = json.loads(output.read() or "{}")
+        return Finished(document, seconds, *peaks, sum(cpu_seconds.values()))
 
 
 def mpconsole(home, *arguments):
@@ -77,10 +79,13 @@ def print_heading(*cells):
     print_row(*["---"] * len(cells))
 
 
-def _resident_bytes():
+def _sample(cpu_seconds):
+    """Notes each live process's time so far, and gives their resident and anonymous bytes."""
     total = mapped = 0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             memory = process.memory_info()
             total, mapped = total + memory.rss, mapped + memory.shared
+            if memory.rss:  # else it is an earlier command's, and has ended
+                cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
     return total, total - mapped
