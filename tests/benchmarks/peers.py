@@ -1,6 +1,6 @@
 """One peer's rounding of every block weight, at its own defaults, under the peer's own Python.
 
-    python peers.py llm-compressor|auto-round|auto-round-light|gptq FORMAT MODEL TOKENS.pt MATRICES.pt
+    python peers.py METHOD FORMAT MODEL TOKENS.pt MATRICES.pt
 
 It works in float32, since few CPUs are quick in bfloat16, and saves the values that the matrices
 end with. `gptq` is written here, for a Llama on bfp4.

@@ -54,7 +54,7 @@ def main():
     parser.add_argument("novel", type=Path)
     parser.add_argument("--llm-compressor", help="the Python of its environment")
     parser.add_argument("--auto-round", help="likewise")
-    parser.add_argument("--auto-round-light", help="likewise, for its recipe of a quarter the steps")
+    parser.add_argument("--auto-round-light", help="likewise, for its quicker recipe")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--windows", type=int, default=48, help="measured in each text")

@@ -102,7 +102,7 @@ def test_a_search_shows_and_shares_no_secret(leaky, tmp_path):
 
 async def test_the_console_shows_no_secret(leaky):
     ended(control.start(leaky))
-    async with console("runs", size=(300, 60)) as driven:
+    async with console("runs", size=(300, 80)) as driven:
         screens = [await driven.shows("Error: *** ***")]
         await driven.press("l")
         screens.append(await driven.shows("Error: *** ***"))

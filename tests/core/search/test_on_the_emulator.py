@@ -45,7 +45,8 @@ def test_score_search_eval_and_a_cached_rerun(checkout):
 def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):
     command = f"{COMMAND} {{checkpoint}}"
     run = checkout.search(*SMALL_OPTIONS, "--round", "--command", command, "--share", 0.5)
-    baseline, lowered = (call["files"] for call in checkout.calls)
+    baseline, lowered, *repeats = (call["files"] for call in checkout.calls)
+    assert all(files in (baseline, lowered) for files in repeats)
     assert "config.json" in baseline
     assert baseline != lowered  # shards are named by their content
     checkpoint = Path(run["checkpoint"])

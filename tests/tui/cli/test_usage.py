@@ -15,11 +15,11 @@ def test_a_bare_group_shows_its_help_in_lines():
     assert "Commands:" in mpconsole("policy", code=2).stderr.splitlines()
 
 
-@pytest.mark.parametrize("kind", KIND_NAMES)
+@pytest.mark.parametrize("kind", sorted({*KIND_NAMES} - {"pack"}))  # which `export` starts
 def test_every_setting_is_an_option_with_its_help(kind):
     shown = " ".join(mpconsole(kind, "--help").stdout.split())
     for name, setting in settings_of(kind_named(kind).spec_type).items():
-        if name != "workdir":
+        if name not in ("workdir", "run"):  # the second is an argument
             assert setting.about.help, name
             assert f"{setting.flag} " in shown
     assert "The limit for one trial. [default: 3600]" in shown
