@@ -57,7 +57,7 @@ class Deferred(Tensor):
         made.recipe = recipe
         return made
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)})"
 
     def read(self) -> Tensor:
