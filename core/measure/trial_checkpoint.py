@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from mpconsole.core.devices.injection import injected_files
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.protocol import Rounding
 from mpconsole.core.measure.spec import CHECKPOINT
@@ -17,11 +17,9 @@ from mpconsole.core.runs.run import Run
 
 SITES = "load_sites"  # a run's fact: where its test loads the model that the device gets
 
-_REDIRECT = CONFIGS.parent / "backends" / "redirect.py"
-
 
 class Load(msgspec.Struct, frozen=True):
-    """As backends/redirect.py logs it."""
+    """As backends/injected/redirect.py logs it."""
 
     asked: str
     site: str
@@ -44,10 +42,7 @@ class Loading:
             return {}
         folder = self.folder and str(self.folder)
         settings = {"model": self.by_name, "folder": folder, "sites": self.sites}
-        return {
-            "sitecustomize.py": _REDIRECT.read_bytes(),
-            "redirect.json": msgspec.json.encode(settings),
-        }
+        return injected_files("redirect") | {"redirect.json": msgspec.json.encode(settings)}
 
     def loads(self, report: Report) -> list[Load]:
         log = report.scratch / "loads.jsonl"

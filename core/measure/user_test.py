@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from mpconsole.core.devices.injection import first_on_path
 from mpconsole.core.devices.jobs import SCRATCH, Job
 from mpconsole.core.errors import RunError
 from mpconsole.core.files.reading import read_bytes
@@ -106,7 +107,7 @@ class CommandDevice:
         env = self._env(plan) | loading.env
         if loading.by_name:
             inherited = {**os.environ, **self.spec.env, **env}.get("PYTHONPATH")
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [SCRATCH, inherited]))
+            env["PYTHONPATH"] = first_on_path(SCRATCH, inherited)
         return Job(
             label=label,
             argv=self._argv(plan),

@@ -1,8 +1,6 @@
 """Has the user's own process load our checkpoint where it asks for the model by name.
 
-A trial gets this file as `sitecustomize.py`, first on its path, with its settings beside it. So it
-imports the standard library alone, and suits any Python that transformers does. Each load is
-logged, with a digest of its call stack: its *site*.
+Each load is logged, with a digest of its call stack: its *site*.
 """
 
 from __future__ import annotations
@@ -11,29 +9,27 @@ import copy
 import functools
 import hashlib
 import json
-import sys
 import traceback
 from collections.abc import Callable
 from fnmatch import fnmatch
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
-_HERE = Path(__file__).parent
+_FOLDER = Path(__file__).parent.parent
 _QUANTISATION = "quantization_config"
 
 
 def _instead_of(asked: object) -> str | None:
     """The folder to load in its place, if any."""
-    settings = json.loads((_HERE / "redirect.json").read_text())
-    stack = [(Path(frame.filename).name, frame.lineno) for frame in traceback.extract_stack()]
-    site = hashlib.sha256(repr([at for at in stack if at[0] != "sitecustomize.py"]).encode())
+    settings = json.loads((_FOLDER / "redirect.json").read_text())
+    stack = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_stack()]
+    theirs = [(file.name, line) for file, line in stack if _FOLDER not in file.parents]
+    site = hashlib.sha256(repr(theirs).encode())
     load = {"asked": str(asked), "site": site.hexdigest()[:12]}
     is_model = _names(str(asked), settings["model"])
     at_its_site = settings["sites"] is None or load["site"] in settings["sites"]
     folder = settings["folder"] if is_model and at_its_site else None
-    with (_HERE / "loads.jsonl").open("a") as log:
+    with (_FOLDER / "loads.jsonl").open("a") as log:
         print(json.dumps({**load, "is_model": is_model, "redirected": bool(folder)}), file=log)
     return folder
 
@@ -93,35 +89,7 @@ def _patch_hub(module: Any) -> None:
     module.snapshot_download = snapshot_download
 
 
-_PATCHES: dict[str, Callable[[Any], None]] = {
+PATCHES: dict[str, Callable[[Any], None]] = {
     "transformers.modeling_utils": _patch_transformers,
     "huggingface_hub._snapshot_download": _patch_hub,
 }
-
-
-class _PatchOnImport:
-    """Importing them here would be too early: a test may first set variables that they read."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any, _target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in _PATCHES else None
-        if spec:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                _PATCHES[name](module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec  # type: ignore[no-any-return]
-
-
-def _run_the_one_we_hide() -> None:
-    spec = PathFinder.find_spec("sitecustomize", [p for p in sys.path if Path(p) != _HERE])
-    if spec and spec.loader:
-        spec.loader.exec_module(module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _PatchOnImport)
-    _run_the_one_we_hide()

@@ -1,0 +1,19 @@
+"""Folders that, first on `PYTHONPATH`, put one module of `backends.injected` into any Python."""
+
+import os
+
+from mpconsole.core.files.home import CONFIGS
+
+_SOURCES = CONFIGS.parent / "backends" / "injected"
+
+
+def injected_files(module: str, *helpers: str) -> dict[str, bytes]:
+    """By their paths in the folder. Each module gets a package of its own, so several can mix."""
+    package = f"mpconsole_{module}"
+    sources = {"sitecustomize.py": "sitecustomize", f"{package}/__init__.py": module}
+    sources |= {f"{package}/{helper}.py": helper for helper in helpers}
+    return {path: (_SOURCES / f"{name}.py").read_bytes() for path, name in sources.items()}
+
+
+def first_on_path(folder: str, inherited: str | None) -> str:
+    return os.pathsep.join(filter(None, [folder, inherited]))
