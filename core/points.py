@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 Scalar = bool | int | float | str | None
 Value = Scalar | tuple[Scalar, ...]
@@ -79,6 +80,16 @@ def names_of(points: Iterable[Point]) -> list[str]:
 def varying_names(points: list[Point]) -> list[str]:
     """The names that tell the points apart."""
     return [name for name in names_of(points) if len({point.get(name) for point in points}) > 1]
+
+
+def distance(point: Point, other: Point) -> float:
+    """Squared. Sizes compare by ratio; other values that differ are as a size that doubles."""
+
+    def apart(one: Any, two: Any) -> float:
+        sizes = is_number(one) and is_number(two) and min(one, two) > 0
+        return math.log2(one / two) ** 2 if sizes else one != two
+
+    return sum(apart(point.get(name), other.get(name)) for name in point.keys() | other.keys())
 
 
 def sort_key(value: Value) -> tuple[int, float, str]:

@@ -3,14 +3,13 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
 
 import torch
 
+from mpconsole.backends.injected import autotuner
 from mpconsole.core.autotune.plan import Origin
-from mpconsole.core.autotune.protocol import Architecture
-
-INTERPRET = "TRITON_INTERPRET"
+from mpconsole.core.autotune.protocol import INTERPRET, Architecture, interprets
 
 
 class Interpreter:
@@ -22,7 +21,9 @@ class Interpreter:
 
         self.origin = Origin("interpreted", "cpu", triton.__version__)
         self.architecture: Architecture | None = None
-        _mend_loop_bounds()
+        autotuner.mend_interpreter(import_module(autotuner.INTERPRETER))
+        # Before Triton 3.4, `triton.autotune` asks for a GPU's timer as it decorates.
+        autotuner.install(import_module(autotuner.MODULE), lambda _launch: None, lambda _kernel: [])
 
     def wait(self) -> None:
         """Launches here are not asynchronous."""
@@ -31,20 +32,6 @@ class Interpreter:
         started = time.perf_counter()
         launch()
         return (time.perf_counter() - started) * 1000
-
-
-def _mend_loop_bounds() -> None:
-    """Triton 3.6 reads a loop's bound by `int()` of a vector, which NumPy refuses from 2.4."""
-    from triton.runtime import interpreter
-
-    patch: Any = getattr(interpreter, "_patch_lang_tensor", None)
-
-    def patch_and_mend(tensor: Any, *others: object) -> None:
-        patch(tensor, *others)
-        tensor.__index__ = lambda self: int(self.handle.data.item())
-
-    if patch:
-        interpreter._patch_lang_tensor = patch_and_mend
 
 
 class Gpu:
@@ -73,5 +60,4 @@ class Gpu:
 
 def open_device() -> Gpu | Interpreter:
     """Call this before anything imports Triton."""
-    forced = os.environ.get(INTERPRET, "").lower() in ("1", "true", "on", "yes", "y")
-    return Gpu() if torch.cuda.is_available() and not forced else Interpreter()
+    return Gpu() if torch.cuda.is_available() and not interprets(os.environ) else Interpreter()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     import torch
+
+Tensors: TypeAlias = "torch.Tensor | Sequence[torch.Tensor]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +16,8 @@ class Case:
 
     args: Sequence[Any]
     grid: Callable[[dict[str, Any]], tuple[int, ...]] | tuple[int, ...]
-    output: "torch.Tensor"  # the argument that the kernel writes; poisoned before each check
-    expected: "torch.Tensor"
+    output: Tensors  # the arguments that the kernel writes; poisoned before each check
+    expected: Tensors
     keywords: Mapping[str, Any] = field(default_factory=dict)
     baselines: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     before: Callable[[], object] | None = None  # runs before each launch: zero an accumulator

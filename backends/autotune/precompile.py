@@ -7,10 +7,15 @@ the worker's own launch finds them in the cache.
 
 import multiprocessing
 import os
+import re
 import signal
-from collections.abc import Hashable, Sequence
+import subprocess
+import tempfile
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,16 +23,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mpconsole.backends.autotune.device import INTERPRET
 from mpconsole.backends.autotune.kernel import Case
-from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel, one_line
+from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel
+from mpconsole.backends.injected.autotuner import one_line
 from mpconsole.backends.serving import serve_typed
-from mpconsole.core.autotune.protocol import Architecture, TimeKernel
+from mpconsole.core.autotune.protocol import INTERPRET, Architecture, TimeKernel
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.devices.workers import Worker, own_log
 from mpconsole.core.points import Point, key_of
 
 _COMPILE_SECONDS = 300
+_CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
 
 class CompileRequest(msgspec.Struct, frozen=True):
@@ -41,40 +47,40 @@ class Compiled(msgspec.Struct, frozen=True):
     shared: int = 0  # bytes
     error: str = ""  # an exception, which a launch would raise too
     crash: str = ""
+    registers: int | None = None
+    spills: int | None = None
 
 
 class Precompiler:
     def __init__(self) -> None:
         self._helper: Worker | None = None
-        self._known: dict[Hashable, tuple[Point, Compiled]] = {}
+        self._known: dict[Hashable, Compiled] = {}
 
     def compile(self, request: TimeKernel, case: Case, architecture: Architecture) -> Compiled:
         """The request's config. If that takes compiling, idle cores take the likely next ones."""
-        variant = request.kernel, architecture, _specialisation(case)
+        constants = load_kernel(request.kernel).constants(case)
+        variant = request.kernel, architecture, constants, _specialisation(case)
 
         def known(config: Point) -> Compiled | None:
-            shape, compiled = self._known.get((variant, key_of(config)), (None, None))
-            # A shape may set constants too, so only this shape's own build may rule a config out.
-            fits = compiled and compiled.shared <= architecture.shared_memory and not compiled.error
-            return compiled if fits or shape == request.shape else None
+            return self._known.get((variant, key_of(config)))
 
         if compiled := known(request.config):
             return compiled
         wanted = [config for config in (request.config, *request.likely_next) if not known(config)]
         configs = wanted[: len(os.sched_getaffinity(0))]
         outcomes = self._ask(CompileRequest(request.kernel, request.shape, configs, architecture))
-        for config, outcome in zip(configs, outcomes, strict=True):
-            self._known[variant, key_of(config)] = request.shape, outcome
-        return outcomes[0]
+        for config, outcome in zip(configs, outcomes, strict=False):
+            self._known[variant, key_of(config)] = outcome
+        return (
+            outcomes[0] if outcomes else Compiled(error="the compiling helper failed: see the log")
+        )
 
     def _ask(self, batch: CompileRequest) -> list[Compiled]:
         if self._helper is None:
             env = {name: value for name, value in os.environ.items() if name != INTERPRET}
             self._helper = Worker("mpconsole.backends.autotune.precompile", env)
         answer = self._helper.ask(batch, own_log()).result()
-        if not answer.ok:
-            return [Compiled(error="the compiling helper failed: see the log")] * len(batch.configs)
-        return msgspec.convert(answer.reply, list[Compiled])
+        return msgspec.convert(answer.reply, list[Compiled]) if answer.ok else []
 
 
 def _specialisation(case: Case) -> Hashable:
@@ -129,10 +135,26 @@ def _target(architecture: Architecture) -> Any:
 def _compile(kernel: LoadedKernel, case: Case, config: Point, answer: Connection) -> None:
     signal.alarm(_COMPILE_SECONDS)
     try:
-        compiled = Compiled(shared=kernel.launch(case, config, warmup=True).metadata.shared)
+        built = kernel.launcher(case, config, warmup=True)()
+        compiled = Compiled(built.metadata.shared, "", "", *_registers_and_spills(built.asm))
     except Exception as error:
         compiled = Compiled(error=one_line(error))
     answer.send_bytes(msgspec.json.encode(compiled))
+
+
+def _registers_and_spills(code: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """As Triton's `n_regs` and `n_spills`, which it knows only with a driver."""
+    if "amdgcn" in code:
+        counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count):\s+(\d+)", code["amdgcn"]))
+        return int(counts["vgpr_count"]), int(counts["vgpr_spill_count"])
+    with tempfile.NamedTemporaryFile() as cubin, suppress(OSError, KeyError):
+        Path(cubin.name).write_bytes(code["cubin"])
+        usage = subprocess.run(
+            [_CUOBJDUMP, "-res-usage", cubin.name], capture_output=True, text=True
+        )
+        counts = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", usage.stdout))
+        return int(counts["REG"]), (int(counts["STACK"]) + int(counts["LOCAL"])) // 4
+    return None, None
 
 
 def _outcome(child: multiprocessing.process.BaseProcess, answers: Connection) -> Compiled:

@@ -5,14 +5,15 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
+from msgspec.structs import replace
 
 from mpconsole.backends.autotune.device import Gpu, Interpreter
-from mpconsole.backends.autotune.kernel import Case
-from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel, one_line
-from mpconsole.backends.autotune.precompile import Precompiler
+from mpconsole.backends.autotune.kernel import Case, Tensors
+from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel
+from mpconsole.backends.autotune.precompile import Compiled, Precompiler
+from mpconsole.backends.injected.autotuner import one_line
 from mpconsole.core.autotune.protocol import Describe, Description, KernelTiming, TimeKernel
 from mpconsole.core.points import Point, label
 
@@ -28,7 +29,7 @@ class KernelTimer:
 
     def describe(self, request: Describe) -> Description:
         kernel = load_kernel(request.kernel)
-        return Description(kernel.name, kernel.candidates(), self._device.origin)
+        return Description(kernel.name, kernel.candidates(), self._device.origin, kernel.source)
 
     def measure(self, request: TimeKernel) -> KernelTiming:
         kernel = load_kernel(request.kernel)
@@ -38,13 +39,15 @@ class KernelTimer:
             case = self._case(kernel, request)
         except Exception as error:
             return self._failed(f"cannot make its inputs: {self._survive(error)}", whole_shape=True)
-        if objection := self._objection(request, case):
+        compiled, objection = self._compiled(request, case)
+        if objection:
             return self._failed(objection)
         try:
             with _watchdog(request.seconds):
-                return self._run(kernel, case, request)
+                timing = self._run(kernel, case, request)
         except Exception as error:
             return self._failed(self._survive(error))
+        return replace(timing, registers=compiled.registers, spills=compiled.spills)
 
     def _case(self, kernel: LoadedKernel, request: TimeKernel) -> Case:
         wanted = request.kernel, request.shape
@@ -52,30 +55,34 @@ class KernelTimer:
             self._last = None  # frees the old tensors first
             torch.manual_seed(0)
             case = kernel.declared.case(dict(request.shape), self._device.name)
-            if case.output.shape != case.expected.shape:
+            if [t.shape for t in _listed(case.output)] != [t.shape for t in _listed(case.expected)]:
                 raise ValueError("the Case's output and expected differ in shape")
             self._last = wanted, case
         return self._last[1]
 
-    def _objection(self, request: TimeKernel, case: Case) -> str:
+    def _compiled(self, request: TimeKernel, case: Case) -> tuple[Compiled, str]:
+        """Also why it is not worth launching, if it is not."""
         architecture = self._device.architecture or request.architecture
         if architecture is None:
-            return ""
+            return Compiled(), ""
         compiled = self._compiler.compile(request, case, architecture)
         limit = architecture.shared_memory
         if compiled.shared > limit:
-            return f"dropped: needs {compiled.shared:,} bytes of shared memory, of {limit:,}"
+            needs = f"{compiled.shared:,} bytes of shared memory, of {limit:,}"
+            return compiled, f"dropped: needs {needs}"
         # On a GPU the launch itself has the last word on an exception.
-        return compiled.crash or ("" if self._device.architecture else compiled.error)
+        return compiled, compiled.crash or ("" if self._device.architecture else compiled.error)
 
     def _run(self, kernel: LoadedKernel, case: Case, request: TimeKernel) -> KernelTiming:
-        launch = partial(_launch, kernel, case, request.config)
-        _poison(case.output)
+        launch, outputs = kernel.launcher(case, request.config), _listed(case.output)
+        for output in outputs:
+            _poison(output)
         launch()
         self._device.wait()
-        if wrong := _mismatch(case):
-            self._last = None  # it may have written over its inputs too
-            return self._failed(wrong)
+        for number, pair in enumerate(zip(outputs, _listed(case.expected), strict=True), 1):
+            if wrong := _mismatch(*pair, case.tolerance):
+                self._last = None  # it may have written over its inputs too
+                return self._failed(wrong + f" (output {number})" * (len(outputs) > 1))
         ms = self._device.time_ms(launch)
         print(f"matches PyTorch; {ms:.4g} ms")
         calls = case.baselines if request.baselines else {}
@@ -93,10 +100,8 @@ class KernelTimer:
         return KernelTiming(self._device.origin, failure=cause, whole_shape=whole_shape)
 
 
-def _launch(kernel: LoadedKernel, case: Case, config: Point) -> None:
-    if case.before:
-        case.before()
-    kernel.launch(case, config)
+def _listed(tensors: Tensors) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
 
 def _poison(output: torch.Tensor) -> None:
@@ -107,9 +112,9 @@ def _poison(output: torch.Tensor) -> None:
         output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
 
 
-def _mismatch(case: Case) -> str:
-    got, expected = case.output.double(), case.expected.to(case.output.device).double()
-    tolerance = case.tolerance if case.output.is_floating_point() else 0
+def _mismatch(output: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str:
+    got, expected = output.double(), expected.to(output.device).double()
+    tolerance = tolerance if output.is_floating_point() else 0
     close = torch.isclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     if close.all():
         return ""

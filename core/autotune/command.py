@@ -2,37 +2,46 @@
 
 import asyncio
 import itertools
-import math
 import os
 import re
 import shlex
 import shutil
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks
-from mpconsole.core.autotune.plan import CommandResult, Origin, Step, TuningPlan
-from mpconsole.core.devices.jobs import SCRATCH, Job
+from mpconsole.core.autotune.grid import points_of, read_grids
+from mpconsole.core.autotune.plan import (
+    CommandResult,
+    Origin,
+    Step,
+    TableRow,
+    Task,
+    TuningPlan,
+    fastest_of,
+)
+from mpconsole.core.autotune.printed import forget_tunings, printed_tunings
+from mpconsole.core.autotune.protocol import INTERPRET, interprets
+from mpconsole.core.autotune.steered_program import OUTCOME, REQUEST, Steered
+from mpconsole.core.autotune.steering import SteeringRequest
+from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.documents import convert, read_json
-from mpconsole.core.points import Point, Value, names_of, value_of
+from mpconsole.core.files import cache
+from mpconsole.core.points import Point, Value, names_of
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.runs.strategy import InOrder, explore
-from mpconsole.core.streams.autotuning import NoWinner, TriedConfig, Tuning, Winner, concluded
+from mpconsole.core.streams.autotuning import NoWinner, Tuning, Winner
 
 _CACHE = "TRITON_CACHE_DIR"
-_INTERPRET = "TRITON_INTERPRET"
+_STEERED = "mpconsole.core.autotune.steered_program"
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
 _ENVIRONMENT = {
     "TRITON_PRINT_AUTOTUNING": "1",
@@ -44,9 +53,8 @@ _SILENCE = (
     "it printed no autotuning result: Triton is silent on a cache hit, for a kernel with one "
     "config or none tuned, and before version 3.0; Inductor, unless max-autotune misses its cache"
 )
-
-_SUFFIX = ".autotune.json"
-_NAME_LENGTH = 150  # Triton cuts a kernel's name to this
+_PYTHONS_OWN = ("PYTHONPATH", "PYTHONHOME")  # those meant for another Python would break ours
+_SECTION = "tuning"
 
 
 class CommandTuner(Tuner):
@@ -63,11 +71,21 @@ class CommandTuner(Tuner):
         for name in names_of(task.shape for task in tasks):
             if name not in used and len({task.shape.get(name) for task in tasks}) > 1:
                 raise InputError(f"the grid has {name}, but the command has no {{{name}}} for it")
-        interpreted = (os.environ | spec.env).get(_INTERPRET) == "1" or any(
-            f"{_INTERPRET}=1" in text for text in texts
+        interpreted = interprets(os.environ | spec.env) or any(
+            f"{INTERPRET}=1" in text for text in texts
         )
         origin = Origin("interpreted", "cpu") if interpreted else Origin(device=self._hardware())
+        self.candidates()
         return TuningPlan(origin, tuple(tasks), table=spec.table)
+
+    def candidates(self) -> list[Point]:
+        grids = read_grids(self.spec.candidates, "--candidates", self.spec.path)
+        return points_of(grids) if self.spec.candidates else []
+
+    def reopens(self, plan: TuningPlan, task: Task) -> bool:
+        """Only a launch can tell, so one is made if what gave the table its entry has changed."""
+        before = cache.load(_SECTION, self._entry_name(task), _Inputs)
+        return before is not None and before != self._inputs(before.files)
 
     async def tune(self, run: Run, writer: TableWriter) -> None:
         plan, unfinished = writer.results.plan, writer.unfinished()
@@ -77,24 +95,27 @@ class CommandTuner(Tuner):
         fresh_caches = (lanes / str(lane) for lane in itertools.count())
         caches: list[Path] = []
         total, done = len(plan.to_tune), len(plan.to_tune) - len(unfinished)
+        hints = self.hints(plan.tasks)
+
+        def launch(step: Step, lane: Path) -> Probe:
+            forget_tunings(lane)
+            job = self._job(plan.tasks[step.task], lane, hints[step.task])
+            return Probe(job, partial(self._judge, run=run, lane=lane))
 
         def probe(step: Step) -> Probe:
-            task, cache = plan.tasks[step.task], next(fresh_caches)
-            _forget_tunings(cache)
-            return Probe(
-                self._job(task.label, task.shape, cache), partial(self._judge, cache=cache)
-            )
+            return launch(step, next(fresh_caches))
 
         samples = list(map(Step, dict.fromkeys(spread(unfinished))))
         health = HealthCheck(run, self.spec.check_after, Step, probe, samples)
 
         async def measure(step: Step) -> Trial:
             nonlocal done
-            task, cache = plan.tasks[step.task], caches.pop() if caches else next(fresh_caches)
-            _forget_tunings(cache)
-            job = self._job(task.label, task.shape, cache)
-            trial = await health.trial(job, step, partial(self._judge, cache=cache))
-            caches.append(cache)
+            shape = launch(step, lane := caches.pop() if caches else next(fresh_caches))
+            trial = await health.trial(shape.job, step, shape.judge)
+            caches.append(lane)
+            if trial.measured and plan.table:
+                files = [key.file for key in msgspec.convert(trial.result, CommandResult).keys]
+                cache.store(_SECTION, self._entry_name(plan.tasks[step.task]), self._inputs(files))
             done += 1
             run.progress("shapes", done, total)
             writer.shape_finished()
@@ -119,18 +140,43 @@ class CommandTuner(Tuner):
             r"^\s*\{python\}", lambda _: shlex.quote(self.spec.interpreter), self.spec.command or ""
         )
 
-    def _job(self, label: str, shape: Point, cache: Path) -> Job:
-        values = {"python": self.spec.interpreter} | {
-            name: self._as_typed(name, value) for name, value in shape.items()
+    def _entry_name(self, task: Task) -> str:
+        return cache.digest(str(self.spec.path(self.spec.table or "")), task.shape)
+
+    def _inputs(self, kernel_files: Iterable[str]) -> "_Inputs":
+        scripts = [word for word in self.spec.words(self._command) if word.endswith(".py")]
+        paths = [self.spec.path(name) for name in (*kernel_files, *scripts)]
+        files = {str(path): cache.digest(path.read_bytes()) for path in paths if path.is_file()}
+        return _Inputs(self.candidates(), files)
+
+    def _job(self, task: Task, lane: Path, hints: list[TableRow]) -> Job:
+        spec = self.spec
+        values = {"python": spec.interpreter} | {
+            name: self._as_typed(name, value) for name, value in task.shape.items()
         }
 
         def filled(text: str) -> str:
             """After the split into words, so a value is never read as anything but text."""
             return _PLACEHOLDER.sub(lambda found: found[1] or values[found[2]], text)
 
-        env = {**_ENVIRONMENT, _CACHE: SCRATCH if self.spec.remote else str(cache)}
-        env |= {name: filled(value) for name, value in self.spec.env.items()}
-        return Job(label=label, argv=tuple(map(filled, self.spec.words(self._command))), env=env)
+        env = {**_ENVIRONMENT, _CACHE: SCRATCH if spec.remote else str(lane)}
+        env |= {name: filled(value) for name, value in spec.env.items()}
+        argv = tuple(map(filled, spec.words(self._command)))
+        if spec.strategy == "observe":
+            return Job(label=task.label, argv=argv, env=env)
+        request = SteeringRequest(
+            self.asker(task.label),
+            spec.method,
+            spec.candidate_timeout,
+            self.candidates(),
+            spec.check_outputs,
+            hints,
+            {name: env[name] for name in _PYTHONS_OWN if name in env},
+        )
+        env |= {name: os.environ.get(name, "") for name in request.env}
+        argv = (*module_command(_STEERED), SCRATCH, *argv)
+        inputs = {REQUEST: msgspec.json.encode(request)}
+        return Job(label=task.label, argv=argv, env=env, inputs=inputs)
 
     def _as_typed(self, name: str, value: Value) -> str:
         """A script that takes `false` may not take `False`."""
@@ -138,92 +184,51 @@ class CommandTuner(Tuner):
         typed = isinstance(value, bool) and re.search(axis, " ".join(self.spec.grid))
         return typed[1] if typed else str(value)
 
-    def _judge(self, report: Report, cache: Path) -> CommandResult | Failure | None:
-        folder = report.scratch if self.spec.remote else cache
+    def _judge(self, report: Report, run: Run, lane: Path) -> CommandResult | Failure | None:
+        steered = Steered(report.exit)
+        if (outcome := report.scratch / OUTCOME).exists():
+            steered = msgspec.json.decode(outcome.read_bytes(), type=Steered)
+        report.exit = steered.exit  # the program's own
+        folder = report.scratch if self.spec.remote else lane
         if _CACHE in self.spec.env:
             folder = self.spec.path(self.spec.env[_CACHE])
-        tunings = with_cached_timings(_one_per_key(report.all(Tuning)), folder)
-        _forget_tunings(cache)  # or a retry would find them, and print nothing
+        known = {key.kernel for key in steered.keys}
+        printed = [tuning for tuning in report.all(Tuning) if tuning.kernel not in known]
+        tunings = printed_tunings(printed, folder)
+        forget_tunings(lane)  # or a retry would find them, and print nothing
+        if steered.relaunch:
+            return Failure(steered.relaunch, "crashed", relaunch=True)
         if report.thinned & {Winner, NoWinner}:
             return Failure(f"it printed over {Tuning.most_kept:,} autotuning results")
-        failed = [tuning for tuning in tunings if isinstance(tuning, NoWinner)]
-        if failed:  # Triton goes on to launch the failed config, so the script crashes too
-            shown = tunings if report.ok else failed
-            detail = f"every candidate of {failed[0].kernel} failed"
-            return Failure(detail, result=CommandResult(tunings=tuple(shown)))
+        self._warn(run, steered, bool(tunings))
+        lost = [tuning for tuning in tunings if isinstance(tuning, NoWinner)]
+        lost_keys = [key for key in steered.keys if not fastest_of(key.timings)]
+        result = CommandResult(tuple(tunings), tuple(steered.keys), steered.origin)
+        if failed := [each.kernel for each in lost] + [each.kernel for each in lost_keys]:
+            if not report.ok:  # Triton goes on to launch the failed config, so the script crashes
+                result = replace(result, tunings=tuple(lost), keys=tuple(lost_keys))
+            return Failure(f"every candidate of {failed[0]} failed", result=result)
         if not report.ok:
             return None
-        return CommandResult(tunings=tuple(tunings)) if tunings else Failure(_SILENCE)
+        return result if tunings or steered.keys else Failure(_SILENCE)
 
-
-def _one_per_key(tunings: list[Tuning]) -> list[Tuning]:
-    """Each rank tunes for itself: keep one. Before 3.4 no key is printed, so they are numbered."""
-    seen: dict[tuple[str, str], Tuning] = {}
-    counts: Counter[tuple[str, str, str | None]] = Counter()
-    for tuning in tunings:
-        counts[own := (tuning.kernel, tuning.key, tuning.rank)] += 1
-        repeat = counts[own] > 1 and (not tuning.key or tuning.ms is not None)
-        key = f"{tuning.key} #{counts[own]}".strip() if repeat else tuning.key
-        seen.setdefault((tuning.kernel, key), replace(tuning, key=key))
-    return list(seen.values())
-
-
-def _forget_tunings(cache: Path) -> None:
-    for file in cache_files(cache):
-        file.unlink(missing_ok=True)
-
-
-class _Cached(msgspec.Struct, frozen=True):
-    key: list[Any]
-    configs_timings: list[tuple[dict[str, Any], list[float] | float]]
-
-
-def cache_files(folder: Path) -> list[Path]:
-    return sorted(folder.rglob(f"*{_SUFFIX}"))
-
-
-def with_cached_timings(tunings: Sequence[Tuning], folder: Path) -> list[Winner | NoWinner]:
-    cached: list[tuple[str, _Cached]] = []
-    for file in cache_files(folder) if tunings else ():
-        with suppress(InputError):  # a torn file costs the timings, and not the winner
-            cached.append(
-                (file.name.removesuffix(_SUFFIX), convert(read_json(file), _Cached, file))
+    def _warn(self, run: Run, steered: Steered, printed: bool) -> None:
+        spec = self.spec
+        for name in steered.observed:
+            run.warn(f"the autotuner {name} chooses in a way of its own, and was only observed")
+        fields = names_of(tried.config for key in steered.keys for tried in key.timings)
+        for name in names_of(self.candidates() if fields else ()):
+            if name not in fields:
+                run.warn(f"--candidates has {name}, and the configs only {', '.join(fields)}")
+        if printed and (spec.strategy == "guided" or spec.candidates or spec.check_outputs):
+            run.warn(
+                "some kernels were only observed, and tried all their own configs: they use an "
+                "autotuner other than Triton's, or a Python that ignores or loses PYTHONPATH"
             )
-    timed = []
-    for tuning in tunings:
-        own = [entry for kernel, entry in cached if kernel == tuning.kernel[:_NAME_LENGTH]]
-        for entry in own:
-            if _words(entry.key) == _words(tuning.key) or (not tuning.key and len(own) == 1):
-                tuning = _timed(tuning, entry)
-        timed.append(concluded(tuning, tuning.config or {}))
-    return timed
 
 
-def _timed(tuning: Tuning, cached: _Cached) -> Tuning:
-    """The stream knows why a candidate failed, and how this version spells a config."""
-    printed = [*tuning.candidates, *([TriedConfig(tuning.config)] if tuning.config else [])]
-    candidates = []
-    for fields, times in cached.configs_timings:
-        config = _config(fields)
-        same = next((c for c in printed if _agree(c.config, config)), TriedConfig(config))
-        median = times if isinstance(times, float) else next(iter(times), math.inf)
-        if 0 < median < math.inf:
-            candidates.append(TriedConfig(same.config, median))
-        else:
-            candidates.append(TriedConfig(same.config, failure=same.failure or "failed"))
-    return msgspec.structs.replace(tuning, candidates=tuple(candidates))
+class _Inputs(msgspec.Struct, frozen=True):
+    """What a command's candidates come from."""
 
-
-def _config(fields: dict[str, Any]) -> Point:
-    tuned = fields.get("kwargs")
-    flat = (tuned if isinstance(tuned, dict) else {}) | fields
-    return {name: value_of(str(flat[name])) for name in flat if name not in ("kwargs", "pre_hook")}
-
-
-def _agree(printed: Point, cached: Point) -> bool:
-    return all(printed.get(name) == cached.get(name) for name in printed.keys() | cached.keys())
-
-
-def _words(key: object) -> list[str]:
-    """A key is printed as a tuple, and stored as a list."""
-    return re.findall(r"[\w.+-]+", str(key))
+    candidates: list[Point]
+    files: dict[str, str]  # digests, by path

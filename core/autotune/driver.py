@@ -1,7 +1,6 @@
 """What all ways of tuning share: which shapes to tune, the table on disk, and how a run ends."""
 
 import asyncio
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -14,9 +13,12 @@ from mpconsole.core.autotune.grid import points_of, read_grids
 from mpconsole.core.autotune.plan import PLAN, TableRow, Task, TuningPlan
 from mpconsole.core.autotune.results import TuningResults
 from mpconsole.core.autotune.spec import TuneSpec
-from mpconsole.core.autotune.strategies import Exhaustive, TuningSpace, TuningStrategy
-from mpconsole.core.autotune.table import TunedTable, format_of
+from mpconsole.core.autotune.strategies import closest
+from mpconsole.core.autotune.table import TunedTable, format_of, nearest_winners
+from mpconsole.core.autotune.timing_cache import Asker
+from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files import cache
 from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.points import key_of, label, typed_value
 from mpconsole.core.runs.journal import Ended
@@ -26,8 +28,6 @@ from mpconsole.core.runs.user_files import replace_file
 FAILED = "failed"
 
 _WRITING_SHARE = 0.1  # of the run's time, at most: a large table is rewritten less often
-
-_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
 
 class Tuner(ABC):
@@ -40,6 +40,31 @@ class Tuner(ABC):
 
     async def plan(self, run: Run) -> TuningPlan:
         return self.draft()
+
+    def reopens(self, plan: TuningPlan, task: Task) -> bool:
+        """Whether a shape that the table holds has gained candidates since it was tuned."""
+        return False
+
+    def asker(self, task: str = "") -> Asker:
+        spec = self.spec
+        method = cache.digest(spec.method, spec.candidate_timeout)
+        return Asker(cache.digest(ProcessId.own()), method, spec.fresh or bool(spec.only), task)
+
+    def hints(self, tasks: Sequence[Task]) -> list[list[TableRow]]:
+        """For each task, what won on it or near it in the table to start from."""
+        if self.spec.start_from is None:
+            return [[] for _ in tasks]
+        return nearest_winners(self.spec.path(self.spec.start_from), tasks)
+
+    def with_hints(self, plan: TuningPlan) -> TuningPlan:
+        winners = self.hints(plan.tasks)
+        configs = {key_of(row.config): row.config for rows in winners for row in rows if row.config}
+        numbers = {key: closest(config, plan.configs) for key, config in configs.items()}
+        tasks = (
+            replace(task, hints=tuple(numbers[key_of(row.config)] for row in rows if row.config))
+            for task, rows in zip(plan.tasks, winners, strict=True)
+        )
+        return replace(plan, tasks=tuple(tasks))
 
     @abstractmethod
     async def tune(self, run: Run, writer: "TableWriter") -> None:
@@ -70,19 +95,22 @@ def writes(spec: TuneSpec, plan: TuningPlan) -> bool:
     return plan.origin.timing != "interpreted" or spec.force
 
 
-def settle_plan(spec: TuneSpec, run: Run, plan: TuningPlan) -> TuningPlan:
+async def settle_plan(tuner: Tuner, run: Run) -> TuningPlan:
     """Decide what to skip, and put the plan in the journal."""
+    spec, plan = tuner.spec, await tuner.plan(run)
     table = table_of(spec, plan)
     held = {
         number: [replace(row, status="kept", detail="already in the table") for row in rows]
         for number, rows in (table.held_rows() if table else {}).items()
     }
     tasks = [replace(task, kept=tuple(held.get(n, ()))) for n, task in enumerate(plan.tasks)]
+    reopened = {number for number in held if tuner.reopens(plan, tasks[number])}
+    tasks = [replace(task, kept=()) if n in reopened else task for n, task in enumerate(tasks)]
     if spec.only:
         tasks = _only_chosen(spec.only, tasks, _inherited_rows(run, plan))
     if table and not writes(spec, plan):
         run.warn(f"{plan.table} is left as it is: interpreted times go in only with --force")
-    plan = replace(plan, tasks=tuple(tasks))
+    plan = replace(plan, tasks=tuple(tasks), reopened=bool(reopened))
     run.note(PLAN, plan)
     return plan
 
@@ -198,9 +226,8 @@ class TableWriter:
         rows = [row for row in self.results.rows if row.status == "done"]
         try:
             table = table_of(spec, plan) if writes(spec, plan) else None
-            files = (
-                table.extended(rows, self._run.state.id, retuned=bool(spec.only)) if table else []
-            )
+            retuned = bool(spec.only) or plan.reopened
+            files = table.extended(rows, self._run.state.id, retuned=retuned) if table else []
             for file in files:
                 if file.path in self._written:
                     write_atomically(file.path, file.text)
@@ -213,19 +240,3 @@ class TableWriter:
         except (InputError, OSError) as error:
             self._write_error = f"the table could not be extended: {error}"
             self._run.warn(self._write_error)
-
-
-def make_strategy(
-    name: str | None, space: TuningSpace, share: float | None = None
-) -> TuningStrategy:
-    if name == "exhaustive":
-        return Exhaustive(space)
-    # NumPy loads only now. Its matrices here are so small that more threads would only spin, on
-    # cores that the compilers need. Children must not inherit the setting.
-    unset = _BLAS_THREADS not in os.environ
-    os.environ.setdefault(_BLAS_THREADS, "1")
-    from mpconsole.core.autotune.guided import GuidedTuning
-
-    if unset:
-        del os.environ[_BLAS_THREADS]
-    return GuidedTuning(space, share)

@@ -38,15 +38,16 @@ class GaussianProcess:
         self.steps = 0
         self._apply()
 
-    def distances(self, shape: int) -> Array:
-        """Squared, from each shape to this one."""
-        squared: Array = ((self._scaled_shapes - self._scaled_shapes[shape]) ** 2).sum(axis=1)
+    def distances(self, shape: int, others: Indices) -> Array:
+        """Squared."""
+        squared: Array = (self._shapes[others] - self._shapes[shape]) ** 2 @ self._shape_scales**2
         return squared
 
     def learn(self, sample: Sample, prior_weight: float) -> None:
         """One Adam step up the sample's marginal likelihood."""
         common, nearby, own, quirk, noise = self._weights
-        shapes, configs = self._scaled_shapes[sample.shapes], self._scaled_configs[sample.configs]
+        shapes = self._shapes[sample.shapes] * self._shape_scales
+        configs = self._configs[sample.configs] * self._config_scales
         k_shapes, decay_shapes = _matern(shapes, shapes)
         k_configs, decay_configs = _matern(configs, configs)
         same_shape = sample.shapes[:, None] == sample.shapes
@@ -82,7 +83,7 @@ class GaussianProcess:
         cross = self._covariance(sample.shapes, sample.configs, np.array([shape]), asked)
         cross = cross[:, :-1] - cross[:, -1:]
         prior = self._covariance(np.array([shape]), asked[-1:], np.array([shape]), asked)[0]
-        solved = np.linalg.inv(self._among(sample)) @ cross
+        solved = np.linalg.solve(self._among(sample), cross)
         variance = 2 * (prior[-1] - prior[:-1]) - (solved * cross).sum(axis=0)
         return sample.values @ solved, np.sqrt(np.maximum(variance, 0) + self._weights[-1])
 
@@ -95,8 +96,8 @@ class GaussianProcess:
         self, shapes: Indices, configs: Indices, to_shapes: Indices, to_configs: Indices
     ) -> Array:
         common, nearby, own, quirk, _ = self._weights
-        k_shapes, _ = _matern(self._scaled_shapes[shapes], self._scaled_shapes[to_shapes])
-        k_configs, _ = _matern(self._scaled_configs[configs], self._scaled_configs[to_configs])
+        k_shapes = _kernel(self._shapes, self._shape_scales, shapes, to_shapes)
+        k_configs = _kernel(self._configs, self._config_scales, configs, to_configs)
         same_shape = shapes[:, None] == to_shapes
         k_configs[configs[:, None] == to_configs] += quirk
         covariance: Array = (common + nearby * k_shapes + own * same_shape) * k_configs
@@ -105,9 +106,16 @@ class GaussianProcess:
 
     def _apply(self) -> None:
         cuts = [len(_START), len(_START) + self._shapes.shape[1]]
-        self._weights, shape_scales, config_scales = np.split(np.exp(self._logs), cuts)
-        self._scaled_shapes = self._shapes * shape_scales
-        self._scaled_configs = self._configs * config_scales
+        self._weights, self._shape_scales, self._config_scales = np.split(np.exp(self._logs), cuts)
+
+
+def _kernel(features: Array, scales: Array, rows: Indices, columns: Indices) -> Array:
+    """A sample has few distinct shapes and configs, so each pair of those is worked out once."""
+    if rows is not columns:
+        return _matern(features[rows] * scales, features[columns] * scales)[0]
+    distinct, places = np.unique(rows, return_inverse=True)
+    points = features[distinct] * scales
+    return _matern(points, points)[0][places][:, places]
 
 
 def _matern(rows: Array, columns: Array) -> tuple[Array, Array]:

@@ -1,16 +1,18 @@
 """The built-in kernels, or the user's own, in a worker that stays up from shape to shape."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.autotune import gather
-from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks, make_strategy
+from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks, table_of
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.grid import distinct, points_of, read_grids
-from mpconsole.core.autotune.plan import KernelResult, Origin, Step, Task, TuningPlan
+from mpconsole.core.autotune.plan import KernelResult, Origin, Step, Task, TuningPlan, fastest_of
 from mpconsole.core.autotune.protocol import (
     WORKER,
     Architecture,
@@ -18,15 +20,20 @@ from mpconsole.core.autotune.protocol import (
     Description,
     KernelTiming,
     TimeKernel,
+    interprets,
 )
 from mpconsole.core.autotune.results import RowHistory, every_candidate_failed
 from mpconsole.core.autotune.strategies import TuningSpace
+from mpconsole.core.autotune.timing_cache import TimingCache, offer_name
+from mpconsole.core.devices import locks
+from mpconsole.core.devices.cards import find_cards
 from mpconsole.core.devices.jobs import Job, module_command
+from mpconsole.core.devices.slots import CPU
 from mpconsole.core.errors import InputError, RunError, unknown
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import read_text
-from mpconsole.core.points import Point, label, varying_names
+from mpconsole.core.points import Point, key_of, label, varying_names
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.journal import Trial
@@ -39,6 +46,7 @@ _ARCHITECTURES = CONFIGS / "kernels" / "architectures.yaml"
 # ends a worker that cannot.
 _OVERHEAD_SECONDS = 900.0
 _MAX_PAIRS = 5_000_000
+_GPU_VENDORS = ("cuda", "rocm")
 _WATCHDOG = re.compile(r"Timeout \(\d+:\d\d:\d\d")
 
 
@@ -50,23 +58,42 @@ class KernelTuner(Tuner):
         read_text(self.spec.path(self._file_and_name()[0]))
         return self._own(Description("", [{}], Origin()))
 
+    def devices(self) -> str | None:
+        """A worker uses one card, so the others stay free for other runs."""
+        env = os.environ | self.spec.env
+        if self.spec.devices or self.spec.remote:
+            return self.spec.devices
+        if interprets(env):
+            return CPU
+        cards = [card for card in find_cards(env).visible if card.vendor in _GPU_VENDORS]
+        free = [card for card in cards if not locks.holder_of(card.lock)]
+        return (free or cards)[0].name if cards else None
+
     async def plan(self, run: Run) -> TuningPlan:
         request = Describe(self._reference(Gather(self.spec).kernels[0]))
         description = await run.call(self._job("loading the kernel", request), Description)
         if self.spec.kernel is not None:
-            return self._own(description)
-        plan = self._built_in(description.origin)
-        if (used := plan.tasks[0].shape["in_features"]) != self.spec.in_features:
-            run.warn(
-                f"no GPU: the interpreter tunes in_features={used}, not {self.spec.in_features}"
-            )
-        return plan
+            plan = self._own(description)
+        else:
+            plan = self._built_in(description.origin)
+            if (used := plan.tasks[0].shape["in_features"]) != self.spec.in_features:
+                run.warn(
+                    f"no GPU: the interpreter tunes in_features={used}, not {self.spec.in_features}"
+                )
+        return self._with_cached(self.with_hints(replace(plan, source=description.source)))
+
+    def reopens(self, plan: TuningPlan, task: Task) -> bool:
+        """An entry that our timings did not choose is someone else's, and stays."""
+        best, held = fastest_of(task.reused), task.kept[0].config or {}
+        ours = best and all(best.config.get(name, value) == value for name, value in held.items())
+        return bool(ours and task.added)
 
     async def tune(self, run: Run, writer: TableWriter) -> None:
         plan, architecture = writer.results.plan, self._architecture()
         if not writer.unfinished():
             return
-        strategy = make_strategy(self.spec.strategy, _space(plan), self.spec.budget)
+        strategy = self.spec.method.strategy(_space(plan))
+        cached, offered = self._cache(plan), offer_name(plan.configs)
         fields = varying_names(list(plan.configs))
         seconds = min(self.spec.timeout, self.spec.candidate_timeout)
         judge = partial(_judge, origin=plan.origin, seconds=seconds)
@@ -85,7 +112,7 @@ class KernelTuner(Tuner):
             )
             name = f"{task.label} with {label({f: config[f] for f in config if f in fields})}"
             job = self._job(name, request)
-            return msgspec.structs.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
+            return replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
 
         health = HealthCheck(
             run,
@@ -101,7 +128,12 @@ class KernelTuner(Tuner):
             writer.results.update()
             for task in [task for task in finished if task not in in_doubt]:
                 finished.remove(task)
-                run.add_trial(_last_trial(writer.results.by_task[task][0], plan.tasks[task].label))
+                (line,) = writer.results.by_task[task]
+                run.add_trial(_last_trial(line, plan.tasks[task].label))
+                if line.row.config and plan.tasks[task].added != ():
+                    cached.keep(
+                        line.row.shape, line.row.kernel, line.tries, offered, line.baselines
+                    )
                 writer.shape_finished()
 
         async def measure(step: Step) -> Trial:
@@ -112,7 +144,7 @@ class KernelTuner(Tuner):
                 trial = _last_trial(line, plan.tasks[step.task].label)
             else:
                 done = strategy.measurements
-                run.progress("measurements", done, max(strategy.budget, done + 1))
+                run.progress("measurements", done, max(strategy.expected, done + 1))
                 job = job_for(step, strategy.likely_next(step), not line.baselines)
                 trial = await health.trial(job, step, judge)
             conclude({doubted.task for doubted in health.in_doubt()})
@@ -120,6 +152,20 @@ class KernelTuner(Tuner):
 
         await explore(run, strategy, Step, measure)
         conclude()
+
+    def _cache(self, plan: TuningPlan) -> TimingCache:
+        return TimingCache(self.asker(), plan.origin, plan.source, self._architecture())
+
+    def _with_cached(self, plan: TuningPlan) -> TuningPlan:
+        cached, tasks = self._cache(plan), []
+        held = table.held_rows() if (table := table_of(self.spec, plan)) else {}
+        for number, task in enumerate(plan.tasks):
+            known = cached.recall(task.shape, task.kernel, plan.configs)
+            # Another method may want configs that the last passed over, unless the table has won.
+            added = known.added if known.same_method or number in held else None
+            timings = tuple(known.timings.values())
+            tasks.append(replace(task, reused=timings, baselines=known.baselines, added=added))
+        return replace(plan, tasks=tuple(tasks))
 
     def _built_in(self, origin: Origin) -> TuningPlan:
         interpreted = origin.timing == "interpreted"
@@ -189,14 +235,34 @@ def _judge(report: Report, origin: Origin, seconds: float) -> KernelResult | Fai
         return Failure(
             measurement.failure, result=KernelResult(whole_shape=measurement.whole_shape)
         )
-    return KernelResult(ms=measurement.ms, baselines=measurement.baselines)
+    return KernelResult(
+        measurement.ms,
+        measurement.baselines,
+        registers=measurement.registers,
+        spills=measurement.spills,
+    )
 
 
 def _space(plan: TuningPlan) -> TuningSpace:
-    tasks = plan.to_tune
-    # As one more trait of a shape, the kernel lets the row and col kernels teach each other.
-    shapes = [{"": plan.tasks[number].kernel, **plan.tasks[number].shape} for number in tasks]
-    return TuningSpace(shapes, plan.configs, [range(len(plan.configs))] * len(tasks), tasks)
+    tasks = [plan.tasks[number] for number in plan.to_tune]
+    numbers = {key_of(config): number for number, config in enumerate(plan.configs)}
+    reused = {
+        shape: {numbers[key_of(tried.config)]: tried.ms for tried in task.reused}
+        for shape, task in enumerate(tasks)
+    }
+    return TuningSpace(
+        # As one more trait of a shape, the kernel lets the row and col kernels teach each other.
+        [{"": task.kernel, **task.shape} for task in tasks],
+        plan.configs,
+        [
+            [*reused[shape], *task.added] if task.added is not None else range(len(plan.configs))
+            for shape, task in enumerate(tasks)
+        ],
+        plan.to_tune,
+        reused,
+        {shape: task.hints for shape, task in enumerate(tasks)},
+        noisy=True,
+    )
 
 
 def _samples(plan: TuningPlan) -> list[Step]:

@@ -10,6 +10,7 @@ from mpconsole.core.autotune.command import CommandTuner
 from mpconsole.core.autotune.driver import TableWriter, Tuner, chosen_tasks, settle_plan, table_of
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.kernels import KernelTuner
+from mpconsole.core.autotune.pinned import pinned_files
 from mpconsole.core.autotune.plan import PLAN, KernelResult, Step, TuningPlan
 from mpconsole.core.autotune.replay import ReplayTuner
 from mpconsole.core.autotune.results import (
@@ -34,6 +35,7 @@ _FILE_NAMES = {
     "python": "tuned_configs.py",
     "json": "tuned.json",
     "csv": "tuned.csv",
+    "pinned": "pinned",
 }
 
 
@@ -41,12 +43,16 @@ class TuneKind(Kind[TuneSpec]):
     spec_type = TuneSpec
 
     def check(self, spec: TuneSpec) -> TuneSpec:
-        draft = _tuner(spec).draft()
+        draft = (tuner := _tuner(spec)).draft()
+        tuner.hints(draft.tasks)
         if spec.table and (table := table_of(spec, draft)):
             table.check()
         if spec.command or spec.replay:  # a warm run's shapes depend on its device
             chosen_tasks(spec.only, draft.tasks)
         return spec
+
+    def devices(self, spec: TuneSpec) -> str | None:
+        return KernelTuner(spec).devices() if spec.kernel or spec.in_features else spec.devices
 
     async def drive(self, spec: TuneSpec, run: Run) -> Ended:
         tuner, plan = _tuner(spec), run.state.fact(PLAN, TuningPlan)
@@ -54,7 +60,7 @@ class TuneKind(Kind[TuneSpec]):
         for path in sorted(table.files()) if table else ():
             await run.lock_file(path)
         if plan is None:
-            settle_plan(spec, run, await tuner.plan(run))
+            await settle_plan(tuner, run)
         writer = TableWriter(spec, run)
         with writer.saving():
             await tuner.tune(run, writer)
@@ -77,8 +83,8 @@ class TuneKind(Kind[TuneSpec]):
     def trial_line(self, state: RunState, trial: Trial) -> str:
         results, step = tuning_results(state), msgspec.convert(trial.point, Step)
         if step.config is None:
-            winners = (winner_text(line.row) for line in results.by_task[step.task])
-            return f"{trial.label}: {'; '.join(winners)}"
+            winners = [winner_text(line.row) for line in results.by_task[step.task]]
+            return ("\n  " if len(winners) > 1 else " ").join([f"{trial.label}:", *winners])
         ms = milliseconds(msgspec.convert(trial.result, KernelResult).ms)
         return f"{trial.label}: {ms} ms, {results.plan.origin.timing}"
 
@@ -88,16 +94,18 @@ class TuneKind(Kind[TuneSpec]):
             return {}
         fitting = fitting_formats([task.shape for task in results.plan.tasks])
         names = _FILE_NAMES | {"polar": Gather(spec).default_table}
-        return {name: spec.path(names[name]) for name in [*fitting, *TABLE_FORMATS]}
+        return {name: spec.path(names[name]) for name in [*fitting, *TABLE_FORMATS, "pinned"]}
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         results, spec = tuning_results(state), state.spec(TuneSpec)
         origin = results.plan.origin
         if origin.timing == "interpreted" and not (force or spec.force):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
-        table = TunedTable(format, to, results.plan.tasks, origin, force=force)
         winners = [row for row in results.rows if row.has_winner]
-        return table.extended(winners, state.id, retuned=bool(spec.only))
+        if format == "pinned":
+            return pinned_files(to, winners, CommandTuner(spec).candidates(), origin)
+        table = TunedTable(format, to, results.plan.tasks, origin, force=force)
+        return table.extended(winners, state.id, retuned=bool(spec.only) or results.plan.reopened)
 
 
 def _tuner(spec: TuneSpec) -> Tuner:
@@ -108,10 +116,11 @@ def _tuner(spec: TuneSpec) -> Tuner:
     for field in chain(*SOURCE_FIELDS.values()):
         if getattr(spec, field) and field not in SOURCE_FIELDS[given[0]]:
             raise InputError(f"{flags[field]} does not go with {flags[given[0]]}")
-    if spec.command and spec.strategy == "guided":
-        raise InputError("a command's own autotuner tries every config: for guided, use --kernel")
-    if spec.budget and spec.strategy == "exhaustive":
-        raise InputError("--budget is for the guided strategy")
+    if spec.strategy == "observe" and (spec.candidates or spec.check_outputs or not spec.command):
+        raise InputError("observe is for a --command, with no --candidates or --check-outputs")
+    for field in ("budget", "start_from") if spec.method.name != "guided" else ():
+        if getattr(spec, field):
+            raise InputError(f"{flags[field]} is for --strategy guided")
     return {"command": CommandTuner, "replay": ReplayTuner}.get(given[0], KernelTuner)(spec)
 
 

@@ -1,11 +1,14 @@
 """What the runner and the warm worker, `python -m mpconsole.backends.autotune`, tell each other."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from mpconsole.core.autotune.plan import Origin
 from mpconsole.core.points import Point
 
 WORKER = "mpconsole.backends.autotune"
+INTERPRET = "TRITON_INTERPRET"
 
 
 class Architecture(msgspec.Struct, frozen=True):
@@ -25,6 +28,7 @@ class Description(msgspec.Struct, frozen=True):
     name: str
     candidates: list[Point]
     origin: Origin
+    source: str = ""  # a digest of the code that it runs
 
 
 class TimeKernel(msgspec.Struct, frozen=True, tag=True):
@@ -43,3 +47,9 @@ class KernelTiming(msgspec.Struct, frozen=True):
     baselines: dict[str, float] = {}
     failure: str = ""
     whole_shape: bool = False  # the failure is not this config's: no other would fare better
+    registers: int | None = None
+    spills: int | None = None
+
+
+def interprets(env: Mapping[str, str]) -> bool:
+    return env.get(INTERPRET, "").lower() in ("1", "true", "on", "yes", "y")

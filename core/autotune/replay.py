@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
-from mpconsole.core.autotune.driver import TableWriter, Tuner, make_strategy
+from mpconsole.core.autotune.driver import TableWriter, Tuner
 from mpconsole.core.autotune.plan import (
     HINDSIGHT,
     Hindsight,
@@ -67,12 +68,13 @@ class ReplayTuner(Tuner):
 
     def draft(self) -> TuningPlan:
         name, file = self.spec.path(self.spec.replay or "").name, self._file
-        return TuningPlan(
+        plan = TuningPlan(
             Origin("replayed", name),
             tuple(Task(name.partition(".")[0], shape) for shape in file.shapes),
             tuple(file.configs),
             self.spec.table,
         )
+        return self.with_hints(plan)
 
     async def tune(self, run: Run, writer: TableWriter) -> None:
         """The journal gets a trial a shape. A replay is deterministic, so a resume starts over."""
@@ -82,7 +84,8 @@ class ReplayTuner(Tuner):
         file = self._part_for(plan)
         if ignored := self._file.ignored:
             run.warn(f"left out, as neither shape nor config: {', '.join(ignored)}")
-        strategy = make_strategy(self.spec.strategy, file.space(plan.to_tune), self.spec.budget)
+        hints = {shape: plan.tasks[task].hints for shape, task in enumerate(plan.to_tune)}
+        strategy = self.spec.method.strategy(replace(file.space(plan.to_tune), hints=hints))
 
         def finished(task: int, timings: Timings) -> None:
             if task in unfinished:
@@ -90,8 +93,8 @@ class ReplayTuner(Tuner):
                 writer.shape_finished()
 
         def advanced() -> None:
-            budget = strategy.budget
-            run.progress("replaying", min(strategy.measurements, budget - 1), budget)
+            done = strategy.measurements
+            run.progress("replaying", done, max(strategy.expected, done + 1))
 
         tried = await replay(strategy, file, finished, advanced)
         ratio = over_best([fastest(timings) for timings in tried.values()], file)

@@ -8,31 +8,28 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from mpconsole.core.autotune.pinned import retuning_keys
 from mpconsole.core.autotune.plan import (
     HINDSIGHT,
     PLAN,
     CommandResult,
+    ConfigTiming,
     Hindsight,
     KernelResult,
+    KeyTuning,
     Origin,
     ReplayResult,
     Step,
     TableRow,
+    Task,
     TuningPlan,
+    fastest_of,
 )
 from mpconsole.core.autotune.table_formats import essentials
-from mpconsole.core.points import Point, label
+from mpconsole.core.points import Point, PointKey, key_of, label
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.autotuning import Tuning
-
-
-@dataclass(frozen=True, slots=True)
-class ConfigTiming:
-    config: Point
-    ms: float | None
-    failure: str = ""
-    job: int | None = None
 
 
 @dataclass
@@ -44,6 +41,29 @@ class RowHistory:
     tries: list[ConfigTiming] = field(default_factory=list)
     job: int | None = None  # whose log best explains the row
     baselines: dict[str, float] = field(default_factory=dict)
+    _places: dict[PointKey, int] = field(default_factory=dict)  # in `tries`
+
+    @property
+    def measurements(self) -> int:
+        """Configs that this run was first to try, failed ones too."""
+        return sum(not tried.reused for tried in self.tries)
+
+    @property
+    def best(self) -> ConfigTiming | None:
+        place = self._places.get(key_of(self.row.config or {}))
+        return None if place is None else self.tries[place]
+
+    def add(self, tried: ConfigTiming) -> None:
+        place, rivals = self._places.setdefault(key_of(tried.config), len(self.tries)), self.tries
+        if place < len(self.tries):
+            self.tries[place] = self.tries[place].again(tried)
+        else:
+            self.tries.append(tried)
+            rivals = [*filter(None, [self.best]), tried]
+        row, best = self.row, fastest_of(rivals)
+        row.config, row.ms = (best.config, best.ms) if best else (None, None)
+        self.job = (best or tried).job
+        row.speedups = {name: ms / row.ms for name, ms in self.baselines.items() if row.ms}
 
 
 class TuningResults:
@@ -67,8 +87,17 @@ class TuningResults:
 
     @property
     def measurements(self) -> int:
-        """Every config that was tried, failed ones too."""
-        return sum(len(line.tries) for line in self.lines)
+        return sum(line.measurements for line in self.lines)
+
+    @property
+    def reused(self) -> int:
+        return sum(len(line.tries) for line in self.lines) - self.measurements
+
+    @property
+    def retimings(self) -> int:
+        """Further times of configs that were close to winning."""
+        tries = (tried for line in self.lines for tried in line.tries if tried.times)
+        return sum(len(tried.times) - (not tried.reused) for tried in tries)
 
     def counts(self) -> Counter[str]:
         return Counter(line.row.status for line in self.lines)
@@ -96,13 +125,7 @@ class TuningResults:
     def _start_again(self) -> None:
         self.plan = self.state.fact(PLAN, TuningPlan) or self.plan
         self._trials, self._read, self._running = self.state.trials, 0, set()
-        self.by_task = [
-            [
-                RowHistory(number, row)
-                for row in task.kept or [TableRow(kernel=task.kernel, shape=task.shape)]
-            ]
-            for number, task in enumerate(self.plan.tasks)
-        ]
+        self.by_task = [_first_lines(number, task) for number, task in enumerate(self.plan.tasks)]
 
     def _mark_running(self) -> set[int]:
         jobs = {job.point["task"]: job.job for job in self.state.running.values() if job.point}
@@ -110,7 +133,7 @@ class TuningResults:
         for task in changed | self._running:
             line = self.by_task[task][0]
             if line.row.status in ("waiting", "tuning"):
-                line.row.status = "tuning" if task in jobs or line.tries else "waiting"
+                line.row.status = "tuning" if task in jobs or line.measurements else "waiting"
                 line.job = line.job if line.tries else jobs.get(task, line.job)
         return changed
 
@@ -124,7 +147,7 @@ class TuningResults:
         else:
             for config, ms in msgspec.convert(trial.result or {}, ReplayResult).timings:
                 failure = "" if ms else "recorded as failed"
-                _add(line, ConfigTiming(self.plan.configs[config], ms, failure))
+                line.add(ConfigTiming(self.plan.configs[config], ms, failure))
             line.row.status = "done" if trial.measured else "failed"
             line.row.detail, line.job = trial.detail, trial.job or line.job
         return step.task
@@ -135,17 +158,27 @@ class TuningResults:
         line.baselines |= result.baselines
         if result.whole_shape:
             line.row.detail = trial.detail
-        _add(line, ConfigTiming(config, result.ms, trial.detail, trial.job))
+        times = () if result.ms is None else (result.ms,)
+        tried = ConfigTiming(config, result.ms, trial.detail, trial.job, times)
+        line.add(replace(tried, registers=result.registers, spills=result.spills))
 
     def _take_tunings(self, line: RowHistory, trial: Trial) -> None:
+        result, place = msgspec.convert(trial.result, CommandResult), (line.task, line.row.shape)
         if self._is_our_device(trial.hardware):
+            self._adopt(result.origin)
             self.by_task[line.task] = [
-                _history_of(tuning, line.task, line.row.shape, trial.job)
-                for tuning in msgspec.convert(trial.result, CommandResult).tunings
+                *(_steered_history(key, *place, trial.job) for key in result.keys),
+                *(_history_of(tuning, *place, trial.job) for tuning in result.tunings),
             ]
         else:
             line.row.status, line.job = "failed", trial.job
             line.row.detail = f"ran on {trial.hardware}, and the rest on {self.plan.origin.device}"
+
+    def _adopt(self, found: Origin | None) -> None:
+        """A program may turn the interpreter on itself."""
+        if found and self.plan.origin.timing == "measured":
+            own = replace(self.plan.origin, triton=found.triton)
+            self.plan = replace(self.plan, origin=found if found.timing == "interpreted" else own)
 
     def _is_our_device(self, hardware: str) -> bool:
         """A command's device is the first one named. A cluster, or a resume, may bring another."""
@@ -162,15 +195,24 @@ def tuning_results(state: RunState) -> TuningResults:
     return results
 
 
-def _add(line: RowHistory, tried: ConfigTiming) -> None:
-    line.tries.append(tried)
-    row = line.row
-    if tried.ms and (row.ms is None or tried.ms < row.ms):
-        row.config, row.ms, line.job = tried.config, tried.ms, tried.job
-    if row.ms is None:
-        line.job = tried.job
-    elif line.baselines:
-        row.speedups = {name: ms / row.ms for name, ms in line.baselines.items()}
+def _first_lines(number: int, task: Task) -> list[RowHistory]:
+    if task.kept:
+        return [RowHistory(number, row) for row in task.kept]
+    row = TableRow(kernel=task.kernel, shape=task.shape)
+    line = RowHistory(number, row, baselines=dict(task.baselines))
+    for tried in task.reused:
+        line.add(tried)
+    return [line]
+
+
+def _steered_history(key: KeyTuning, task: int, shape: Point, job: int | None) -> RowHistory:
+    row = TableRow(kernel=key.kernel, shape=shape, key=key.printed_key, kernel_key=key.key)
+    line = RowHistory(task, row)
+    for tried in key.timings:
+        line.add(replace(tried, job=job))
+    row.status = "done" if row.config else "failed"
+    row.detail = "" if row.config else every_candidate_failed(line.tries)
+    return line
 
 
 def _history_of(tuning: Tuning, task: int, shape: Point, job: int | None) -> RowHistory:
@@ -204,6 +246,8 @@ def document(results: TuningResults) -> dict[str, Any]:
         "timing": origin.timing if known else None,
         "device": origin.device or None,
         "measurements": results.measurements,
+        "reused": results.reused,
+        "retimings": results.retimings,
         "shapes": len(results.plan.tasks),
         "table": [_winner(line) for line in results.lines if line.row.has_winner],
         "failed": [
@@ -211,6 +255,7 @@ def document(results: TuningResults) -> dict[str, Any]:
             for row in results.rows
             if row.status == "failed"
         ],
+        "retuning": retuning_keys(results.rows),
         "table_path": results.plan.table,
         "recorded": hindsight.recorded if hindsight else None,
         "over_best": hindsight.over_best if hindsight else None,
@@ -224,6 +269,18 @@ def summary(results: TuningResults) -> list[str]:
     parts = [f"{counts['done']} of {counts.total()} tuned"]
     parts += [f"{counts[status]} {status}" for status in ("kept", "failed") if counts[status]]
     lines = [f"{', '.join(parts)}; {results.measurements:,} measurements, {plan.origin.label}"]
+    if results.reused:
+        lines.append(f"{results.reused:,} timings reused from earlier runs; --fresh repeats them")
+    if results.retimings:
+        lines.append(f"close winners were timed {results.retimings:,} more times")
+    if spilling := sum(bool(line.best and line.best.spills) for line in results.lines):
+        lines.append(f"{spilling} of the winners spill registers")
+    for kernel, names in retuning_keys(results.rows).items():
+        lines += [
+            f"{kernel} tunes again for every new {name} ({len(sizes)} seen, {sizes[0]} to "
+            f"{sizes[-1]}): key it on a bucket, such as the next power of two, or pin it"
+            for name, sizes in names.items()
+        ]
     hindsight = results.state.fact(HINDSIGHT, Hindsight)
     if hindsight and hindsight.over_best:
         share = results.measurements / hindsight.recorded
@@ -245,7 +302,10 @@ def winner_text(row: TableRow) -> str:
 
 
 def _winner(line: RowHistory) -> dict[str, Any]:
-    row = line.row
+    row, best = line.row, line.best
+    usage = {"registers": best.registers, "spills": best.spills} if best and best.registers else {}
+    ran = (tried for tried in line.tries if tried.ms and row.kernel_key)
+    timings = [{"config": tried.config, "ms": tried.ms, "reused": tried.reused} for tried in ran]
     return {
         "kernel": row.kernel or None,
         "shape": row.shape,
@@ -254,7 +314,9 @@ def _winner(line: RowHistory) -> dict[str, Any]:
         "ms": row.ms,
         "speedups": row.speedups,
         "status": row.status,
-        "measurements": len(line.tries),
+        "measurements": line.measurements,
+        **usage,
+        **({"timings": timings} if row.kernel_key else {}),
         "failures": [
             {"config": tried.config, "cause": tried.failure}
             for tried in line.tries

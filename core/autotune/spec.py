@@ -5,17 +5,19 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from mpconsole.core.autotune.method import Method
 from mpconsole.core.files.documents import parse_yaml
+from mpconsole.core.measure.protocol import Effort
 from mpconsole.core.quantities import fraction, whole_number
 from mpconsole.core.runs.settings import About, comma_separated
 from mpconsole.core.runs.spec import CheckAfter, RunSpec, Seconds
 
 # Each field that picks where timings come from, with the optional fields that go with it.
 SOURCE_FIELDS = {
-    "in_features": ("grid", "candidates", "budget", "arch"),
-    "kernel": ("grid", "candidates", "budget", "arch"),
-    "command": ("grid",),
-    "replay": ("shape_columns", "budget"),
+    "in_features": ("grid", "candidates", "arch"),
+    "kernel": ("grid", "candidates", "arch"),
+    "command": ("grid", "candidates", "check_outputs"),
+    "replay": ("shape_columns",),
 }
 
 
@@ -69,13 +71,26 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
         About("An axis of configs, as for --grid.", "NAME=VALUES", read=_grid_items),
     ] = ()
     strategy: Annotated[
-        Literal["guided", "exhaustive"] | None,
-        About("How to choose configs. A command tries them all.", unset="guided"),
+        Literal["guided", "exhaustive", "observe"] | None,
+        About(
+            "How to choose configs; observe leaves that to a command, and reads what it prints.",
+            unset="guided; for a command, exhaustive",
+        ),
     ] = None
+    effort: Annotated[Effort, About("How small an expected gain guided still measures for.")] = (
+        "normal"
+    )
     budget: Annotated[
         Annotated[float, msgspec.Meta(gt=0)] | None,
-        About("The share of all measurements that guided takes.", "SHARE", read=fraction),
+        About("Or the share of all measurements that it takes.", "SHARE", read=fraction),
     ] = None
+    start_from: Annotated[
+        str | None, About("Try the winners in this table first: another device's.", "TABLE")
+    ] = None
+    check_outputs: Annotated[
+        bool, About("Fail a command's configs whose outputs differ from the first's.")
+    ] = False
+    fresh: Annotated[bool, About("Reuse no timing from an earlier run.")] = False
     table: Annotated[str | None, About("A table to extend. Shapes in it are skipped.", "FILE")] = (
         None
     )
@@ -94,3 +109,8 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
         Seconds, About("A candidate that takes longer has hung.", "SECONDS")
     ] = 60.0
     check_after: CheckAfter = 3
+
+    @property
+    def method(self) -> Method:
+        usual = "exhaustive" if self.command else "guided"
+        return Method(self.strategy or usual, self.effort, self.budget)

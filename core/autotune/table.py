@@ -23,7 +23,7 @@ from mpconsole.core.autotune.table_formats import (
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.writing import ExportFile, check_writable
-from mpconsole.core.points import Point
+from mpconsole.core.points import Point, PointKey, distance, key_of
 
 TABLE_FORMATS: dict[str, type[TableFormat]] = {
     "polar": Polar,
@@ -32,6 +32,9 @@ TABLE_FORMATS: dict[str, type[TableFormat]] = {
     "json": Json,
     "csv": Csv,
 }
+
+_MOST_COMPARED = 256
+_SPARE_HINTS = 5  # shared among the tasks, since few have few others to learn from
 
 
 class Provenance(msgspec.Struct, frozen=True):
@@ -96,6 +99,32 @@ def format_of(path: Path, shapes: Sequence[Point]) -> str:
     if isinstance(document, dict) and document:
         return "polar" if any(key.startswith("(") for key in document) else "vllm"
     return next(name for name in fitting_formats(shapes) if name != "python")
+
+
+def nearest_winners(path: Path, tasks: Sequence[Task]) -> list[list[TableRow]]:
+    """For each task, the table's winners on its shape or, failing that, on the nearest."""
+    if not path.exists():
+        raise InputError(f"cannot read {path}: no such file")
+    shapes = [task.shape for task in tasks]
+    layout = TABLE_FORMATS[format_of(path, shapes)](shapes, Origin())
+    by_kernel: defaultdict[str, dict[PointKey, list[TableRow]]] = defaultdict(dict)
+    for kernel in {task.kernel for task in tasks}:
+        files = sorted(path.glob(f"best_configs_{kernel}*.json")) if path.is_dir() else [path]
+        rows = [row for file in files for row in layout.rows(layout.read(file))]
+        for row in [row for row in rows if row.kernel == kernel] or rows:
+            by_kernel[kernel].setdefault(key_of(row.shape), []).append(row)
+    if not by_kernel:
+        raise InputError(f"{path} holds no winners to start from")
+
+    def nearest(task: Task) -> list[TableRow]:
+        known = by_kernel[task.kernel]
+        if exact := known.get(key_of(task.shape)):
+            return exact
+        some = list(known.values())[:: 1 + len(known) // _MOST_COMPARED]
+        some.sort(key=lambda rows: distance(task.shape, rows[0].shape))
+        return [row for rows in some[: 1 + _SPARE_HINTS // len(tasks)] for row in rows]
+
+    return list(map(nearest, tasks))
 
 
 class TunedTable:
@@ -166,9 +195,7 @@ class TunedTable:
         foreign = {name for name in old if name != "triton_version"} - {*names}
         if added and foreign and (foreign - known or not self._origin.device):
             warnings.append("nothing says that its entries and this run's come from one device")
-        lost = {name for row in rows for name in self._layout.left_out(row.config or {})}
-        if lost:
-            warnings.append(f"it has no place for {', '.join(sorted(lost))}")
+        warnings += self._layout.shortfalls(rows)
         notes = (f"{path.name}: {'; '.join(warnings)}",) if warnings else ()
         return [
             ExportFile(path, self._layout.text(old | added), notes),

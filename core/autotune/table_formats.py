@@ -77,8 +77,12 @@ class TableFormat(ABC):
     def rows_for(self, entries: Entries, tasks: Sequence[Task]) -> list[list[TableRow]]:
         """What the table already holds for each task."""
 
-    def left_out(self, config: Point) -> list[str]:
-        """The tuned fields that an entry has no place for."""
+    @abstractmethod
+    def rows(self, entries: Entries) -> list[TableRow]:
+        """All that it holds. Where it does not name a kernel, that is empty."""
+
+    def shortfalls(self, rows: Sequence[TableRow]) -> list[str]:
+        """What of these rows the table's reader will not get."""
         return []
 
 
@@ -121,6 +125,17 @@ class _KeyedFormat(TableFormat):
             row.config = convert(entries.get(self.name(row), {}), Point, self.title)
         return [[row] if row.config else [] for row in rows]
 
+    def rows(self, entries: Entries) -> list[TableRow]:
+        return [
+            TableRow(
+                kernel="",
+                shape=dict(zip(self._axes, _sizes(key), strict=True)),
+                config=convert(entry, Point, self.title),
+            )
+            for key, entry in entries.items()
+            if key != _VERSION_KEY
+        ]
+
 
 class Polar(_KeyedFormat):
     title = "Polar"
@@ -152,8 +167,15 @@ class Polar(_KeyedFormat):
             )
         return {name: config[name] for name in (*TILE_FIELDS, *_POLAR_OPTIONS)}
 
-    def left_out(self, config: Point) -> list[str]:
-        return [name for name in essentials(config) if name not in (*TILE_FIELDS, *_POLAR_OPTIONS)]
+    def shortfalls(self, rows: Sequence[TableRow]) -> list[str]:
+        found = []
+        fields = names_of(essentials(row.config or {}) for row in rows)
+        if lost := sorted({*fields} - {*TILE_FIELDS, *_POLAR_OPTIONS}):
+            found.append(f"it has no place for {', '.join(lost)}")
+        sizes = (_sizes(self.name(row)) for row in rows)
+        if any(hidden != 4 * width for _, width, hidden, _ in sizes):
+            found.append("Polar-Sparsity will not find shapes whose hidden is not 4 x in_features")
+        return found
 
 
 class Vllm(_KeyedFormat):
@@ -230,18 +252,22 @@ class _OwnFormat(TableFormat):
         )
 
     def rows_for(self, entries: Entries, tasks: Sequence[Task]) -> list[list[TableRow]]:
-        by_shape: defaultdict[PointKey, list[TableEntry]] = defaultdict(list)
-        for winner in entries.values():
-            by_shape[key_of(winner.shape)].append(winner)
+        by_shape: defaultdict[PointKey, list[TableRow]] = defaultdict(list)
+        for row in self.rows(entries):
+            by_shape[key_of(row.shape)].append(row)
         return [
             [
-                TableRow(
-                    kernel=old.kernel, shape=task.shape, key=old.key, config=old.config, ms=old.ms
-                )
-                for old in by_shape[key_of(task.shape)]
-                if task.kernel in ("", old.kernel)
+                msgspec.structs.replace(row, shape=task.shape)
+                for row in by_shape[key_of(task.shape)]
+                if task.kernel in ("", row.kernel)
             ]
             for task in tasks
+        ]
+
+    def rows(self, entries: Entries) -> list[TableRow]:
+        return [
+            TableRow(kernel=old.kernel, shape=old.shape, key=old.key, config=old.config, ms=old.ms)
+            for old in entries.values()
         ]
 
     def _named(self, winners: Iterable[TableEntry], path: Path) -> Entries:

@@ -41,6 +41,10 @@ class Kind(ABC, Generic[S]):
     def check(self, spec: S) -> S:
         """Raise InputError for all that can be known to be wrong before a run exists."""
 
+    def devices(self, spec: S) -> str | None:
+        """Those to lock and use. It may block, as vendors' tools do."""
+        return spec.devices
+
     @abstractmethod
     async def drive(self, spec: S, run: "Run") -> Ended:
         """Do the work. After a resume, `run.state` holds what was already done."""

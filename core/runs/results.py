@@ -38,10 +38,11 @@ def failure_lines(state: RunState, count: int) -> list[str]:
     return [state.secrets.mask(line)[:_LINE_WIDTH] for line in lines]
 
 
-def trial_line(state: RunState, trial: Trial) -> str:
-    if trial.measured:
-        return kind_named(state.kind).trial_line(state, trial)
-    return f"{trial.label}: {trial.detail}"
+def trial_lines(state: RunState, trial: Trial) -> list[str]:
+    """Indented, to stand under the run's title."""
+    if not trial.measured:
+        return [f"  {trial.label}: {trial.detail}"]
+    return [f"  {line}" for line in kind_named(state.kind).trial_line(state, trial).split("\n")]
 
 
 def summary(state: RunState) -> tuple[list[str], list[str]]:

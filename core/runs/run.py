@@ -46,6 +46,7 @@ _PROGRESS_SECONDS = 0.5
 _FREE_MOVES = 500  # of the bar by one job, beyond those that its time allows
 _SALVAGE_BYTES = 1 << 26  # a longer log would hold the runner up: its trial is repeated
 _MAX_LOST_HOSTS = 5
+_MAX_RELAUNCHES = 32
 _PROBE_BYTES = 1 << 14
 _PLAIN_WATCH = Watch()
 
@@ -115,11 +116,12 @@ class RunWriter:
 
 @dataclass(frozen=True)
 class Failure:
-    """A judge's own account of a trial without a result. It is final: no retry follows."""
+    """A judge's own account of a trial without a result. No retry follows."""
 
     detail: str
     outcome: Outcome = "no_result"
     result: Any = None
+    relaunch: bool = False  # it has learnt what to avoid, so the next launch will get further
 
 
 # Gives a job's result as JSON-like data or a struct, a Failure, or None to leave the cause and
@@ -236,7 +238,7 @@ class Run:
     ) -> Trial:
         """Attempt a job until it gives a result, or may not be tried again."""
         retries = self._spec.retries if job.retries is None else job.retries
-        attempts = losses = 0
+        attempts = losses = relaunches = 0
         while True:
             async with self._executor.lease(job.slots) as lease:
                 if lease.name in self._suspect:
@@ -252,7 +254,11 @@ class Run:
                 trial = _trial(self.state.jobs[number], report, verdict, attempts)
                 if not trial.measured:
                     self._check_room()
-                final = verdict is not None or report.exit.bad_input or attempts > retries
+                final = verdict is not None or report.exit.bad_input
+                final |= attempts - relaunches > retries
+                if isinstance(verdict, Failure) and verdict.relaunch:
+                    relaunches += 1
+                    final = relaunches > _MAX_RELAUNCHES
                 if final:
                     trial = conclude(trial)
                 else:

@@ -108,9 +108,11 @@ async def _until_ended(spec: RunSpec, writer: RunWriter) -> Ended:
 
 
 async def _drive(spec: RunSpec, writer: RunWriter) -> Ended:
-    executor = await open_executor(spec.devices, spec.ray, spec.env, writer)
+    kind = kind_named(spec.kind)
+    devices = await asyncio.to_thread(kind.devices, spec)
+    executor = await open_executor(devices, spec.ray, spec.env, writer)
     try:
-        return await kind_named(spec.kind).drive(spec, Run(spec, writer, executor))
+        return await kind.drive(spec, Run(spec, writer, executor))
     finally:
         await executor.close()
 

@@ -148,7 +148,7 @@ def _show(state: RunState, as_json: bool) -> None:
         return
     reason = f": {state.reason}" if state.reason else ""
     print_lines([f"run {state.id}: {state.kind} {results.title(state)}", state.status + reason])
-    print_lines(f"  {results.trial_line(state, trial)}" for trial in state.trials)
+    print_lines(line for trial in state.trials for line in results.trial_lines(state, trial))
     summary, warnings = results.summary(state)
     print_lines([*summary, *(f"warning: {warning}" for warning in warnings)])
     print_lines([f"folder: {state.folder.path}", f"repeat: {results.repeat_command(state)}"])

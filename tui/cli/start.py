@@ -145,7 +145,8 @@ def _narrate(state: RunState) -> None:
         if state.outlook != outlook:
             say(outlook := state.outlook)
         for trial in state.trials[trials:]:
-            say(f"  {results.trial_line(state, trial)}")
+            for line in results.trial_lines(state, trial):
+                say(line)
         for warning in state.warnings[warnings:]:
             say(f"warning: {warning}")
         trials, warnings = len(state.trials), len(state.warnings)

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -60,6 +62,39 @@ def square_case(shape, device):
 
 
 SQUARE = Kernel(square, square_case)
+"""
+
+HOOKED = """
+import torch, triton, triton.language as tl
+from mpconsole.backends.autotune import Case, Kernel
+
+
+def clear(args):
+    args["largest"].fill_(-args["BLOCK"])
+
+
+@triton.heuristics({"SCALE": lambda args: args["n"] // 20})
+@triton.autotune(
+    [triton.Config({"BLOCK": 16, "SLIP": slip}, pre_hook=clear) for slip in (0, 1)],
+    key=["n"],
+    reset_to_zero=["total"],
+)
+@triton.jit
+def both(x, total, largest, n, SCALE: tl.constexpr, BLOCK: tl.constexpr, SLIP: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, at < n, 0)
+    tl.atomic_add(total, SCALE * tl.sum(values))
+    tl.atomic_max(largest, tl.max(values) + SLIP)
+
+
+def case(shape, device):
+    x = torch.arange(n := shape["n"], dtype=torch.int32, device=device)
+    outputs = [torch.empty((), dtype=torch.int32, device=device) for _ in range(2)]
+    grid = lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
+    return Case(args=(x, *outputs, n), grid=grid, output=outputs, expected=[2 * x.sum(), x.max()])
+
+
+BOTH = Kernel(both, case)
 """
 
 AUTOTUNED_SCRIPT = """
@@ -166,6 +201,46 @@ def test_configs_that_the_compiler_or_shared_memory_rule_out_are_dropped():
     assert "power of 2" in causes[24]
 
 
+@needs_tritons_autotuner
+@pytest.mark.parametrize("arch", ["sm100", "sm120", "gfx90a", "gfx950"])
+def test_a_compiled_winner_has_its_registers_and_spills(arch):
+    run = document("tune", "--kernel", "kernels.py:DOUBLE", "--grid", "n=40", "--arch", arch)
+    (row,) = run["table"]
+    assert (0 < row["registers"] < 64, row["spills"]) == (True, 0)
+
+
+def test_hooks_heuristics_and_several_outputs_work_as_under_tritons_autotuner(tmp_path):
+    (tmp_path / "hooked.py").write_text(HOOKED)
+    run = document(
+        *("tune", "--kernel", "hooked.py", "--grid", "n=40", "--candidates", "BLOCK=32"),
+        *("--table", "tuned.py", "--force"),
+    )
+    (row,) = run["table"]
+    assert (row["config"]["BLOCK"], row["config"]["SLIP"]) == (32, 0)
+    assert [failure["cause"][-10:] for failure in row["failures"]] == ["(output 2)"]
+    if TUNES_WITHOUT_A_GPU:
+        example = (
+            "import hooked; from tuned import *; case = hooked.case({'n': 40}, 'cpu');"
+            "[out.zero_() for out in case.output];"
+            "untuned(hooked.both)[case.grid](*case.args, **lookup(n=50).all_kwargs());"
+            "print(case.output[0].item())"
+        )
+        assert subprocess.check_output([sys.executable, "-c", example]) == b"1560\n"
+
+
+def test_a_new_candidate_is_all_that_is_measured_until_the_source_changes(tmp_path):
+    def tune(blocks, *options):
+        kernel = "--kernel", "kernels.py:DOUBLE", "--grid", "n=10,30", "--force"
+        run = document("tune", *kernel, "--candidates", f"BLOCK={blocks}", *options)
+        return run["measurements"], run["reused"]
+
+    assert tune("16,32", "--table", "t.csv") == (4, 0)
+    assert tune("16,32,64", "--table", "t.csv") == (2, 4)
+    assert tune("64,16") == (0, 4)
+    (tmp_path / "kernels.py").write_text(KERNELS.replace("3 if FAULT", "4 if FAULT"))
+    assert tune("16,32") == (4, 0)
+
+
 def test_a_file_that_cannot_be_loaded_is_bad_input(tmp_path):
     (tmp_path / "broken.py").write_text("import absent_module")
     said = mpconsole("tune", "--kernel", "broken.py", code=2).stderr
@@ -175,7 +250,7 @@ def test_a_file_that_cannot_be_loaded_is_bad_input(tmp_path):
 @needs_tritons_autotuner
 def test_the_installed_tritons_own_stream_is_understood(tmp_path):
     (tmp_path / "script.py").write_text(AUTOTUNED_SCRIPT)
-    run = document("tune", "--command", "{python} script.py {n}", "--grid", "n=5")
+    run = document("tune", "--command", "{python} script.py 5", "--strategy", "observe")
     found = [
         (row["kernel"], row["config"]["BLOCK"], row["config"]["num_warps"]) for row in run["table"]
     ]

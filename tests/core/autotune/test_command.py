@@ -4,12 +4,16 @@ import signal
 
 import pytest
 
+from mpconsole.core.autotune.kind import KIND
 from mpconsole.core.autotune.spec import TuneSpec
+from mpconsole.core.devices import locks
+from mpconsole.core.devices.cards import find_cards
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control
 from mpconsole.core.runs.spec import build_spec
 from support.commands import document, mpconsole, wait_for
 from support.tuning import script_command
+from support.vendor_tools import NVIDIA, install_tool
 
 
 @pytest.fixture
@@ -103,8 +107,10 @@ def test_saved_streams_give_a_row_for_each_kernel_and_no_false_winner(tmp_path, 
         ({"command": "true {m}"}, r"has \{m\}, which the grid lacks"),
         ({"command": "true", "grid": "m=1,2"}, r"has no \{m\}"),
         ({"command": "no-such-program"}, "cannot run"),
-        ({"command": "true", "strategy": "guided"}, "for guided, use --kernel"),
-        ({"command": "true", "candidates": "B=1"}, "does not go with --command"),
+        ({"command": "true", "budget": 0.1}, "--budget is for --strategy guided"),
+        ({"command": "true", "arch": "sm80"}, "does not go with --command"),
+        ({"command": "true", "strategy": "observe", "candidates": "B=1"}, "no --candidates"),
+        ({"in_features": 8, "start_from": "absent.json"}, "cannot read"),
         ({"command": "true {m}", "grid": "m=1", "only": "m=2"}, "picks no shape"),
         ({"command": "true", "table": "t.xlsx"}, "takes a .json"),
         ({"in_features": 0}, "in_features"),
@@ -139,3 +145,22 @@ def test_inductors_cache_never_holds_an_earlier_result(tune, tmp_path, monkeypat
     )
     run = document(*tune, "--grid", "m=1,2")
     assert [row["config"] for row in run["table"]] == [{"choice": "mm"}] * 2
+
+
+def test_a_path_meant_for_the_programs_python_cannot_break_ours(tune, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs" / "msgspec.py").write_text("raise ImportError('for another Python')")
+    with (tmp_path / "script.py").open("a") as script:
+        script.write("assert os.environ['PYTHONPATH'].endswith(':theirs')")
+    assert blocks(document(*tune, "--grid", "m=1", "--env", "PYTHONPATH=theirs")) == {1: 16}
+
+
+def test_a_warm_worker_locks_one_free_card_and_a_command_the_whole_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tool(tmp_path / "bin", "nvidia-smi", NVIDIA))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert KIND.devices(TuneSpec(in_features=8)) == "cuda:0"
+    held = locks.try_lock([find_cards({}).visible[0].lock], locks.Holder())
+    assert KIND.devices(TuneSpec(in_features=8)) == "cuda:1"
+    os.close(*held.values())
+    assert KIND.devices(TuneSpec(in_features=8, env={"TRITON_INTERPRET": "1"})) == "cpu"
+    assert KIND.devices(TuneSpec(command="true")) is None

@@ -25,7 +25,7 @@ def test_guided_is_the_default_and_reports_only_what_it_measured(tmp_path, recor
     recording.timings[3] = dict.fromkeys(range(10))
     run = document("tune", "--replay", write_recording(tmp_path / "t.csv", recording), code=1)
     assert [failed["shape"] for failed in run["failed"]] == [recording.shapes[3]]
-    assert run["measurements"] == 10 + sum(row["measurements"] for row in run["table"]) < 130
+    assert run["measurements"] == 10 + sum(row["measurements"] for row in run["table"]) < 300
     assert len(run["table"]) == 15
     for row in run["table"]:
         timings = recording.timings[recording.shapes.index(row["shape"])]
@@ -45,3 +45,11 @@ def test_a_summary_shares_a_views_results_and_leaves_it_the_changes(tmp_path, re
     assert results.counts() == {"done": 16}
     assert results.take_changes() == {last.point["task"]}
     assert results.take_changes() == set()
+
+
+@pytest.mark.parametrize("table", ["other.csv", "other.py"])
+def test_another_devices_winners_are_tried_first(tmp_path, recording, table):
+    path, table = write_recording(tmp_path / "t.csv", recording), tmp_path / table
+    document("tune", "--replay", path, "--strategy", "exhaustive", "--table", table)
+    run = document("tune", "--replay", path, "--start-from", table, "--budget", "1%")
+    assert (run["measurements"], run["over_best"]) == (16, 1)

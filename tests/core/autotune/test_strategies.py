@@ -4,9 +4,11 @@ from collections import Counter
 
 import pytest
 
-from mpconsole.core.autotune.driver import make_strategy
-from mpconsole.core.autotune.plan import KernelResult, Step
+from mpconsole.core.autotune.method import Method
+from mpconsole.core.autotune.plan import ConfigTiming, KernelResult, Step, TableRow
 from mpconsole.core.autotune.replay import fastest, over_best, replay
+from mpconsole.core.autotune.results import RowHistory
+from mpconsole.core.autotune.strategies import TuningSpace
 from mpconsole.core.autotune.timings_file import TimingsFile, read_timings
 from mpconsole.core.runs.journal import Trial
 from support.tuning import made_up_recording
@@ -17,9 +19,8 @@ both = pytest.mark.parametrize("name", ["guided", "exhaustive"])
 def judged(recording, share=None):
     """Guided's time over the best, and its count of measurements."""
     told = {}
-    asyncio.run(
-        replay(make_strategy("guided", recording.space(), share), recording, told.setdefault)
-    )
+    strategy = Method("guided", budget=share).strategy(recording.space())
+    asyncio.run(replay(strategy, recording, told.setdefault))
     found = [fastest(told[shape]) for shape in sorted(told)]
     assert len(found) == len(recording.shapes)
     return over_best(found, recording), sum(map(len, told.values()))
@@ -62,7 +63,7 @@ def ragged():
 @pytest.mark.parametrize("slots", [1, 4, 50])
 def test_every_shape_is_finished_once_and_nothing_is_asked_twice(name, slots):
     recording = ragged()
-    strategy = make_strategy(name, recording.space())
+    strategy = Method(name).strategy(recording.space())
     asked, finished = drive(strategy, recording, slots)
     assert len(set(asked)) == len(asked)
     assert sorted(finished) == list(range(9))
@@ -71,14 +72,15 @@ def test_every_shape_is_finished_once_and_nothing_is_asked_twice(name, slots):
         assert len(asked) == sum(map(len, recording.timings))
     else:
         assert Counter(shape for shape, _ in asked)[0] == 32
-        assert len(asked) - 32 <= strategy.budget
+        assert len(asked) < sum(map(len, recording.timings)) / 2
 
 
 @both
 def test_a_resumed_strategy_repeats_nothing_and_keeps_its_budget(name):
     recording = made_up_recording(sizes=(64, 512, 4096))
-    before, _ = drive(make_strategy(name, recording.space()), recording, limit=40)
-    resumed = make_strategy(name, recording.space())
+    method = Method(name, budget=0.1)
+    before, _ = drive(method.strategy(recording.space()), recording, limit=40)
+    resumed = method.strategy(recording.space())
     for shape, config in before:
         tell(resumed, Step(shape, config), recording)
     tell(resumed, Step(8), recording)
@@ -86,7 +88,7 @@ def test_a_resumed_strategy_repeats_nothing_and_keeps_its_budget(name):
     assert after
     assert not set(before) & set(after)
     assert 8 not in {shape for shape, _ in after}
-    assert len(before) + len(after) <= resumed.budget
+    assert len(before) + len(after) <= resumed.expected
 
 
 @pytest.mark.parametrize(
@@ -106,6 +108,31 @@ def test_guided_nears_the_best_of_a_made_up_device_with_a_tenth_of_the_measureme
     ratio, count = judged(recording)
     assert ratio < 1.03
     assert count <= 0.1 * 49 * 75
+
+
+def test_guided_measures_less_where_shapes_agree_and_with_less_effort():
+    def count(recording, effort="normal"):
+        return len(drive(Method("guided", effort).strategy(recording.space()), recording)[0])
+
+    varied = made_up_recording(sizes=[round(64 * 1.5**n) for n in range(11)])
+    alike = TimingsFile(varied.shapes, varied.configs, varied.timings[-1:] * 121)
+    assert count(alike) < 0.8 * count(varied)
+    assert count(varied, "quick") < count(varied) < count(varied, "thorough")
+
+
+def test_a_lucky_time_does_not_win_and_a_clear_winner_is_timed_once():
+    times = {(0, 0): [0.99, 1.1], (0, 1): [1.0], (1, 0): [1.0], (1, 1): [2.0]}
+    shapes, configs = [{"m": 1}, {"m": 2}], [{"b": 1}, {"b": 2}]
+    space = TuningSpace(shapes, configs, [[0, 1]] * 2, [0, 1], noisy=True)
+    strategy = Method("exhaustive").strategy(space)
+    lines = [RowHistory(task, TableRow(kernel="k", shape={})) for task in (0, 1)]
+    while step := strategy.ask():
+        if step.config is not None:
+            ms = times[step.task, step.config].pop(0)
+            strategy.record(step.task, step.config, ms)
+            lines[step.task].add(ConfigTiming(space.configs[step.config], ms, times=(ms,)))
+    assert [line.row.config for line in lines] == [{"b": 2}, {"b": 1}]
+    assert not any(times.values())
 
 
 def test_a_budget_can_be_set():

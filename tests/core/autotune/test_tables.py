@@ -4,6 +4,7 @@ import runpy
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from mpconsole.core.autotune.plan import Origin, TableRow, Task
 from mpconsole.core.autotune.table import TunedTable, format_of
@@ -49,6 +50,12 @@ def test_polar_gets_a_file_a_kernel_with_just_the_keys_that_it_reads(tmp_path):
     options = {"num_warps": 4, "num_ctas": 1, "num_stages": 3, "maxnreg": None}
     assert json.loads(files[0].text) == {"(8, 64, 256, 12)": TILES | options}
     assert "no place for waves_per_eu" in files[0].notes[0]
+
+
+def test_a_shape_that_polar_would_never_look_up_gets_a_warning(tmp_path):
+    odd = replace(row(8), shape=row(8).shape | {"hidden": 172})
+    assert "hidden is not 4 x in_features" in write("polar", tmp_path, [odd])[0].notes[0]
+    assert not write("polar", tmp_path / "usual", [row(8)])[0].notes
 
 
 def test_vllm_is_keyed_by_tokens_in_order(tmp_path):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from mpconsole.core.autotune.plan import TableRow
-from mpconsole.core.autotune.results import ConfigTiming, RowHistory, TuningResults, milliseconds
+from mpconsole.core.autotune.plan import ConfigTiming, TableRow
+from mpconsole.core.autotune.results import RowHistory, TuningResults, milliseconds
 from mpconsole.core.autotune.table_formats import essentials
 from mpconsole.core.points import Point, names_of, varying_names
 from mpconsole.tui.console import look
@@ -69,16 +69,21 @@ def candidate_columns(line: RowHistory) -> list[Column[ConfigTiming]]:
     def verdict(tried: ConfigTiming) -> str:
         if tried.failure:
             return f"✗ {tried.failure}"
-        if tried.config == line.row.config:
-            return "★ best"
-        return f"+{tried.ms / best - 1:.0%}" if tried.ms and best else ""
+        slower = f"+{tried.ms / best - 1:.0%}" if tried.ms and best else ""
+        rank = "★ best" if tried.config == line.row.config else slower
+        return rank + ", reused" * (tried.reused and not tried.times)
 
     def field(name: str) -> Column[ConfigTiming]:
         return Column(_short(name), lambda tried: tried.config.get(name), right=True, optional=True)
 
+    usage: list[Column[ConfigTiming]] = [
+        Column("regs", lambda tried: tried.registers, right=True, optional=True),
+        Column("spills", lambda tried: tried.spills, right=True, optional=True),
+    ]
     return [
         Column("ms", lambda tried: tried.ms, milliseconds, right=True),
         *map(field, varying_names(configs) or names_of(map(essentials, configs))),
+        *(usage if any(tried.registers for tried in line.tries) else ()),
         Column("result", verdict, style=lambda t: look.BAD if t.failure else "", flexible=True),
     ]
 

@@ -1,6 +1,7 @@
 """The Autotune tab: a live table of shapes, a map of their times, and one shape's candidates."""
 
 import math
+from dataclasses import replace
 from itertools import chain
 
 from textual.app import ComposeResult
@@ -8,7 +9,8 @@ from textual.containers import Horizontal
 from textual.widget import Widget
 
 from mpconsole.core.autotune.driver import selector
-from mpconsole.core.autotune.results import ConfigTiming, TuningResults, tuning_results
+from mpconsole.core.autotune.plan import ConfigTiming
+from mpconsole.core.autotune.results import TuningResults, tuning_results
 from mpconsole.core.autotune.spec import SOURCE_FIELDS, TuneSpec
 from mpconsole.core.points import label, names_of, varying_names
 from mpconsole.core.runs.journal import Outcome, Trial
@@ -50,7 +52,7 @@ class TuneForm(Form):
             self.spec = revised(self.spec, {name: text})
         elif _SOURCES[text] != self._source:
             self._source = _SOURCES[text]
-            stale = chain(SOURCE_FIELDS, *SOURCE_FIELDS.values(), ["strategy", "table"])
+            stale = chain(SOURCE_FIELDS, *SOURCE_FIELDS.values(), ["strategy", "budget", "table"])
             self.spec = revised(self.spec, dict.fromkeys(stale))
         self._list_fields()
 
@@ -70,9 +72,8 @@ class TuneForm(Form):
                 else settings_of(TuneSpec)["grid"].about.example
             )
             fields.append(Field("grid", " ".join(spec.grid), hint))
-        if source != "command":
-            fields.append(spec_field(spec, "strategy"))
-        self.set_rows([*fields, spec_field(spec, "table")])
+        strategy = replace(spec_field(spec, "strategy"), hint=spec.method.name)
+        self.set_rows([*fields, strategy, spec_field(spec, "table")])
 
 
 def _cannot_retune(view: "AutotuneView") -> str:
