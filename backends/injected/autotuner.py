@@ -162,7 +162,7 @@ class Launch:
             return list(self.tuner.prune_configs(self.kwargs))
 
     def compile(self, config: Any) -> Fields:
-        """Its registers and spills. If it does not compile, timing it will say why."""
+        """Its registers and spills, or nothing if it does not load. Timing it will say why."""
         with suppress(Exception):
             options = {**self.kwargs, **config.all_kwargs(), "warmup": True}
             if not interpreting():

@@ -6,7 +6,6 @@ import functools
 import json
 import math
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ def _pinned(launch: Launch) -> Any:
     distances = [(_distance(key, winner["key"]), winner["config"]) for winner in tuned["winners"]]
     for distance, fields in sorted(distances, key=lambda pair: pair[0]):
         config = next((config for config in allowed if _is(config, fields)), None)
-        if config and distance < math.inf and (not distance or _runs(launch, config)):
+        if config and distance < math.inf and (not distance or _fits(launch, config)):
             return config
     say_once(f"no pinned winner suits some keys of {launch.kernel}, so Triton tunes those")
     return None
@@ -59,12 +58,9 @@ def _is(config: Any, fields: Fields) -> bool:
     return shared >= config.kwargs.keys() and all(own[name] == fields[name] for name in shared)
 
 
-def _runs(launch: Launch, config: Any) -> bool:
+def _fits(launch: Launch, config: Any) -> bool:
     """With another key's constants, a config may need more shared memory than there is."""
-    with suppress(Exception):
-        launch.run_once(config)
-        return True
-    return False
+    return autotuner.interpreting() or bool(launch.compile(config))
 
 
 def _distance(key: Fields, other: Fields) -> float:
