@@ -27,11 +27,11 @@ nvfp4:
   {bits: 4.5, error: 0.095, block: 16, short: nvfp4,
    about: "E2M1, an E4M3 scale a block and a tensor scale"}
 int4:
-  {bits: 4.125, error: 0.110, block: 128, short: int4, aliases: [int4_g128], weights_only: true,
+  {bits: 4.125, error: 0.111, block: 128, short: int4, aliases: [int4_g128], weights_only: true,
    about: "integers from -8 to 7, a bf16 scale a block"}
 int4_g64:
-  {bits: 4.25, error: 0.101, block: 64, short: int4_g64, weights_only: true,
+  {bits: 4.25, error: 0.103, block: 64, short: int4_g64, weights_only: true,
    about: "int4 in blocks of 64"}
 int4_g32:
-  {bits: 4.5, error: 0.092, block: 32, short: int4_g32, weights_only: true,
+  {bits: 4.5, error: 0.095, block: 32, short: int4_g32, weights_only: true,
    about: "int4 in blocks of 32"}

@@ -27,12 +27,7 @@ _KEPT_SHARE = 0.2  # of a resident model's weights, for outputs that a later tri
 _KEPT_AT_LEAST = 64 << 20
 _KEPT_ON_DISK = 7  # such outputs, of a model that is not resident
 _KEPT_WHOLE = 8 << 30  # of a sweep's activations; of more, it keeps a part
-# Tokens for each input of the widest matrix, and at most.
-_ROUNDING_TEXT: dict[Effort, tuple[int, int]] = {
-    "quick": (0, 0),
-    "normal": (32, 1 << 19),
-    "thorough": (128, 1 << 21),
-}
+_TOKENS_AN_INPUT, _MOST_TOKENS = 32, 1 << 19  # of a rounding's text, for the widest matrix
 _LARGEST_FACTOR = 8
 _SPARE_AT_LEAST = 2 << 30  # lets a small model's sweep take few blocks
 
@@ -137,10 +132,11 @@ def kept_cuts(inventory: Inventory, spent: Budget, tokens: int) -> int:
 
 def rounding_tokens(inventory: Inventory, effort: Effort) -> int:
     """How much text a rounding should have: a sum of outer products needs more, the wider it is."""
-    for_each_input, most = _ROUNDING_TEXT[effort]
+    if effort == "quick" or inventory.task != "causal":
+        return 0
     share = inventory.routed_share
     widths = (w.sides[0] / (share if w.expert else 1) for w in inventory.weights)
-    return min(most, int(for_each_input * max(widths))) if inventory.task == "causal" else 0
+    return min(_MOST_TOKENS, int(_TOKENS_AN_INPUT * max(widths)))
 
 
 def sweep_spacing(inventory: Inventory, tokens: int, blocks: int) -> int:

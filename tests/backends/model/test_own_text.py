@@ -69,12 +69,12 @@ def test_a_text_that_repeats_a_measured_window_is_left_out(emulator, chatty):
 def test_effort_sets_the_text_by_the_widest_matrix(emulator, tiny):
     setup = tiny("llama")
     names = tuple(emulator.model(setup).matrices)[:2]
-    quick, normal, thorough = (
+    quick, normal = (
         emulator.handle(Round(setup, HIGH, LOW, names, effort=effort))
-        for effort in ("quick", "normal", "thorough")
+        for effort in ("quick", "normal")
     )
-    assert (quick.tokens, normal.tokens, thorough.tokens) == (32 * 32, 32 * 64, 128 * 64)
-    assert len({each.digest for each in (quick, normal, thorough)}) == 3
+    assert (quick.tokens, normal.tokens) == (32 * 32, 32 * 64)
+    assert quick.digest != normal.digest
 
 
 def test_a_sample_is_each_models_likeliest_text(emulator, chatty):
