@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import math
+import numbers
 import os
 import re
 import sys
@@ -55,8 +56,10 @@ def say_once(text: str) -> None:
 
 def plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return [str(item) if isinstance(item, (list, tuple)) else plain(item) for item in value]
-    if type(value) in _PLAIN and value not in (math.inf, -math.inf):
+        return [str(item) if isinstance(item, list) else item for item in map(plain, value)]
+    if isinstance(value, numbers.Integral) and type(value) is not bool:
+        return int(value)  # NumPy's too
+    if type(value) in _PLAIN and (type(value) is not float or math.isfinite(value)):
         return value
     return re.sub(r" at 0x\w+", "", str(value))
 

@@ -62,7 +62,7 @@ def _steer(launch: Launch) -> Any:
             ask(launch.compile(config), answered=False)
             try:
                 if check:
-                    check.run(config)
+                    check.run(config, configs[answer["reference"]])
                 outcome: Fields = {"ms": launch.time_ms(config)}
             except Exception as error:
                 errors.append(error)
@@ -86,12 +86,13 @@ def _describe(launch: Launch, configs: list[Any]) -> Fields:
     function, triton = autotuner.python_function(launch.tuner), sys.modules["triton"]
     tensors = _tensors(launch).values()
     timer = vars(launch.tuner).get("_do_bench", vars(launch.tuner).get("do_bench"))
+    code = getattr(timer, "__code__", None)
     # What else sets a time. An earlier one stands in for a new one only if these are the same.
     conditions = (
         [(tuple(tensor.shape), tensor.stride()) for tensor in tensors],
         [plain(a) for a in launch.arguments.values() if isinstance(a, (int, str))],
         sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items()),
-        timer.__code__.co_code if inspect.isfunction(timer) else None,
+        code and (code.co_code, [c for c in code.co_consts if not inspect.iscode(c)]),
     )
     return {
         "origin": {
@@ -121,18 +122,16 @@ class _Wrong(Exception):
 
 
 class _OutputCheck:
-    """Runs a config on the launch's first values, and holds it to the first config that ran."""
+    """Runs a config on the launch's first values, and holds it to the first config that works."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._tensors = launch, _tensors(launch)
         self._before = self._copies()
         self._expected: dict[str, Any] = {}
 
-    def run(self, config: Any) -> None:
-        self.restore()
-        written: dict[str, Any] = {}
-        self._launch.run_once(config, lambda: written.update(self._copies()))
-        self._expected = self._expected or written
+    def run(self, config: Any, reference: Any) -> None:
+        self._expected = self._expected or self._written_by(reference)
+        written = self._expected if config is reference else self._written_by(config)
         for name, expected in self._expected.items():
             if wrong := _differing(written[name], expected):
                 raise _Wrong(
@@ -145,6 +144,12 @@ class _OutputCheck:
             # An expanded tensor repeats its values, and takes no copy of the whole.
             once = tuple(slice(None if stride else 1) for stride in tensor.stride())
             tensor[once].copy_(self._before[name][once])
+
+    def _written_by(self, config: Any) -> dict[str, Any]:
+        self.restore()
+        written: dict[str, Any] = {}
+        self._launch.run_once(config, lambda: written.update(self._copies()))
+        return written
 
     def _copies(self) -> dict[str, Any]:
         """On the host, since the program may have filled its card."""

@@ -66,10 +66,10 @@ class _Conversation:
             key = msgspec.json.decode(self._hear(_COMPILE_SECONDS), type=NewKey)
             self._say(winner=steering.winner(key, partial(self._time, key)))
 
-    def _time(self, key: NewKey, number: int) -> ConfigTiming:
+    def _time(self, key: NewKey, number: int, reference: int) -> ConfigTiming:
         config = key.configs[number]
         print(f"mpconsole: timing {key.kernel}{key.printed_key} with {label(essentials(config))}")
-        self._say(time=number)
+        self._say(time=number, reference=reference)
         built = msgspec.json.decode(self._hear(max(self._seconds, _COMPILE_SECONDS)), type=_Answer)
         timed = msgspec.json.decode(self._hear(self._seconds), type=_Answer)
         if timed.fatal:

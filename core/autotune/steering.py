@@ -26,6 +26,9 @@ _MOST_HINTS = 4
 _ELEMENTS = "(elements)"  # a key may leave out the sizes that matter
 _ENDED = "ended its program"
 
+# Times a config. If outputs are checked, they are held to those of the second config.
+Timer = Callable[[int, int], ConfigTiming]
+
 
 class SteeringRequest(msgspec.Struct, frozen=True):
     asker: Asker
@@ -71,7 +74,7 @@ class Steering:
         self._caches: dict[tuple[str, str], TimingCache] = {}
         self._winners: dict[tuple[str, str, str], Point] = {}
 
-    def winner(self, key: NewKey, time: Callable[[int], ConfigTiming]) -> int | None:
+    def winner(self, key: NewKey, time: Timer) -> int | None:
         """The position of the key's fastest config. Ranks that come later get the same."""
         self.origin = self.origin or key.origin
         if key.observed_in:
@@ -97,7 +100,7 @@ class Steering:
         if timings and (key.kernel, key.printed_key) not in seen:
             self.tunings.append(KeyTuning(key.kernel, key.printed_key, None, key.file, timings))
 
-    def _tune(self, key: NewKey, time: Callable[[int], ConfigTiming]) -> tuple[ConfigTiming, ...]:
+    def _tune(self, key: NewKey, time: Timer) -> tuple[ConfigTiming, ...]:
         cache, configs = self._cache(key), key.configs
         recalled = cache.recall(key.shape, key.conditions, configs)
         timings, offered, deadly = recalled.timings, "", self._deadly(cache)
@@ -112,7 +115,7 @@ class Steering:
         def measure(number: int) -> None:
             known = timings.get(number)
             try:
-                timing = time(number)
+                timing = time(number, min((n for n in timings if timings[n].ms), default=number))
             except ProgramLost as cause:
                 if not (known and known.times):  # one that has just run is not to blame
                     timings[number] = ConfigTiming(configs[number], None, f"{_ENDED}: {cause}")

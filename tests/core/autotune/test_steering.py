@@ -216,6 +216,10 @@ def test_a_script_needs_no_timer_and_a_wrong_config_cannot_win(tmp_path, monkeyp
     assert run["timing"] == "interpreted"
     assert not (tmp_path / "t.csv").exists()
 
+    run = tune("", "--check-outputs", "--candidates", "BLOCK=8")
+    assert run["measurements"] == 1
+    assert [failure["config"]["BLOCK"] for failure in run["table"][0]["failures"]] == [16, 8]
+
 
 def test_an_autotuner_with_ways_of_its_own_is_only_observed(tmp_path):
     own = """
