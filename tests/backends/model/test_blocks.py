@@ -95,7 +95,8 @@ def test_an_architecture(within, tiny, tmp_path, monkeypatch, name):
 def assert_ships_as_measured(emulator, setup, tmp_path, auto="AutoModelForCausalLM"):
     source, low, folder = setup.model, all_low(emulator, setup), str(tmp_path / "rounded")
     with pytest.MonkeyPatch.context() as patch:  # so that it writes a few windows itself
-        patch.setitem(memory._ROUNDING_TEXT, "normal", (100, 32 * (setup.calibration_windows + 3)))
+        patch.setattr(memory, "_TOKENS_AN_INPUT", 100)
+        patch.setattr(memory, "_MOST_TOKENS", 32 * (setup.calibration_windows + 3))
         rounding = emulator.handle(Round(setup, HIGH, LOW, tuple(low), effort="normal"))
     assert rounding.tokens == 32 * (setup.calibration_windows + 3)
     emulator.handle(WriteCheckpoint(setup, rounding.folder, tuple(low), folder))

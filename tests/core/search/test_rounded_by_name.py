@@ -82,6 +82,7 @@ print(get('acme/Tiny', allow_patterns=['tokenizer.json']), get('acme/Other'))"""
 
     def printed(sites):
         for name, content in Loading({}, "acme/Tiny", Path("/rounded"), sites).inputs.items():
+            (ours / name).parent.mkdir(exist_ok=True)
             (ours / name).write_bytes(content)
         env = {"PYTHONPATH": f"{ours}:{theirs}"}
         command = [sys.executable, "-c", program]
