@@ -212,8 +212,9 @@ class RayExecutor:
             self._changed.clear()
             self._collect_opened()
             # A lost lease's idle neighbours are as good as lost, and would each cost a job a try.
-            lost = {lease.node for lease in self._idle if lease.lost}
-            await self._release([lease for lease in self._idle if lease.node in lost])
+            # More may come back lost while these are released.
+            while lost := {lease.node for lease in self._idle if lease.lost}:
+                await self._release([lease for lease in self._idle if lease.node in lost])
             if lease := next((lease for lease in self._idle if lease.slots == slots), None):
                 self._idle.remove(lease)
                 self._client.waiting("")
