@@ -57,7 +57,7 @@ def say_once(text: str) -> None:
 def plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [str(item) if isinstance(item, list) else item for item in map(plain, value)]
-    if isinstance(value, numbers.Integral) and type(value) is not bool:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)  # NumPy's too
     if type(value) in _PLAIN and (type(value) is not float or math.isfinite(value)):
         return value
