@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
@@ -28,6 +28,7 @@ from mpconsole.core.autotune.printed import forget_tunings, printed_tunings
 from mpconsole.core.autotune.protocol import INTERPRET, interprets
 from mpconsole.core.autotune.steered_program import OUTCOME, REQUEST, Steered
 from mpconsole.core.autotune.steering import SteeringRequest
+from mpconsole.core.autotune.timing_cache import SECTION
 from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
@@ -54,7 +55,6 @@ _SILENCE = (
     "config or none tuned, and before version 3.0; Inductor, unless max-autotune misses its cache"
 )
 _PYTHONS_OWN = ("PYTHONPATH", "PYTHONHOME")  # those meant for another Python would break ours
-_SECTION = "tuning"
 
 
 class CommandTuner(Tuner):
@@ -75,16 +75,17 @@ class CommandTuner(Tuner):
             f"{INTERPRET}=1" in text for text in texts
         )
         origin = Origin("interpreted", "cpu") if interpreted else Origin(device=self._hardware())
-        self.candidates()
+        _ = self.candidates  # a bad grid is refused before the run exists
         return TuningPlan(origin, tuple(tasks), table=spec.table)
 
+    @cached_property
     def candidates(self) -> list[Point]:
         grids = read_grids(self.spec.candidates, "--candidates", self.spec.path)
         return points_of(grids) if self.spec.candidates else []
 
-    def reopens(self, plan: TuningPlan, task: Task) -> bool:
+    def reopens(self, task: Task) -> bool:
         """Only a launch can tell, so one is made if what gave the table its entry has changed."""
-        before = cache.load(_SECTION, self._entry_name(task), _Inputs)
+        before = cache.load(SECTION, self._entry_name(task), _Inputs)
         return before is not None and before != self._inputs(before.files)
 
     async def tune(self, run: Run, writer: TableWriter) -> None:
@@ -115,7 +116,7 @@ class CommandTuner(Tuner):
             caches.append(lane)
             if trial.measured and plan.table:
                 files = [key.file for key in msgspec.convert(trial.result, CommandResult).keys]
-                cache.store(_SECTION, self._entry_name(plan.tasks[step.task]), self._inputs(files))
+                cache.store(SECTION, self._entry_name(plan.tasks[step.task]), self._inputs(files))
             done += 1
             run.progress("shapes", done, total)
             writer.shape_finished()
@@ -147,7 +148,7 @@ class CommandTuner(Tuner):
         scripts = [word for word in self.spec.words(self._command) if word.endswith(".py")]
         paths = [self.spec.path(name) for name in (*kernel_files, *scripts)]
         files = {str(path): cache.digest(path.read_bytes()) for path in paths if path.is_file()}
-        return _Inputs(self.candidates(), files)
+        return _Inputs(self.candidates, files)
 
     def _job(self, task: Task, lane: Path, hints: list[TableRow]) -> Job:
         spec = self.spec
@@ -168,7 +169,7 @@ class CommandTuner(Tuner):
             self.asker(task.label),
             spec.method,
             spec.candidate_timeout,
-            self.candidates(),
+            self.candidates,
             spec.check_outputs,
             hints,
             {name: env[name] for name in _PYTHONS_OWN if name in env},
@@ -217,7 +218,7 @@ class CommandTuner(Tuner):
         for name in steered.observed:
             run.warn(f"the autotuner {name} chooses in a way of its own, and was only observed")
         fields = names_of(tried.config for key in steered.keys for tried in key.timings)
-        for name in names_of(self.candidates() if fields else ()):
+        for name in names_of(self.candidates if fields else ()):
             if name not in fields:
                 run.warn(f"--candidates has {name}, and the configs only {', '.join(fields)}")
         if printed and (spec.strategy == "guided" or spec.candidates or spec.check_outputs):

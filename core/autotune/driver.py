@@ -41,7 +41,7 @@ class Tuner(ABC):
     async def plan(self, run: Run) -> TuningPlan:
         return self.draft()
 
-    def reopens(self, plan: TuningPlan, task: Task) -> bool:
+    def reopens(self, task: Task) -> bool:
         """Whether a shape that the table holds has gained candidates since it was tuned."""
         return False
 
@@ -95,6 +95,11 @@ def writes(spec: TuneSpec, plan: TuningPlan) -> bool:
     return plan.origin.timing != "interpreted" or spec.force
 
 
+def retunes(spec: TuneSpec, plan: TuningPlan) -> bool:
+    """Whether its winners replace those that a table has."""
+    return bool(spec.only) or plan.reopened
+
+
 async def settle_plan(tuner: Tuner, run: Run) -> TuningPlan:
     """Decide what to skip, and put the plan in the journal."""
     spec, plan = tuner.spec, await tuner.plan(run)
@@ -104,7 +109,7 @@ async def settle_plan(tuner: Tuner, run: Run) -> TuningPlan:
         for number, rows in (table.held_rows() if table else {}).items()
     }
     tasks = [replace(task, kept=tuple(held.get(n, ()))) for n, task in enumerate(plan.tasks)]
-    reopened = {number for number in held if tuner.reopens(plan, tasks[number])}
+    reopened = {number for number in held if tuner.reopens(tasks[number])}
     tasks = [replace(task, kept=()) if n in reopened else task for n, task in enumerate(tasks)]
     if spec.only:
         tasks = _only_chosen(spec.only, tasks, _inherited_rows(run, plan))
@@ -226,7 +231,7 @@ class TableWriter:
         rows = [row for row in self.results.rows if row.status == "done"]
         try:
             table = table_of(spec, plan) if writes(spec, plan) else None
-            retuned = bool(spec.only) or plan.reopened
+            retuned = retunes(spec, plan)
             files = table.extended(rows, self._run.state.id, retuned=retuned) if table else []
             for file in files:
                 if file.path in self._written:

@@ -82,7 +82,7 @@ class KernelTuner(Tuner):
                 )
         return self._with_cached(self.with_hints(replace(plan, source=description.source)))
 
-    def reopens(self, plan: TuningPlan, task: Task) -> bool:
+    def reopens(self, task: Task) -> bool:
         """An entry that our timings did not choose is someone else's, and stays."""
         best, held = fastest_of(task.reused), task.kept[0].config or {}
         ours = best and all(best.config.get(name, value) == value for name, value in held.items())

@@ -7,7 +7,14 @@ from typing import Any
 import msgspec
 
 from mpconsole.core.autotune.command import CommandTuner
-from mpconsole.core.autotune.driver import TableWriter, Tuner, chosen_tasks, settle_plan, table_of
+from mpconsole.core.autotune.driver import (
+    TableWriter,
+    Tuner,
+    chosen_tasks,
+    retunes,
+    settle_plan,
+    table_of,
+)
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.kernels import KernelTuner
 from mpconsole.core.autotune.pinned import pinned_files
@@ -103,9 +110,9 @@ class TuneKind(Kind[TuneSpec]):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
         winners = [row for row in results.rows if row.has_winner]
         if format == "pinned":
-            return pinned_files(to, winners, CommandTuner(spec).candidates(), origin)
+            return pinned_files(to, winners, CommandTuner(spec).candidates, origin)
         table = TunedTable(format, to, results.plan.tasks, origin, force=force)
-        return table.extended(winners, state.id, retuned=bool(spec.only) or results.plan.reopened)
+        return table.extended(winners, state.id, retuned=retunes(spec, results.plan))
 
 
 def _tuner(spec: TuneSpec) -> Tuner:

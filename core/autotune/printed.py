@@ -3,7 +3,6 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,6 @@ _SUFFIX = ".autotune.json"
 _NAME_LENGTH = 150  # Triton cuts a kernel's name to this
 
 
-def printed_tunings(events: list[Tuning], folder: Path) -> list[Winner | NoWinner]:
-    return with_cached_timings(_one_per_key(events), folder)
-
-
 def _one_per_key(tunings: list[Tuning]) -> list[Tuning]:
     """Each rank tunes for itself: keep one. Before 3.4 no key is printed, so they are numbered."""
     seen: dict[tuple[str, str], Tuning] = {}
@@ -37,7 +32,7 @@ def _one_per_key(tunings: list[Tuning]) -> list[Tuning]:
 
 
 def forget_tunings(cache: Path) -> None:
-    for file in cache_files(cache):
+    for file in _cache_files(cache):
         file.unlink(missing_ok=True)
 
 
@@ -46,13 +41,14 @@ class _Cached(msgspec.Struct, frozen=True):
     configs_timings: list[tuple[dict[str, Any], list[float] | float]]
 
 
-def cache_files(folder: Path) -> list[Path]:
+def _cache_files(folder: Path) -> list[Path]:
     return sorted(folder.rglob(f"*{_SUFFIX}"))
 
 
-def with_cached_timings(tunings: Sequence[Tuning], folder: Path) -> list[Winner | NoWinner]:
+def printed_tunings(events: list[Tuning], folder: Path) -> list[Winner | NoWinner]:
+    tunings = _one_per_key(events)
     cached: list[tuple[str, _Cached]] = []
-    for file in cache_files(folder) if tunings else ():
+    for file in _cache_files(folder) if tunings else ():
         with suppress(InputError):  # a torn file costs the timings, and not the winner
             cached.append(
                 (file.name.removesuffix(_SUFFIX), convert(read_json(file), _Cached, file))

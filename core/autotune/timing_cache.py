@@ -16,7 +16,7 @@ from mpconsole.core.autotune.plan import ConfigTiming, Origin
 from mpconsole.core.files import cache
 from mpconsole.core.points import Point, PointKey, key_of
 
-_SECTION = "tuning"
+SECTION = "tuning"
 
 
 class Asker(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ class Recalled:
 class TimingCache:
     def __init__(self, asker: Asker, origin: Origin, *kernel: object) -> None:
         self._asker = asker
-        self._path = cache.entry(_SECTION, cache.digest(origin, kernel), ".jsonl")
+        self._path = cache.entry(SECTION, cache.digest(origin, kernel), ".jsonl")
         self._known = bool(origin.device)  # or two models of card could pass for one
         self._shapes: dict[tuple[PointKey, str], CachedShape] = {}
         self._path.touch()
@@ -110,12 +110,12 @@ class TimingCache:
 def offer_name(configs: Sequence[Point]) -> str:
     """Many shapes choose from one long list, which is stored once."""
     name = cache.digest(configs)
-    if not cache.entry(_SECTION, name).exists():
-        cache.store(_SECTION, name, configs)
+    if not cache.entry(SECTION, name).exists():
+        cache.store(SECTION, name, configs)
     return name
 
 
 @lru_cache
 def _offered(name: str) -> frozenset[PointKey]:
-    configs = cache.load(_SECTION, name, list[Point]) if name else None
+    configs = cache.load(SECTION, name, list[Point]) if name else None
     return frozenset(map(key_of, configs or ()))
