@@ -9,9 +9,12 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
+
+_log = Path(os.devnull)
 
 
 def serve(handle: Callable[[Any], object], bad_input: "tuple[type[Exception], ...]" = ()) -> None:
@@ -20,11 +23,13 @@ def serve(handle: Callable[[Any], object], bad_input: "tuple[type[Exception], ..
     What is printed meanwhile goes to that job's log. An exception of a `bad_input` type is the
     user's to fix, and is not retried. After any other, the runner starts a fresh worker.
     """
+    global _log
     channel = os.dup(_STDIN)
     _redirect(os.devnull, os.O_RDONLY, _STDIN)
     with os.fdopen(channel, "rb") as requests, os.fdopen(os.dup(channel), "wb") as replies:
         for line in requests:
             message = json.loads(line)
+            _log = Path(message["log"])
             _redirect(message["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, _STDOUT, _STDERR)
             try:
                 answer = json.dumps({"reply": handle(message["request"])})
@@ -49,6 +54,11 @@ def serve_typed(
         return msgspec.to_builtins(handle(msgspec.convert(request, request_type)))
 
     serve(converted, bad_input)
+
+
+def own_log() -> Path:
+    """That of the job in hand."""
+    return _log
 
 
 def progress(label: str, done: int, total: int) -> None:

@@ -9,7 +9,7 @@ vendors:
     visible: [[CUDA_VISIBLE_DEVICES]]
     # nvidia-smi numbers cards by bus, and CUDA by speed unless told otherwise.
     pins: {CUDA_VISIBLE_DEVICES: "{ids}", CUDA_DEVICE_ORDER: PCI_BUS_ID}
-    lock_by_serial: true  # under Slurm, each job's first card is number 0
+    own_locks: true  # under Slurm, each job's first card is number 0
     tools:
       - command: >-
           nvidia-smi --query-gpu=index,uuid,name,utilization.gpu,memory.used,memory.total
@@ -23,11 +23,16 @@ vendors:
     visible: [[ROCR_VISIBLE_DEVICES], [HIP_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES]]
     # HIP's numbers count within ROCR's, so ROCR's go.
     pins: {HIP_VISIBLE_DEVICES: "{ids}", CUDA_VISIBLE_DEVICES: "{ids}", ROCR_VISIBLE_DEVICES: null}
+    own_locks: true
+    serial_as: "GPU-{:016x}"
     tools:  # the first that answers is used
-      - command: rocm-smi --showproductname --showuse --showmeminfo vram --json
+      - command: >-
+          rocm-smi --showproductname --showuniqueid --showbus --showuse --showmeminfo vram --json
         fields:  # paths into each card's JSON object, in any letter case
           index: key  # the object's own key: card0
           model: Card Series
+          serial: Unique ID
+          address: PCI Bus
           load: GPU use (%)
           memory_used: VRAM Total Used Memory (B)
           memory_total: VRAM Total Memory (B)
@@ -39,6 +44,10 @@ vendors:
           memory_used: mem_usage.used_vram.value
           memory_total: mem_usage.total_vram.value
         memory_unit: 1048576
+        more:
+          command: amd-smi static --asic --bus --json
+          cards_under: gpu_data
+          fields: {index: gpu, model: asic.market_name, serial: asic.asic_serial, address: bus.bdf}
 
   tt:
     model: Tenstorrent

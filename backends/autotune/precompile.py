@@ -26,10 +26,10 @@ from triton.backends.compiler import GPUTarget
 from mpconsole.backends.autotune.kernel import Case
 from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel
 from mpconsole.backends.injected.autotuner import one_line
-from mpconsole.backends.serving import serve_typed
+from mpconsole.backends.serving import own_log, serve_typed
 from mpconsole.core.autotune.protocol import INTERPRET, Architecture, TimeKernel
 from mpconsole.core.devices.processes import describe_exit
-from mpconsole.core.devices.workers import Worker, own_log
+from mpconsole.core.devices.workers import Worker
 from mpconsole.core.points import Point, key_of
 
 _COMPILE_SECONDS = 300
@@ -79,7 +79,7 @@ class Precompiler:
         if self._helper is None:
             env = {name: value for name, value in os.environ.items() if name != INTERPRET}
             self._helper = Worker("mpconsole.backends.autotune.precompile", env)
-        answer = self._helper.ask(batch, own_log()).result()
+        answer = self._helper.ask(msgspec.to_builtins(batch), own_log()).result()
         return msgspec.convert(answer.reply, list[Compiled]) if answer.ok else []
 
 

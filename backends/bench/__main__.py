@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from mpconsole.backends.serving import serve_typed
+from mpconsole.backends.serving import own_log, serve_typed
 from mpconsole.core.bench.plan import Capacity
 from mpconsole.core.bench.problems import Unfit
 from mpconsole.core.bench.protocol import (
@@ -32,7 +32,7 @@ from mpconsole.core.bench.protocol import (
 from mpconsole.core.bench.sweep import builtins
 from mpconsole.core.devices.host import usable_host_memory
 from mpconsole.core.devices.processes import describe_exit
-from mpconsole.core.devices.workers import Worker, own_log
+from mpconsole.core.devices.workers import Worker
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -60,8 +60,10 @@ class RankPool:
         env = os.environ | {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         while len(self._ranks) < len(requests):
             self._ranks.append(Worker("mpconsole.backends.bench.rank", env))
-        log = own_log()
-        asked = {self._ranks[rank].ask(request, log): rank for rank, request in enumerate(requests)}
+        asked = {
+            self._ranks[rank].ask(request, own_log()): rank
+            for rank, request in enumerate(msgspec.to_builtins(requests))
+        }
         replies = []
         for future in as_completed(asked):
             answer = future.result()

@@ -26,10 +26,10 @@ from mpconsole.core.autotune.plan import (
 )
 from mpconsole.core.autotune.printed import forget_tunings, printed_tunings
 from mpconsole.core.autotune.protocol import INTERPRET, interprets
-from mpconsole.core.autotune.steered_program import OUTCOME, REQUEST, Steered
+from mpconsole.core.autotune.steered_program import OUTCOME, Steered, steer
 from mpconsole.core.autotune.steering import SteeringRequest
 from mpconsole.core.autotune.timing_cache import SECTION
-from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
+from mpconsole.core.devices.jobs import SCRATCH, Job
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
@@ -42,7 +42,6 @@ from mpconsole.core.runs.strategy import InOrder, explore
 from mpconsole.core.streams.autotuning import NoWinner, Tuning, Winner
 
 _CACHE = "TRITON_CACHE_DIR"
-_STEERED = "mpconsole.core.autotune.steered_program"
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
 _ENVIRONMENT = {
     "TRITON_PRINT_AUTOTUNING": "1",
@@ -54,7 +53,6 @@ _SILENCE = (
     "it printed no autotuning result: Triton is silent on a cache hit, for a kernel with one "
     "config or none tuned, and before version 3.0; Inductor, unless max-autotune misses its cache"
 )
-_PYTHONS_OWN = ("PYTHONPATH", "PYTHONHOME")  # those meant for another Python would break ours
 
 
 class CommandTuner(Tuner):
@@ -127,7 +125,7 @@ class CommandTuner(Tuner):
         await asyncio.to_thread(shutil.rmtree, lanes, ignore_errors=True)
 
     def _hardware(self) -> str:
-        """A cluster's is known only once a trial has run."""
+        """Another host's is known only once a trial has run."""
         if self.spec.remote:
             return ""
         slots = slots_for(self.spec.devices, os.environ | self.spec.env).slots
@@ -162,9 +160,9 @@ class CommandTuner(Tuner):
 
         env = {**_ENVIRONMENT, _CACHE: SCRATCH if spec.remote else str(lane)}
         env |= {name: filled(value) for name, value in spec.env.items()}
-        argv = tuple(map(filled, spec.words(self._command)))
+        job = Job(label=task.label, argv=tuple(map(filled, spec.words(self._command))), env=env)
         if spec.strategy == "observe":
-            return Job(label=task.label, argv=argv, env=env)
+            return job
         request = SteeringRequest(
             self.asker(task.label),
             spec.method,
@@ -172,12 +170,8 @@ class CommandTuner(Tuner):
             self.candidates,
             spec.check_outputs,
             hints,
-            {name: env[name] for name in _PYTHONS_OWN if name in env},
         )
-        env |= {name: os.environ.get(name, "") for name in request.env}
-        argv = (*module_command(_STEERED), SCRATCH, *argv)
-        inputs = {REQUEST: msgspec.json.encode(request)}
-        return Job(label=task.label, argv=argv, env=env, inputs=inputs)
+        return steer(job, request)
 
     def _as_typed(self, name: str, value: Value) -> str:
         """A script that takes `false` may not take `False`."""

@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import msgspec
-from msgspec.structs import replace
 
 from mpconsole.core.autotune import gather
 from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks, table_of

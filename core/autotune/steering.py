@@ -37,7 +37,6 @@ class SteeringRequest(msgspec.Struct, frozen=True):
     candidates: list[Point]
     check: bool
     hints: list[TableRow]  # winners on another device
-    env: dict[str, str]  # for the program alone
 
 
 class NewKey(msgspec.Struct, frozen=True):

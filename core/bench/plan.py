@@ -112,7 +112,7 @@ def plan_sweep(spec: BenchSpec) -> SweepPlan:
 
 def _capacity(spec: BenchSpec) -> tuple[Capacity | None, str]:
     if spec.remote:
-        return None, "the cluster, whose hosts each skip what they cannot fit"
+        return None, "other hosts, which each skip what they cannot fit"
     env = {**os.environ, **spec.env}
     names = {name for slot in slots_for(spec.devices, env).slots for name in slot.name.split(",")}
     gpus = [c.reading for c in find_cards(env).visible if c.name in names and c.vendor in _GPUS]

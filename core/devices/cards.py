@@ -1,16 +1,13 @@
-"""The accelerator cards of this host, and which of them an environment may use."""
+"""The accelerator cards of a host, and which of them an environment may use."""
 
-import shutil
-import socket
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from glob import glob
-from pathlib import Path
 
+from mpconsole.core.devices.machine import HERE, Machine
 from mpconsole.core.devices.vendors import (
     CardReport,
-    Tool,
     ToolError,
     ToolTimeout,
     Vendor,
@@ -20,7 +17,7 @@ from mpconsole.core.devices.vendors import (
 from mpconsole.core.files import cache
 
 # The answers of tools that report nothing that changes, by the tool's path.
-_settled: dict[str, list[CardReport]] = {}
+_settled: dict[tuple[Machine, str], list[CardReport]] = {}
 
 
 @dataclass(frozen=True)
@@ -38,9 +35,19 @@ class Card:
         return self.reading.model or device_config().vendors[self.vendor].model
 
     @property
+    def serial(self) -> str:
+        """As the vendor's variable takes it. A card that has none reports zero."""
+        serial, form = self.reading.serial, device_config().vendors[self.vendor].serial_as
+        if not form:
+            return serial
+        number = int(serial, 16) if re.fullmatch(r"0x[0-9a-fA-F]+", serial) else 0
+        return form.format(number) if number else ""
+
+    @property
     def lock(self) -> str:
-        by_serial = device_config().vendors[self.vendor].lock_by_serial and self.reading.serial
-        return by_serial or self.name
+        """The partitions of an AMD card share its serial, and have addresses of their own."""
+        lasting = self.reading.address.lower() or self.serial
+        return lasting if lasting and device_config().vendors[self.vendor].own_locks else self.name
 
 
 @dataclass
@@ -55,11 +62,12 @@ class Cards:
         return not (self.visible or self.hidden or self.problems)
 
 
-def find_cards(env: Mapping[str, str]) -> Cards:
+def find_cards(env: Mapping[str, str], machine: Machine = HERE) -> Cards:
     """Blocks while the vendors' tools run, each for its timeout at most."""
     found = Cards()
     for name, vendor in device_config().vendors.items():
-        cards = [Card(name, str(each.index), each) for each in _readings(vendor, found.problems)]
+        readings = _readings(vendor, machine, found.problems)
+        cards = [Card(name, str(each.index), each) for each in readings]
         for variables in vendor.visible if cards else ():
             if variable := next((variable for variable in variables if variable in env), None):
                 words = [word.strip() for word in env[variable].split(",")]
@@ -71,51 +79,34 @@ def find_cards(env: Mapping[str, str]) -> Cards:
     return found
 
 
-def hardware(models: Iterable[str]) -> str:
-    """One name for a job's cards."""
-    return " + ".join(sorted(set(models)))
-
-
-def _readings(vendor: Vendor, problems: list[str]) -> list[CardReport]:
+def _readings(vendor: Vendor, machine: Machine, problems: list[str]) -> list[CardReport]:
     failures, remembered = [], None
     for tool in vendor.tools:
-        if path := shutil.which(tool.program):
+        if path := machine.which(tool.program):
+            key = cache.digest(machine.name(), path)
             try:
-                if readings := _ask(tool, path):
+                if readings := _settled.get((machine, path)) or read_cards(tool, machine):
+                    if not tool.reports_load:
+                        _settled[machine, path] = readings
+                    _remember(key, readings)
                     return readings
                 failures.append(f"{tool.program} lists no card")
             except ToolError as error:
                 failures.append(str(error))
                 if isinstance(error, ToolTimeout):  # the cards are still there, and need locking
-                    remembered = remembered or _last_answer(path)
+                    remembered = remembered or cache.load("cards", key, list[CardReport])
     problems += failures
-    return remembered or _from_nodes(vendor)
-
-
-def _from_nodes(vendor: Vendor) -> list[CardReport]:
-    nodes = glob(vendor.nodes)  # noqa: PTH207 (the pattern is absolute)
-    links = (Path(vendor.node_address.format(node=Path(node).name)) for node in nodes)
-    addresses = sorted(link.resolve().name if link.is_symlink() else "" for link in links)
+    if remembered or not vendor.nodes:
+        return remembered or []
+    addresses = machine.addresses(vendor.nodes, vendor.node_address)
     return [CardReport(index, address) for index, address in enumerate(addresses)]
 
 
-def _ask(tool: Tool, path: str) -> list[CardReport]:
-    readings = _settled.get(path) or read_cards(tool)
-    if not tool.reports_load:
-        _settled[path] = readings
-    lasting = [CardReport(each.index, each.serial, each.model) for each in readings]
-    if lasting != _last_answer(path):
+def _remember(key: str, readings: list[CardReport]) -> None:
+    lasting = [CardReport(each.index, each.serial, each.model, each.address) for each in readings]
+    if lasting != cache.load("cards", key, list[CardReport]):
         with suppress(OSError):
-            cache.store("cards", _key(path), lasting)
-    return readings
-
-
-def _last_answer(path: str) -> list[CardReport] | None:
-    return cache.load("cards", _key(path), list[CardReport])
-
-
-def _key(path: str) -> str:
-    return cache.digest(socket.gethostname(), path)
+            cache.store("cards", key, lasting)
 
 
 def _among(cards: list[Card], words: list[str]) -> list[Card]:
@@ -135,7 +126,7 @@ def _listed(vendor: str, cards: list[Card], words: list[str]) -> list[Card]:
     """As CUDA and HIP read theirs: places or serials, up to the first that is neither."""
     shown: list[Card] = []
     for word in words:
-        by_serial = [card for card in cards if word and card.reading.serial.startswith(word)]
+        by_serial = [c for c in cards if word and c.serial.upper().startswith(word.upper())]
         if word.isdecimal():
             named = cards[int(word) : int(word) + 1]
         elif word.startswith("MIG-"):  # a slice of a card, which the tool does not list

@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpconsole.core.devices.cards import hardware
-from mpconsole.core.devices.jobs import Client, Executor, Exit, Job
+from mpconsole.core.devices.jobs import Client, Executor, Exit, Job, talking
+from mpconsole.core.devices.remote.hosts import routes
 from mpconsole.core.devices.remote.ray_options import check_cluster, read_demand
-from mpconsole.core.devices.slots import Slot, slots_for
-from mpconsole.core.devices.supervisor import Supervisor
+from mpconsole.core.devices.slots import device_words, slots_for
+from mpconsole.core.devices.supervisor import Slot, Supervisor, Supervisors, hardware, locks_of
+from mpconsole.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,12 @@ class LocalLease:
     hardware: str
     supervisor: Supervisor
 
+    async def stage(self, job: Job) -> Job:
+        return job
+
     async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
-        return await self.supervisor.execute(job, log, scratch)
+        with talking(job) as stdin:
+            return await self.supervisor.execute(job, log, scratch, stdin)
 
 
 class LocalExecutor:
@@ -30,11 +35,10 @@ class LocalExecutor:
     def __init__(self, slots: Sequence[Slot], client: Client) -> None:
         self._slots = slots
         self._client = client
-        self._locks: dict[str, int] = {}
         self._free = set(range(len(slots)))
         self._freed = asyncio.Event()
         self._turn = asyncio.Lock()  # first come, first served: a wide job is never starved
-        self._supervisors: dict[frozenset[int], Supervisor] = {}
+        self._supervisors: Supervisors | None = None
 
     @property
     def width(self) -> int:
@@ -47,9 +51,9 @@ class LocalExecutor:
     @asynccontextmanager
     async def lease(self, slots: int) -> AsyncIterator[LocalLease]:
         async with self._turn:
-            if not self._locks:
-                names = {name: what for slot in self._slots for name, what in slot.locks.items()}
-                self._locks = await self._client.lock(names)
+            if self._supervisors is None:
+                locks = await self._client.lock(locks_of(self._slots))
+                self._supervisors = Supervisors(self._slots, locks, self._client.spawned)
             while len(self._free) < slots:
                 self._freed.clear()
                 await self._freed.wait()
@@ -58,44 +62,58 @@ class LocalExecutor:
         try:
             chosen = [self._slots[index] for index in sorted(taken)]
             name, models = ",".join(slot.name for slot in chosen), (s.hardware for s in chosen)
-            yield LocalLease(name, hardware(models), await self._supervisor(taken))
+            yield LocalLease(name, hardware(models), await self._supervisors.of(taken))
         finally:
             self._free |= taken
             self._freed.set()
 
     async def close(self) -> None:
-        await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors.values()))
-
-    async def _supervisor(self, taken: frozenset[int]) -> Supervisor:
-        overlapping = [other for other in self._supervisors if other & taken and other != taken]
-        for supervisor in [self._supervisors.pop(other) for other in overlapping]:
-            await supervisor.close()
-        if taken not in self._supervisors:
-            slots = [self._slots[index] for index in sorted(taken)]
-            ids = ",".join(slot.id for slot in slots)
-            locks = sorted({self._locks[name] for slot in slots for name in slot.locks})
-            self._supervisors[taken] = Supervisor(ids, slots[0].pins, locks, self._client.spawned)
-        return self._supervisors[taken]
+        if self._supervisors:
+            await self._supervisors.close()
 
 
-def check_placement(devices: str | None, ray: str | None, env: Mapping[str, str]) -> None:
-    """Refuse what `open_executor` would, before a run is made."""
-    if ray is not None:
-        read_demand(devices)
-        check_cluster(ray)
-    elif devices is not None:
-        slots_for(devices, {**os.environ, **env})
+@dataclass(frozen=True)
+class Placement:
+    """Where a run's jobs go, as its options have it."""
 
+    devices: str | None
+    ray: str | None
+    hosts: str | None
+    launcher: str | None
+    python: str | None
+    workdir: str
+    env: Mapping[str, str]
 
-async def open_executor(
-    devices: str | None, ray: str | None, env: Mapping[str, str], client: Client
-) -> Executor:
-    if ray is not None:
-        # Ray is an extra, and slow to load.
-        from mpconsole.core.devices.remote.ray_executor import connect
+    @property
+    def by_link(self) -> bool:
+        return self.hosts is not None or self.launcher is not None
 
-        return await connect(ray, read_demand(devices), client)
-    found = await asyncio.to_thread(slots_for, devices, {**os.environ, **env})
-    for warning in found.warnings:
-        client.warn(warning)
-    return LocalExecutor(found.slots, client)
+    def check(self) -> None:
+        """Refuse what `open` would, as far as that is known without reaching another host."""
+        if self.by_link:
+            if self.ray is not None:
+                raise InputError("--ray has hosts of its own: leave out --hosts and --launcher")
+            device_words(self.devices or "all")
+            for route in routes(self.hosts, self.launcher):
+                route.check(self.workdir)
+        elif self.ray is not None:
+            read_demand(self.devices)
+            check_cluster(self.ray)
+        elif self.devices is not None:
+            slots_for(self.devices, {**os.environ, **self.env})
+
+    async def open(self, client: Client) -> Executor:
+        if self.by_link:
+            from mpconsole.core.devices.remote.hosts_executor import HostsExecutor
+
+            found = routes(self.hosts, self.launcher, self.devices, self.python)
+            return await HostsExecutor(found, self.workdir, self.env, client).opened()
+        if self.ray is not None:
+            # Ray is an extra, and slow to load.
+            from mpconsole.core.devices.remote.ray_executor import connect
+
+            return await connect(self.ray, read_demand(self.devices), client)
+        local = await asyncio.to_thread(slots_for, self.devices, {**os.environ, **self.env})
+        for warning in local.warnings:
+            client.warn(warning)
+        return LocalExecutor(local.slots, client)

@@ -1,4 +1,4 @@
-"""This host as it is now: its memory, who holds each device, and how busy each is."""
+"""A host as it is now: its memory, who holds each device, and how busy each is."""
 
 import os
 import re
@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from mpconsole.core.devices import locks
 from mpconsole.core.devices.cards import Card, find_cards
 from mpconsole.core.devices.locks import Holder
-from mpconsole.core.devices.slots import CPU, STAND_IN
+from mpconsole.core.devices.machine import HERE, Machine
+from mpconsole.core.devices.slots import CPU, STAND_IN, inherited
 from mpconsole.core.quantities import byte_size
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -47,24 +47,26 @@ class HostStatus(msgspec.Struct, frozen=True):
     problems: list[str]
 
 
-def host_status() -> HostStatus:
+def host_status(machine: Machine = HERE) -> HostStatus:
     """The visible cards, or else the CPU. It blocks while the vendors' tools run."""
-    cards = find_cards(os.environ)
+    cards = find_cards(inherited(machine), machine)
     hidden = [f"{card.name} is hidden by {setting}" for card, setting in cards.hidden]
-    devices = [_card(card) for card in cards.visible] or [_cpu()]
-    return HostStatus(with_holders(devices), cards.problems + hidden)
+    devices = [_card(card) for card in cards.visible] or [_cpu(machine)]
+    return HostStatus(with_holders(devices, machine), cards.problems + hidden)
 
 
-def with_holders(devices: list[DeviceStatus]) -> list[DeviceStatus]:
+def with_holders(devices: list[DeviceStatus], machine: Machine = HERE) -> list[DeviceStatus]:
     """The devices with their holders as of now, which is cheap to learn.
 
     The CPU of a host with cards, and stand-ins, are listed for as long as a run holds them.
     """
     lasting = [d for d in devices if d.name != CPU and not d.name.startswith(STAND_IN)]
-    cpu = next((device for device in devices if device.name == CPU), None) or _cpu()
-    stand_ins = [DeviceStatus(name, "no card", name) for name in locks.names(f"{STAND_IN}:")]
+    cpu = next((device for device in devices if device.name == CPU), None) or _cpu(machine)
+    held = machine.holders([device.lock for device in (*lasting, cpu)], f"{STAND_IN}:")
+    holders = {lock: Holder.from_json(holder) for lock, holder in held.items()}
+    stand_ins = [DeviceStatus(name, "no card", name) for name in held if name.startswith(STAND_IN)]
     now = [
-        msgspec.structs.replace(device, holder=locks.holder_of(device.lock))
+        msgspec.structs.replace(device, holder=holders.get(device.lock))
         for device in (*lasting, cpu, *stand_ins)
     ]
     return [
@@ -79,12 +81,9 @@ def _card(card: Card) -> DeviceStatus:
     )
 
 
-def _cpu() -> DeviceStatus:
-    cores, memory = os.cpu_count() or 1, psutil.virtual_memory()
-    load = min(100, round(100 * os.getloadavg()[0] / cores))
-    return DeviceStatus(
-        CPU, f"{cores} cores", CPU, load, memory.total - memory.available, memory.total
-    )
+def _cpu(machine: Machine) -> DeviceStatus:
+    cores, load, used, total = machine.cpu()
+    return DeviceStatus(CPU, f"{cores} cores", CPU, load, used, total)
 
 
 def idle_gpu_warning(env: Mapping[str, str], torch_version: str) -> str | None:

@@ -4,7 +4,7 @@ import os
 
 from mpconsole.core.files.home import CONFIGS
 
-_SOURCES = CONFIGS.parent / "backends" / "injected"
+SOURCES = CONFIGS.parent / "backends" / "injected"
 
 
 def injected_files(module: str, *helpers: str) -> dict[str, bytes]:
@@ -12,7 +12,7 @@ def injected_files(module: str, *helpers: str) -> dict[str, bytes]:
     package = f"mpconsole_{module}"
     sources = {"sitecustomize.py": "sitecustomize", f"{package}/__init__.py": module}
     sources |= {f"{package}/{helper}.py": helper for helper in helpers}
-    return {path: (_SOURCES / f"{name}.py").read_bytes() for path, name in sources.items()}
+    return {path: (SOURCES / f"{name}.py").read_bytes() for path, name in sources.items()}
 
 
 def first_on_path(folder: str, inherited: str | None) -> str:

@@ -1,24 +1,28 @@
 """Locks shared by all runs and users of a host. The kernel frees them when their holders die."""
 
+from __future__ import annotations
+
 import asyncio
 import fcntl
 import getpass
+import json
 import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
-
-import msgspec
 
 from mpconsole.core.devices.processes import ProcessId
 
 _POLL_SECONDS = 0.2
 
 
-class Holder(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Holder:
     user: str = ""
     run: str = ""
     process: ProcessId | None = None
@@ -26,12 +30,18 @@ class Holder(msgspec.Struct, frozen=True):
     since: float = 0.0  # when its runner started, which is its place in every queue
 
     @classmethod
-    def this_process(cls, run: str, folder: str) -> "Holder":
+    def this_process(cls, run: str, folder: str) -> Holder:
         try:
             user = getpass.getuser()
         except (KeyError, OSError):  # a container's uid may have no name
             user = str(os.getuid())
         return cls(user, run, ProcessId.own(), folder, time.time())
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Holder:
+        process = fields["process"] and ProcessId(**fields["process"])
+        texts = {name: str(fields[name]) for name in ("user", "run", "folder")}
+        return cls(process=process, since=float(fields["since"]), **texts)
 
     def __str__(self) -> str:
         return f"run {self.run} of {self.user}" if self.run else "another run"
@@ -71,7 +81,7 @@ def try_lock(names: Collection[str], holder: Holder) -> dict[str, int] | None:
     for descriptor in taken.values():
         with suppress(OSError):  # the name is a courtesy: a full disk must not cost the lock
             os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, msgspec.json.encode(holder), 0)
+            os.pwrite(descriptor, json.dumps(asdict(holder)).encode(), 0)
     return taken
 
 
@@ -129,8 +139,8 @@ def _holder(path: Path) -> Holder | None:
     try:
         if try_flock(descriptor, fcntl.LOCK_SH):
             return None
-        return msgspec.json.decode(os.pread(descriptor, 4096, 0), type=Holder)
-    except (OSError, ValueError, msgspec.MsgspecError):
+        return Holder.from_json(json.loads(os.pread(descriptor, 4096, 0)))
+    except (OSError, ValueError, TypeError, KeyError):
         return Holder()
     finally:
         os.close(descriptor)

@@ -1,21 +1,22 @@
 """Child processes: an id that outlives a pid; starting and ending them."""
 
+from __future__ import annotations
+
 import asyncio
 import functools
 import os
 import secrets
 import signal
 import socket
+import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-import psutil
-
 _CLOCK_TICK = 0.011
+_LINUX = sys.platform == "linux"  # another host may lack psutil, so there we read /proc ourselves
 
 # Descendants inherit these variables, so even one that left its group and its parent is found.
 RUN_MARKER = "MPCONSOLE_RUN"
@@ -23,18 +24,19 @@ CHILD_MARKER = "MPCONSOLE_CHILD"
 GRACE_SECONDS = 3.0
 
 
-class ProcessId(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class ProcessId:
     host: str
     boot: str
     pid: int
     started: float  # seconds after boot, which setting the clock does not move
 
     @classmethod
-    def of(cls, pid: int) -> "ProcessId":
+    def of(cls, pid: int) -> ProcessId:
         return cls(socket.gethostname(), _boot(), pid, _started(pid) or 0.0)
 
     @classmethod
-    def own(cls) -> "ProcessId":
+    def own(cls) -> ProcessId:
         return cls.of(os.getpid())
 
     @property
@@ -49,26 +51,66 @@ class ProcessId(msgspec.Struct, frozen=True):
         return started is not None and abs(started - self.started) < _CLOCK_TICK
 
 
+@dataclass(frozen=True)
+class _Process:
+    pid: int
+    parent: int
+    group: int
+    started: float
+
+
 @functools.cache
 def _boot() -> str:
-    try:
+    with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return str(round(psutil.boot_time()))
+    import psutil
+
+    return str(round(psutil.boot_time()))
 
 
 def _started(pid: int) -> float | None:
-    """None for a process that is gone, or a zombie."""
-    try:
-        if psutil.LINUX:  # psutil goes by way of the wall clock, which can be set meanwhile
+    return process.started if (process := _process(pid)) else None
+
+
+def _process(pid: int) -> _Process | None:
+    """None for one that is gone, or a zombie: in a container nobody may ever reap those."""
+    if _LINUX:
+        with suppress(OSError, IndexError):
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            return None if fields[0] in b"ZX" else int(fields[19]) / os.sysconf("SC_CLK_TCK")
-        process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return None
-        return round(process.create_time() - psutil.boot_time(), 2)
-    except (psutil.Error, OSError, IndexError):
+            if fields[0] not in b"ZX":
+                started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+                return _Process(pid, int(fields[1]), int(fields[2]), started)
         return None
+    import psutil
+
+    with suppress(psutil.Error, OSError):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            started = round(process.create_time() - psutil.boot_time(), 2)
+            return _Process(pid, process.ppid(), os.getpgid(pid), started)
+    return None
+
+
+def _living() -> Iterator[_Process]:
+    if _LINUX:
+        pids = [int(path.name) for path in Path("/proc").iterdir() if path.name.isdecimal()]
+    else:
+        import psutil
+
+        pids = psutil.pids()
+    return filter(None, map(_process, pids))
+
+
+def _is_marked(pid: int, marker: str, mark: str) -> bool:
+    if _LINUX:
+        with suppress(OSError):
+            settings = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+            return os.fsencode(f"{marker}={mark}") in settings
+        return False
+    import psutil
+
+    with suppress(psutil.Error, OSError):
+        return psutil.Process(pid).environ().get(marker) == mark
+    return False
 
 
 @dataclass(frozen=True)
@@ -130,14 +172,14 @@ def end_all(leaders: Iterable[int], marker: str, mark: str) -> None:
     """
     groups = set(leaders)
     for ending in (signal.SIGTERM, signal.SIGKILL):
-        found = groups | _groups_of_descendants(groups) | _marked_groups(marker, mark)
+        found = groups | _related_groups(groups, marker, mark)
         groups = {group for group in found - {os.getpgrp()} if _signal_group(group, ending)}
         if not groups:
             return
         for group in groups:  # a stopped process acts on SIGTERM only once it runs
             _signal_group(group, signal.SIGCONT)
         deadline = time.monotonic() + GRACE_SECONDS
-        while (groups := _living(groups)) and time.monotonic() < deadline:
+        while (groups := _with_members(groups)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 
@@ -155,31 +197,17 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
-def _marked_groups(marker: str, mark: str) -> set[int]:
-    groups = set()
-    for pid in psutil.pids():
-        with suppress(psutil.Error, OSError):
-            if psutil.Process(pid).environ().get(marker) == mark:
-                groups.add(os.getpgid(pid))
-    return groups
+def _with_members(groups: set[int]) -> set[int]:
+    return groups & {each.group for each in _living()}
 
 
-def _groups_of_descendants(leaders: Iterable[int]) -> set[int]:
-    groups = set()
-    for leader in leaders:
-        with suppress(psutil.Error):
-            for descendant in psutil.Process(leader).children(recursive=True):
-                with suppress(OSError):
-                    groups.add(os.getpgid(descendant.pid))
-    return groups
-
-
-def _living(groups: set[int]) -> set[int]:
-    """Zombies do not count: in a container nobody may ever reap them."""
-    living = set()
-    for pid in psutil.pids():
-        with suppress(psutil.Error, OSError):
-            group = os.getpgid(pid)
-            if group in groups and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                living.add(group)
-    return living
+def _related_groups(leaders: set[int], marker: str, mark: str) -> set[int]:
+    """Those of the leaders' descendants, and of the marked processes."""
+    living, family = list(_living()), set(leaders)
+    while children := {each.pid for each in living if each.parent in family} - family:
+        family |= children
+    return {
+        each.group
+        for each in living
+        if each.pid in family - leaders or _is_marked(each.pid, marker, mark)
+    }

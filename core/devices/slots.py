@@ -1,32 +1,25 @@
-"""The slots that `--devices` names on this host."""
+"""The slots that `--devices` names on a host."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from mpconsole.core.devices.cards import Card, Cards, find_cards, hardware
-from mpconsole.core.devices.vendors import Pins, device_config
+from mpconsole.core.devices.cards import Card, Cards, find_cards
+from mpconsole.core.devices.machine import HERE, Machine
+from mpconsole.core.devices.supervisor import Pins, Slot, hardware
+from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import span_of
 
 CPU = "cpu"
 STAND_IN = "stand-in"
+WHOLE_HOST = "host"
 MAX_SLOTS = 1024
 
 _CPUS = re.compile(r"cpus?(?:[*x](\d{1,9})|:?\d{1,9})?|(\d{1,9})[*x]cpus?")
 _CARDS = re.compile(r"(?P<vendor>[a-z]+)?[:/]?(?:(?P<span>\d+(?:[.-]+\d+)?)|all|\*)?")
 _ANY_VENDOR = (None, "all", "auto", "gpu", "gpus")
-_SPELLINGS = "write all, 0,1, 0-3, cuda:0, rocm:0, tt:1, cpu or cpu*4"
-
-
-@dataclass(frozen=True)
-class Slot:
-    name: str
-    id: str  # what `{ids}` stands for in `pins`
-    locks: Mapping[str, str]  # each with the device that it guards
-    pins: Pins
-    hardware: str = ""
+_SPELLINGS = "write all, 0,1, 0-3, cuda:0, rocm:0, tt:1, host, cpu or cpu*4"
 
 
 @dataclass(frozen=True)
@@ -35,19 +28,27 @@ class Slots:
     warnings: list[str]
 
 
-def slots_for(devices: str | None, env: Mapping[str, str]) -> Slots:
+def slots_for(devices: str | None, env: Mapping[str, str], machine: Machine = HERE) -> Slots:
     """`env` is what the children will get, so a variable that hides cards there is respected."""
-    if devices is None:
-        cards = find_cards(env)
+    if (words := device_words(WHOLE_HOST if devices is None else devices)) == [WHOLE_HOST]:
+        cards = find_cards(env, machine)
         return Slots([_whole_host(cards.visible)], cards.problems)
-    words = device_words(devices)
     cpus = [_CPUS.fullmatch(word) for word in words]
     if all(cpus):
         count = sum(int(found[1] or found[2] or 1) for found in cpus if found)
-        return Slots(_cpu_slots(_checked(count), env), [])
+        return Slots(_cpu_slots(_checked(count), env, machine), [])
     if any(cpus):
         raise InputError(f"--devices {devices} mixes the CPU with cards: choose one kind")
-    return _card_slots(words, find_cards(env))
+    return _card_slots(words, find_cards(env, machine))
+
+
+def inherited(machine: Machine) -> dict[str, str]:
+    """Those of a host's variables that bear on its slots."""
+    return machine.variables([*device_config().hiding, "OMP_NUM_THREADS"])
+
+
+def names_cpu(devices: str | None) -> bool:
+    return devices is not None and all(map(_CPUS.fullmatch, device_words(devices)))
 
 
 def device_words(devices: str) -> list[str]:
@@ -71,13 +72,12 @@ def _slot(cards: list[Card], pins: Pins) -> Slot:
     return Slot(name, ids, locks, pins, hardware(card.model for card in cards))
 
 
-def _cpu_slots(count: int, env: Mapping[str, str]) -> list[Slot]:
+def _cpu_slots(count: int, env: Mapping[str, str], machine: Machine) -> list[Slot]:
     pins = dict(device_config().cpu_pins)
     if count == 1:
         return [Slot(CPU, "0", {CPU: CPU}, pins)]
     # Left alone, each child would start a thread for every core.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pins["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", str(max(1, (cores or 1) // count)))
+    pins["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", str(max(1, machine.cores() // count)))
     return [Slot(f"{CPU}:{index}", str(index), {CPU: CPU}, pins) for index in range(count)]
 
 

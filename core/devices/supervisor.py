@@ -1,19 +1,72 @@
-"""Runs jobs on this host, one at a time, and keeps the last worker warm."""
+"""Slots of this host. Each runs one job at a time, and keeps its last worker warm."""
+
+from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import socket
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 from mpconsole.core.devices import processes
 from mpconsole.core.devices.jobs import DEVICE, SCRATCH, Exit, Job
 from mpconsole.core.devices.processes import Child, ProcessId
-from mpconsole.core.devices.vendors import Pins, device_config, pinned
 from mpconsole.core.devices.workers import HUNG_UP, Channel, unanswered
 
 _LEAVING_SECONDS = 0.2
+
+# Variables for a child. `{ids}` stands for its cards, and None removes a variable.
+Pins = Mapping[str, Optional[str]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    id: str  # what `{ids}` stands for in `pins`
+    locks: Mapping[str, str]  # each with the device that it guards
+    pins: Pins
+    hardware: str = ""
+
+
+def pinned(pins: Pins, ids: str) -> Pins:
+    return {name: value and value.format(ids=ids) for name, value in pins.items()}
+
+
+def hardware(models: Iterable[str]) -> str:
+    """One name for a job's cards."""
+    return " + ".join(sorted(set(models)))
+
+
+def locks_of(slots: Iterable[Slot]) -> dict[str, str]:
+    return {name: device for slot in slots for name, device in slot.locks.items()}
+
+
+class Supervisors:
+    """One for each set of slots that jobs take together. `locks` has the descriptors by name."""
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        locks: Mapping[str, int],
+        on_spawn: Callable[[ProcessId], None] = lambda _: None,
+    ) -> None:
+        self._slots, self._locks, self._on_spawn = slots, locks, on_spawn
+        self._made: dict[frozenset[int], Supervisor] = {}
+
+    async def of(self, taken: frozenset[int]) -> Supervisor:
+        overlapping = [other for other in self._made if other & taken and other != taken]
+        for supervisor in [self._made.pop(other) for other in overlapping]:
+            await supervisor.close()
+        if taken not in self._made:
+            slots = [self._slots[index] for index in sorted(taken)]
+            ids = ",".join(slot.id for slot in slots)
+            locks = sorted(self._locks[name] for name in locks_of(slots))
+            self._made[taken] = Supervisor(ids, slots[0].pins, locks, self._on_spawn)
+        return self._made[taken]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(supervisor.close() for supervisor in self._made.values()))
 
 
 class _NotStarted(Exception):
@@ -31,11 +84,7 @@ class Supervisor:
     """Its children are pinned to the cards with these `ids`, and inherit the `locks` on them."""
 
     def __init__(
-        self,
-        ids: str,
-        pins: Pins,
-        locks: Sequence[int],
-        on_spawn: Callable[[ProcessId], None] = lambda _: None,
+        self, ids: str, pins: Pins, locks: Sequence[int], on_spawn: Callable[[ProcessId], None]
     ) -> None:
         self._ids = ids
         self._pins = pinned(pins, ids)
@@ -43,18 +92,19 @@ class Supervisor:
         self._on_spawn = on_spawn
         self._worker: _WarmWorker | None = None
 
-    async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
+    async def execute(
+        self, job: Job, log: Path, scratch: Path, stdin: socket.socket | None
+    ) -> Exit:
         """Cancelling this ends the child and all that it started."""
         if job.names(SCRATCH):
             scratch.mkdir(parents=True, exist_ok=True)
         for name, content in job.inputs.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
-        unset = device_config().renumbering if job.names(DEVICE) else ()
         job = job.rewritten({SCRATCH: str(scratch), DEVICE: self._ids})
         try:
             if job.request is None:
-                return await self._run(job, log, unset)
+                return await self._run(job, log, stdin)
             return await self._call(job, log)
         except _NotStarted as error:
             return Exit(error=str(error))
@@ -64,15 +114,15 @@ class Supervisor:
         worker, self._worker = self._worker, None
         if worker:
             worker.channel.close()
-            try:
-                with suppress(TimeoutError):  # an idle worker leaves by itself, in good order
-                    await asyncio.wait_for(worker.child.process.wait(), _LEAVING_SECONDS)
+            try:  # an idle worker leaves by itself, in good order
+                leaving = asyncio.ensure_future(worker.child.process.wait())
+                await asyncio.wait([leaving], timeout=_LEAVING_SECONDS)
             finally:
                 await processes.end(worker.child)
 
-    async def _run(self, job: Job, log: Path, unset: Sequence[str]) -> Exit:
+    async def _run(self, job: Job, log: Path, stdin: socket.socket | None) -> Exit:
         await self.close()
-        child = await self._spawn(job, log, asyncio.subprocess.DEVNULL, unset)
+        child = await self._spawn(job, log, stdin.fileno() if stdin else asyncio.subprocess.DEVNULL)
         try:
             return Exit(code=await child.process.wait())
         finally:
@@ -104,8 +154,8 @@ class Supervisor:
         self._worker = _WarmWorker(started_as, child, channel)
         return self._worker
 
-    async def _spawn(self, job: Job, log: Path, stdin: int, unset: Sequence[str] = ()) -> Child:
-        env = {**job.env, **self._pins, **dict.fromkeys(unset), "MPCONSOLE_DEVICE": self._ids}
+    async def _spawn(self, job: Job, log: Path, stdin: int) -> Child:
+        env = {**job.env, **self._pins, **dict.fromkeys(job.unset), "MPCONSOLE_DEVICE": self._ids}
         try:
             child = await processes.spawn(
                 job.argv, cwd=job.cwd, env=env, log=log, locks=self._locks, stdin=stdin

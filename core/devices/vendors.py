@@ -8,28 +8,21 @@ import functools
 import json
 import os
 import re
-import signal
-import subprocess
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from mpconsole.core.devices.machine import Machine
 from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.devices.supervisor import Pins
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.quantities import number
 from mpconsole.core.streams.lines import printable
 
-# Variables for a child. `{ids}` stands for its cards, and None removes a variable.
-Pins = Mapping[str, str | None]
-
 _JSON_START = re.compile(r"^\s*(\{|\[\s*[{\]])", re.M)  # warnings and progress bars come first
 _NUMBER = re.compile(r"\d+(\.\d+)?")
-
-# A process stuck in a driver survives SIGKILL. It must not get company at every poll.
-_stuck: dict[str, subprocess.Popen[bytes]] = {}
 
 
 class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,6 +35,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cards_under: str = ""
     fields: dict[str, str] = {}
     memory_unit: int = 1
+    more: "Tool | None" = None  # gives further fields of the same cards
 
     @property
     def program(self) -> str:
@@ -54,7 +48,8 @@ class Vendor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     visible: tuple[tuple[str, ...], ...]
     pins: Pins
     tools: tuple[Tool, ...]
-    lock_by_serial: bool = False
+    own_locks: bool = False  # named by a card's address or serial, and not by its number
+    serial_as: str = ""  # how its variable spells a serial that the tool gives as a number
     by_address: bool = False
     nodes: str = ""
     node_address: str = ""
@@ -88,10 +83,6 @@ def device_config() -> DeviceConfig:
     return convert(read_yaml(path), DeviceConfig, path)
 
 
-def pinned(pins: Pins, ids: str) -> Pins:
-    return {name: value and value.format(ids=ids) for name, value in pins.items()}
-
-
 class ToolError(Exception):
     """One line on why a tool gave no list of cards."""
 
@@ -106,65 +97,44 @@ class CardReport(msgspec.Struct, frozen=True):
     index: int
     serial: str = ""
     model: str = ""
+    address: str = ""  # on the bus
     load: float | None = None  # percent
     memory_used: int | None = None  # bytes
     memory_total: int | None = None
 
 
-def read_cards(tool: Tool) -> list[CardReport]:
-    text = _output(tool)
-    try:
-        rows = _csv_rows(tool, text) if tool.columns else _json_rows(tool, text)
-    except (ValueError, csv.Error):
-        raise ToolError(f"{tool.program} printed no list of cards: {_first_line(text)}") from None
-    rows = [{name: value for name, value in row.items() if "N/A" not in value} for row in rows]
+def read_cards(tool: Tool, machine: Machine) -> list[CardReport]:
+    rows = _rows(tool, machine)
+    if tool.more:
+        with suppress(ToolError):  # the cards are there all the same
+            more = {row.get("index"): row for row in _rows(tool.more, machine)}
+            rows = [more.get(row.get("index"), {}) | row for row in rows]
     if "index" not in (tool.columns or tool.fields):
         on_bus = sorted((row for row in rows if row.get("serial")), key=lambda row: row["serial"])
         rows = [row | {"index": str(index)} for index, row in enumerate(on_bus)]
     return [reading for row in rows if (reading := _reading(row, tool.memory_unit))]
 
 
-def _output(tool: Tool) -> str:
+def _rows(tool: Tool, machine: Machine) -> list[dict[str, str]]:
+    text = _output(tool, machine)
+    try:
+        rows = _csv_rows(tool, text) if tool.columns else _json_rows(tool, text)
+    except (ValueError, csv.Error):
+        raise ToolError(f"{tool.program} printed no list of cards: {_first_line(text)}") from None
+    return [{name: value for name, value in row.items() if "N/A" not in value} for row in rows]
+
+
+def _output(tool: Tool, machine: Machine) -> str:
     variable = "MPCONSOLE_TOOL_TIMEOUT"
     seconds = number(os.environ.get(variable) or tool.timeout, variable)
-    hung = ToolTimeout(f"{tool.program} gave no answer in {seconds:g} s")
-    if tool.command in _stuck and _stuck[tool.command].poll() is None:
-        raise hung
     # tt-smi would list only the cards that its variable leaves, and number them from 0.
-    hiding = device_config().hiding
-    try:
-        process = subprocess.Popen(
-            tool.command.split(),
-            env={name: value for name, value in os.environ.items() if name not in hiding},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise ToolError(f"cannot start {tool.program}: {error.strerror}") from None
-    try:
-        out, errors = (part.decode(errors="replace") for part in process.communicate(None, seconds))
-    except subprocess.TimeoutExpired:
-        raise hung from None
-    finally:
-        if process.returncode is None:
-            _abandon(tool, process)
-    if process.returncode:
+    code, out, errors = machine.run(tool.command, seconds, sorted(device_config().hiding))
+    if code is None:
+        raise ToolTimeout(f"{tool.program} gave no answer in {seconds:g} s")
+    if code:
         cause = _first_line(errors + "\n" + out)
-        raise ToolError(f"{tool.program} failed ({describe_exit(process.returncode)}): {cause}")
+        raise ToolError(f"{tool.program} failed ({describe_exit(code)}): {cause}")
     return out
-
-
-def _abandon(tool: Tool, process: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for pipe in filter(None, (process.stdout, process.stderr)):
-        pipe.close()
-    try:
-        process.wait(0.5)
-    except subprocess.TimeoutExpired:
-        _stuck[tool.command] = process
 
 
 def _csv_rows(tool: Tool, text: str) -> list[dict[str, str]]:
@@ -207,6 +177,7 @@ def _reading(row: dict[str, str], memory_unit: int) -> CardReport | None:
         int(index),
         printable(row.get("serial", "")).strip(),
         printable(row.get("model", "")).strip(),
+        printable(row.get("address", "")).strip(),
         load,
         None if used is None else round(used * memory_unit),
         None if total is None else round(total * memory_unit),

@@ -1,18 +1,15 @@
 """The client's side of a worker: a process that answers requests with `backends/serving.py`."""
 
+from __future__ import annotations
+
 import json
-import os
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
-
-import msgspec
-import psutil
 
 from mpconsole.core.devices.jobs import Exit, module_command
 
@@ -28,8 +25,8 @@ class Channel:
         self._thread = ThreadPoolExecutor(1)
 
     def ask(self, request: object, log: Path) -> Future[Exit]:
-        """What the worker prints meanwhile goes to `log`. If it hangs up, the exit is `HUNG_UP`."""
-        message = json.dumps(msgspec.to_builtins({"log": str(log), "request": request}))
+        """Of plain JSON. Its output meanwhile goes to `log`. If it hangs up, that is `HUNG_UP`."""
+        message = json.dumps({"log": str(log), "request": request})
         return self._thread.submit(self._exchange, message.encode() + b"\n")
 
     def close(self) -> None:
@@ -44,7 +41,7 @@ class Channel:
             self._socket.sendall(message)
             line = replies.readline(_MAX_REPLY_BYTES)
             if line.endswith(b"\n"):
-                return Exit(**json.loads(line))  # json, unlike msgspec, reads NaN
+                return Exit(**json.loads(line))
             if len(line) == _MAX_REPLY_BYTES:
                 return Exit(error=f"the worker's answer is over {_MAX_REPLY_BYTES >> 20} MiB")
         return HUNG_UP
@@ -79,9 +76,3 @@ class Worker(Channel):
 
 def unanswered(code: int) -> Exit:
     return Exit(code=code) if code else Exit(code=0, error=HUNG_UP.error)
-
-
-def own_log() -> Path:
-    """Where this process's output goes now: in a worker, the log of the job in hand."""
-    files = psutil.Process().open_files()
-    return Path(next((file.path for file in files if file.fd == sys.stdout.fileno()), os.devnull))

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ from mpconsole.core.precision.levels import Levels, at_math
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.run import Run
+from mpconsole.core.runs.spec import REMOTE_SETTINGS
 from mpconsole.core.runs.state import OUTLOOK
 
 T = TypeVar("T")
@@ -42,9 +44,10 @@ class EmulatorClient:
     ) -> None:
         self._run, self._rounds, self._effort = run, rounds, effort
         self._setup = setup
+        self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
         self._ready: asyncio.Future[None] | None = None
         # A CPU and a GPU round their sums differently, so the place is part of the key.
-        place = [socket.gethostname(), run.state.values["devices"], run.state.values["ray"]]
+        place = [socket.gethostname(), *map(run.state.values.get, ("devices", *REMOTE_SETTINGS))]
         self._key = cache.digest(setup_key(setup), place)
 
     def measure_request(
@@ -61,7 +64,7 @@ class EmulatorClient:
         return Job(
             label=label,
             argv=module_command(protocol.WORKER),
-            request=msgspec.to_builtins(request),
+            request=request,
             attachments=tuple(filter(os.path.isabs, (self._setup.corpus, self._setup.model))),
         )
 
@@ -160,12 +163,16 @@ class EmulatorClient:
         await self.ready()
         return await self._run.call(self.job("sampling", request), protocol.Samples)
 
-    async def _write(self, request: Request) -> Checkpoint:
+    async def _write(
+        self, request: protocol.WriteCheckpoint | protocol.WriteDecoy | protocol.Pack
+    ) -> Checkpoint:
         await self.ready()
-        written = await self._run.call(self.job("checkpoint", request), Checkpoint)
+        job = replace(self.job("checkpoint", request), products=(request.folder,))
+        written = await self._run.call(job, Checkpoint)
         for note in written.notes:
             self._run.warn(note)
-        return written
+        self.wrote_a_copy = written.folder != request.folder
+        return msgspec.structs.replace(written, folder=request.folder)
 
     def _request(
         self, plan: Plan, rounding: Rounding | None, split: Split, math: Precision | None

@@ -70,7 +70,9 @@ def ask_inspector(question: Inspect) -> Findings:
     model = question.setup.model
     with NamedTemporaryFile("ab") as log, closing(Worker(WORKER, output=log.file)) as worker:
         try:
-            answer = worker.ask(question, Path(log.name)).result(_TIMEOUT_SECONDS)
+            answer = worker.ask(msgspec.to_builtins(question), Path(log.name)).result(
+                _TIMEOUT_SECONDS
+            )
         except TimeoutError:
             raise RunError(f"inspecting {model} took over {_TIMEOUT_SECONDS} s") from None
         if answer.bad_input:

@@ -256,7 +256,7 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
             raise InputError("--devices-per-trial needs --devices: without, a trial has every card")
         if self.remote and not (self.emulated or self.has_private_config(target)):
             raise InputError(
-                f"a cluster's hosts do not share your config file: use {CONFIG} in --command"
+                f"other hosts do not share your config file: use {CONFIG} in --command"
             )
 
     def _check_test(self, test: str) -> None:

@@ -103,6 +103,11 @@ class TrialCheckpoint:
         return self._loading(None)
 
     def _loading(self, folder: Path | None, sites: list[str] | None = None) -> Loading:
+        if folder and self.emulator.wrote_a_copy:
+            raise InputError(
+                f"--round with your own test needs a folder that the hosts share, and {folder} "
+                "is on this one alone"
+            )
         env, cache = {}, self.parent / ".cast-weights"
         if variable := self.start.target.weight_cache_variable:
             shutil.rmtree(cache, ignore_errors=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from mpconsole.core.devices.executors import check_placement
 from mpconsole.core.devices.jobs import module_command
 from mpconsole.core.devices.processes import CHILD_MARKER, RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
@@ -42,7 +41,7 @@ def start(spec: RunSpec, *, name: str = "", parent: str | None = None) -> RunSta
     """Check a spec, which may take seconds, and return once its runner is going."""
     spec = msgspec.structs.replace(spec, workdir=str(user_path(spec.workdir)))
     check_common(spec)
-    check_placement(spec.devices, spec.ray, spec.env)
+    spec.placement.check()
     spec = kind_named(spec.kind).check(spec)
     folder = new_folder()
     try:
@@ -123,7 +122,7 @@ def resume(state: RunState, *, force: bool = False) -> RunState:
     folder = state.folder
     spec = read_spec(folder.spec)
     check_common(spec)
-    check_placement(spec.devices, spec.ray, spec.env)
+    spec.placement.check()
     with folder.owned(patience=_TAKE_OVER_SECONDS) as held:
         state.refresh()  # another resume may have come first
         if state.status in ("done", "unmet"):

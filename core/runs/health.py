@@ -7,7 +7,7 @@ passed yet, points from other parts of the sweep are.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -93,7 +93,7 @@ class HealthCheck(Generic[P]):
     async def _all_fail(self, probes: Iterable[Probe], recheck: Recheck, cause: str = "") -> bool:
         failed = False
         for probe in probes:
-            job = msgspec.structs.replace(probe.job, label=f"device check: {probe.job.label}")
+            job = replace(probe.job, label=f"device check: {probe.job.label}")
             trial = await recheck(job, probe.judge)
             if trial is None or trial.measured:
                 if trial and failed and not cause:

@@ -15,6 +15,7 @@ import msgspec
 from mpconsole.core.devices import locks
 from mpconsole.core.devices.jobs import DEVICE, Executor, Job, Lease
 from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
+from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.runs.attempt import Report, Watch, attempt
@@ -221,7 +222,7 @@ class Run:
         return self._writer.write(trial)
 
     def _timed(self, job: Job) -> Job:
-        return msgspec.structs.replace(job, timeout=job.timeout or self._spec.timeout)
+        return replace(job, timeout=job.timeout or self._spec.timeout)
 
     def _misfit(self, job: Job) -> str:
         fits = job.slots <= self.widest
@@ -247,6 +248,7 @@ class Run:
                 number, report = await self._attempt(lease, job, point, watch)
                 if report.exit.lost and losses < _MAX_LOST_HOSTS:
                     losses += 1
+                    self._suspect.add(lease.name)
                     self._writer.write(Returned(job=number, failure="its host was lost"))
                     continue
                 attempts += 1
@@ -283,6 +285,9 @@ class Run:
     async def _attempt(
         self, lease: Lease, job: Job, point: object, watch: Watch
     ) -> tuple[int, Report]:
+        env = {**self._spec.env, **job.env, RUN_MARKER: self._mark}
+        cwd, request = job.cwd or self._spec.workdir, msgspec.to_builtins(job.request)
+        placed = await lease.stage(replace(job, env=env, cwd=cwd, request=request))
         number = self._last_job = self._last_job + 1
         self._writer.write(
             Launched(
@@ -301,8 +306,6 @@ class Run:
                 moves += self.state.revision - before
             watch.on_event(event)
 
-        env = {**self._spec.env, **job.env, RUN_MARKER: self._mark}
-        placed = msgspec.structs.replace(job, env=env, cwd=job.cwd or self._spec.workdir)
         report = Report(self.folder.log(number), self.folder.scratch(number))
         await attempt(lease, placed, report, replace(watch, on_event=on_event))
         return number, report
@@ -322,7 +325,8 @@ class Run:
             return
         words = self._spec.words(self._spec.reset_command)
         argv = tuple(word.replace("{device}", DEVICE) for word in words)
-        job = Job(label="reset", argv=argv, timeout=self._spec.reset_timeout)
+        unset = device_config().renumbering if argv != tuple(words) else ()
+        job = Job(label="reset", argv=argv, unset=unset, timeout=self._spec.reset_timeout)
         number, report = await self._attempt(lease, job, None, _PLAIN_WATCH)
         self._writer.write(Returned(job=number))
         if not report.ok:

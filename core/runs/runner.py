@@ -8,9 +8,9 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from mpconsole.core.devices.executors import open_executor
 from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs.folder import RunFolder
@@ -110,7 +110,7 @@ async def _until_ended(spec: RunSpec, writer: RunWriter) -> Ended:
 async def _drive(spec: RunSpec, writer: RunWriter) -> Ended:
     kind = kind_named(spec.kind)
     devices = await asyncio.to_thread(kind.devices, spec)
-    executor = await open_executor(devices, spec.ray, spec.env, writer)
+    executor = await replace(spec.placement, devices=devices).open(writer)
     try:
         return await kind.drive(spec, Run(spec, writer, executor))
     finally:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 import msgspec.inspect
 
+from mpconsole.core.devices.executors import Placement
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_file, user_path
@@ -17,6 +18,7 @@ from mpconsole.core.runs.secrets import is_secret_name
 from mpconsole.core.runs.settings import About, assignment, comma_separated, settings_of, variables
 
 SPEC_VERSION = 1
+REMOTE_SETTINGS = ("hosts", "launcher", "ray")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 CheckAfter = Annotated[
@@ -53,6 +55,13 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         str | None,
         About("Devices to spread over: 0,1 or all.", "LIST", "this host", read=comma_separated),
     ] = None
+    hosts: Annotated[
+        str | None,
+        About("Run on these hosts, over ssh: a,b or all.", "LIST", read=comma_separated),
+    ] = None
+    launcher: Annotated[
+        str | None, About("Run behind this prefix, such as 'srun -p tt'.", "COMMAND")
+    ] = None
     ray: Annotated[str | None, About("Run on this Ray cluster.", "ADDRESS", "this host only")] = (
         None
     )
@@ -64,7 +73,13 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     @property
     def remote(self) -> bool:
         """Whether jobs run on other hosts, which share no programs or files with this one."""
-        return self.ray is not None
+        return any(getattr(self, name) is not None for name in REMOTE_SETTINGS)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(
+            self.devices, self.ray, self.hosts, self.launcher, self.python, self.workdir, self.env
+        )
 
     @property
     def interpreter(self) -> str:

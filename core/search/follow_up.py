@@ -15,7 +15,7 @@ from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.kind import read_spec
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
-from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.spec import REMOTE_SETTINGS, RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
@@ -52,8 +52,8 @@ class Source:
     def settled(self, asked: F) -> F:
         """By its id, since a name or `last` may move; and where the source's cache is."""
         self.spec.emulable_inventory(self.plan.target)
-        theirs = {name: getattr(self.spec, name) for name in ("devices", "ray")}
-        place = {} if asked.devices or asked.ray else theirs
+        theirs = {name: getattr(self.spec, name) for name in ("devices", *REMOTE_SETTINGS)}
+        place = {} if asked.devices or asked.remote else theirs
         return replace(asked, run=self.state.id, env=self.spec.env | asked.env, **place)
 
     async def emulator(self, run: Run) -> tuple[EmulatorClient, Rounding | None]:

@@ -17,7 +17,10 @@ _PASSED_ON = ("PATH", "MPCONSOLE_HOME", "MPCONSOLE_LOCKS", "XDG_CONFIG_HOME", "H
 
 @contextmanager
 def ssh_server(folder):
-    """Yields a function that turns a command into the `ssh` command that runs it."""
+    """Yields a function that turns a command into the `ssh` command that runs it.
+
+    The folder gets `ssh_config`, in which every host is this server.
+    """
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
     if not (sshd and shutil.which("ssh")):
         pytest.skip("OpenSSH's server and client are not both installed")
@@ -35,6 +38,7 @@ def ssh_server(folder):
         "PidFile": "none",
         "StrictModes": "no",
         "UsePAM": "no",
+        "AcceptEnv": "*",
     }
     command = [sshd, "-D", "-f", os.devnull, *_options(settings)]
     check = subprocess.run([*command, "-t"], capture_output=True, text=True)
@@ -43,19 +47,20 @@ def ssh_server(folder):
     log = folder / "sshd.log"
     log.touch()
     client = {
+        "HostName": "127.0.0.1",
         "Port": port,
         "User": getpass.getuser(),
         "IdentityFile": folder / "user",
         "IdentitiesOnly": "yes",
         "IdentityAgent": "none",
         "UserKnownHostsFile": folder / "known",
-        "BatchMode": "yes",
     }
+    (folder / "ssh_config").write_text("".join(f"{k} {value}\n" for k, value in client.items()))
 
     def over_ssh(*words, terminal=True):
         variables = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
         remote = shlex.join(["exec", "env", "LC_ALL=C.UTF-8", *variables, *map(str, words)])
-        flags = ["-F", os.devnull, "-t" if terminal else "-T", *_options(client)]
+        flags = ["-F", str(folder / "ssh_config"), "-t" if terminal else "-T", "-oBatchMode=yes"]
         return ["ssh", *flags, "127.0.0.1", remote]
 
     server = subprocess.Popen([*command, "-E", log])

@@ -15,7 +15,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import percentage
 from mpconsole.core.runs import control
 from mpconsole.core.runs.secrets import BY_FORM
-from mpconsole.core.runs.spec import build_spec
+from mpconsole.core.runs.spec import REMOTE_SETTINGS, build_spec
 from mpconsole.tui.cli.output import print_json, print_lines, print_table, say
 from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
 
@@ -61,7 +61,7 @@ def bench(
     elif failed:
         _rerun_failed(failed, values)
     elif plan:
-        names = ("config", "cases", "ranks", "devices", "ray")
+        names = ("config", "cases", "ranks", "devices", *REMOTE_SETTINGS)
         spec = build_spec(BenchSpec, {name: values[name] for name in names})
         _show_plan(plan_sweep(spec), values["as_json"])
     else:

@@ -7,14 +7,17 @@ import platform
 import shutil
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import click
 from click.shell_completion import get_completion_class
 
-from mpconsole.core.devices.host import DeviceStatus, host_status, torch_problems
+from mpconsole.core.devices.host import DeviceStatus, HostStatus, host_status, torch_problems
 from mpconsole.core.devices.locks import lock_folder
+from mpconsole.core.devices.remote.hosts import routes
+from mpconsole.core.devices.remote.watching import WatchedHost
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import home
@@ -29,18 +32,20 @@ _SMALLEST_TERMINAL = (80, 24)
 
 
 @click.command()
+@click.option("--hosts", metavar="LIST", help="Show these hosts' devices too: a,b or all.")
+@click.option("--launcher", metavar="COMMAND", help="Likewise, those behind this prefix.")
 @json_option
-def doctor(as_json: bool) -> None:
+def doctor(hosts: str | None, launcher: str | None, as_json: bool) -> None:
     """Show this host's devices and their holders, versions, disk and terminal."""
-    found, disk, terminal = host_status(), _disk(), _terminal()
+    found, disk, terminal = [host_status(), *_other_hosts(hosts, launcher)], _disk(), _terminal()
     report = {
         "host": socket.gethostname(),
-        "devices": found.devices,
+        "devices": [device for host in found for device in host.devices],
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
         "disk": disk,
         "terminal": terminal,
         "problems": [
-            *found.problems,
+            *(problem for host in found for problem in host.problems),
             *torch_problems(),
             *_disk_problems(disk),
             *_terminal_problems(terminal),
@@ -50,6 +55,14 @@ def doctor(as_json: bool) -> None:
         print_json(report)
     else:
         _print(report)
+
+
+def _other_hosts(hosts: str | None, launcher: str | None) -> list[HostStatus]:
+    if hosts is None and launcher is None:
+        return []
+    watched = [WatchedHost(route) for route in routes(hosts, launcher)]
+    with ThreadPoolExecutor(len(watched)) as threads:
+        return list(threads.map(WatchedHost.status, watched))
 
 
 def _version(package: str) -> str | None:

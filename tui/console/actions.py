@@ -7,8 +7,10 @@ its owner, and where two share a key, the owner nearer to the focus wins.
 import asyncio
 import inspect
 import re
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -189,6 +191,24 @@ class ActionApp(App[None], inherit_bindings=False):
 
         if saying:
             self.notify(saying, timeout=0)
+        self.run_worker(self.attempt(steps))
+
+    def when_answered(self, ask: Callable[[], T], then: Callable[[T], object]) -> None:
+        """As `in_background`, for a question to a host or a tool, which quitting need not await."""
+        answer: Future[T] = Future()
+
+        def work() -> None:
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(ask())
+                except Exception as error:
+                    answer.set_exception(error)
+
+        async def steps() -> None:
+            result = await asyncio.wrap_future(answer)
+            await self.attempt(lambda: then(result))
+
+        threading.Thread(target=work, daemon=True).start()
         self.run_worker(self.attempt(steps))
 
     def back_in_pane(self) -> bool:

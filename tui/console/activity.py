@@ -1,8 +1,11 @@
-"""What goes on on this host: its active runs, and its devices."""
+"""What goes on: this host's active runs, and the devices of this host and the named ones."""
 
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from mpconsole.core.errors import InputError
@@ -15,7 +18,8 @@ if TYPE_CHECKING:
 
 
 _HOLDER_SECONDS = 1.9
-_READING_SECONDS = 10.0
+_READING_SECONDS = 5.0
+HISTORY = 12  # readings of each device
 
 
 class ActiveRuns:
@@ -64,36 +68,88 @@ def _read_host() -> "HostStatus":
     return host_status()
 
 
+def _other_hosts() -> list[Callable[[], "HostStatus"]]:
+    """What reads each of those that are to be watched."""
+    from mpconsole.core.devices.host import HostStatus
+    from mpconsole.core.devices.remote.hosts import named_hosts, routes
+
+    try:
+        watched = [route for name in named_hosts() for route in routes(name, None) if route.watched]
+    except InputError as error:
+        return [partial(HostStatus, [], [str(error)])]
+    if not watched:
+        return []
+    from mpconsole.core.devices.remote.watching import WatchedHost
+
+    return [WatchedHost(route).status for route in watched]
+
+
+@dataclass
+class _Host:
+    read: Callable[[], "HostStatus"]
+    devices: list["DeviceStatus"] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    next_reading: float = 0.0
+
+
+@dataclass(frozen=True)
+class DeviceLine:
+    now: "DeviceStatus"
+    history: tuple["DeviceStatus", ...]  # oldest first
+
+
 class DeviceWatch:
     """Asks for holders often, since that is cheap, and runs the vendors' tools only if wanted."""
 
     def __init__(self, app: ActionApp, changed: Callable[[], object]) -> None:
-        self.devices: list[DeviceStatus] = []
-        self.problems: list[str] = []
         self._app, self._changed = app, changed
-        self._next_reading = self._next_holders = 0.0
+        self._here = _Host(_read_host)
+        self._others: list[_Host] | None = None
+        self._history: dict[str, deque[DeviceStatus]] = defaultdict(lambda: deque(maxlen=HISTORY))
+        self._next_holders = 0.0
+
+    @property
+    def lines(self) -> list[DeviceLine]:
+        devices = (device for host in self._hosts for device in host.devices)
+        return [DeviceLine(device, tuple(self._history[device.name])) for device in devices]
+
+    @property
+    def problems(self) -> list[str]:
+        return [problem for host in self._hosts for problem in host.problems]
 
     @property
     def summary(self) -> str:
-        busy = sum(device.holder is not None for device in self.devices)
-        if len(self.devices) == 1:
-            return f"{self.devices[0].name} {'busy' if busy else 'free'}"
-        return f"{busy} of {len(self.devices)} devices busy" if self.devices else ""
+        """Of this host."""
+        devices = self._here.devices
+        busy = sum(device.holder is not None for device in devices)
+        if len(devices) == 1:
+            return f"{devices[0].name} {'busy' if busy else 'free'}"
+        return f"{busy} of {len(devices)} devices busy" if devices else ""
 
-    def want_readings(self) -> None:
+    @property
+    def _hosts(self) -> list[_Host]:
+        return [self._here, *(self._others or ())]
+
+    def want_readings(self, *, everywhere: bool = False) -> None:
         """Bring load and memory up to date, unless they are fresh or on their way."""
-        if time.monotonic() >= self._next_reading:
-            self._next_reading = float("inf")
-            self._app.in_background(_read_host, self._take)
+        if everywhere and self._others is None:
+            others = self._others = []
+            self._app.in_background(_other_hosts, lambda found: others.extend(map(_Host, found)))
+        for host in self._hosts:
+            if time.monotonic() >= host.next_reading:
+                host.next_reading = float("inf")
+                self._app.when_answered(host.read, partial(self._take, host))
 
     def poll_holders(self) -> None:
-        if self.devices and time.monotonic() >= self._next_holders:
+        if self._here.devices and time.monotonic() >= self._next_holders:
             from mpconsole.core.devices.host import with_holders
 
             self._next_holders = time.monotonic() + _HOLDER_SECONDS
-            self.devices = with_holders(self.devices)
+            self._here.devices = with_holders(self._here.devices)
 
-    def _take(self, status: "HostStatus") -> None:
-        self.devices, self.problems = status.devices, status.problems
-        self._next_reading = time.monotonic() + _READING_SECONDS
+    def _take(self, host: _Host, status: "HostStatus") -> None:
+        host.devices, host.problems = status.devices, status.problems
+        host.next_reading = time.monotonic() + _READING_SECONDS
+        for device in status.devices:
+            self._history[device.name].append(device)
         self._changed()

@@ -1,1 +1,1 @@
-"""Slots on other hosts: the node that runs jobs there, and Ray, which reaches it."""
+"""Slots on other hosts: one node, reached by ssh, a launcher or Ray."""

@@ -6,23 +6,31 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-import msgspec
 import ray
 import ray.cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
-from mpconsole.core.devices.jobs import Client, Exit, Job
-from mpconsole.core.devices.remote import ray_actor, transfer
-from mpconsole.core.devices.remote.node import NodeSetup, Poll
+from mpconsole.core.devices.cards import find_cards
+from mpconsole.core.devices.jobs import Client
+from mpconsole.core.devices.remote import bootstrap, ray_actor, transfer
+from mpconsole.core.devices.remote.lease import (
+    STOP_SECONDS,
+    Lost,
+    NodeError,
+    RemoteLease,
+    RemoteNode,
+    pending,
+)
 from mpconsole.core.devices.remote.ray_options import Demand, choose_resource, ray_address
+from mpconsole.core.devices.slots import inherited
+from mpconsole.core.devices.supervisor import Slot, hardware, pinned
+from mpconsole.core.devices.vendors import Resource
 from mpconsole.core.errors import InputError, RunError
-
-_STOP_SECONDS = 20.0
 
 _CONNECT_SECONDS = 60.0
 _RECOUNT_SECONDS = 2.0
@@ -30,113 +38,82 @@ _PATIENCE_SECONDS = 5.0  # an actor takes a while to start even where there is r
 _MAX_FAILED_STARTS = 20
 
 
-class RayLease:
+class RayLease(RemoteLease):
     """An actor that holds `slots` slots of one node, from when Ray finds room until `release`."""
 
-    def __init__(self, actor: Any, slots: int) -> None:
+    def __init__(self, actor: Any, slots: int, client: Client) -> None:
+        super().__init__(RemoteNode(self._submit, client), [0], "", "")
         self.slots = slots
-        self.name = self.hardware = self.node = ""
-        self.reason = ""  # why it is not ready, if the node knows
-        self.lost = False
+        self.node_id = ""
         self._actor = actor
-        self._started = False
 
-    async def open(self, code: Any, resource: str, setup: bytes) -> None:
+    @property
+    def lost(self) -> bool:
+        return self.node.lost.is_set()
+
+    async def open(self, code: Any, resource: Resource) -> None:
         """Return once the slot can work, or is lost."""
         try:
-            self.node = await self._actor.open.remote(code, resource, setup)
-            while (reason := await self._call("waiting")) is not None:
-                self.reason = reason
-            self.name, self.hardware = await self._call("describe")
-        except RayTaskError as error:
-            cause = error.cause
-            lacks = isinstance(cause, ModuleNotFoundError)
-            hint = ": install mpconsole's dependencies on every node" if lacks else ""
-            raise RunError(f"a Ray node cannot run jobs ({cause}){hint}") from None
-        except RayError:
-            self.lost = True
-
-    async def execute(self, job: Job, log: Path, scratch: Path) -> Exit:
-        self._started = False
-        stop = asyncio.Event()
-        relay = asyncio.ensure_future(self._relay(job, log, scratch, stop))
-        try:
-            return await asyncio.shield(relay)
-        except asyncio.CancelledError:
-            stop.set()
-            # What the job printed or wrote before it was stopped may hold its result.
-            await asyncio.wait([relay], timeout=_STOP_SECONDS if self._started else 0)
-            raise
-        finally:
-            if relay.cancel():
-                self.lost = True  # nobody knows what it is doing, so it gets no other job
+            opening = _translated(self._actor.open.remote(code, resource.resource))
+            self.node_id, self.node.name, assigned = await asyncio.wrap_future(opening)
+            # Ray gives them in any order, and a slot is known again by its name after a resume.
+            numbers = sorted(assigned, key=lambda number: (len(number), number))
+            ids = ",".join(numbers or await self._claim_numbers(resource))
+            slot = await asyncio.to_thread(self._slot, resource, ids, bool(assigned))
+            self.name, self.hardware = slot.name, slot.hardware
+            await self.node.take([slot])
+        except NodeError as error:
+            raise RunError(f"a Ray node cannot run jobs: {error}") from None
+        except Lost:
+            self.node.lost.set()
 
     async def release(self) -> None:
         """Give the slots back to the cluster."""
         try:
-            if self.node and not self.lost:
-                with suppress(RayError, TimeoutError):
-                    await asyncio.wait_for(self._call("close"), _STOP_SECONDS)
+            if self.node_id:
+                with suppress(Lost, NodeError, TimeoutError):
+                    await asyncio.wait_for(self.node.call("close"), STOP_SECONDS)
         finally:
             ray.kill(self._actor)
 
-    async def _relay(self, job: Job, log: Path, scratch: Path, stop: asyncio.Event) -> Exit:
+    def _submit(self, method: str, *arguments: object) -> Future[Any]:
+        return _translated(self._actor.call.remote(method, *arguments))
+
+    async def _claim_numbers(self, resource: Resource) -> list[str]:
+        """Ray numbers only the accelerators that it knows. Locks number the units of the rest."""
+        # A node that was started on some of its host's cards has only those to give.
+        variables = [name for name, value in resource.pins.items() if value == "{ids}"]
+        settings = await self.node.call("ask", "variables", variables[:1])
+        offered = "".join(settings.values()).replace(",", " ").split()
+        prefix = f"ray-{self.node_id[:12]}-{resource.resource}"
+        numbers = await self.node.call("claim", prefix, resource.units * self.slots)
+        return [offered[number] if number < len(offered) else str(number) for number in numbers]
+
+    def _slot(self, resource: Resource, ids: str, assigned: bool) -> Slot:
+        """With its cards' locks: Ray knows nothing of the runs that were started without it."""
+        name, cards = f"{self.node.name}/{resource.resource.lower()}:{ids}", []
+        if assigned or "{ids}" in resource.pins.values():
+            pins = {k: v for k, v in pinned(resource.pins, ids).items() if v is not None}
+            found = find_cards(inherited(self.node.machine) | pins, self.node.machine)
+            cards = [card for card in found.visible if card.vendor in resource.aliases]
+        locks = {card.lock: name for card in cards}
+        return Slot(name, ids, locks, resource.pins, hardware(card.model for card in cards))
+
+
+def _translated(reference: Any) -> Future[Any]:
+    """A call's future, with our errors in place of Ray's."""
+    ours = pending()
+
+    def settle(theirs: Future[Any]) -> None:
         try:
-            if self.lost:
-                raise RayError
-            for siblings in _by_folder(job.attachments):
-                await self._attach(siblings)
-            self._started = True
-            await self._call("start", msgspec.msgpack.encode(job))
-            ended, files = await self._follow(log, stop)
-            for name, size in files.items():
-                for offset in range(0, size or 1, transfer.CHUNK_BYTES):
-                    chunk = await self._call("send", name, offset)
-                    transfer.write_chunk(scratch / name, offset, chunk)
+            ours.set_result(theirs.result())
         except RayTaskError as error:
-            self.lost = True
-            return Exit(error=f"on {self.name}: {error.cause}")
+            ours.set_exception(NodeError(error.cause))
         except RayError:
-            self.lost = True
-            return Exit(error=f"{self.name} was lost", lost=True)
-        return ended
+            ours.set_exception(Lost())
 
-    async def _follow(self, log: Path, stop: asyncio.Event) -> tuple[Exit, dict[str, int]]:
-        offset = 0
-        with log.open("ab") as output:
-            while True:
-                if stop.is_set():
-                    stop.clear()
-                    await self._call("stop")
-                poll = msgspec.msgpack.decode(await self._call("poll", offset), type=Poll)
-                offset += output.write(poll.output)
-                output.flush()
-                if poll.exit is not None:
-                    return poll.exit, poll.files
-
-    async def _attach(self, paths: list[str]) -> None:
-        def fingerprinted() -> dict[str, str]:
-            files = (file for path in paths for file in transfer.files_under(Path(path)))
-            return {str(file): transfer.fingerprint(file) for file in files}
-
-        fingerprints = await asyncio.to_thread(fingerprinted)
-        for name in await self._call("lacking", paths, fingerprints):
-            status = Path(name).stat()
-            for offset in range(0, status.st_size or 1, transfer.CHUNK_BYTES):
-                await self._call("receive", name, offset, transfer.read_chunk(Path(name), offset))
-            await self._call("received", name, fingerprints[name], status.st_mode & 0o777)
-
-    async def _call(self, method: str, *arguments: object) -> Any:
-        return await self._actor.call.remote(method, *arguments)
-
-
-def _by_folder(attachments: Iterable[str]) -> Iterable[list[str]]:
-    """A folder's attachments stay or travel together, so a module still finds its neighbours."""
-    folders: dict[Path, list[str]] = {}
-    for path in attachments:
-        if Path(path).exists():  # or else it is the node's own
-            folders.setdefault(Path(path).parent, []).append(path)
-    return folders.values()
+    reference.future().add_done_callback(settle)
+    return ours
 
 
 async def connect(typed: str, demand: Demand, client: Client) -> "RayExecutor":
@@ -165,7 +142,8 @@ class RayExecutor:
         self._room: list[int] = []  # each node's slots
         self._widest = 0
         self._count(nodes)
-        ray.cloudpickle.register_pickle_by_value(ray_actor)
+        for module in (bootstrap, ray_actor):
+            ray.cloudpickle.register_pickle_by_value(module)
         self._actor_class = ray.remote(ray_actor.Actor)
         self._code = ray.put(transfer.packed_code())
         self._opening: dict[RayLease, asyncio.Future[None]] = {}
@@ -213,8 +191,8 @@ class RayExecutor:
             self._collect_opened()
             # A lost lease's idle neighbours are as good as lost, and would each cost a job a try.
             # More may come back lost while these are released.
-            while lost := {lease.node for lease in self._idle if lease.lost}:
-                await self._release([lease for lease in self._idle if lease.node in lost])
+            while lost := {lease.node_id for lease in self._idle if lease.lost}:
+                await self._release([lease for lease in self._idle if lease.node_id in lost])
             if lease := next((lease for lease in self._idle if lease.slots == slots), None):
                 self._idle.remove(lease)
                 self._client.waiting("")
@@ -222,7 +200,7 @@ class RayExecutor:
             await self._release([s for s in (*self._opening, *self._idle) if s.slots != slots])
             self._start_actors(slots)
             if not self._busy and time.monotonic() - asked > _PATIENCE_SECONDS:
-                told = next((lease.reason for lease in self._opening if lease.reason), "")
+                told = next(filter(None, (lease.node.reason for lease in self._opening)), "")
                 amount = f"{slots * self._resource.units} {self._resource.resource}"
                 self._client.waiting(told or f"waiting for {amount} on the Ray cluster")
             with suppress(TimeoutError):
@@ -239,13 +217,9 @@ class RayExecutor:
         needs = {"num_cpus": 0} | (
             {option: amount} if option else {"resources": {resource: amount}}
         )
-        setup = NodeSetup(
-            self._client.holder, self._resource, slots, sys.executable, transfer.code_folders()
-        )
         while len(self._opening) < min(self._wanted[slots], max(1, fitting) - alike, allowed):
-            lease = RayLease(self._actor_class.options(**needs).remote(), slots)
-            opening = lease.open(self._code, resource, msgspec.msgpack.encode(setup))
-            self._opening[lease] = asyncio.ensure_future(opening)
+            lease = RayLease(self._actor_class.options(**needs).remote(), slots, self._client)
+            self._opening[lease] = asyncio.ensure_future(lease.open(self._code, self._resource))
             self._opening[lease].add_done_callback(lambda _: self._changed.set())
 
     def _collect_opened(self) -> None:

@@ -1,33 +1,32 @@
 """Files on their way between a runner and a node."""
 
+import functools
 import hashlib
 import io
 import zipfile
 from pathlib import Path
 
-from mpconsole import configs
-from mpconsole.core.files.home import CONFIGS
+CHUNK_BYTES = 4 << 20
 
-CHUNK_BYTES = 8 << 20
-
+# An editable install reaches our code by links, so it has two names.
+_ROOT, _REAL_ROOT = Path(__file__).parents[3], Path(__file__).resolve().parents[3]
 _SHIPPED = ("core", "backends", "configs")
 _LARGEST_HASHED = 16 << 20
 
 
+@functools.cache
 def packed_code() -> bytes:
     """Our code and configs, as a zip file that holds the package."""
-    packed, root = io.BytesIO(), CONFIGS.parent
-    with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
-        for path in (path for name in _SHIPPED for path in (root / name).rglob("*")):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in (path for name in _SHIPPED for path in (_REAL_ROOT / name).rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
-                archive.write(path, "mpconsole" / path.relative_to(root))
+                archive.write(path, "mpconsole" / path.relative_to(_REAL_ROOT))
     return packed.getvalue()
 
 
 def code_folders() -> list[str]:
-    """Where that code is here, by each of its names: an editable install reaches it by links."""
-    roots = {CONFIGS.parent, Path(configs.__file__).parent.parent}
-    return [str(root / name) for root in roots for name in _SHIPPED]
+    return [str(root / name) for root in {_ROOT, _REAL_ROOT} for name in _SHIPPED]
 
 
 def files_under(path: Path) -> list[Path]:

@@ -1,7 +1,8 @@
-"""One contract for both executors, then what only a cluster does.
+"""One contract for every executor, then what only a cluster does.
 
-Each has three slots. The cluster's are GPUs: one on its head, and two on a node that has neither
-our code nor the test's private folder.
+Each has three slots. Over ssh and the launcher, they are on a Python without our dependencies. The
+cluster's are GPUs: one on its head, and two on a node that has neither our code nor the test's
+private folder.
 """
 
 import os
@@ -32,6 +33,7 @@ from support.engine import (
     until,
     values,
 )
+from support.hosts import bare_python, launcher, name_hosts
 from support.vendor_tools import NVIDIA, install_tool, install_tt_smi
 
 # A child, a grandchild that ignores SIGTERM, and a daemon that has left both group and parent.
@@ -44,7 +46,7 @@ sh -c 'trap "" TERM; echo $$ >> pids; {HANG}' &
 @dataclass
 class Place:
     settings: dict
-    one_slot: str
+    one_slot: dict
     inside: tuple = ()
 
     def start(self, *steps, **settings):
@@ -81,16 +83,30 @@ def cluster(nodes):
 
 @pytest.fixture
 def ray(cluster):
-    return Place({"ray": ADDRESS}, "gpu*1", cluster.inside)
+    return Place({"ray": ADDRESS}, {"devices": "gpu*1"}, cluster.inside)
 
 
-@pytest.fixture(params=["local", "ray"])
+@pytest.fixture
+def local():
+    return Place({"devices": "0-2"}, {"devices": "0"})
+
+
+@pytest.fixture
+def ssh(ssh_config):
+    python = bare_python()
+    name_hosts(a={"devices": 0, "python": python}, b={"devices": [0, 1], "python": python})
+    return Place({"hosts": "a,b"}, {"hosts": "a"})
+
+
+@pytest.fixture
+def launched(private_home):
+    name_hosts(box={"launcher": launcher(private_home), "python": bare_python(), "devices": "0-2"})
+    return Place({"hosts": "box"}, {"devices": "0"})
+
+
+@pytest.fixture(params=["local", "ssh", "launched", "ray"])
 def place(request):
-    return (
-        Place({"devices": "0-2"}, "0")
-        if request.param == "local"
-        else request.getfixturevalue("ray")
-    )
+    return request.getfixturevalue(request.param)
 
 
 def test_outcomes_files_and_warm_workers(place, tmp_path):
@@ -115,9 +131,7 @@ def test_outcomes_files_and_warm_workers(place, tmp_path):
         "stuck": {"request": {"sleep": 600}, "timeout": 1},
         "fresh": {"request": {}},
     }
-    state = finished(
-        place.start(*steps.values(), env={"WORD": "w"}, linger=1, devices=place.one_slot)
-    )
+    state = finished(place.start(*steps.values(), env={"WORD": "w"}, linger=1, **place.one_slot))
     trials = dict(zip(steps, by_point(state), strict=True))
     results = {name: trial.result for name, trial in trials.items() if trial.measured}
 
@@ -161,7 +175,7 @@ def test_slots_work_at_once_are_never_shared_and_come_together(place, tmp_path):
 
 def test_output_is_live_and_a_timeout_or_a_cancel_ends_the_whole_family(place, tmp_path):
     stuck = f"{FAMILY} until [ $(wc -l < pids) -ge 3 ]; do sleep 0.05; done; echo result 1; {HANG}"
-    state = place.start(stuck, f"echo alive; {FAMILY} {HANG}", linger=0.1, devices=place.one_slot)
+    state = place.start(stuck, f"echo alive; {FAMILY} {HANG}", linger=0.1, **place.one_slot)
     pids = lines(tmp_path / "pids", 6)
     assert list(map(alive, pids)) == [False] * 3 + [True] * 3
     until(state, lambda: state.running and state.latest_log.read_text() == "alive\n")
@@ -176,7 +190,7 @@ def test_a_killed_runner_leaves_nothing_and_resume_repeats_nothing(place, tmp_pa
     pids = lines(tmp_path / "pids", 3)
     until(state, lambda: state.trials)
     kill_runner(state)
-    if not place.inside:  # on a cluster, the nodes see to it themselves
+    if "devices" in place.settings:  # other hosts see to it themselves
         control.refresh(state)
     wait_for(lambda: not any(map(alive, pids)))
     (tmp_path / "go").touch()

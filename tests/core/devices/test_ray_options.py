@@ -18,7 +18,7 @@ from mpconsole.core.devices.remote.ray_options import (
 from mpconsole.core.errors import InputError
 from support.commands import wait_for
 
-ACTOR = "mpconsole.core.devices.remote.ray_actor"
+BOOTSTRAP = "mpconsole.core.devices.remote.bootstrap"
 CPU_NODE = {"CPU": 8.0, "memory": 1e9, "node:10.0.0.1": 1.0}
 
 
@@ -86,9 +86,7 @@ def test_only_whole_paths_are_rewritten():
 
 
 def test_a_slot_that_is_killed_before_its_code_arrives_leaves_no_folder(tmp_path):
-    if importlib.util.find_spec("ray") is None:
-        pytest.skip("the ray extra is not installed")
-    script = f"from {ACTOR} import *; print(watched_folder(), flush=True); input()"
+    script = f"import {BOOTSTRAP} as b; print(b._watched_folder(), flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", script],
         stdin=subprocess.PIPE,

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from mpconsole.core.devices import cards, locks
+from mpconsole.core.devices import locks, machine
 from mpconsole.core.devices.host import host_status, with_holders
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.devices.vendors import device_config
@@ -29,7 +29,7 @@ MIB = 1 << 20
 @pytest.fixture(autouse=True)
 def tool(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-    monkeypatch.setattr(cards, "glob", lambda pattern: [])
+    monkeypatch.setattr(machine, "glob", lambda pattern: [])
     monkeypatch.setenv("MPCONSOLE_TOOL_TIMEOUT", "120")
     return lambda *arguments, **options: install_tool(tmp_path / "bin", *arguments, **options)
 
@@ -100,13 +100,13 @@ def test_without_their_tool_cards_get_their_addresses_from_the_kernel(tmp_path, 
     vendors = device_config().vendors
     linked = msgspec.structs.replace(vendors["tt"], node_address=f"{tmp_path}/{{node}}")
     monkeypatch.setitem(vendors, "tt", linked)
-    monkeypatch.setattr(cards, "glob", lambda pattern: ["0", "1"] if pattern else [])
+    monkeypatch.setattr(machine, "glob", lambda pattern: ["0", "1"] if pattern else [])
     assert names("all", TT_VISIBLE_DEVICES="0000:c1:00.0") == ["tt:1"]
 
 
 def test_tenstorrent_cards_without_their_tool(monkeypatch):
     monkeypatch.setattr(
-        cards, "glob", lambda pattern: ["3", "6"] if "tenstorrent" in pattern else []
+        machine, "glob", lambda pattern: ["3", "6"] if "tenstorrent" in pattern else []
     )
     assert names("all") == ["tt:0", "tt:1"]
 

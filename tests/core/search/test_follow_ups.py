@@ -10,6 +10,8 @@ from mpconsole.core.search.sampling import sample_lines
 from support.checkout import COMMAND, SMALL_OPTIONS
 from support.commands import document, refusal
 from support.console import console
+from support.hosts import launcher
+from support.namespaces import namespace
 
 
 def shards(folder):
@@ -44,6 +46,15 @@ async def test_a_rounded_search_for_vllm_is_packed_and_sampled(checkout, monkeyp
     async with console(size=(80, 24)) as driven:
         await driven.press("T")
         assert "─┬─lowered" in await driven.shows("> Why does ice float on water?")
+
+
+def test_a_checkpoint_comes_home_from_a_host_that_shares_no_folder(checkout, private_home):
+    with namespace("-m", "true"):
+        far = ("--launcher", launcher(private_home, hiding=[checkout.folder]))
+    search = checkout.search(*SMALL_OPTIONS, "--round", "--share", 0.5, *far)
+    assert Path(search["checkpoint"]).is_relative_to(checkout.folder)
+    index = json.loads(Path(search["checkpoint"], "model.safetensors.index.json").read_text())
+    assert set(index["weight_map"].values()) == set(shards(search["checkpoint"]))
 
 
 def test_only_a_plan_for_vllm_is_packed(checkout):

@@ -20,7 +20,7 @@ from mpconsole.core.files.documents import MAX_YAML_BYTES
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.journal import Trial
-from mpconsole.core.runs.spec import revised
+from mpconsole.core.runs.spec import REMOTE_SETTINGS, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
@@ -149,7 +149,10 @@ class BenchView(KindView):
     def _set_draft(self, spec: BenchSpec) -> None:
         self._draft = spec
         sweep = Field("sweep", spec.config, edit=self.pick_sweep)
-        others = (spec_field(spec, name) for name in ("output_path", "devices", "python"))
+        others = (
+            spec_field(spec, name)
+            for name in ("output_path", "devices", *REMOTE_SETTINGS, "python")
+        )
         self.settings.set_rows([sweep, *others])
 
         def work() -> SweepPlan | str:

@@ -1,11 +1,10 @@
-"""The list of runs, with the one under the cursor and this host's devices below it."""
+"""The list of runs, with the one under the cursor and the devices below it."""
 
 import time
 from datetime import datetime
 
 from textual.app import ComposeResult
 
-from mpconsole.core.devices.host import DeviceStatus
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import private_folder
 from mpconsole.core.quantities import byte_size, clock
@@ -14,43 +13,15 @@ from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.activity import DeviceWatch
 from mpconsole.tui.console.dialogs.dialog import Confirm
 from mpconsole.tui.console.run_view import RunView, ViewContext
+from mpconsole.tui.console.runs.devices import DevicePane
 from mpconsole.tui.console.runs.listing import Listing, RunLine, line_of
-from mpconsole.tui.console.widgets.table import Column, Rows, Table
+from mpconsole.tui.console.widgets.table import Column, Table
 
-_DEVICE_COLUMNS: list[Column[DeviceStatus]] = [
-    Column("device", lambda device: device.name),
-    Column("model", lambda device: device.model, style=look.MUTED, flexible=True),
-    Column(
-        "held by",
-        lambda device: str(device.holder or "nobody"),
-        style=lambda device: look.ACCENT if device.holder else look.MUTED,
-    ),
-    Column("load", lambda device: device.load, "{:.0f} %".format, right=True),
-    Column("memory", lambda device: device.memory, right=True, optional=True),
-]
 _SLICE_SECONDS = 0.008
 _SETTLING_SECONDS = 3.0  # a new folder gets its journal a moment after it is made
 _UNKNOWN = ("?", look.BAD)
-
-
-class DevicePane(Rows[DeviceStatus]):
-    """Who holds each device, with its load and memory where they are known."""
-
-    CURSOR_OUTLASTS_FOCUS = False
-
-    def __init__(self) -> None:
-        super().__init__(
-            "Devices", _DEVICE_COLUMNS, lambda device: device.name, empty="Looking…", id="devices"
-        )
-
-    def show(self, watch: DeviceWatch) -> None:
-        watch.want_readings()
-        self.set_title(" · ".join(["Devices", *watch.problems]))
-        if watch.devices != self.rows:
-            self.set_rows(watch.devices)
 
 
 def _started(created: float) -> str:

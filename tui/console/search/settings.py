@@ -17,7 +17,7 @@ from mpconsole.core.precision.levels import level_names, parse_levels, wider_lev
 from mpconsole.core.precision.targets import load_target, target_names
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.settings import settings_of
-from mpconsole.core.runs.spec import revised
+from mpconsole.core.runs.spec import REMOTE_SETTINGS, revised
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import ActionApp
@@ -141,7 +141,7 @@ class SearchForms(Widget):
                 *(spec_field(spec, name) for name in told if not spec.emulated),
                 *([spec_field(spec, "workdir")] if elsewhere else []),
                 spec_field(spec, "devices"),
-                spec_field(spec, "ray"),
+                *(spec_field(spec, name) for name in REMOTE_SETTINGS),
                 spec_field(spec, "timeout"),
                 spec_field(spec, "retries"),
                 *(spec_field(spec, name) for name in particular),
