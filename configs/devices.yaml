@@ -66,6 +66,13 @@ vendors:
         cards_under: device_info
         fields: {serial: board_info.bus_id, model: board_info.board_type}
 
+# What gives a TPU host away, so that its CPU is not measured in the TPU's place.
+tpu:
+  variables: {PJRT_DEVICE: TPU, JAX_PLATFORMS: tpu.*, TPU_ACCELERATOR_TYPE: .+, TPU_WORKER_ID: .+}
+  bus: /sys/bus/pci/devices
+  chips: ["0x1ae0:0x0027", "0x1ae0:0x0056", "0x1ae0:0x005e", "0x1ae0:0x0062", "0x1ae0:0x0063",
+          "0x1ae0:0x006f", "0x1ae0:0x0076"]
+
 # `tt-smi -r 2` counts within these, so a command that is given the host's numbers runs without.
 renumbering: [TT_VISIBLE_DEVICES]
 

@@ -39,7 +39,7 @@ def test_textual():
 
 def test_torch():
     assert torch.cpu._is_avx512_bf16_supported() in (True, False)
-    assert callable(torch._scaled_mm)
+    assert callable(torch._scaled_mm) and callable(torch.cuda._sleep)
     assert callable(torch.Tensor._make_wrapper_subclass)
     assert torch.ops.aten.add_.Tensor._schema.is_mutable
     assert torch.zeros(1).add_(1)._version == 1

@@ -18,21 +18,23 @@ from typing import Any
 import msgspec
 
 from mpconsole.backends.serving import own_log, serve_typed
-from mpconsole.core.bench.plan import Capacity
-from mpconsole.core.bench.problems import Unfit
+from mpconsole.core.bench.builtin import builtins
+from mpconsole.core.bench.plan import Capacity, refuse_idle_tpu
 from mpconsole.core.bench.protocol import (
     BuiltinRequest,
     CountGpus,
+    LeaveGroup,
     Raised,
     RankRequest,
     Reply,
     Skipped,
     Timed,
 )
-from mpconsole.core.bench.sweep import builtins
+from mpconsole.core.bench.work import Unfit
 from mpconsole.core.devices.host import usable_host_memory
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.devices.workers import Worker
+from mpconsole.core.errors import InputError
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -51,6 +53,7 @@ class RankPool:
     def meeting_file(self, ranks: int) -> str:
         """Where `ranks` ranks find each other; the same file for as long as their group lasts."""
         if ranks > 1 and ranks != self._group_size:
+            self.ask([LeaveGroup()] * self._group_size, Raised | None)
             self._meetings, self._group_size = self._meetings + 1, ranks
         return str(self._folder / str(self._meetings))
 
@@ -87,18 +90,23 @@ def run_case(pool: RankPool, request: BuiltinRequest) -> Reply:
     if isinstance(gpus, Raised):
         return gpus
     capacity = Capacity(usable_host_memory() / request.sharers, *gpus)
-    builtin = builtins()[request.name]
+    if not (capacity.gpus or request.on_cpu):
+        refuse_idle_tpu(os.environ)
+    builtin, devices = builtins(request.dialect)[request.name], capacity.all_devices(request.ranks)
     try:
-        problem = builtin.problem(request.parameters, capacity.all_devices(request.ranks))
+        problem = builtin.problem(request.parameters, devices)
         capacity.require(work := problem.work())
     except Unfit as reason:
         print(f"skipped: {reason}")
         return Skipped(str(reason))
+    except InputError as error:  # values that are each valid, but not together
+        return Raised(str(error))
     arguments = builtin.arguments(request.parameters)
     shared = RankRequest(
         problem=problem,
         runs=arguments.get("n_repeats", arguments["num_runs"]),
         warmups=arguments["warmup_tries"],
+        seconds=arguments.get("min_duration_s", 0),
         trace=request.trace,
         meeting_file=pool.meeting_file(work.ranks),
         allowance=int(capacity.host_memory / work.ranks),
@@ -106,14 +114,20 @@ def run_case(pool: RankPool, request: BuiltinRequest) -> Reply:
     )
     replies = pool.ask([msgspec.structs.replace(shared, rank=r) for r in range(work.ranks)], Reply)
     timed = [reply for reply in replies if isinstance(reply, Timed)]
-    return _slowest(timed) if len(timed) == work.ranks else replies[-1]
+    return _slowest(timed, devices) if len(timed) == work.ranks else replies[-1]
 
 
-def _slowest(ranks: list[Timed]) -> Timed:
+def _slowest(ranks: list[Timed], devices: int) -> Timed:
     """A run is over when its last rank is."""
     steps = zip(*(rank.times_ms for rank in ranks), strict=True)
     times = [[max(run) for run in zip(*step, strict=True)] for step in steps]
-    return msgspec.structs.replace(ranks[0], times_ms=times, error=max(r.error for r in ranks))
+    return msgspec.structs.replace(
+        ranks[0],
+        times_ms=times,
+        rounds_ms=[max(each) for each in zip(*(rank.rounds_ms for rank in ranks), strict=True)],
+        error=max(rank.error for rank in ranks),
+        devices=devices,
+    )
 
 
 def main() -> None:
@@ -121,7 +135,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="mpconsole-ranks-") as folder:
         pool = RankPool(Path(folder))
         try:
-            serve_typed(partial(run_case, pool), BuiltinRequest)
+            serve_typed(partial(run_case, pool), BuiltinRequest, InputError)
         finally:
             pool.close()
 

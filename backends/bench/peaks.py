@@ -8,8 +8,11 @@ from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.tensors import NARROW_LIMITS
 from mpconsole.backends.bench.timing import time_workload
 from mpconsole.backends.bench.workload import Place
-from mpconsole.core.bench.problems import Copy, Gemm, Problem, Work
+from mpconsole.core.bench.problems import Problem
+from mpconsole.core.bench.problems.memory import Copy
+from mpconsole.core.bench.problems.products import Gemm
 from mpconsole.core.bench.protocol import Peaks
+from mpconsole.core.bench.work import Work
 
 _COPIED_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}  # of float32: well past the last cache
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)

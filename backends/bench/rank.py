@@ -6,7 +6,7 @@ import re
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -14,19 +14,28 @@ import psutil
 import torch
 
 from mpconsole.backends.bench.families import build
-from mpconsole.backends.bench.families.collectives import join_group
+from mpconsole.backends.bench.families.collectives import join_group, leave_group
 from mpconsole.backends.bench.peaks import measured_peaks
-from mpconsole.backends.bench.timing import time_workload, write_trace
+from mpconsole.backends.bench.tensors import use_float8_of
+from mpconsole.backends.bench.timing import time_again, time_workload, write_trace
 from mpconsole.backends.bench.workload import Place, is_out_of_memory
+from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.serving import serve_typed
-from mpconsole.core.bench.problems import Work
-from mpconsole.core.bench.protocol import CountGpus, Peaks, RankRequest, Skipped, Timed
+from mpconsole.core.bench.protocol import CountGpus, LeaveGroup, Peaks, RankRequest, Skipped, Timed
+from mpconsole.core.bench.work import Work
 
 _ALL_THREADS = torch.get_num_threads()
 
 
-def handle(request: RankRequest | CountGpus) -> object:
-    return _count_gpus() if isinstance(request, CountGpus) else _run(request)
+@without_tf32()
+def handle(request: RankRequest | CountGpus | LeaveGroup) -> object:
+    match request:
+        case CountGpus():
+            return _count_gpus()
+        case LeaveGroup():
+            leave_group()
+            return None
+    return _run(request)
 
 
 def _count_gpus() -> tuple[int, int]:
@@ -38,10 +47,11 @@ def _count_gpus() -> tuple[int, int]:
 def _run(request: RankRequest) -> Timed | Skipped:
     work = request.problem.work()
     on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", request.rank) if on_gpu else torch.device("cpu")
+    device = torch.device("cuda", work.device + request.rank) if on_gpu else torch.device("cpu")
     place = Place(device, request.rank, work.ranks)
     if on_gpu:
         torch.cuda.set_device(device)
+        use_float8_of(getattr(torch.cuda.get_device_properties(device), "gcnArchName", ""))
     else:
         torch.set_num_threads(max(1, _ALL_THREADS // request.neighbours))
     if work.ranks > 1:
@@ -67,17 +77,21 @@ def measure(request: RankRequest, place: Place) -> Timed:
     error = workload.check()
     name = workload.implementation + " (emulated)" * workload.emulated
     print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
-    times = time_workload(workload, place, request.runs, request.warmups)
+    times = time_workload(workload, place, request.runs, request.warmups, request.seconds)
     if request.trace:
         write_trace(workload, place, Path(f"{request.trace}.rank{place.rank}.pt.trace.json"))
-    return Timed(
+    timed = Timed(
         times_ms=times,
         implementation=workload.implementation,
         emulated=workload.emulated,
         device=_device_name(place.device),
-        ranks=place.ranks,
         error=error,
     )
+    del workload  # two may not fit
+    if request.runs == 1 or request.problem.work().by_slowest_step:
+        return timed
+    rounds = time_again(partial(build, request.problem, place), place, request.runs)
+    return msgspec.structs.replace(timed, rounds_ms=rounds)
 
 
 def _peaks(work: Work, device: torch.device) -> Peaks | None:
@@ -122,7 +136,5 @@ def host_memory_limit(allowance: int) -> Iterator[None]:
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
-    # float32 means float32, though NVIDIA's containers set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     gc.freeze()  # PyTorch's own objects would make each collection slow
-    serve_typed(handle, RankRequest | CountGpus)
+    serve_typed(handle, RankRequest | CountGpus | LeaveGroup)

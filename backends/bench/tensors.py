@@ -21,6 +21,12 @@ _CHUNK = 1 << 22
 _SAMPLES = 8
 
 
+def use_float8_of(architecture: str) -> None:
+    """MI300's E4M3 has no negative zero and another bias, and its kernels take no other."""
+    own = torch.float8_e4m3fnuz if architecture.startswith("gfx94") else torch.float8_e4m3fn
+    TORCH_DTYPES["float8"], NARROW_LIMITS["float8"] = own, torch.finfo(own).max
+
+
 def random_tensor(
     shape: Sequence[int], dtype: str, device: torch.device, seed: int = 0
 ) -> torch.Tensor:

@@ -3,24 +3,48 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import torch
 import torch.distributed as dist
 
 from mpconsole.backends.bench.workload import Place, Workload
+from mpconsole.core.bench.definitions import MAX_REPEATS
 
+_ROUNDS_SECONDS = 0.25
+_ROUND_RUNS = 5
 _TRACED_RUNS = 3
+_LARGEST_BATCH = 256  # of runs that only fill the time
+_CYCLES_A_SECOND = 3e9  # more than any GPU's clock
+_LEAST_HOLD, _MOST_HOLD = 50e-6, 5e-3  # seconds
 
 
-def time_workload(workload: Workload, place: Place, runs: int, warmups: int) -> list[list[float]]:
-    """Milliseconds of each run, for each of the workload's steps."""
+def time_workload(
+    workload: Workload, place: Place, runs: int, warmups: int, seconds: float = 0
+) -> list[list[float]]:
+    """Milliseconds of each run, for each of the workload's steps, which each fill `seconds`."""
     on_device = place.device.type == "cuda" and not workload.wall_clock
     clock = _by_events if on_device else _by_wall_clock
-    times = []
-    for step in _steps(workload):
-        clock(step, workload, place, warmups)
-        times.append(clock(step, workload, place, runs))
-    return times
+    steps = []
+    for step in workload.steps:
+        clock(step, place, warmups)
+        until = time.monotonic() + seconds
+        times = clock(step, place, runs)
+        while seconds and len(times) < MAX_REPEATS and _any_rank(time.monotonic() < until, place):
+            times += clock(step, place, min(1 + len(times) // 8, _LARGEST_BATCH))
+        steps.append(times)
+    return steps
+
+
+def time_again(build: Callable[[], Workload], place: Place, runs: int) -> list[float]:
+    """The median of each further round, on inputs that are made anew.
+
+    Runs in a row share their memory and their moment, so they agree better than two sweeps do.
+    """
+    until, medians = time.monotonic() + _ROUNDS_SECONDS, list[float]()
+    while _any_rank(time.monotonic() < until, place):
+        medians.append(median(time_workload(build(), place, min(runs, _ROUND_RUNS), 1)[0]))
+    return medians
 
 
 def write_trace(workload: Workload, place: Place, path: Path) -> None:
@@ -29,48 +53,54 @@ def write_trace(workload: Workload, place: Place, path: Path) -> None:
     if place.device.type == "cuda":
         activities.append(torch.profiler.ProfilerActivity.CUDA)
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-        for step in _steps(workload):
-            _by_wall_clock(step, workload, place, _TRACED_RUNS)
+        for step in workload.steps:
+            _by_wall_clock(step, place, _TRACED_RUNS)
     path.parent.mkdir(parents=True, exist_ok=True)
     profiler.export_chrome_trace(str(path))
 
 
-def _steps(workload: Workload) -> list[Callable[[], object]]:
-    return [workload.run, workload.run_back] if workload.run_back else [workload.run]
-
-
-def _by_wall_clock(
-    step: Callable[[], object], workload: Workload, place: Place, runs: int
-) -> list[float]:
+def _by_wall_clock(step: Workload, place: Place, runs: int) -> list[float]:
     wait = torch.cuda.synchronize if place.device.type == "cuda" else torch.cpu.synchronize
     times = []
     for _ in range(runs):
-        _line_up(workload, place)
+        step.prepare()
+        if place.ranks > 1:
+            dist.barrier(device_ids=[place.device.index] if place.device.type == "cuda" else None)
         wait()
         start = time.perf_counter_ns()
-        step()
+        step.run()
         wait()
         times.append((time.perf_counter_ns() - start) / 1e6)
     return times
 
 
-def _by_events(
-    step: Callable[[], object], workload: Workload, place: Place, runs: int
-) -> list[float]:
-    """Runs queue up behind each other, so the host's launch time hides behind the device's work."""
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-    for start, end in events:
-        _line_up(workload, place)
+def _by_events(step: Workload, place: Place, runs: int) -> list[float]:
+    """The device is held until a whole run is queued. Or else a short one would time its launch."""
+    meeting = torch.zeros(1, device=place.device) if place.ranks > 1 else None
+
+    def queue(hold: float) -> tuple[torch.cuda.Event, torch.cuda.Event, float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        step.prepare()
+        began = time.perf_counter()
+        torch.cuda._sleep(int(hold * _CYCLES_A_SECOND))
+        if meeting is not None:  # it lines the devices up; a barrier would stop the hosts
+            dist.all_reduce(meeting)
         start.record()
-        step()
+        step.run()
         end.record()
-        if workload.blocking:
+        launching = time.perf_counter() - began
+        if step.blocking:
             end.synchronize()
+        return start, end, launching
+
+    hold = min(_MOST_HOLD, _LEAST_HOLD + 2 * queue(0)[2]) if runs else 0
+    events = [queue(hold) for _ in range(runs)]
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in events]
+    return [start.elapsed_time(end) for start, end, _ in events]
 
 
-def _line_up(workload: Workload, place: Place) -> None:
-    workload.prepare()
+def _any_rank(wish: bool, place: Place) -> bool:
+    votes = torch.tensor([float(wish)], device=place.device)
     if place.ranks > 1:
-        dist.barrier(device_ids=[place.device.index] if place.device.type == "cuda" else None)
+        dist.all_reduce(votes)
+    return bool(votes)

@@ -5,12 +5,18 @@ It runs under the user's interpreter, which need not have mpconsole: the standar
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
+import itertools
+import json
+import math
 import os
 import re
 import runpy
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -30,10 +36,16 @@ def run_case(module: ModuleType, request: dict[str, Any], dump: str | None) -> d
     arguments = {**parameters, "trace_dir": trace_dir}
     if not _takes(function, "warmup_tries"):
         arguments.pop("warmup_tries", None)
+    calculate = getattr(module, f"{name}_calculate_metrics", None)
+    reads_hlo = calculate and "xla_output" in inspect.signature(calculate).parameters
+    # Without the dump, the original's collectives would count no bytes.
+    hlo = dump or (_own_dump() if reads_hlo and _uses_jax(module) else None)
     results = function(**arguments)
     if not isinstance(results, Mapping):
         raise TypeError(f"{name} must return a dict, not {type(results).__name__}")
-    results = {**results, "xla_output": dump if dump and any(Path(dump).iterdir()) else None}
+    results = {**results, "xla_output": xla_output(Path(hlo)) if hlo else None}
+    if hlo and not dump:
+        shutil.rmtree(hlo, ignore_errors=True)
     metadata, metrics = _calculated(module, f"{name}_calculate_metrics", parameters, results)
     return {
         "type": "Reported",
@@ -41,6 +53,60 @@ def run_case(module: ModuleType, request: dict[str, Any], dump: str | None) -> d
         "metrics": _plain(metrics),
         "folders": {"trace": trace_dir, "dump": dump},
     }
+
+
+def xla_output(dump: Path) -> str | None:
+    """The facts of the benchmark's program: the last named `f`, or else the last collective."""
+
+    def likelihood(path: Path) -> tuple[bool, bool, int]:
+        collective = "replica_groups=" in path.read_text(errors="replace")
+        return ".jit_f." in path.name, collective, path.stat().st_mtime_ns
+
+    path = max(sorted(dump.glob("*after_optimizations.txt"))[::-1], key=likelihood, default=None)
+    if path is None:
+        return None
+    text = path.read_text(errors="replace")
+    layout = re.search(r"entry_computation_layout=\{\((.*?)\)->(.*?)\}(?:, \w+=|$)", text, re.M)
+    shapes = [re.sub(r"\{.*?\}", "", shape) for shape in layout.groups()] if layout else [None] * 2
+    groups = _replica_groups(text)
+    facts = {
+        "after_optimizations_path": str(path),
+        "hlo_input_shape": shapes[0],
+        "hlo_output_shape": shapes[1],
+        "hlo_replica_groups": groups and str(groups).translate(str.maketrans("[]", "{}", " ")),
+        "hlo_first_replica_group": groups and groups[0],
+    }
+    return json.dumps(facts, ensure_ascii=False)
+
+
+def _replica_groups(hlo: str) -> list[list[int]] | None:
+    """From `{{0,2},{1,3}}`, or from the same as `[2,2]<=[2,2]T(1,0)`: a count, transposed."""
+    if listed := re.search(r"replica_groups=\{(\{[\d,{} ]+\})\}", hlo):
+        return [_numbers(group) for group in re.findall(r"\{(.*?)\}", listed[1])]
+    if not (iota := re.search(r"replica_groups=\[\d+,(\d+)]<=\[(.*?)](?:T\((.*?)\))?", hlo)):
+        return None
+    size, sides = int(iota[1]), _numbers(iota[2])
+    order = _numbers(iota[3]) if iota[3] else range(len(sides))
+    steps = [range(0, math.prod(sides[axis:]), math.prod(sides[axis + 1 :])) for axis in order]
+    ranks = [sum(place) for place in itertools.product(*steps)]
+    return [ranks[at : at + size] for at in range(0, len(ranks), size)]
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+@functools.cache
+def _own_dump() -> str:
+    """XLA makes it anew after each case."""
+    _dump_to(folder := tempfile.mkdtemp(prefix="mpconsole-hlo-"))
+    return folder
+
+
+def _dump_to(folder: str) -> None:
+    """XLA reads its flags when it is first used."""
+    flag = f"--xla_dump_to='{folder}'" if " " in folder else f"--xla_dump_to={folder}"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
 
 
 def _calculated(
@@ -94,8 +160,7 @@ def main(module: str, path: str, dump: str | None = None) -> None:
     sys.path[:] = [str(Path(path).parent), *(p for p in sys.path if Path(p).resolve() != here)]
     if dump:
         Path(dump).mkdir(parents=True, exist_ok=True)
-        flag = f"--xla_dump_to='{dump}'" if " " in dump else f"--xla_dump_to={dump}"
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
+        _dump_to(dump)
     _SERVING["serve"](lambda request: run_case(importlib.import_module(module), request, dump))
 
 

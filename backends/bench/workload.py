@@ -40,12 +40,19 @@ class Workload:
     precision: str  # the dtype that bounds the result's accuracy
     emulated: bool = False
     prepare: Callable[[], object] = lambda: None  # before each run, untimed
-    run_back: Callable[[], object] | None = None  # a second step with timings of its own
+    further: tuple["Workload", ...] = ()  # steps with timings of their own
     blocking: bool = False  # wait for the device after each run
     wall_clock: bool = False
 
+    @property
+    def steps(self) -> tuple["Workload", ...]:
+        return (self, *self.further)
+
     def check(self) -> float:
-        """Run once, and return the error, or raise if it is more than rounding explains."""
+        """Run each step once. Return the error, or raise if it is more than rounding explains."""
+        return max(step._checked() for step in self.steps)
+
+    def _checked(self) -> float:
         self.prepare()
         errors = [_error(actual, expected) for actual, expected in self.compare(self.run())]
         allowed = _TOLERANCES[self.precision]

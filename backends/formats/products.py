@@ -74,17 +74,23 @@ def matmul(
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """CUDA's float32 products keep all their bits. NVIDIA's containers switch TF32 on."""
-    cublas = torch.backends.cuda.matmul
+    """CUDA's float32 products keep all their bits.
+
+    NVIDIA's containers switch TF32 on for matmuls, and PyTorch itself does for convolutions.
+    """
+    cublas, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     # From PyTorch 2.9, reading the older setting raises once a caller has used the newer.
     is_newer = hasattr(cublas, "fp32_precision")
     setting, off = ("fp32_precision", "ieee") if is_newer else ("allow_tf32", False)
-    before = getattr(cublas, setting)
-    setattr(cublas, setting, off)
+    libraries = cublas, getattr(cudnn, "conv", cudnn)
+    before = [getattr(library, setting) for library in libraries]
+    for library in libraries:
+        setattr(library, setting, off)
     try:
         yield
     finally:
-        setattr(cublas, setting, before)
+        for library, value in zip(libraries, before, strict=True):
+            setattr(library, setting, value)
 
 
 def cast_weights(matrix: Tensor, dtype: str, axis: BlockAxis, on: Caster = "host") -> Tensor:

@@ -1,12 +1,13 @@
 """The built-in kernels, or the user's own, in a worker that stays up from shape to shape."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.autotune import gather
 from mpconsole.core.autotune.driver import TableWriter, Tuner, grid_tasks, table_of
@@ -26,7 +27,7 @@ from mpconsole.core.autotune.results import RowHistory, every_candidate_failed
 from mpconsole.core.autotune.strategies import TuningSpace
 from mpconsole.core.autotune.timing_cache import TimingCache, offer_name
 from mpconsole.core.devices import locks
-from mpconsole.core.devices.cards import find_cards
+from mpconsole.core.devices.host import torch_gpus
 from mpconsole.core.devices.jobs import Job, module_command
 from mpconsole.core.devices.slots import CPU
 from mpconsole.core.errors import InputError, RunError, unknown
@@ -46,7 +47,6 @@ _ARCHITECTURES = CONFIGS / "kernels" / "architectures.yaml"
 # ends a worker that cannot.
 _OVERHEAD_SECONDS = 900.0
 _MAX_PAIRS = 5_000_000
-_GPU_VENDORS = ("cuda", "rocm")
 _WATCHDOG = re.compile(r"Timeout \(\d+:\d\d:\d\d")
 
 
@@ -65,7 +65,7 @@ class KernelTuner(Tuner):
             return self.spec.devices
         if interprets(env):
             return CPU
-        cards = [card for card in find_cards(env).visible if card.vendor in _GPU_VENDORS]
+        cards = torch_gpus(env)
         free = [card for card in cards if not locks.holder_of(card.lock)]
         return (free or cards)[0].name if cards else None
 
@@ -112,7 +112,7 @@ class KernelTuner(Tuner):
             )
             name = f"{task.label} with {label({f: config[f] for f in config if f in fields})}"
             job = self._job(name, request)
-            return replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
+            return dataclasses.replace(job, timeout=seconds + _OVERHEAD_SECONDS, retries=0)
 
         health = HealthCheck(
             run,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mpconsole.core.bench.definitions import REPEATS
+from mpconsole.core.bench.metrics import spread_in
 from mpconsole.core.bench.results import CaseResult, case_results, figure, has_failed
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.state import RunState
@@ -16,7 +17,7 @@ Verdict = Literal["slower", "faster", "same", "broke", "fixed", "unmatched"]
 
 @dataclass(frozen=True)
 class CaseChange:
-    HEADER = ("verdict", "change", "before ms", "after ms", "case")
+    HEADER = ("verdict", "change", "spread", "before ms", "after ms", "case")
 
     before: CaseResult | None
     after: CaseResult | None
@@ -28,12 +29,20 @@ class CaseChange:
     def regressed(self) -> bool:
         return self.verdict in ("slower", "broke")
 
+    @property
+    def spread_percent(self) -> float | None:
+        """The wider of the two sides' spreads."""
+        if self.percent is None or not (self.before and self.after):
+            return None
+        return 100 * max(high - low for low, high in map(_spread, (self.before, self.after)))
+
     def cells(self) -> tuple[str, ...]:
         percent = "" if self.percent is None else f"{self.percent:+.1f} %"
         verdict = self.verdict.upper() if self.regressed else self.verdict
         emulated = any(side and side.headline.emulated for side in (self.before, self.after))
         label = self.label + " (emulated)" * emulated
-        return verdict, percent, _time(self.before), _time(self.after), label
+        spread = f"{self.spread_percent:.0f} %" if self.spread_percent else ""
+        return verdict, percent, spread, _time(self.before), _time(self.after), label
 
     def document(self) -> dict[str, Any]:
         return {
@@ -41,6 +50,7 @@ class CaseChange:
             "verdict": self.verdict,
             "regressed": self.regressed,
             "change_percent": self.percent,
+            "spread_percent": self.spread_percent,
             "before": self.before and self.before.row(),
             "after": self.after and self.after.row(),
         }
@@ -95,8 +105,15 @@ def _change(
     if not (old and new):
         return CaseChange(before, after, label, "unmatched")
     percent = (new / old - 1) * 100
+    quick, slow = (before, after) if percent > 0 else (after, before)
+    gap = max(old, new) * _spread(slow)[0] / (min(old, new) * _spread(quick)[1]) - 1
     moved: Verdict = "slower" if percent > 0 else "faster"
-    return CaseChange(before, after, label, moved if abs(percent) > tolerance else "same", percent)
+    is_beyond = min(abs(percent), 100 * gap) > tolerance
+    return CaseChange(before, after, label, moved if is_beyond else "same", percent)
+
+
+def _spread(result: CaseResult) -> tuple[float, float]:
+    return result.headline.spread or spread_in(result.measurement.metrics) or (1, 1)
 
 
 def _cost(result: CaseResult) -> float | None:

@@ -1,4 +1,4 @@
-"""configs/benchmarks.yaml, typed, and the values that a built-in's parameters take."""
+"""configs/benchmarks/, typed, and the values that a built-in's parameters take."""
 
 import re
 from collections.abc import Callable
@@ -12,13 +12,14 @@ from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.quantities import number, whole_number
 
-REPEATS = ("num_runs", "warmup_tries")
+REPEATS = ("num_runs", "warmup_tries", "min_duration_s")
 MAX_REPEATS = 1_000_000
 MAX_SIZE = 2**48
 
 
 class Dtype(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     full_name: str  # as JAX spells it
+    in_hlo: str
     bits: int
     aliases: tuple[str, ...] = ()
 
@@ -26,19 +27,20 @@ class Dtype(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class ColumnSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Column names, each with the quantity of core/bench/metrics.py that fills it."""
 
-    statistics: dict[str, str] = {}
-    slowest: dict[str, str] = {}
-    totals: dict[str, str] = {}
-    labels: tuple[str, ...] = ()  # of those that the family gives
+    statistics: dict[str, str] = {}  # eight metrics each
+    metrics: dict[str, str] = {}
+    dimensions: dict[str, str] = {}  # which XLML holds apart from the metrics
 
 
 class Definition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     family: str
     columns: str
-    needs: tuple[str, ...]  # parameters that every case must give
+    needs: tuple[str, ...] = ()  # parameters that every case must give
     defaults: dict[str, Any] = {}  # parameters that a case may give
     fixed: dict[str, Any] = {}  # the family's settings that make it this benchmark
-    all_devices: bool = False
+    renamed: dict[str, str] = {}  # parameters that the family knows by another name
+    ignores: tuple[str, ...] = ()  # parameters that a case may give, and that change nothing
+    all_devices: bool = False  # unless it has a mesh
     aliases: tuple[str, ...] = ()
 
 
@@ -47,13 +49,18 @@ class Definitions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     repeats: dict[str, int]
     parameters: dict[str, str | list[str]]
     columns: dict[str, ColumnSet]
-    benchmarks: dict[str, Definition]
+    models: dict[str, dict[str, int]]
+    legacy: dict[str, Definition]  # by the dialect that names them
+    current: dict[str, Definition]
 
 
 @cache
 def definitions() -> Definitions:
-    path = CONFIGS / "benchmarks.yaml"
-    return convert(read_yaml(path), Definitions, path)
+    folder = CONFIGS / "benchmarks"
+    parts = [read_yaml(path) for path in sorted(folder.glob("*.yaml"))]
+    return convert(
+        {key: value for part in parts for key, value in part.items()}, Definitions, folder
+    )
 
 
 def element_bytes(dtype: str) -> float:
@@ -87,6 +94,12 @@ def _between(low: int, high: int) -> Callable[[object, str], int]:
 def _amount(value: object, name: str) -> float:
     if not 0 < (parsed := number(value, name)) <= MAX_SIZE:
         raise InputError(f"{name} must be above 0 and at most {MAX_SIZE:,}, not {value}")
+    return parsed
+
+
+def _seconds(value: object, name: str) -> float:
+    if (parsed := number(value, name)) < 0:
+        raise InputError(f"{name} must be 0 or more, not {value}")
     return parsed
 
 
@@ -131,6 +144,8 @@ _KINDS: dict[str, Callable[[object, str], Any]] = {
     "warmups": _between(0, MAX_REPEATS),
     "dimensions": _between(1, 8),
     "amount": _amount,
+    "seconds": _seconds,
+    "factor": number,
     "dtype": lambda value, name: _choice(value, name, dtype_names()),
     "code_dtype": _code_dtype,
     "switch": _switch,

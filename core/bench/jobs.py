@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from mpconsole.core.bench.builtin import Builtin
 from mpconsole.core.bench.definitions import definitions, dtype_names
 from mpconsole.core.bench.metrics import CaseMetrics, builtin_metrics, reported_metrics
 from mpconsole.core.bench.outputs import Destinations
@@ -21,9 +22,11 @@ from mpconsole.core.bench.protocol import (
     Timed,
 )
 from mpconsole.core.bench.results import SKIPPED, parameters_text
-from mpconsole.core.bench.spec import BenchSpec, sweep_path
-from mpconsole.core.bench.sweep import Builtin, SweepCase
+from mpconsole.core.bench.spec import BenchSpec, SweepFile, sweep_path
+from mpconsole.core.bench.sweep import SweepCase, sweep_of
 from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
+from mpconsole.core.devices.slots import names_cpu
+from mpconsole.core.errors import InputError
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.run import Failure
@@ -35,6 +38,7 @@ _FUNCTION_WORKER = CONFIGS.parent / "backends" / "bench" / "user_function.py"
 @dataclass(frozen=True)
 class CaseJob:
     spec: BenchSpec
+    source: SweepFile
     case: SweepCase
     to: Destinations
     slots: int  # the most that one host can give
@@ -49,6 +53,8 @@ class CaseJob:
         return self._builtin_job(builtin) if builtin else self._function_job()
 
     def judge(self, report: Report) -> CaseMetrics | Failure | None:
+        if report.exit.bad_input:
+            raise InputError(report.exit.error)
         if not report.ok:
             return None
         self._collect(report.scratch)
@@ -62,19 +68,24 @@ class CaseJob:
             case Reported():
                 return reported_metrics(BY_FORM.mask_named(parameters), self._as_shown(reply))
             case Timed() if builtin:
-                work = builtin.problem(parameters, reply.ranks).work()
+                work = builtin.problem(parameters, reply.devices).work()
                 shown = builtin.with_defaults(parameters)
-                return builtin_metrics(shown, builtin.columns, work, reply)
+                return builtin_metrics(
+                    shown, builtin.columns, work, reply, sweep_of(self.source).hardware
+                )
         return None
 
     def _builtin_job(self, builtin: Builtin) -> Job:
-        if builtin.definition.all_devices:
+        if builtin.uses_all_devices(self.case.parameters):
             ranks = self.spec.ranks or self.slots
         else:
-            ranks = builtin.problem(self.case.parameters, devices=1).work().ranks
+            work = builtin.problem(self.case.parameters, devices=1).work()
+            ranks = work.device + work.ranks
         slots = min(ranks, self.slots)  # a slot can be a whole host, or a CPU with many ranks
         request = BuiltinRequest(
             name=self.case.entry.name.lower(),
+            dialect=self.case.entry.dialect,
+            on_cpu=names_cpu(self.spec.devices),
             parameters=self.case.parameters,
             ranks=self.spec.ranks,
             trace=f"{SCRATCH}/trace/{self._folder}/{self.to.stem}" if self.to.traces else None,
@@ -90,15 +101,18 @@ class CaseJob:
         # XLA reads its flags once. An argument that differs gets each case a process of its own.
         dump = [f"{SCRATCH}/dump/{self._folder}"] if self.to.dumps else []
         dtype = dtype_names().get(str(parameters.get("dtype")).lower())
+        traced = self.to.traces or self.source.traces
         request = {
             "function": function,
             "parameters": parameters,
             "jax_dtype": definitions().dtypes[dtype].full_name
             if dtype
             else parameters.get("dtype"),
-            "trace_dir": self.to.traces and f"{SCRATCH}/trace/{self._folder}",
+            "trace_dir": f"{SCRATCH}/trace/{self._folder}" if traced else None,
         }
-        files = _module_files(module, Path(spec.workdir), sweep_path(spec).parent)
+        files = _module_files(
+            module, spec.path(self.source.folder), Path(spec.workdir), sweep_path(spec).parent
+        )
         argv = (spec.interpreter, str(_FUNCTION_WORKER), module, files[0] if files else "", *dump)
         return Job(label=self.label, argv=argv, request=request, attachments=files)
 

@@ -6,15 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mpconsole.core.bench import buckets
 from mpconsole.core.bench.jobs import CaseJob
 from mpconsole.core.bench.outputs import (
     EntryOutput,
     check_destinations,
     destinations,
+    local_folder,
     report_line,
-    tsv_text,
+    results_text,
 )
-from mpconsole.core.bench.problems import Unfit
+from mpconsole.core.bench.plan import check_device
 from mpconsole.core.bench.results import (
     SKIPPED,
     CaseResult,
@@ -30,9 +32,10 @@ from mpconsole.core.bench.results import (
 )
 from mpconsole.core.bench.spec import BenchSpec, SweepFile, read_sweep_file
 from mpconsole.core.bench.sweep import Entry, sweep_of
+from mpconsole.core.bench.work import Unfit
 from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.files.writing import ExportFile, write_atomically
 from mpconsole.core.quantities import Ranges
 from mpconsole.core.runs import control
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
@@ -49,10 +52,12 @@ class BenchKind(Kind[BenchSpec]):
 
     def check(self, spec: BenchSpec) -> BenchSpec:
         sweep = sweep_of(read_sweep_file(spec))
-        sweep.select(spec.cases)
+        selection = sweep.select(spec.cases)
         if not (known := [entry for entry in sweep.entries if not entry.error]):
             raise InputError(f"{spec.config}: {sweep.entries[0].error}")
         check_destinations(spec, known)
+        if any(entry.builtin and selection.within(entry.first, entry.count) for entry in known):
+            check_device(spec)
         return spec
 
     async def drive(self, spec: BenchSpec, run: Run) -> Ended:
@@ -104,9 +109,9 @@ class BenchKind(Kind[BenchSpec]):
         if format == "xlml":
             measured = [(r, stem) for stem, rs in entries.items() for r in rs if r.trial.measured]
             return [ExportFile(to, "".join(report_line(*pair) for pair in measured))]
-        if to.suffix.lower() == ".tsv":
-            return [ExportFile(to, tsv_text(case_results(state)))]
-        return [ExportFile(to / f"{stem}.tsv", tsv_text(rs)) for stem, rs in entries.items()]
+        if delimiter := {".tsv": "\t", ".csv": ","}.get(to.suffix.lower()):
+            return [ExportFile(to, results_text(case_results(state), delimiter))]
+        return [ExportFile(to / f"{stem}.tsv", results_text(rs)) for stem, rs in entries.items()]
 
 
 KIND = BenchKind()
@@ -124,14 +129,15 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     chosen = [Ranges(()) if e.error else wanted[e.position] for e in sweep.entries]
     outputs = _outputs(spec, run, sweep.entries)
     run.note(
-        "outline", [_outline(e, chosen[e.position], outputs[e.position]) for e in sweep.entries]
+        "outline",
+        [_outline(e, chosen[e.position], outputs[e.position], run) for e in sweep.entries],
     )
     total = sum(map(len, chosen))
 
     def probe(number: int) -> Probe | None:
         case = sweep.case(number)
         nowhere = replace(outputs[case.entry.position].to, traces=None, dumps=None)
-        case_job = CaseJob(spec, case, nowhere, run.widest)
+        case_job = CaseJob(spec, source, case, nowhere, run.widest)
         with suppress(Unfit, InputError):
             return Probe(case_job.job(), case_job.judge)
         return None
@@ -141,7 +147,7 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     async def measure(number: int) -> Trial:
         case = sweep.case(number)
         output = outputs[case.entry.position]
-        trial = await _trial(health, CaseJob(spec, case, output.to, run.widest))
+        trial = await _trial(health, CaseJob(spec, source, case, output.to, run.widest))
         output.add(CaseResult(case, trial))
         if case.entry.builtin and _missed_its_card(trial):
             run.warn(f"PyTorch cannot use {trial.device}, so the built-ins measure the CPU instead")
@@ -152,6 +158,10 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     await explore(run, InOrder(number for cases in chosen for number in cases), int, measure)
     for output in outputs:
         output.finish()
+    if spec.output_path and any(entry.dialect == "current" for entry in sweep.entries):
+        summary = local_folder(spec, spec.output_path, run.state) / "summary.csv"
+        write_atomically(summary, results_text(case_results(run.state), ","))
+    await buckets.upload(run.folder)
     return _ending(run.state.trials, unknown)
 
 
@@ -166,9 +176,9 @@ def _outputs(spec: BenchSpec, run: Run, entries: Iterable[Entry]) -> list[EntryO
     return [EntryOutput(destinations(spec, e, run.state), earlier[e.position]) for e in entries]
 
 
-def _outline(entry: Entry, chosen: Ranges, output: EntryOutput) -> Outline:
-    table = output.to.table
-    return Outline(entry.name, entry.count, len(chosen), str(table) if table and chosen else None)
+def _outline(entry: Entry, chosen: Ranges, output: EntryOutput, run: Run) -> Outline:
+    table = buckets.shown(output.to.table, run.folder) if output.to.table and chosen else None
+    return Outline(entry.name, entry.count, len(chosen), table)
 
 
 async def _trial(health: HealthCheck[int], case_job: CaseJob) -> Trial:

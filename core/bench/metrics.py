@@ -4,15 +4,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
+from statistics import fmean
 from typing import Any
 
 import msgspec
 
 from mpconsole.core.bench.definitions import ColumnSet
+from mpconsole.core.bench.dialects import Hardware
 from mpconsole.core.bench.grid import Parameters
-from mpconsole.core.bench.problems import Work
 from mpconsole.core.bench.protocol import Reported, Timed
+from mpconsole.core.bench.work import Work
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 
@@ -31,6 +33,9 @@ class Headline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What tables, plots and comparisons show of a case."""
 
     ms: float | None = None  # the median
+    spread: tuple[float, float] | None = (
+        None  # what the time moves between, as shares of the median
+    )
     rate: float | None = None
     unit: str = ""  # TFLOP/s or GB/s
     roof: float | None = None  # the rate that the device's measured peaks allow
@@ -64,22 +69,23 @@ def statistics(name: str, samples: Sequence[float]) -> dict[str, float | None]:
 
 
 def builtin_metrics(
-    parameters: Parameters, columns: ColumnSet, work: Work, timed: Timed
+    parameters: Parameters,
+    columns: ColumnSet,
+    work: Work,
+    timed: Timed,
+    hardware: Hardware | None = None,
 ) -> CaseMetrics:
-    samples = _samples(work, timed)
-    totals = {"flops": work.flops, "bytes": round(work.moved), "gbytes": work.moved / 1e9}
-    totals["half_gbytes"] = work.moved / 2e9
-    slowest = samples["ms"].index(max(samples["ms"]))
+    quantities = _Quantities(work, timed, hardware)
     metrics: dict[str, Any] = {}
     for name, quantity in columns.statistics.items():
-        metrics |= statistics(name, samples[quantity])
-    metrics |= {name: samples[quantity][slowest] for name, quantity in columns.slowest.items()}
-    metrics |= {name: totals[quantity] for name, quantity in columns.totals.items()}
+        if (samples := quantities.samples(quantity)) is not None:
+            metrics |= statistics(name, samples)
+    metrics |= {name: quantities.value(quantity) for name, quantity in columns.metrics.items()}
     metrics["reference_error"] = timed.error
-    metadata = parameters | {name: work.labels[name] for name in columns.labels}
+    metadata = parameters | {name: quantities.value(q) for name, q in columns.dimensions.items()}
     metadata["implementation"] = "emulated: " * timed.emulated + timed.implementation
     metadata |= {"device": timed.device, "num_devices": work.ranks}
-    return CaseMetrics(metadata, metrics, _headline(work, timed, samples["ms"]))
+    return CaseMetrics(metadata, metrics, _headline(work, timed, quantities.times))
 
 
 def reported_metrics(parameters: Parameters, reported: Reported) -> CaseMetrics:
@@ -90,28 +96,83 @@ def reported_metrics(parameters: Parameters, reported: Reported) -> CaseMetrics:
     return CaseMetrics(parameters | metadata, metrics, _guessed_headline(parameters, metrics))
 
 
-def _samples(work: Work, timed: Timed) -> dict[str, list[float]]:
-    """Every quantity that a column of configs/benchmarks.yaml can name, for each run."""
-    steps = [[max(ms, _SHORTEST_MS) for ms in times] for times in timed.times_ms]
+class _Quantities:
+    """All that a column of configs/benchmarks/columns.yaml can name."""
 
-    def rate(amount: float, step: int = 0) -> list[float]:
-        return [amount / ms * 1e3 for ms in steps[step]]
+    def __init__(self, work: Work, timed: Timed, hardware: Hardware | None) -> None:
+        self._work, self._timed, self._hardware = work, timed, hardware
+        self._steps = [[max(ms, _SHORTEST_MS) for ms in times] for times in timed.times_ms]
+        self._means = {name: fmean(self._steps[s.position]) for name, s in work.steps.items()}
+        self._slowest = max(self._means, key=self._means.__getitem__, default="")
+        self.times = self._steps[work.steps[self._slowest].position if work.by_slowest_step else 0]
 
-    peak = None if timed.emulated else _published_peak(timed.device, work.dtype)
-    return {
-        "ms": steps[0],
-        "gflops_per_sec": rate(work.flops / 1e9),
-        "tflops_per_sec": rate(work.flops / 1e12),
-        "tflops_per_sec_per_device": rate(work.flops / 1e12 / work.ranks),
-        "share_of_peak": rate(work.flops / 1e12 / work.ranks / peak) if peak else [],
-        "gbytes_per_sec": rate(work.moved / 1e9),
-        "gibytes_per_sec": rate(work.moved / 2**30),
-        "gibytes_per_sec_back": rate(work.moved / 2**30, -1),
-    }
+    def samples(self, quantity: str) -> list[float] | None:
+        """One for each run. `ici ms` is of the step `ici`, and None where there is no such step."""
+        work, (name, _, quantity) = self._work, quantity.rpartition(" ")
+        times, moved = self.times, work.moved
+        if name:
+            if (step := work.steps.get(name)) is None:
+                return None
+            times, moved = self._steps[step.position], step.moved
+        if quantity == "ms":
+            return times
+        peak = None if self._timed.emulated else _published_peak(self._timed.device, work.dtype)
+        amount = {
+            "gflops_per_sec": work.flops / 1e9,
+            "tflops_per_sec": work.flops / 1e12,
+            "tflops_per_sec_per_device": work.flops / 1e12 / work.ranks,
+            "share_of_peak": peak and work.flops / 1e12 / work.ranks / peak,
+            "gbytes_per_sec": moved / 1e9,
+            "gibytes_per_sec": moved / 2**30,
+        }[quantity]
+        return [] if amount is None else [amount / ms * 1e3 for ms in times]
+
+    def value(self, quantity: str) -> Any:
+        """A total, one of the family's labels, or a statistic such as `ms_p50`."""
+        if quantity in self._totals:
+            return self._totals[quantity]
+        sampled = re.sub(f"_({'|'.join(_STATISTICS)})$", "", quantity)
+        return statistics(sampled, self.samples(sampled) or ())[quantity]
+
+    @cached_property
+    def _totals(self) -> dict[str, Any]:
+        work, seconds = self._work, fmean(self.times) / 1e3
+        tflops, gbytes = work.flops / 1e12 / seconds, work.moved / 1e9 / seconds
+        intensity = (work.flops or work.operations) / work.moved if work.moved else 0
+        peak_tflops, peak_gbytes = self._peaks()
+        roof = min(peak_tflops, intensity * peak_gbytes / 1e3) if peak_gbytes else peak_tflops
+        return work.labels | {
+            "flops": work.flops,
+            "bytes": round(work.moved),
+            "mbytes": work.moved / 1e6,
+            "mibytes": work.moved / 2**20,
+            "gbytes": work.moved / 1e9,
+            "intensity": intensity,
+            "ms_deviation": math.sqrt(fmean((ms - seconds * 1e3) ** 2 for ms in self.times)),
+            "mean_tflops_per_sec": tflops,
+            "mean_gbytes_per_sec": gbytes,
+            "mean_gibytes_per_sec": work.moved / 2**30 / seconds,
+            "mean_gbytes_per_sec_by_step": {
+                name: work.steps[name].moved / 1e6 / ms for name, ms in self._means.items()
+            },
+            "slowest_step": self._slowest,
+            "peak_gbytes_per_sec": peak_gbytes or None,
+            "roof_tflops": roof or None,
+            "percent_of_roof": 100 * tflops / roof if roof else None,
+            "percent_of_bandwidth": 100 * gbytes / peak_gbytes if peak_gbytes else None,
+        }
+
+    def _peaks(self) -> tuple[float, float]:
+        """TFLOP/s and GB/s: those that the sweep states, or else those that were measured."""
+        if stated := self._hardware:
+            return stated.tflops_of(self._work.dtype), stated.bandwidth_at(self._work.moved)
+        peaks = self._timed.peaks
+        return (peaks.flops_per_second / 1e12, peaks.bytes_per_second / 1e9) if peaks else (0, 0)
 
 
 def _headline(work: Work, timed: Timed, times: list[float]) -> Headline:
-    ms = percentile(sorted(times), 50)
+    ms = percentile(times := sorted(times), 50)
+    seen = [times[0], percentile(times, 90), *timed.rounds_ms]
     amount, unit = (work.flops / 1e12, "TFLOP/s") if work.flops else (work.moved / 1e9, "GB/s")
     roof = None
     if peaks := timed.peaks:
@@ -119,6 +180,7 @@ def _headline(work: Work, timed: Timed, times: list[float]) -> Headline:
         roof = amount / max(computing, work.moved / peaks.bytes_per_second)
     return Headline(
         ms=ms,
+        spread=(min(seen) / ms, max(seen) / ms),
         rate=amount / ms * 1e3 if amount else None,
         unit=unit if amount else "",
         roof=roof,
@@ -146,6 +208,18 @@ def _guessed_headline(parameters: Parameters, metrics: Mapping[str, Any]) -> Hea
         size=numbers.get("total_bytes"),
         dtype=str(parameters.get("dtype", "")),
     )
+
+
+def spread_in(metrics: Mapping[str, Any]) -> tuple[float, float] | None:
+    """As `Headline.spread`, from the first statistic of a time or else of a rate."""
+    names = [name.removesuffix("_p50") for name in metrics if name.endswith("_p50")]
+    for name in sorted(names, key=lambda name: not _TIME_NAME.search(name)):
+        is_time = _TIME_NAME.search(name)
+        ends = ("min", "p90" if f"{name}_p90" in metrics and is_time else "max", "p50")
+        low, high, middle = (metrics.get(f"{name}_{end}", 0) for end in ends)
+        if all(_is_finite_number(each) and each > 0 for each in (low, high, middle)):
+            return (low / middle, high / middle) if is_time else (middle / high, middle / low)
+    return None
 
 
 def _flattened(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """The files that grow as cases finish: each entry's TSV table, and XLML's metrics_report.jsonl."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,13 +9,17 @@ from pathlib import Path
 
 import msgspec
 
+from mpconsole.core.bench import buckets
+from mpconsole.core.bench.dialects import Folders
 from mpconsole.core.bench.results import CaseResult
 from mpconsole.core.bench.spec import BenchSpec
-from mpconsole.core.bench.sweep import Entry, Folders
+from mpconsole.core.bench.sweep import Entry
 from mpconsole.core.files import cache
 from mpconsole.core.files.tables import table_text
 from mpconsole.core.files.writing import append_line, check_writable, write_atomically
 from mpconsole.core.runs.state import RunState
+
+_REPORT = "metrics_report.jsonl"
 
 
 @dataclass(frozen=True)
@@ -28,38 +33,52 @@ class Destinations:
 
 def destinations(spec: BenchSpec, entry: Entry, state: RunState) -> Destinations:
     stem = f"t_{entry.name}_{cache.digest(state.id, state.created, entry.position)[:10].upper()}"
-    tables, traces, reports, dumps = _folders(spec, entry)
+    written = _folders(spec, entry)
+    tables, traces, reports, dumps = (
+        local_folder(spec, name, state) if name else None
+        for name in msgspec.structs.astuple(written)
+    )
+    # A bucket's file cannot be added to, so another run's report would be lost.
+    report = f"{stem}.jsonl" if buckets.is_bucket(written.xlml_metrics_dir) else _REPORT
     return Destinations(
         stem,
         tables and tables / f"{stem}.tsv",
         traces,
-        reports and reports / "metrics_report.jsonl",
+        reports and reports / report,
         dumps and dumps / stem,
     )
 
 
+def local_folder(spec: BenchSpec, name: str, state: RunState) -> Path:
+    return buckets.staged(name, state.folder) if buckets.is_bucket(name) else spec.path(name)
+
+
 def check_destinations(spec: BenchSpec, entries: list[Entry]) -> None:
     every = [_folders(spec, entry) for entry in entries]
-    for folder in {folder for folders in every for folder in folders if folder}:
-        check_writable(folder, folder=True)
-    for reports in {folders[2] for folders in every if folders[2]}:
-        check_writable(reports / "metrics_report.jsonl")
+    for name in {name for folders in every for name in msgspec.structs.astuple(folders) if name}:
+        if buckets.is_bucket(name):
+            buckets.check(name)
+        else:
+            check_writable(spec.path(name), folder=True)
+    for name in {folders.xlml_metrics_dir for folders in every}:
+        if name and not buckets.is_bucket(name):
+            check_writable(spec.path(name) / _REPORT)
 
 
-def _folders(spec: BenchSpec, entry: Entry) -> list[Path | None]:
+def _folders(spec: BenchSpec, entry: Entry) -> Folders:
     folders = entry.folders
     if spec.output_path:
         root = f"{spec.output_path}/{entry.name}"
         folders = Folders(root, f"{root}/trace", root, f"{root}/hlo_graphs")
     if not entry.function:  # PyTorch has no XLA to dump
         folders = msgspec.structs.replace(folders, xla_dump_dir=None)
-    return [spec.path(name) if name else None for name in msgspec.structs.astuple(folders)]
+    return folders
 
 
-def tsv_text(results: Iterable[CaseResult]) -> str:
+def results_text(results: Iterable[CaseResult], delimiter: str = "\t") -> str:
     rows = [result.row() for result in sorted(results, key=lambda result: result.case.number)]
     columns = _columns(rows)
-    return table_text([columns, *(_cells(row, columns) for row in rows)], "\t")
+    return table_text([columns, *(_cells(row, columns) for row in rows)], delimiter)
 
 
 class GrowingTable:
@@ -83,7 +102,7 @@ class GrowingTable:
         if self._results:
             self._results.sort(key=lambda result: result.case.number)
             self._columns = _columns([result.row() for result in self._results])
-            write_atomically(self._path, tsv_text(self._results))
+            write_atomically(self._path, results_text(self._results))
 
 
 def cell_text(value: object) -> str:
@@ -99,7 +118,8 @@ def _columns(rows: list[dict[str, object]]) -> list[str]:
 
 
 def _cells(row: dict[str, object], columns: list[str]) -> list[str]:
-    return [cell_text(row.get(column)) for column in columns]
+    """The original's functions put some texts in quotes, and its tables take them off."""
+    return [re.sub(r'^"([^"]*)"$', r"\1", cell_text(row.get(column))) for column in columns]
 
 
 def report_line(result: CaseResult, stem: str) -> str:

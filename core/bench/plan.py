@@ -1,16 +1,18 @@
 """What a sweep would do here, and whether a case fits, decided before anything is allocated."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 
-from mpconsole.core.bench.problems import Unfit, Work
 from mpconsole.core.bench.spec import BenchSpec, read_sweep_file
 from mpconsole.core.bench.sweep import Entry, sweep_of
-from mpconsole.core.devices.cards import find_cards
-from mpconsole.core.devices.host import usable_host_memory
-from mpconsole.core.devices.slots import slots_for
+from mpconsole.core.bench.work import Unfit, Work
+from mpconsole.core.devices.cards import has_tpu
+from mpconsole.core.devices.host import torch_gpus, usable_host_memory
+from mpconsole.core.devices.slots import names_cpu, slots_for
+from mpconsole.core.devices.vendors import CardReport
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import Ranges, byte_size, plural
 
@@ -22,8 +24,6 @@ _PROCESS = 300e6  # a further rank, with PyTorch loaded
 
 MAX_EXAMINED = 10_000  # of a sweep with more cases, about this many are looked at
 
-_GPUS = ("cuda", "rocm")  # on other cards, PyTorch runs the built-ins on the CPU
-
 
 class Capacity(msgspec.Struct, frozen=True):
     host_memory: float
@@ -34,6 +34,8 @@ class Capacity(msgspec.Struct, frozen=True):
         return asked or self.gpus or DEFAULT_CPU_RANKS
 
     def require(self, work: Work) -> None:
+        if work.device >= max(1, self.gpus):
+            raise Unfit(f"needs device {work.device}, and the run has {max(1, self.gpus)}")
         if work.ranks > (self.gpus or MAX_CPU_RANKS):
             limit = (
                 f"the run has {self.gpus} GPUs"
@@ -98,6 +100,22 @@ class SweepPlan:
         return f"{cases:,} cases, {cases - left_out:,} to run on {self.place}"
 
 
+def refuse_idle_tpu(env: Mapping[str, str]) -> None:
+    """For built-ins that are about to run on the CPU, though nobody has asked for that."""
+    if has_tpu(env):
+        raise InputError(
+            "this host has a TPU, which PyTorch cannot use, so the built-ins would measure its CPU"
+            ": run JAX functions with --map and --python, or ask for that with --devices cpu"
+        )
+
+
+def check_device(spec: BenchSpec) -> None:
+    """As far as it is known here. Other hosts' workers see to it themselves."""
+    env = {**os.environ, **spec.env}
+    if not (spec.remote or names_cpu(spec.devices)) and has_tpu(env) and not _gpus(spec):
+        refuse_idle_tpu(env)
+
+
 def plan_sweep(spec: BenchSpec) -> SweepPlan:
     sweep = sweep_of(read_sweep_file(spec))
     selection = sweep.select(spec.cases)
@@ -113,14 +131,18 @@ def plan_sweep(spec: BenchSpec) -> SweepPlan:
 def _capacity(spec: BenchSpec) -> tuple[Capacity | None, str]:
     if spec.remote:
         return None, "other hosts, which each skip what they cannot fit"
-    env = {**os.environ, **spec.env}
-    names = {name for slot in slots_for(spec.devices, env).slots for name in slot.name.split(",")}
-    gpus = [c.reading for c in find_cards(env).visible if c.name in names and c.vendor in _GPUS]
+    gpus = _gpus(spec)
     memory = min((gpu.memory_total or 0 for gpu in gpus), default=0)
     capacity = Capacity(usable_host_memory(), len(gpus), memory)
     if gpus:
         return capacity, f"{len(gpus)} {plural('GPU', len(gpus))}"
     return capacity, f"the CPU, with {byte_size(capacity.host_memory)} to use"
+
+
+def _gpus(spec: BenchSpec) -> list[CardReport]:
+    env = {**os.environ, **spec.env}
+    names = {name for slot in slots_for(spec.devices, env).slots for name in slot.name.split(",")}
+    return [card.reading for card in torch_gpus(env) if card.name in names]
 
 
 def _examine(plan: EntryPlan, stride: int, capacity: Capacity | None, devices: int) -> None:

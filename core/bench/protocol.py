@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from mpconsole.core.bench.builtin import Dialect
 from mpconsole.core.bench.problems import Problem
 
 BUILTIN_WORKER = "mpconsole.backends.bench"
@@ -13,6 +14,8 @@ class BuiltinRequest(msgspec.Struct, frozen=True, kw_only=True):
     """Only the worker knows how many GPUs it sees, so it is the one to make the problem."""
 
     name: str
+    dialect: Dialect
+    on_cpu: bool  # as the user has asked
     parameters: dict[str, Any]
     ranks: int | None = None  # for a benchmark over all devices
     trace: str | None = None  # where to write it, less the rank and the suffix
@@ -27,10 +30,11 @@ class Peaks(msgspec.Struct, frozen=True):
 
 class Timed(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     times_ms: list[list[float]]  # each step's runs
+    rounds_ms: list[float] = []  # the medians of further rounds, which only tell the spread
     implementation: str
     emulated: bool
     device: str
-    ranks: int
+    devices: int = 1  # what "all devices" meant
     error: float  # against the reference
     peaks: Peaks | None = None
 
@@ -60,10 +64,15 @@ class CountGpus(msgspec.Struct, frozen=True, tag=True):
     """Answered with the number of GPUs, and the free bytes of the first."""
 
 
+class LeaveGroup(msgspec.Struct, frozen=True, tag=True):
+    """To all of a group's ranks at once: under NCCL, one that leaves waits for the others."""
+
+
 class RankRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     problem: Problem
     runs: int
     warmups: int
+    seconds: float = 0  # further runs fill at least this time
     trace: str | None = None
     rank: int = 0
     meeting_file: str = ""

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import platformdirs
 
-from mpconsole.core.files.documents import MAX_YAML_BYTES, convert, read_yaml
-from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.bench.dialects import Rows
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.documents import MAX_YAML_BYTES, convert, parse_yaml, read_yaml
+from mpconsole.core.files.home import CONFIGS, named_files, user_folder
 from mpconsole.core.files.reading import read_text
+from mpconsole.core.files.tables import parameter_rows
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import CheckAfter, RunSpec
 
@@ -23,13 +25,28 @@ class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
         Annotated[int, msgspec.Meta(ge=1)] | None,
         About('Ranks for "all devices".', "N", "GPUs, or 2"),
     ] = None
+    map: Annotated[
+        str | None,
+        About("Run the original's JAX functions, by a map: ironwood, src or a file.", "NAME"),
+    ] = None
     check_after: CheckAfter = 3
+
+
+class FunctionMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Names for the functions of one folder of modules."""
+
+    functions: dict[str, str]
+    folder: str = ""  # from the working folder, where that has it
+    traces: bool = False  # whether they need a `trace_dir`, kept or not
 
 
 class SweepFile(msgspec.Struct, frozen=True):
     name: str
     text: str
     functions: tuple[tuple[str, str], ...]  # the user's names for their own benchmarks
+    tables: tuple[tuple[str, Rows], ...] = ()  # each `csv_shapes`, by its path as written
+    folder: str = ""  # as its map has them
+    traces: bool = False
 
 
 def shipped_sweeps() -> dict[str, Path]:
@@ -43,6 +60,34 @@ def sweep_path(spec: BenchSpec) -> Path:
 
 def read_sweep_file(spec: BenchSpec) -> SweepFile:
     text = read_text(sweep_path(spec), MAX_YAML_BYTES)
-    names = platformdirs.user_config_path("mpconsole") / "benchmarks.yaml"
+    names, named = user_folder("benchmarks.yaml"), _function_map(spec)
     functions = convert(read_yaml(names) or {}, dict[str, str], names) if names.exists() else {}
-    return SweepFile(spec.config, text, tuple(functions.items()))
+    tables = tuple((name, _table(spec, name)) for name in sorted(_table_names(text, spec.config)))
+    pairs = tuple((functions | named.functions).items())
+    return SweepFile(spec.config, text, pairs, tables, named.folder, named.traces)
+
+
+def _function_map(spec: BenchSpec) -> FunctionMap:
+    if spec.map is None:
+        return FunctionMap({})
+    shipped, path = named_files("benchmarks/maps"), spec.path(spec.map)
+    if not path.is_file() and spec.map.lower() not in shipped:
+        raise unknown("map", spec.map, shipped)
+    path = path if path.is_file() else shipped[spec.map.lower()]
+    return convert(read_yaml(path), FunctionMap, path)
+
+
+def _table_names(text: str, source: str) -> set[str]:
+    match parse_yaml(text, source) if "csv_shapes" in text else None:
+        case {"benchmarks": list(entries), **others}:
+            parts = [part for part in (*entries, others.get("global")) if isinstance(part, dict)]
+            return {name for part in parts if isinstance(name := part.get("csv_shapes"), str)}
+    return set()
+
+
+def _table(spec: BenchSpec, name: str) -> Rows:
+    """From the working folder, or else beside the sweep."""
+    if "://" in name:
+        raise InputError(f"{spec.config}: csv_shapes takes a file, so download {name} first")
+    places = spec.path(name), sweep_path(spec).parent / name
+    return parameter_rows(next(filter(Path.exists, places), places[0]))

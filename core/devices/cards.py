@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from mpconsole.core.devices.machine import HERE, Machine
 from mpconsole.core.devices.vendors import (
@@ -77,6 +78,19 @@ def find_cards(env: Mapping[str, str], machine: Machine = HERE) -> Cards:
                 cards = shown
         found.visible += cards
     return found
+
+
+def has_tpu(env: Mapping[str, str]) -> bool:
+    """Of this host. A TPU is no card of ours: JAX takes all of a host's chips."""
+    signs = device_config().tpu
+    if any(re.fullmatch(value, env.get(name, ""), re.I) for name, value in signs.variables.items()):
+        return True
+    for device in Path(signs.bus).glob("*"):
+        with suppress(OSError):
+            ids = ((device / name).read_text().strip() for name in ("vendor", "device"))
+            if ":".join(ids) in signs.chips:
+                return True
+    return False
 
 
 def _readings(vendor: Vendor, machine: Machine, problems: list[str]) -> list[CardReport]:

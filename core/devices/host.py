@@ -86,10 +86,14 @@ def _cpu(machine: Machine) -> DeviceStatus:
     return DeviceStatus(CPU, f"{cores} cores", CPU, load, used, total)
 
 
+def torch_gpus(env: Mapping[str, str]) -> list[Card]:
+    """This host's visible cards of the kinds that PyTorch can use."""
+    return [card for card in find_cards(env).visible if card.vendor in _TORCH_VENDORS]
+
+
 def idle_gpu_warning(env: Mapping[str, str], torch_version: str) -> str | None:
     """For a torch that sees no GPU, on a host that shows it one."""
-    gpus = [card for card in find_cards(env).visible if card.vendor in _TORCH_VENDORS]
-    if not gpus:
+    if not (gpus := torch_gpus(env)):
         return None
     return (
         f"torch {torch_version} cannot use this host's {gpus[0].model}, so the emulator runs on "

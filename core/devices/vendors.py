@@ -64,8 +64,15 @@ class Resource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pins: Pins = {}
 
 
+class TpuSigns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    variables: dict[str, str]  # each with a pattern for its value
+    bus: str
+    chips: tuple[str, ...]
+
+
 class DeviceConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     vendors: dict[str, Vendor]
+    tpu: TpuSigns
     renumbering: tuple[str, ...]
     cpu_pins: Pins
     stand_in_pins: Pins

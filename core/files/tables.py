@@ -5,8 +5,8 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product, zip_longest
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
@@ -33,9 +33,45 @@ def _inert(cell: object) -> object:
 
 
 def timing_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The header and all that follows it, with line numbers, and without blank rows."""
+    def is_header(cells: list[str]) -> bool:
+        return len(cells) > 1 and any(map(is_time, cells))
+
+    return _rows(path, is_header, "timings: it needs a header with an `ms` column")
+
+
+def parameter_rows(path: Path) -> tuple[tuple[str, ...], ...]:
+    """A header of names, in lower case, and then at least one row."""
+
+    def is_header(cells: list[str]) -> bool:
+        names = [name for cell in cells if (name := cell.strip(' "\t\n\xa0'))]
+        return bool(names) and all(map(str.isidentifier, names))
+
+    (_, header), *rows = _rows(path, is_header, "parameters: it needs a header such as m,k,n")
+    names = [name.lower() for name in header]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise InputError(f"{path} has two columns named {twice}; keep one")
+    for line, cells in rows:
+        if any(cell and not name for name, cell in zip_longest(names, cells)):
+            raise InputError(f"{path}, line {line}: a value stands in no column of the header")
+    if not rows:
+        raise InputError(f"{path} has a header, and no rows")
+    return (tuple(names), *(tuple(cells) for _, cells in rows))
+
+
+def _rows(
+    path: Path, is_header: Callable[[list[str]], bool], what: str
+) -> Iterator[tuple[int, list[str]]]:
+    """The header and all that follows it, with line numbers, and without blank rows.
+
+    The header also tells the delimiter. `csv.Sniffer` takes the tab in a padded `m,\\tms` for it,
+    and fails under a title.
+    """
     lines = io.StringIO(decode(_unzipped(path), path)).readlines()
-    start, delimiter = _header(lines, path)
+    places = product(enumerate(lines[:_HEADER_WITHIN]), ",;\t|")
+    headers = ((at, mark) for (at, line), mark in places if is_header(line.split(mark)))
+    start, delimiter = next(headers, (0, ""))
+    if not delimiter:
+        raise InputError(f"{path} is not a CSV of {what}")
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
@@ -43,17 +79,6 @@ def timing_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
                 yield start + reader.line_num, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
-
-
-def _header(lines: list[str], path: Path) -> tuple[int, str]:
-    """The first line with a column of times, and the delimiter that sets that column off.
-
-    `csv.Sniffer` takes the tab in a padded `m,\\tms` for the delimiter, and fails under a title.
-    """
-    for (place, line), delimiter in product(enumerate(lines[:_HEADER_WITHIN]), ",;\t|"):
-        if delimiter in line and any(map(is_time, line.split(delimiter))):
-            return place, delimiter
-    raise InputError(f"{path} is not a CSV of timings: it needs a header with an `ms` column")
 
 
 def _unzipped(path: Path) -> bytes:

@@ -74,6 +74,8 @@ def _probe(path: Path, folder: bool) -> None:
         if path.is_char_device() or path.is_fifo():
             return
     nearest = path if path.is_dir() else next(p for p in path.parents if p.exists())
+    if scheme := next((part for part in path.relative_to(nearest).parts if part[-1] == ":"), ""):
+        raise InputError(f"cannot write to a {scheme}// address: give a path on this host")
     if not nearest.is_dir():
         raise InputError(f"cannot write {path}: {nearest} is not a folder")
     # Permission bits say nothing for root, nor of a read-only mount: only a write tells.

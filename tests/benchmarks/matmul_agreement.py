@@ -14,7 +14,7 @@ from torch.utils.benchmark import Timer
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.timing import time_workload
 from mpconsole.backends.bench.workload import Place
-from mpconsole.core.bench.sweep import builtins
+from mpconsole.core.bench.builtin import builtins
 
 ALLOWED_PERCENT = 10
 

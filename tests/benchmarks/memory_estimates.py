@@ -9,7 +9,7 @@ import torch
 
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.workload import Place
-from mpconsole.core.bench.sweep import builtins
+from mpconsole.core.bench.builtin import builtins
 
 
 def cases(side):

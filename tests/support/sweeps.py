@@ -61,6 +61,19 @@ OLDER_CASES = {
     ),
 }
 
+# Likewise, of the current dialect.
+CURRENT_CASES = {
+    "gemm_generalized": MKN,
+    "attention_flashed": {"seq_len": 8, "num_q_heads": 4, "num_kv_heads": 2, "head_dim": 8},
+    "transformer_layer_moe": {"model_dim": 16, "mslen": 6},
+    **_each({"matrix_dim": 4}, "all_reduce all_gather all_to_all reduce_scatter"),
+    **_each({"data_size_mib": 0.01}, "device_to_device host_to_device device_to_host"),
+    **_each({"size": 1000}, "hbm_bandwidth simple_add"),
+    **_each({"batch": 12, "dim": 20}, "swiglu rmsnorm sigmoid"),
+    "rope": {"batch": 2, "heads": 3, "seq_len": 9, "head_dim": 8},
+    "quantization": MN,
+}
+
 # A user's own benchmark that needs no PyTorch, so that runs of it start at once.
 OWN_MODULE = """
 import os, pathlib, time

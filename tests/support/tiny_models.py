@@ -8,7 +8,6 @@ import random
 from pathlib import Path
 
 VOCABULARY = 260
-SPECIAL = ["<pad>", "<s>", "</s>", "<mask>"]
 AMINO_ACIDS = "LAGVSERTIDPKQNFYMHWC"
 
 # Weights this large give peaked predictions, which rounding then visibly changes.
@@ -184,16 +183,13 @@ def _save_network(folder, model_type, settings, masked, dtype):
 
 
 def byte_tokenizer(masked):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-    from transformers import PreTrainedTokenizerFast
+    from tokenizers import processors
 
-    tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    from mpconsole.backends.self_test import model
+
+    tokenizer = model.byte_tokenizer()
     if masked:
-        tokenizer.post_processor = processors.TemplateProcessing(
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
         )
-    names = dict(zip(["pad_token", "bos_token", "eos_token", "mask_token"], SPECIAL, strict=True))
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+    return tokenizer

@@ -19,6 +19,8 @@ ROCM = "WARNING: AMD GPU device(s) is/are in a low-power state\n\n" + json.dumps
             "GPU use (%)": str(10 * index),
             "VRAM Total Memory (B)": "206141652992",
             "VRAM Total Used Memory (B)": "297771008",
+            "Unique ID": hex(0xABC000 + index),
+            "PCI Bus": f"0000:{index}C:00.0",
             "Card series": "AMD Instinct MI300X",
         }
         for index in range(4)

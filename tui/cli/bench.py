@@ -22,6 +22,7 @@ from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
 
 @click.command()
 @run_options(BenchSpec, requires=False)
+@click.option("--output", hidden=True)  # as the current dialect's own program calls --output_path
 @click.option("--plan", is_flag=True, help="Show case counts and memory needs; run nothing.")
 @click.option(
     "--multithreaded",
@@ -38,9 +39,10 @@ from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
     metavar="PERCENT",
     default=f"{DEFAULT_TOLERANCE:g}",
     show_default=True,
-    help="A smaller change in time counts as the same.",
+    help="A smaller change, beyond both runs' spreads, counts as the same.",
 )
 def bench(
+    output: str | None,
     plan: bool,
     multithreaded: bool | None,
     failed: str | None,
@@ -54,6 +56,7 @@ def bench(
             f"give one of --config (a file, or {' or '.join(shipped_sweeps())}; --plan needs it), "
             "--failed and --compare"
         )
+    values["output_path"] = values["output_path"] or output
     if multithreaded and not values["ray"]:
         values["ray"] = AUTO if plan else _ray_address()  # a plan reaches no cluster
     if pair:
@@ -61,7 +64,7 @@ def bench(
     elif failed:
         _rerun_failed(failed, values)
     elif plan:
-        names = ("config", "cases", "ranks", "devices", *REMOTE_SETTINGS)
+        names = ("config", "map", "cases", "ranks", "devices", *REMOTE_SETTINGS)
         spec = build_spec(BenchSpec, {name: values[name] for name in names})
         _show_plan(plan_sweep(spec), values["as_json"])
     else:

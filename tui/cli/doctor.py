@@ -7,6 +7,9 @@ import platform
 import shutil
 import socket
 import sys
+import tempfile
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,15 +21,20 @@ from mpconsole.core.devices.host import DeviceStatus, HostStatus, host_status, t
 from mpconsole.core.devices.locks import lock_folder
 from mpconsole.core.devices.remote.hosts import routes
 from mpconsole.core.devices.remote.watching import WatchedHost
+from mpconsole.core.devices.slots import slots_for
+from mpconsole.core.devices.supervisor import hardware
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import home
 from mpconsole.core.files.writing import check_writable
-from mpconsole.core.quantities import byte_size
+from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs import control
-from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 
 _PACKAGES = ("mpconsole", "torch", "transformers", "triton", "textual", "numpy", "ray")
+_VERDICTS = {True: "pass", False: "FAIL", None: "skip"}
+_WITHOUT_A_CARD = "self-test on the CPU, with no card that PyTorch can use: Triton is interpreted"
 _LOW_DISK_BYTES = 10**9
 _SMALLEST_TERMINAL = (80, 24)
 
@@ -34,9 +42,18 @@ _SMALLEST_TERMINAL = (80, 24)
 @click.command()
 @click.option("--hosts", metavar="LIST", help="Show these hosts' devices too: a,b or all.")
 @click.option("--launcher", metavar="COMMAND", help="Likewise, those behind this prefix.")
+@click.option("--self-test", is_flag=True, help="Try every device path here, offline, in minutes.")
+@click.option("--devices", metavar="LIST", help="Those that --self-test uses.  [default: all]")
 @json_option
-def doctor(hosts: str | None, launcher: str | None, as_json: bool) -> None:
+def doctor(
+    hosts: str | None, launcher: str | None, self_test: bool, devices: str | None, as_json: bool
+) -> None:
     """Show this host's devices and their holders, versions, disk and terminal."""
+    if self_test and (hosts or launcher):
+        raise InputError("--self-test tries the host that it runs on: run it there")
+    if self_test:
+        _self_test(devices, as_json)
+        return
     found, disk, terminal = [host_status(), *_other_hosts(hosts, launcher)], _disk(), _terminal()
     report = {
         "host": socket.gethostname(),
@@ -55,6 +72,32 @@ def doctor(hosts: str | None, launcher: str | None, as_json: bool) -> None:
         print_json(report)
     else:
         _print(report)
+
+
+def _self_test(devices: str | None, as_json: bool) -> None:
+    from mpconsole.core.self_test import SelfTest
+
+    slots_for(devices, os.environ)  # refused once, and not by every check
+    started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="mpconsole-self-test-"))
+    test, checks = SelfTest(folder, devices), []
+    card = hardware(gpu.model for gpu in test.gpus)
+    tell = say if as_json else click.echo
+    tell(f"self-test on {card}" if card else _WITHOUT_A_CARD)
+    for check in test.checks():
+        checks.append(check)
+        tell(printable(f"{_VERDICTS[check.passed]}  {check.name}: {check.figures}"))
+    counts = Counter(check.passed for check in checks)
+    seconds = round(time.monotonic() - started, 1)
+    tally = f"{counts[True]} passed, {counts[False]} failed, {counts[None]} skipped"
+    tell(f"{tally}, in {clock(seconds)}")
+    if counts[False]:
+        tell(f"for the logs: MPCONSOLE_HOME={home()} mpconsole runs")
+    else:
+        shutil.rmtree(folder)
+    if as_json:
+        outcome = {"passed": not counts[False], "seconds": seconds, "checks": checks}
+        print_json({"host": socket.gethostname(), "card": card or None, **outcome})
+    sys.exit(1 if counts[False] else 0)
 
 
 def _other_hosts(hosts: str | None, launcher: str | None) -> list[HostStatus]:

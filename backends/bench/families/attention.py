@@ -6,11 +6,12 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 from mpconsole.backends.bench.tensors import TORCH_DTYPES, arithmetic_dtype, random_tensor, spread
 from mpconsole.backends.bench.timing import time_workload
 from mpconsole.backends.bench.workload import Pairs, Place, Workload, is_out_of_memory
-from mpconsole.core.bench.problems import Attention
+from mpconsole.core.bench.problems.attention import Attention
 
 _FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 _MOST_TUNING_RUNS = 5  # of one kernel: there are too few kernels to spend a larger budget on
@@ -55,8 +56,10 @@ def _workloads(p: Attention, place: Place) -> Callable[[SDPBackend], Workload]:
     inputs = [tensor.requires_grad_(p.mode != "fwd") for tensor in (q, k, v)]
     scale = p.qk_head_dim**-0.5 if p.scale else 1.0
     earlier_keys = p.kv_seq_len - p.q_seq_len
-    mask = None
-    if p.causal and earlier_keys:  # `is_causal` would align the mask to the first key
+    mask: torch.Tensor | None = None
+    if p.causal and earlier_keys and device.type == "cuda":  # FlashAttention takes no other mask
+        mask = causal_lower_right(p.q_seq_len, p.kv_seq_len)
+    elif p.causal and earlier_keys:  # `is_causal` would align the mask to the first key
         mask = torch.ones(p.q_seq_len, p.kv_seq_len, dtype=torch.bool, device=device)
         mask.tril_(earlier_keys)
     emulated = arithmetic_dtype(p.dtype, device) != TORCH_DTYPES[p.dtype]

@@ -1,5 +1,7 @@
 """torch.distributed operations. Rank r's input is drawn from seed r, so any rank can check any."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,11 +19,18 @@ from mpconsole.backends.bench.tensors import (
     spread,
 )
 from mpconsole.backends.bench.workload import Pairs, Place, Workload
-from mpconsole.core.bench.problems import Collective, SendRecv
+from mpconsole.core.bench.problems.collectives import Collective, PairTransfers, SendRecv
 
 # Newer PyTorch renames these two, and warns about the old names.
 gather_into: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _scatter_into: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_REDUCTIONS: dict[str, tuple[Any, Callable[..., torch.Tensor]]] = {
+    "sum": (dist.ReduceOp.SUM, torch.sum),
+    "mean": (dist.ReduceOp.AVG, torch.mean),
+    "max": (dist.ReduceOp.MAX, torch.amax),
+    "min": (dist.ReduceOp.MIN, torch.amin),
+}
 
 _joined = ""
 
@@ -37,6 +46,8 @@ def build_collective(problem: Collective, place: Place) -> Workload:
     size, me = len(members), members.index(place.rank)
     sums = operation in ("all_reduce", "reduce_scatter")
     widened = sums and dtype in NARROW_LIMITS
+    reduction, plain_reduction = _REDUCTIONS[problem.reduce_op]
+    divides = problem.reduce_op == "mean" and place.device.type != "cuda"  # only NCCL has a mean
 
     def drawn(rank: int) -> torch.Tensor:
         return random_tensor(problem.shape, dtype, place.device, seed=rank).flatten()
@@ -49,8 +60,11 @@ def build_collective(problem: Collective, place: Place) -> Workload:
     def run() -> torch.Tensor:
         if operation == "all_gather":
             gather_into(received, sent, group=group)
-        elif operation == "all_reduce":
+        elif divides:
             dist.all_reduce(received, group=group)
+            received.div_(size)
+        elif operation == "all_reduce":
+            dist.all_reduce(received, reduction, group=group)
         elif operation == "reduce_scatter":
             _scatter_into(received, sent, group=group)
         elif operation == "all_to_all":
@@ -67,7 +81,7 @@ def build_collective(problem: Collective, place: Place) -> Workload:
         parts = [sample(drawn(r).view(-1, length)[me if splits else 0], positions) for r in senders]
         expected = torch.stack(parts)
         if sums:
-            expected = saturate(expected.sum(0, keepdim=True), dtype)
+            expected = saturate(plain_reduction(expected, 0, keepdim=True), dtype)
         codes = encode(result, dtype) if widened else result.view(source.dtype)
         return [(sample(codes.view(-1, length), positions, axis=1), expected)]
 
@@ -79,6 +93,7 @@ def build_collective(problem: Collective, place: Place) -> Workload:
         precision=dtype if sums else "int32",  # moving bytes changes none
         emulated=widened,
         prepare=lambda: received.copy_(sent) if operation == "all_reduce" else None,
+        further=tuple(build_collective(part, place) for part in problem.further),
     )
 
 
@@ -86,6 +101,34 @@ def _exchange(sent: torch.Tensor, target: int, received: torch.Tensor, source: i
     messages = [dist.P2POp(dist.isend, sent, target), dist.P2POp(dist.irecv, received, source)]
     for request in dist.batch_isend_irecv(messages):
         request.wait()
+
+
+def build_pair_transfers(problem: PairTransfers, place: Place) -> Workload:
+    def drawn(rank: int) -> torch.Tensor:
+        return random_tensor((problem.num_elements,), problem.dtype, place.device, seed=rank)
+
+    sent = drawn(place.rank)
+    received, positions = torch.empty_like(sent), spread(len(sent))
+
+    def step(source: int, target: int) -> Workload:
+        ways = [(source, target), (target, source)][: 1 + problem.both_ways]
+        senders = [a for a, b in ways if b == place.rank]
+        messages = [dist.P2POp(dist.isend, as_bytes(sent), b) for a, b in ways if a == place.rank]
+        messages += [dist.P2POp(dist.irecv, as_bytes(received), a) for a in senders]
+
+        def run() -> None:
+            for request in dist.batch_isend_irecv(messages) if messages else ():
+                request.wait()
+
+        def compare(_: None) -> Pairs:
+            pairs = [(sample(received, positions), sample(drawn(a), positions)) for a in senders]
+            as_bytes(received).zero_()  # or the next pair could pass on what this one sent
+            return pairs
+
+        return Workload(f"{transport(place)} isend + irecv", run, compare, precision="int32")
+
+    first, *further = (step(*pair) for pair in problem.pairs)
+    return replace(first, further=tuple(further))
 
 
 def build_send_recv(problem: SendRecv, place: Place) -> Workload:
@@ -118,9 +161,6 @@ def join_group(meeting_file: str, place: Place) -> None:
     global _joined
     if meeting_file == _joined:
         return
-    if _joined:
-        _subgroup.cache_clear()
-        dist.destroy_process_group()
     dist.init_process_group(
         "nccl" if place.device.type == "cuda" else "gloo",
         store=dist.FileStore(meeting_file, place.ranks),  # type: ignore[attr-defined]
@@ -130,6 +170,13 @@ def join_group(meeting_file: str, place: Place) -> None:
     # NCCL connects at the first operation, which must therefore be one that all ranks share.
     dist.all_reduce(torch.zeros(1, device=place.device))
     _joined = meeting_file
+
+
+def leave_group() -> None:
+    global _joined
+    _subgroup.cache_clear()
+    dist.destroy_process_group()
+    _joined = ""
 
 
 def subgroup(groups: list[list[int]]) -> dist.ProcessGroup | None:

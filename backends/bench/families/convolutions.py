@@ -15,7 +15,7 @@ from mpconsole.backends.bench.tensors import (
     spread,
 )
 from mpconsole.backends.bench.workload import Pairs, Place, Workload
-from mpconsole.core.bench.problems import ConvLayer, SignalConvolution
+from mpconsole.core.bench.problems.convolutions import ConvLayer, SignalConvolution
 
 _CORRELATIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 

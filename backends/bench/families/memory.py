@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -18,36 +19,80 @@ from mpconsole.backends.bench.tensors import (
     spread,
 )
 from mpconsole.backends.bench.workload import Pairs, Place, Workload
-from mpconsole.core.bench.problems import Copy, Elementwise, HostTransfer, Quantization, Scaling
+from mpconsole.core.bench.problems.memory import (
+    Copy,
+    Elementwise,
+    HostTransfer,
+    Quantization,
+    Rope,
+    Scaling,
+)
 
 _SMALLEST_RANGE = 1e-30  # so that a block of zeros is not divided by zero
 
 _EPSILON = 1e-6
+_SCALAR = 3  # as in STREAM
 
 
 def build_copy(problem: Copy, place: Place) -> Workload:
-    source = random_tensor((problem.num_elements,), problem.dtype, place.device)
-    target = torch.empty_like(source)
-    read, written = as_bytes(source), as_bytes(target)
-    return Workload(
-        "Tensor.copy_", lambda: written.copy_(read), lambda _: _same(target, source), "int32"
+    shape, positions = (problem.num_elements,), spread(problem.num_elements)
+    x, *others = (
+        random_tensor(shape, problem.dtype, place.device, n) for n in range(problem.inputs)
     )
+    y, target = others[0] if others else x, torch.empty_like(x)
+    if problem.op_type == "copy":
+        read, written = as_bytes(x), as_bytes(target)
+        return Workload(
+            "Tensor.copy_", lambda: written.copy_(read), lambda _: _same(target, x), "int32"
+        )
+    of_x, of_y = {"scale": (_SCALAR, 0), "add": (1, 1), "triad": (1, _SCALAR)}[problem.op_type]
+
+    def compare(_: torch.Tensor) -> Pairs:
+        expected = of_x * sample(x, positions) + of_y * sample(y, positions)
+        return [(sample(target, positions), expected)]
+
+    if others:
+        add = partial(torch.add, x, y, alpha=of_y, out=target)
+        return Workload("torch.add", add, compare, problem.dtype)
+    return Workload("torch.mul", partial(torch.mul, x, of_x, out=target), compare, problem.dtype)
 
 
 def build_host_transfer(problem: HostTransfer, place: Place) -> Workload:
     source = random_tensor((problem.elements,), "float32", torch.device("cpu"))
-    uploaded = torch.empty_like(source, device=place.device)
-    downloaded = torch.empty_like(source)
+    on_device = source.to(place.device, copy=True)
+    ends = {"upload": (on_device, source), "download": (torch.empty_like(source), on_device)}
+    if "upload" in problem.directions:
+        on_device.zero_()
     no_device = place.device.type == "cpu"
-    return Workload(
-        "Tensor.copy_ within host memory" if no_device else "Tensor.copy_, pageable host memory",
-        lambda: uploaded.copy_(source),
-        lambda _: _same(downloaded.copy_(uploaded), source),
-        precision="int32",
-        emulated=no_device,
-        run_back=lambda: downloaded.copy_(uploaded),
-        wall_clock=True,
+    first, *further = (
+        Workload(
+            "Tensor.copy_ within host memory"
+            if no_device
+            else "Tensor.copy_, pageable host memory",
+            partial(torch.Tensor.copy_, *ends[direction]),
+            lambda copy: _same(copy, source),
+            precision="int32",
+            emulated=no_device,
+            wall_clock=True,
+        )
+        for direction in problem.directions
     )
+    return replace(first, further=tuple(further))
+
+
+def build_rope(problem: Rope, place: Place) -> Workload:
+    shape = (problem.seq_len, problem.head_dim // 2, 2)
+    pairs = random_tensor((problem.batch * problem.heads, *shape), "float32", place.device)
+    angles = random_tensor(shape[:2], "float32", place.device, seed=1)
+    values, turns = torch.view_as_complex(pairs), torch.polar(torch.ones_like(angles), angles)
+
+    def compare(result: torch.Tensor) -> Pairs:
+        rows = spread(problem.seq_len)
+        (x, y), angle = sample(pairs[-1], rows).unbind(-1), sample(angles, rows)
+        turned = (x * angle.cos() - y * angle.sin(), x * angle.sin() + y * angle.cos())
+        return [(sample(torch.view_as_real(result[-1]), rows), torch.stack(turned, -1))]
+
+    return Workload("torch.mul in complex64", lambda: values * turns, compare, "float32")
 
 
 def _same(copy: torch.Tensor, original: torch.Tensor) -> Pairs:

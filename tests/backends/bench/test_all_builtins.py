@@ -1,5 +1,6 @@
 """Every built-in through the real command, with collectives on real Gloo ranks."""
 
+import csv
 import json
 import os
 import signal
@@ -7,8 +8,18 @@ from datetime import datetime
 
 import psutil
 
-from support.commands import document, mpconsole, wait_for
-from support.sweeps import MESH, MKN, OLDER_CASES, SMALL_CASES, entry, read_table, write_sweep
+from support.commands import document, mpconsole, refusal, wait_for
+from support.hosts import launcher
+from support.sweeps import (
+    CURRENT_CASES,
+    MESH,
+    MKN,
+    OLDER_CASES,
+    SMALL_CASES,
+    entry,
+    read_table,
+    write_sweep,
+)
 
 ON_TWO_RANKS = """all_gather psum psum_scatter all_to_all ppermute send_recv naive_matmul
     multilayer_collective_matmul collective_matmul_one_direction collective_matmul_two_directions
@@ -21,7 +32,10 @@ def results_of(run):
 
 def test_all_46_and_the_older_names_run(tmp_path):
     cases = SMALL_CASES | OLDER_CASES
-    entries = [entry(name, case, num_runs=4, warmup_tries=1) for name, case in cases.items()]
+    entries = [
+        entry(name, case, num_runs=4 if name == "gemm" else 1, warmup_tries=1)
+        for name, case in cases.items()
+    ]
     for traced in ("psum", "gemm"):
         entries[list(cases).index(traced)]["trace_dir"] = "traces"
     entries[0] |= {"csv_path": "out", "xlml_metrics_dir": "out"}
@@ -52,6 +66,39 @@ def test_all_46_and_the_older_names_run(tmp_path):
     }
 
 
+def test_the_current_dialects_names_run(tmp_path):
+    entries = [{"name": name, **case} for name, case in CURRENT_CASES.items()]
+    entries += [
+        {"name": "all_reduce", "matrix_dim": 4, "sweep": {"reduce_op": ["mean", "max", "min"]}},
+        {"name": "device_to_device", "data_size_mib": 0.01, "direction": "bi"},
+        {"name": "all_gather", "matrix_dim": 4, "min_duration_s": 0.05},
+        {"name": "hbm_bandwidth", "size": 8, "device_id": 1},
+    ]
+    shared = {"global": {"num_runs": 1, "warmup_tries": 1, "system": "ironwood", "dtype": "fp32"}}
+    sweep = write_sweep(tmp_path, *entries, **shared)
+
+    run = document("bench", "--config", sweep, "--devices", "cpu", "--output", "out", cwd=tmp_path)
+
+    with (tmp_path / "out" / "summary.csv").open() as file:
+        *rows, sustained, elsewhere = csv.DictReader(file)
+    assert {row["status"] for row in (*rows, sustained)} == {"measured"}
+    assert all(float(row["throughput"]) > 0 and row["actual_runs"] == "1" for row in rows)
+    assert [*json.loads(rows[-1]["bandwidth_gb_s_by_pair"])] == ["0 to 1", "1 to 0"]
+    assert "system" not in sustained and sustained["num_devices"] == "2"
+    assert elsewhere["reason"] == "needs device 1, and the run has 1"
+    assert run["warnings"] == []
+
+
+def test_a_tpus_host_is_not_measured_in_its_place(tmp_path, private_home):
+    bench = ("bench", "--config", write_sweep(tmp_path, entry("add", {"m": 2, "n": 2}, num_runs=1)))
+    tpu = ("--env", "PJRT_DEVICE=TPU")
+    assert "this host has a TPU" in refusal(*bench, *tpu)
+    far = document(*bench, *tpu, "--launcher", launcher(private_home), code=2)
+    assert "this host has a TPU" in far["reason"] and results_of(far) == {"add": []}
+    (row,) = results_of(document(*bench, *tpu, "--devices", "cpu"))["add"]
+    assert row["device"].startswith("cpu")
+
+
 def test_subgroups_rings_narrow_formats_and_cases_that_do_not_fit(tmp_path):
     mesh = {"matrix_dim": 4, "mesh_shape": "2x2", "sharding_strategy": ["2x1", "1x2", "2x2"]}
     mesh["dtype"] = ["bfloat16", "float8", "float4", "int32"]
@@ -59,6 +106,7 @@ def test_subgroups_rings_narrow_formats_and_cases_that_do_not_fit(tmp_path):
         tmp_path,
         *(entry(n, mesh, num_runs=1) for n in ("all_gather", "psum", "psum_scatter", "all_to_all")),
         entry("ppermute", {"matrix_dim": 4, "dtype": "float8", "ici_size": [4, 3]}, num_runs=1),
+        entry("psum", {"matrix_dim": 4, "dcn_size": 2, "ici_size": 2}, num_runs=1),
         entry("collective_matmul_two_directions", MKN, num_runs=1),
         entry("send_recv", {"source_id": 2, "target_id": 0, "num_elements": 8, "dtype": "float4"}),
         entry("gemm", {"m": [2**40, 2], "k": 1024, "n": 2}),
@@ -70,6 +118,8 @@ def test_subgroups_rings_narrow_formats_and_cases_that_do_not_fit(tmp_path):
     *fitting, products, (pod, alone) = (entry["results"] for entry in run["benchmarks"])
     assert {row["status"] for rows in fitting for row in rows} == {"measured"}
     assert [row["rank"] for row in fitting[0][::4]] == [2, 2, 4]
+    (sliced,) = fitting[5]
+    assert sliced["dcn_time_ms_p50"] != sliced["ici_time_ms_p50"] != sliced["step_time_ms_p50"]
     assert [row["status"] for row in products] == ["skipped", "measured"]
     assert "of host memory" in products[0]["reason"]
     assert pod["reason"] == "needs 128 ranks on one host, and a CPU runs up to 8"

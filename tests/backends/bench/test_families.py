@@ -1,5 +1,6 @@
 """One-device families, against their own references and against NumPy and SciPy."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -8,17 +9,20 @@ import torch
 
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.families.convolutions import convolve
+from mpconsole.backends.bench.families.gemm import mx_scales, tensor_core_kernel
 from mpconsole.backends.bench.families.memory import quantize
-from mpconsole.backends.bench.families.products import tensor_core_kernel
 from mpconsole.backends.bench.rank import host_memory_limit
-from mpconsole.backends.bench.tensors import decode, encode, random_tensor
+from mpconsole.backends.bench.tensors import decode, encode, random_tensor, use_float8_of
 from mpconsole.backends.bench.timing import time_workload
 from mpconsole.backends.bench.workload import Place, Workload, WrongResult, is_out_of_memory
-from mpconsole.core.bench.problems import Gemm, Scaling, SignalConvolution
-from mpconsole.core.bench.sweep import builtins
+from mpconsole.core.bench.builtin import builtins
+from mpconsole.core.bench.problems.convolutions import SignalConvolution
+from mpconsole.core.bench.problems.memory import Scaling
+from mpconsole.core.bench.problems.products import Gemm
 from mpconsole.core.errors import InputError
 from support.sweeps import (
     ATTENTION,
+    CURRENT_CASES,
     LAYER,
     MKN,
     MN,
@@ -42,10 +46,14 @@ def workload(name, **parameters):
     return build(builtins()[name].problem(parameters, devices=1), CPU)
 
 
+def current(name, **changes):
+    return build(builtins("current")[name].problem(CURRENT_CASES[name] | changes, devices=1), CPU)
+
+
 def spoilt(result):
     if isinstance(result, tuple):
         return result[0], result[1] * 2
-    return result.neg_()
+    return result.neg_() if result.element_size() > 1 else result.float().neg()
 
 
 @pytest.mark.parametrize("name", ON_ONE_DEVICE)
@@ -54,6 +62,84 @@ def test_the_reference_takes_the_result_and_refuses_a_wrong_one(name):
     assert honest.check() < 0.07
     with pytest.raises(WrongResult):
         replace(honest, run=lambda: spoilt(honest.run())).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *(
+            (name, {})
+            for name in CURRENT_CASES
+            if not builtins("current")[name].definition.all_devices
+        ),
+        *(
+            (name, {"mode": "bwd"})
+            for name in ("swiglu", "rmsnorm", "sigmoid", "attention_flashed")
+        ),
+        *(("hbm_bandwidth", {"op_type": kernel}) for kernel in ("scale", "add", "triad")),
+        *(
+            ("gemm_generalized", {"in_dtype": dtype, "out_dtype": out} | changes)
+            for dtype, out in (("float32", "float32"), ("bfloat16", "bfloat16"), ("fp8", "fp8"))
+            for changes in (
+                {"transpose_a": True, "transpose_b": True},
+                {"alpha": 0.5, "beta": -2},
+                {"alpha": 3, "beta": 1, "use_scaling_factors": True},
+            )
+        ),
+    ],
+)
+def test_the_current_dialects_references_likewise(name, changes):
+    honest = current(name, **changes)
+    assert honest.check() < 0.07
+    with pytest.raises(WrongResult):
+        replace(honest, run=lambda: spoilt(honest.run())).check()
+
+
+@pytest.mark.parametrize("name", ["gemm_fp8_b128_fp32", "gemm_mxfp8_b32"])
+def test_block_scales_are_applied(name):
+    left, right = (
+        random_tensor((MKN[side], MKN["k"]), "bfloat16", CPU.device, seed)
+        for side, seed in (("m", 2), ("n", 1))
+    )
+    exact = left.float() @ right.float().t()
+    assert (workload(name, **MKN).run() - exact).norm() < 0.1 * exact.norm()
+
+
+def test_mx_scales_are_laid_out_as_torchaos():
+    theirs = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
+    exponents = torch.randint(100, 150, (200, 7), dtype=torch.uint8)
+    ours = mx_scales(torch.exp2(exponents - 127.0))
+    assert torch.equal(ours.view(torch.uint8), theirs(exponents))
+
+
+@pytest.mark.parametrize(
+    "name", ["gemm_fp8_rowwise_w_dequantize", "gemm_fp8_b128_fp32", "quantization"]
+)
+def test_mi300_gets_its_own_float8(name):
+    use_float8_of("gfx942:sramecc+:xnack-")
+    try:
+        assert workload(name, **SMALL_CASES[name]).check() < 0.07
+        codes = encode(torch.tensor([1e6]), "float8")
+    finally:
+        use_float8_of("gfx950")
+    assert (codes.dtype, codes.item()) == (torch.float8_e4m3fnuz, 240)
+    assert encode(torch.tensor([1e6]), "float8").item() == 448
+
+
+def test_a_gpu_is_held_while_each_timed_run_is_queued(monkeypatch):
+    queued = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.record = lambda: queued.append("event")
+            self.elapsed_time = lambda _: 1.0
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: cycles and queued.append("hold"))
+    steps = Workload("", lambda: queued.append("run"), list, "int32")
+    assert time_workload(steps, Place(torch.device("cuda")), runs=2, warmups=0) == [[1.0, 1.0]]
+    assert queued[3:] == ["hold", "event", "run", "event"] * 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -183,6 +269,15 @@ def test_the_cuda_calls_pass_pytorchs_own_checks_of_layout_and_scales(dtype, sca
     assert (result.shape, result.dtype) == ((200, 48), torch.bfloat16)
 
 
+def test_block_scales_have_the_strides_that_cublas_needs(monkeypatch):
+    monkeypatch.setattr(torch, "_scaled_mm", lambda _a, _b, *scales, out_dtype: scales)
+    problem = Gemm(200, 384, 48, quantize=Scaling(block=128), scaled=True)
+    operand, scales = torch.empty(0), (torch.ones(200, 3), torch.ones(48, 3))
+    left, right = tensor_core_kernel(problem, CPU.device).multiply(operand, operand, scales)
+    assert (left.shape, left.stride()) == ((200, 3), (1, 200))
+    assert (right.t().shape, right.t().stride()) == ((48, 3), (1, 48))
+
+
 def test_warm_ups_are_run_but_not_reported():
     done = []
     steps = Workload("", lambda: done.append("run"), list, "int32")
@@ -190,6 +285,13 @@ def test_warm_ups_are_run_but_not_reported():
     (times,) = time_workload(steps, CPU, runs=3, warmups=2)
     assert len(times) == 3
     assert done == ["prepare", "run"] * 5
+
+
+def test_runs_go_on_until_their_time_is_filled(monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr("time.monotonic", lambda: next(clock))
+    (times,) = time_workload(Workload("", list, list, "int32"), CPU, runs=2, warmups=0, seconds=4)
+    assert len(times) == 2 + 3
 
 
 def test_a_signal_case_counts_its_own_output():

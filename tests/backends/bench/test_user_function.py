@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import support
+from mpconsole.backends.bench.user_function import xla_output
 from support.commands import document
 from support.sweeps import entry, read_table, write_sweep
 
@@ -19,7 +20,7 @@ import importlib.util, os, pathlib
 def plain(n, dtype, num_runs, trace_dir):
     dump = os.environ["XLA_FLAGS"].partition("--xla_dump_to=")[2].strip("'")
     if n == 1:
-        pathlib.Path(dump, "module.txt").write_text("hlo")
+        pathlib.Path(dump, "module_0.jit_f.after_optimizations.txt").write_text("hlo")
     pathlib.Path(trace_dir, "trace.txt").write_text(str(n))
     seen = {"flags": os.environ["XLA_FLAGS"].split()[0], "trace": trace_dir, "runs": num_runs}
     seen["has_mpconsole"] = bool(importlib.util.find_spec("mpconsole"))
@@ -63,8 +64,8 @@ def test_in_an_environment_without_mpconsole(tmp_path, private_home):
     assert (first["status"], first["mpconsole_status"]) == ("mine", "measured")
     assert first["ici_average_time_ms_list"] == "[1.0, 3.0]"
     assert first["ici_average_time_ms_p50"] == "2.0"
-    assert Path(first["xla_output"], "module.txt").read_text() == "hlo"
-    assert Path(first["xla_output"]).is_relative_to(out) and second["xla_output"] == ""
+    dump = Path(json.loads(first["xla_output"])["after_optimizations_path"])
+    assert (dump.read_text(), dump.is_relative_to(out), second["xla_output"]) == ("hlo", True, "")
     assert second["trace"] == str(out / "benchmark_1")
     assert (out / "benchmark_1" / "trace.txt").read_text() == "2"
     for line in (out / "metrics_report.jsonl").read_text().splitlines():
@@ -91,8 +92,63 @@ def test_a_jax_benchmark(tmp_path):
         ("float32", "4"),
     ]
     for row, element in zip(rows, ("bf16[32,32]", "f32[32,32]"), strict=True):
-        assert Path(row["xla_output"]).is_relative_to(out / "hlo_graphs")
-        assert any(
-            element in dump.read_text() for dump in Path(row["xla_output"]).glob("*lambda*.txt")
+        facts = json.loads(row["xla_output"])
+        assert Path(facts["after_optimizations_path"]).is_relative_to(out / "hlo_graphs")
+        assert (facts["hlo_input_shape"], facts["hlo_output_shape"]) == (
+            f"{element}, {element}",
+            element,
         )
         assert list((out / "trace" / f"benchmark_{row['case']}").rglob("*.xplane.pb"))
+
+
+GATHER = """
+import json
+import jax, numpy as np
+from jax.sharding import Mesh, PartitionSpec as P
+
+def all_gather_benchmark(axis, trace_dir):
+    assert trace_dir
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
+    def f(x):
+        return jax.lax.all_gather(x, axis, tiled=True)
+    jax.jit(jax.shard_map(f, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False))(np.ones(3))
+    return {}
+
+def all_gather_benchmark_calculate_metrics(xla_output):
+    facts = json.loads(xla_output)
+    return facts | {"quoted": json.dumps(facts["hlo_output_shape"])}, {}
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+def test_a_mapped_collective_learns_its_groups_though_no_dump_is_kept(tmp_path):
+    (tmp_path / "Ironwood" / "src").mkdir(parents=True)
+    (tmp_path / "Ironwood" / "src" / "benchmark_collectives.py").write_text(GATHER)
+    sweep = write_sweep(tmp_path, entry("all_gather", {"axis": ["x", "y"]}, csv_path="out"))
+    env = ("--env", "JAX_PLATFORMS=cpu", "--env", "JAX_NUM_CPU_DEVICES=4")
+
+    document("bench", "--config", sweep, "--map", "ironwood", *env, cwd=tmp_path)
+
+    assert [(r["hlo_replica_groups"], r["quoted"]) for r in read_table(tmp_path / "out")] == [
+        ("{{0,2},{1,3}}", "f32[6]"),
+        ("{{0,1},{2,3}}", "f32[6]"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("written", "groups", "first"),
+    [
+        ("{{0,2},{1,3}}", "{{0,2},{1,3}}", [0, 2]),
+        ("[2,2]<=[4]", "{{0,1},{2,3}}", [0, 1]),
+        ("[2,4]<=[2,2,2]T(1,0,2)", "{{0,1,4,5},{2,3,6,7}}", [0, 1, 4, 5]),
+        ("{}", None, None),
+    ],
+)
+def test_a_tpus_dump(tmp_path, written, groups, first):
+    (tmp_path / "module_0007.jit_f.cl_1.after_optimizations.txt").write_text(
+        "HloModule jit_f, entry_computation_layout={(bf16[4,8]{1,0:T(8,128)(2,1)})->"
+        f"bf16[8,8]{{1,0:T(8,128)(2,1)}}}}, num_partitions=4\nreplica_groups={written}, a"
+    )
+    (tmp_path / "module_0009.jit_ones.cl_1.after_optimizations.txt").write_text("")
+    _, *facts = json.loads(xla_output(tmp_path)).values()
+    assert facts == ["bf16[4,8]", "bf16[8,8]", groups, first]

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from mpconsole.core.bench.builtin import builtins
 from mpconsole.core.bench.metrics import builtin_metrics, reported_metrics, statistics
 from mpconsole.core.bench.plan import Capacity
-from mpconsole.core.bench.problems import Unfit
 from mpconsole.core.bench.protocol import Peaks, Reported, Timed
-from mpconsole.core.bench.sweep import builtins
+from mpconsole.core.bench.work import Unfit
 from support.sweeps import LAYER
 
 M, K, N = 8, 32, 16
@@ -21,7 +21,7 @@ def work(name, case):
 def measure(name, case, times, **reply):
     counted = work(name, case)
     reply = {"implementation": "x", "emulated": False, "device": "cpu", "error": 0.0} | reply
-    timed = Timed(times_ms=times, ranks=counted.ranks, **reply)
+    timed = Timed(times_ms=times, **reply)
     return builtin_metrics(case, builtins()[name].columns, counted, timed)
 
 
@@ -93,6 +93,43 @@ def test_rates_are_per_sample_and_mfu_is_of_one_devices_peak():
     assert metrics["MFU_max"] == pytest.approx(500 / 756)
     for unknown in ({"device": "NVIDIA RTX A1000"}, {"device": "NVIDIA H100", "emulated": True}):
         assert measure("gemm_multiple_run", case, [[1.0]], **unknown).metrics["MFU_p50"] is None
+
+
+def test_what_dashboards_read_as_dimensions():
+    product = measure("gemm_simple", MKN, [[2.0]])
+    assert (product.metadata["StepTime(median,ms)"], product.metadata["total_flops"]) == (2, 8192)
+    assert product.metadata["TotalThroughput(median,TFLOP/s)"] == pytest.approx(4096e-9)
+    assert "total_flops" not in product.metrics
+    assert measure("add", MN, [[1.0]]).metadata["Throughput(median,GBytes/s/device)"] > 0
+    copy = measure("single_device_hbm_copy", {"num_elements": 10**9, "dtype": "float32"}, [[1.0]])
+    assert copy.metadata["tensor_size_gbytes"] == 8
+    gather = measure("all_gather", MESH | {"sharding_strategy": "2x1"}, [[1.0]])
+    assert {name: gather.metadata[name] for name in [*gather.metadata][4:-3]} == {
+        "iteration": 8,
+        "op_type": "AG",
+        "replica_group_type": "parallel",
+        "rank": 2,
+        "input_num_elements": 8192,
+        "matrix_shape": "((8, 8, 128))",
+        "transferred_data (GB)": INPUT / 1e9,
+        "dtype_bytes": 4,
+        "hlo_input_shape": "f32[8,8,128]",
+        "hlo_output_shape": "f32[16,8,128]",
+        "hlo_replica_groups": "{{0,4},{1,5},{2,6},{3,7}}",
+    }
+    assert "ici_time_ms_p50" in gather.metrics and "dcn_time_ms_p50" not in gather.metrics
+
+
+def test_each_network_has_its_own_time_and_bandwidth():
+    case = {"matrix_dim": 1000, "dtype": "float32", "dcn_size": 2, "ici_size": 4}
+    metrics = measure("psum", case, [[9.0], [4.0], [2.0]]).metrics
+    bandwidths = metrics["dcn_bandwidth_gbyte_s_p50"], metrics["ici_bandwidth_gbyte_s_p50"]
+    assert (metrics["step_time_ms_p50"], *bandwidths) == pytest.approx((9, 1, 3))
+
+
+def test_a_cases_spread_has_its_further_rounds():
+    headline = measure("add", MN, [[2.0, 2.0, 1.0]], rounds_ms=[3.0, 2.5]).headline
+    assert (headline.ms, headline.spread) == (2, (0.5, 1.5))
 
 
 def test_send_recv_keeps_its_slowest_repeat_and_transfers_have_two_directions():

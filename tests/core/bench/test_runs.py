@@ -12,6 +12,7 @@ from mpconsole.core.bench.results import case_results
 from mpconsole.core.runs import control
 from support.commands import document, mpconsole, refusal, wait_for
 from support.sweeps import calls, entry, own_sweep, read_table, write_sweep
+from support.vendor_tools import install_tool
 
 
 @pytest.fixture(autouse=True)
@@ -142,6 +143,40 @@ def test_comparing_marks_regressions(tmp_path):
     lenient = mpconsole("bench", "--compare", 1, 2, "--tolerance", "100%", code=1).stdout
     assert "BROKE" in lenient and "SLOWER" not in lenient
     assert "same" in mpconsole("bench", "--compare", 1, 1).stdout
+
+
+def test_a_change_within_a_cases_own_spread_is_none(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\n"
+        "def step(spread, trace_dir):\n"
+        "    ms = float(os.environ['MS'])\n"
+        "    return {'time_ms_p50': ms, 'time_ms_min': ms - spread, 'time_ms_p90': ms + spread}"
+    )
+    sweep = write_sweep(tmp_path, entry("own.step", {"spread": [0.1, 2]}))
+    for ms in (10, 13):
+        mpconsole("bench", "--config", sweep, "--env", f"MS={ms}")
+    steady, noisy = document("bench", "--compare", 1, 2, code=1)["cases"]
+    assert (steady["verdict"], noisy["verdict"]) == ("slower", "same")
+    assert (noisy["change_percent"], noisy["spread_percent"]) == pytest.approx((30, 40))
+
+
+def test_a_bucket_gets_the_output_and_is_never_a_local_folder(tmp_path, monkeypatch):
+    bench = ("bench", "--config", own_sweep(tmp_path, [1]), "--output_path")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert "needs gcloud" in refusal(*bench, "gs://bucket/x")
+    assert "cannot write to a s3:// address" in refusal(*bench, "s3://bucket/x")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.defpath}")
+    install_tool(tmp_path / "bin", "gcloud", then="echo ERROR: no account >&2; exit 1")
+    failed = document(*bench, "gs://bucket/x", code=1)
+    assert "(ERROR: no account)" in failed["reason"]
+    install_tool(tmp_path / "bin", "gcloud", then=f'[ $6 = gs://bucket/ ] && cp -r "$5" {tmp_path}')
+
+    (uploaded,) = document("resume", failed["run"])["benchmarks"]
+
+    assert uploaded["table"].startswith("gs://bucket/x/own.step/t_")
+    assert (len(read_table(tmp_path / "x" / "own.step")), calls(tmp_path)) == (1, [1])
+    assert "a gs:// address" in refusal("export", failed["run"], "--to", "gs://bucket/y")
+    assert not list(tmp_path.glob("*:"))
 
 
 def test_a_table_is_appended_to_and_a_report_keeps_what_others_wrote(tmp_path, monkeypatch):

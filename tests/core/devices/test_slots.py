@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from mpconsole.core.devices import locks, machine
+from mpconsole.core.devices import cards, locks, machine
 from mpconsole.core.devices.host import host_status, with_holders
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.devices.vendors import device_config
@@ -174,6 +174,31 @@ def test_cards_that_the_environment_hides_stay_hidden(tool):
 def test_hip_counts_within_rocr(tool):
     tool("rocm-smi", ROCM)
     assert names("all", ROCR_VISIBLE_DEVICES="2,3", HIP_VISIBLE_DEVICES="1") == ["rocm:3"]
+
+
+def test_amd_cards_are_named_by_uuid_and_locked_by_address(tool):
+    tool("rocm-smi", ROCM)
+    (slot,) = slots_for("all", {"ROCR_VISIBLE_DEVICES": "GPU-0000000000abc002"}).slots
+    assert (slot.name, *slot.locks) == ("rocm:2", "0000:2c:00.0")
+    tool("rocm-smi", then="exit 1")
+    static = [
+        {"gpu": 1, "asic": {"asic_serial": "0xCE5D239FE548AF74"}, "bus": {"bdf": "0000:03:00.0"}}
+    ]
+    script = f"[ $1 = static ] && echo '{json.dumps(static)}' || echo '{json.dumps(AMD_CARDS)}'"
+    tool("amd-smi", then=script)
+    (slot,) = slots_for("all", {"ROCR_VISIBLE_DEVICES": "GPU-ce5d239fe548af74"}).slots
+    assert (slot.name, *slot.locks) == ("rocm:1", "0000:03:00.0")
+
+
+def test_a_tpu_is_known_by_its_chip_and_googles_other_devices_are_not(tmp_path, monkeypatch):
+    config = device_config()
+    signs = msgspec.structs.replace(config.tpu, bus=str(tmp_path))
+    monkeypatch.setattr(cards, "device_config", lambda: msgspec.structs.replace(config, tpu=signs))
+    for chip, found in (("0x0042", False), ("0x006f", True)):
+        (tmp_path / chip).mkdir()
+        (tmp_path / chip / "vendor").write_text("0x1ae0\n")
+        (tmp_path / chip / "device").write_text(f"{chip}\n")
+        assert cards.has_tpu({"PJRT_DEVICE": "TT"}) == found
 
 
 def test_a_number_that_two_vendors_have_is_refused(tool):

@@ -1,5 +1,6 @@
 """The Bench tab: pick a sweep, see its plan, then watch its cases come in."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain, islice
@@ -54,7 +55,7 @@ def find_sweeps() -> list[SweepChoice]:
     nearby = chain.from_iterable(Path().glob(f"{'*/' * depth}*.y*ml") for depth in range(3))
     for path in sorted(islice(nearby, _MOST_FILES)):
         with suppress(InputError):
-            if "benchmark_name" in (text := read_text(path, MAX_YAML_BYTES)):
+            if re.search(r"^\W?benchmarks\W?:", text := read_text(path, MAX_YAML_BYTES), re.M):
                 choices.append((str(path), _description(text)))
     return choices
 
@@ -151,7 +152,7 @@ class BenchView(KindView):
         sweep = Field("sweep", spec.config, edit=self.pick_sweep)
         others = (
             spec_field(spec, name)
-            for name in ("output_path", "devices", *REMOTE_SETTINGS, "python")
+            for name in ("output_path", "devices", *REMOTE_SETTINGS, "python", "map")
         )
         self.settings.set_rows([sweep, *others])
 

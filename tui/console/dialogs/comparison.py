@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from textual.app import ComposeResult
 
-from mpconsole.core.bench.comparison import DEFAULT_TOLERANCE, CaseChange, verdict_counts
+from mpconsole.core.bench.comparison import CaseChange, verdict_counts
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
@@ -99,7 +99,8 @@ _COLUMNS: list[Column[CaseChange]] = [
     Column("change", lambda c: c.percent, "{:+.1f} %".format, style=_style, right=True),
     _text_column(2, right=True),
     _text_column(3, right=True),
-    _text_column(4, flexible=True),
+    _text_column(4, right=True),
+    _text_column(5, flexible=True),
 ]
 
 
@@ -108,7 +109,7 @@ class BenchComparison(Dialog[None]):
 
     def __init__(self, before: str, after: str, changes: list[CaseChange]) -> None:
         super().__init__(classes="-full")
-        title = f"Run {before} → {after}: {verdict_counts(changes)} (±{DEFAULT_TOLERANCE:g} %)"
+        title = f"Run {before} → {after}: {verdict_counts(changes)}"
         self.table = Table(title, _COLUMNS, key=id)
         self.table.set_rows(changes)
 

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from mpconsole.core.bench.metrics import Headline
 from mpconsole.core.bench.results import CaseResult
-from mpconsole.core.bench.sweep import parse_sweep
+from mpconsole.core.bench.spec import SweepFile
+from mpconsole.core.bench.sweep import sweep_of
 from mpconsole.core.runs.journal import Trial
 from mpconsole.tui.console.bench.figures import chart_of
 from support.console import console
@@ -66,7 +69,9 @@ async def test_run_rerun_and_compare(tmp_path):
 
 
 def test_the_chart_has_a_series_and_a_roofline_for_each_dtype():
-    sweep = parse_sweep({"benchmarks": [entry("own.f", {"n": [0, 1, 2]})]}, "", {})
+    sweep = sweep_of(
+        SweepFile("", json.dumps({"benchmarks": [entry("own.f", {"n": [0, 1, 2]})]}), ())
+    )
     headlines = [
         Headline(rate=1.0, unit="TFLOP/s", roof=2.0, size=100, dtype="bfloat16"),
         Headline(rate=3.0, unit="TFLOP/s", roof=4.0, size=900, dtype="bfloat16"),

@@ -1,85 +1,6 @@
-# The built-in benchmarks. docs/bench.md says how to add one.
+# The built-ins that `benchmark_name` takes.
 
-dtypes:
-  float32: {full_name: float32, bits: 32, aliases: [fp32, f32]}
-  bfloat16: {full_name: bfloat16, bits: 16, aliases: [bf16]}
-  float16: {full_name: float16, bits: 16, aliases: [fp16, f16]}
-  float8: {full_name: float8_e4m3fn, bits: 8, aliases: [fp8]}
-  float4: {full_name: float4_e2m1fn, bits: 4, aliases: [fp4]}
-  int32: {full_name: int32, bits: 32}
-
-repeats: {num_runs: 10, warmup_tries: 3}
-
-# Each parameter's kind, or its choices. One that is not listed is a size: a whole number from 1.
-parameters:
-  num_runs: runs
-  n_repeats: runs
-  warmup_tries: warmups
-  source_id: index
-  target_id: index
-  op_dimension: index
-  dimension: dimensions
-  data_size_mib: amount
-  dtype: dtype
-  in_dtype_str: dtype
-  out_dtype_str: dtype
-  quant_dtype: code_dtype
-  mesh_shape: mesh
-  sharding_strategy: mesh
-  dimension_numbers: layouts
-  causal: switch
-  scale: switch
-  tune_pallas_only: switch
-  padding_mode: [full, same, valid]
-  mode: [fwd, bwd, combined]
-  gap_strategy:
-    - data_gen_every_iter_block_every_iter
-    - data_gen_once_block_every_iter
-    - data_gen_once_noblock
-
-# Column name: the quantity that fills it.
-columns:
-  flops: &flops
-    statistics:
-      step_time_ms: ms
-      tflops_per_sec: tflops_per_sec
-      tflops_per_sec_pre_device: tflops_per_sec_per_device # so spelt in existing dashboards
-      MFU: share_of_peak
-    totals: {total_flops: flops}
-  typed_flops:
-    <<: *flops
-    labels: [in_dtype, out_dtype]
-  bytes:
-    statistics:
-      step_time_ms: ms
-      Gbytes_per_sec: gbytes_per_sec
-      Gbytes_per_sec_per_device: gbytes_per_sec
-    totals: {total_bytes: bytes}
-  collective:
-    statistics: {step_time_ms: ms, achieved_bw (GB/s): gbytes_per_sec}
-    totals: {transferred_data (GB): gbytes}
-    labels: [op_type, rank]
-  point_to_point:
-    slowest: {runtime_ms (ms): ms, achieved_bw (GB/s): gbytes_per_sec}
-  copy:
-    statistics: {time_ms: ms, bw_gbyte_sec: gbytes_per_sec}
-    totals: {tensor_size_gbytes: half_gbytes}
-  host_transfer:
-    statistics: {H2D_bw (GiB/s): gibytes_per_sec, D2H_bw (GiB/s): gibytes_per_sec_back}
-  matmul:
-    statistics: {time_ms: ms, tflops_per_sec: tflops_per_sec}
-    totals: {total_flops: flops}
-  matmul_and_traffic:
-    statistics:
-      {time_ms: ms, tflops_per_sec: tflops_per_sec, data_transfer_gbyte_sec: gbytes_per_sec}
-    totals: {total_flops: flops, total_gigabytes_transferred: gbytes}
-  convolution:
-    statistics: {time_ms: ms, gflops_per_sec: gflops_per_sec}
-    totals: {total_flops: flops}
-  time:
-    statistics: {time_ms: ms}
-
-benchmarks:
+legacy:
   # Between ranks
   all_gather: &collective
     family: collective
@@ -134,11 +55,12 @@ benchmarks:
   gemm_fp8_rowwise: {<<: *gemm, fixed: {quantize: {}}}
   gemm_fp8_rowwise_w_dequantize: {<<: *gemm, fixed: {quantize: {}, scaled: true}}
   gemm_fp8_rowwise_static_scaling: {<<: *gemm, fixed: {quantize: {limit: 224}}}
-  gemm_fp8_b128_fp32: {<<: *gemm, fixed: {quantize: {block: 128}}}
-  gemm_fp8_b128_fp32_static_scaling: {<<: *gemm, fixed: {quantize: {block: 128, limit: 224}}}
-  gemm_mxfp8_b32: {<<: *gemm, fixed: {quantize: {block: 32, power_of_two: true}}}
+  gemm_fp8_b128_fp32: {<<: *gemm, fixed: {quantize: {block: 128}, scaled: true}}
+  gemm_fp8_b128_fp32_static_scaling:
+    {<<: *gemm, fixed: {quantize: {block: 128, limit: 224}, scaled: true}}
+  gemm_mxfp8_b32: {<<: *gemm, fixed: {quantize: {block: 32, power_of_two: true}, scaled: true}}
   gemm_mxfp8_b32_static_scaling:
-    {<<: *gemm, fixed: {quantize: {block: 32, power_of_two: true, limit: 224}}}
+    {<<: *gemm, fixed: {quantize: {block: 32, power_of_two: true, limit: 224}, scaled: true}}
 
   # Convolutions
   numpy_convolve: &signal

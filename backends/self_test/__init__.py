@@ -1,0 +1,1 @@
+"""What `doctor --self-test` works on, so that it needs no download."""

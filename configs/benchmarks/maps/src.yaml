@@ -1,0 +1,24 @@
+# accelerator-microbenchmarks' own JAX functions, in src of its branch main_legacy.
+folder: src
+functions:
+  all_gather: benchmark_collectives.all_gather_benchmark
+  psum: benchmark_collectives.psum_benchmark
+  psum_scatter: benchmark_collectives.psum_scatter_benchmark
+  all_to_all: benchmark_collectives.all_to_all_benchmark
+  ppermute: benchmark_collectives.ppermute_benchmark
+  naive_matmul: benchmark_matmul.naive_matmul
+  single_host_naive_matmul: benchmark_matmul.single_host_naive_matmul
+  multilayer_collective_matmul: benchmark_matmul.multilayer_collective_matmul
+  collective_matmul_one_direction: benchmark_matmul.collective_matmul_one_direction
+  collective_matmul_two_directions: benchmark_matmul.collective_matmul_two_directions
+  numpy_convolve: benchmark_convolution.numpy_convolve
+  scipy_signal_convolve: benchmark_convolution.scipy_signal_convolve
+  scipy_signal_convolve2d: benchmark_convolution.scipy_signal_convolve2d
+  lax_conv_general_dilated: benchmark_convolution.lax_conv_general_dilated
+  naive_attention: benchmark_attention.naive_attention_benchmark
+  pallas_flash_attention: benchmark_attention.pallas_flash_attention_benchmark
+  splash_attention: benchmark_attention.splash_attention_benchmark
+  flax_nnx_attention: benchmark_attention.flax_nnx_attention_benchmark
+  flax_linen_attention: benchmark_attention.flax_linen_attention_benchmark
+  keras_attention: benchmark_attention.keras_attention_benchmark
+  single_chip_hbm_copy: benchmark_hbm.single_chip_hbm_copy
