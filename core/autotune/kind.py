@@ -1,5 +1,6 @@
 """`mpconsole tune` as a kind of run."""
 
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from mpconsole.core.autotune.pinned import pinned_files
 from mpconsole.core.autotune.plan import PLAN, KernelResult, Step, TuningPlan
 from mpconsole.core.autotune.replay import ReplayTuner
 from mpconsole.core.autotune.results import (
+    comparison,
     document,
     milliseconds,
     summary,
@@ -31,6 +33,7 @@ from mpconsole.core.autotune.spec import SOURCE_FIELDS, TuneSpec
 from mpconsole.core.autotune.table import TABLE_FORMATS, TunedTable, fitting_formats
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
@@ -86,6 +89,18 @@ class TuneKind(Kind[TuneSpec]):
 
     def summary(self, state: RunState) -> list[str]:
         return summary(tuning_results(state))
+
+    def outcome(self, state: RunState) -> list[Quantity]:
+        results = tuning_results(state)
+        counts = {
+            "winners": sum(row.has_winner for row in results.rows),
+            "failed": results.counts()["failed"],
+            f"timings, {results.plan.origin.timing}": results.measurements,
+        }
+        return [Quantity(label, count, heading=label) for label, count in counts.items()]
+
+    def compare(self, states: Sequence[RunState]) -> Comparison:
+        return comparison([tuning_results(state) for state in states])
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         results, step = tuning_results(state), msgspec.convert(trial.point, Step)

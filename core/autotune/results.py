@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +27,8 @@ from mpconsole.core.autotune.plan import (
     fastest_of,
 )
 from mpconsole.core.autotune.table_formats import essentials
-from mpconsole.core.points import Point, PointKey, key_of, label
+from mpconsole.core.points import Point, PointKey, key_of, label, varying_names
+from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, time_curves
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.autotuning import Tuning
@@ -293,6 +295,37 @@ def summary(results: TuningResults) -> list[str]:
     if plan.table:
         lines.append(f"table: {plan.table}")
     return lines
+
+
+def comparison(runs: Sequence[TuningResults]) -> Comparison:
+    """Of the shapes that have a winner in every run."""
+    won = [
+        {(row.kernel, label(row.shape), row.key): row for row in run.rows if row.has_winner}
+        for run in runs
+    ]
+    shared = {key: [each[key] for each in won] for key in won[0] if all(key in e for e in won)}
+    timings = [run.plan.origin.timing for run in runs]
+    kernels = len({kernel for kernel, _, _ in shared})
+    changed = []
+    for (kernel, shape, key), rows in shared.items():
+        configs = [essentials(row.config or {}) for row in rows]
+        if names := varying_names(configs):
+            what = " ".join(filter(None, (kernel * (kernels > 1), shape, key)))
+            texts = [label({name: config.get(name) for name in names}) for config in configs]
+            times = [_with_unit(row.ms) if row.ms else "" for row in rows]
+            changed.append(Line(what or kernel, texts, times, [row.config for row in rows]))
+    timed = [[row.ms or 0 for row in rows] for rows in shared.values()]
+    means = map(statistics.geometric_mean, zip(*filter(all, timed), strict=True))
+    overall = [
+        Line("timed", [run.plan.origin.label for run in runs]),
+        *quantity_lines([[Quantity("geometric mean", mean, _with_unit)] for mean in means]),
+    ]
+    curves = time_curves("shape", timed, f"ms, {' or '.join(dict.fromkeys(timings))}")
+    return Comparison({"times": overall, "winners": changed}, curves)
+
+
+def _with_unit(ms: float) -> str:
+    return f"{milliseconds(ms)} ms"
 
 
 def winner_text(row: TableRow) -> str:

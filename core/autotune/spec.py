@@ -1,6 +1,7 @@
 """What a tuning run is asked with."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Annotated, Literal
 
 import msgspec
@@ -42,17 +43,22 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
             read=whole_number,
         ),
     ] = None
-    mode: Annotated[Literal["row", "col", "auto"], About("Which of them; auto is both.")] = "auto"
+    mode: Annotated[Literal["row", "col", "auto"], About("Which gather matmul; auto is both.")] = (
+        "auto"
+    )
     command: Annotated[
         str | None,
-        About("Or run a script for each shape: 'prog --m {m}'.", "COMMAND", example="prog --m {m}"),
+        About(
+            "Tune a program, run for each shape: 'prog --m {m}'.", "COMMAND", example="prog --m {m}"
+        ),
     ] = None
     kernel: Annotated[
         str | None,
-        About("Or tune your kernel in a warm worker.", "FILE.py[:NAME]", example="FILE.py"),
+        About("Tune your kernel in a warm worker.", "FILE.py[:NAME]", example="FILE.py"),
     ] = None
     replay: Annotated[
-        str | None, About("Or run the strategy on a CSV of timings.", "FILE", example="FILE.csv")
+        str | None,
+        About("Try the strategy on a CSV of recorded timings.", "FILE", example="FILE.csv"),
     ] = None
     shape_columns: Annotated[
         str | None, About("Which columns of the CSV are the shape.", "NAMES", read=comma_separated)
@@ -82,7 +88,9 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
     )
     budget: Annotated[
         Annotated[float, msgspec.Meta(gt=0)] | None,
-        About("Or the share of all measurements that it takes.", "SHARE", read=fraction),
+        About(
+            "In place of --effort: the share of all measurements to take.", "SHARE", read=fraction
+        ),
     ] = None
     start_from: Annotated[
         str | None, About("Try the winners in this table first: another device's.", "TABLE")
@@ -94,7 +102,9 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
     table: Annotated[str | None, About("A table to extend. Shapes in it are skipped.", "FILE")] = (
         None
     )
-    force: Annotated[bool, About("Put interpreted or another device's timings in it.")] = False
+    force: Annotated[bool, About("Let interpreted or another device's timings into the table.")] = (
+        False
+    )
     only: Annotated[
         tuple[str, ...],
         About(
@@ -114,3 +124,14 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
     def method(self) -> Method:
         usual = "exhaustive" if self.command else "guided"
         return Method(self.strategy or usual, self.effort, self.budget)
+
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        used = [own for name, own in SOURCE_FIELDS.items() if getattr(self, name) is not None]
+        yield from set(chain(*SOURCE_FIELDS.values())) - set(chain(*used))
+        if self.in_features is None:
+            yield "mode"
+        if self.method.name != "guided":
+            yield from ("effort", "budget", "start_from")
+        if self.table is None:
+            yield "force"

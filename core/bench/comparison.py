@@ -1,6 +1,7 @@
-"""Two runs, case by case. Cases are matched by benchmark and parameters, not by position."""
+"""Runs, case by case. Cases are matched by benchmark and parameters, not by position."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from mpconsole.core.bench.definitions import REPEATS
 from mpconsole.core.bench.metrics import spread_in
 from mpconsole.core.bench.results import CaseResult, case_results, figure, has_failed
 from mpconsole.core.errors import InputError
+from mpconsole.core.runs.comparison import Comparison, Line, time_curves
 from mpconsole.core.runs.state import RunState
 
 DEFAULT_TOLERANCE = 5.0  # percent
@@ -67,13 +69,40 @@ def compare(
         _change(old.get(key), new.get(key), either.trial.label, tolerance)
         for key, either in (old | new).items()
     ]
-    order = ("broke", "slower", "fixed", "faster", "same", "unmatched")
-    return sorted(changes, key=lambda c: (order.index(c.verdict), -abs(c.percent or 0)))
+    return sorted(changes, key=_gravity)
 
 
 def verdict_counts(changes: list[CaseChange]) -> str:
     counts = Counter(change.verdict for change in changes)
     return ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+
+
+def side_by_side(states: Sequence[RunState]) -> Comparison:
+    """Each run against the first: the cases that are not the same, regressions first."""
+    runs = [_keyed(state) for state in states]
+    found = []
+    for key, either in {key: result for run in runs for key, result in run.items()}.items():
+        sides, label = [run.get(key) for run in runs], either.trial.label
+        changes = [_change(sides[0], side, label, DEFAULT_TOLERANCE) for side in sides[1:]]
+        found.append((sides, changes))
+    found.sort(key=lambda pair: min(map(_gravity, pair[1])))
+    by_run = zip(*(changes for _, changes in found), strict=True)
+    lines = [Line("against the first", ["", *(verdict_counts(list(own)) for own in by_run)])]
+    for sides, changes in found:
+        if any(change.verdict != "same" for change in changes):
+            times = [side.headline.ms if side else None for side in sides]
+            texts = [_time(s) + " ms" * bool(ms) for s, ms in zip(sides, times, strict=True)]
+            verdicts = [" ".join(change.cells()[:2]).strip() for change in changes]
+            lines.append(Line(changes[0].cells()[-1], texts, ["", *verdicts], times))
+    every = [[side.headline.ms if side else None for side in sides] for sides, _ in found]
+    emulated = any(result.headline.emulated for run in runs for result in run.values())
+    curves = time_curves("case", every, "ms" + ", some emulated" * emulated)
+    return Comparison({"cases": lines if found else []}, curves)
+
+
+def _gravity(change: CaseChange) -> tuple[int, float]:
+    order = ("broke", "slower", "fixed", "faster", "same", "unmatched")
+    return order.index(change.verdict), -abs(change.percent or 0)
 
 
 def _keyed(state: RunState) -> dict[tuple[str, int], CaseResult]:

@@ -1,6 +1,7 @@
 """An entry of a sweep file, in each of the two dialects of accelerator-microbenchmarks."""
 
 import bisect
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,8 +12,8 @@ import msgspec
 from mpconsole.core.bench.builtin import Builtin, Dialect
 from mpconsole.core.bench.definitions import REPEATS, definitions, dtype_names, parameter_value
 from mpconsole.core.bench.grid import CaseGrid, axis, constant, literal_case, swept_cases
-from mpconsole.core.errors import InputError, located, unknown
-from mpconsole.core.files.documents import convert, parse_yaml
+from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.files.documents import convert
 
 Rows = tuple[tuple[str, ...], ...]  # of a CSV, with its header
 # Where in the entry some cases are written, and what makes them.
@@ -141,15 +142,22 @@ class CurrentEntry(WrittenEntry):
             return
         header, *rows = self._tables[path]
         for number, cells in enumerate(rows, 1):
-            with located(place := f"row {number} of {path}"):
-                row = {k: parse_yaml(v, k) for k, v in zip(header, cells, strict=False) if v}
-            yield f", {place}", partial(grid, row)
+            row = {key: _cell(text) for key, text in zip(header, cells, strict=False) if text}
+            yield f", row {number} of {path}", partial(grid, row)
 
     def _model(self) -> dict[str, int]:
         models, name = definitions().models, self._fields.model
         if name is not None and name.strip().upper() not in models:
             raise unknown("model", name, models)
         return models[name.strip().upper()] if name else {}
+
+
+def _cell(text: str) -> object:
+    """A number or a switch, or else its text: to YAML, `#DIV/0!` would be an empty cell."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
 
 
 def _folders(fields: Folders) -> Folders:

@@ -1,12 +1,13 @@
 """`bench` as a kind of run: every case is a trial, and each result is written out as it comes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mpconsole.core.bench import buckets
+from mpconsole.core.bench.comparison import side_by_side
 from mpconsole.core.bench.jobs import CaseJob
 from mpconsole.core.bench.outputs import (
     EntryOutput,
@@ -38,6 +39,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile, write_atomically
 from mpconsole.core.quantities import Ranges
 from mpconsole.core.runs import control
+from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
@@ -91,6 +93,16 @@ class BenchKind(Kind[BenchSpec]):
         tables = [f"table: {entry.table}" for entry in outline_of(state) if entry.table]
         hint = f"`mpconsole export {state.id}` writes the tables"
         return [case_counts(state), *(tables or [hint] * bool(state.trials))]
+
+    def outcome(self, state: RunState) -> list[Quantity]:
+        counts = {
+            "cases measured": sum(trial.measured for trial in state.trials),
+            "cases failed": len(failed_cases(state)),
+        }
+        return [Quantity(label, count, heading=label) for label, count in counts.items()]
+
+    def compare(self, states: Sequence[RunState]) -> Comparison:
+        return side_by_side(states)
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return f"{trial.label}: {headline_text(headline_of(trial))}"

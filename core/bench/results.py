@@ -107,9 +107,10 @@ def case_counts(state: RunState) -> str:
     return ", ".join(parts + [f"{n:,} {kind.replace('_', ' ')}" for kind, n in counts.items()])
 
 
-def parameters_text(parameters: Parameters) -> str:
-    shown = BY_FORM.mask_named(parameters)
-    return " ".join(f"{name}={value}" for name, value in shown.items() if name not in REPEATS)
+def parameters_text(parameters: Parameters, *, named: bool = True) -> str:
+    """A switch always has its name."""
+    shown = (pair for pair in BY_FORM.mask_named(parameters).items() if pair[0] not in REPEATS)
+    return " ".join(f"{n}={v}" if named or isinstance(v, bool) else str(v) for n, v in shown)
 
 
 def figure(value: float | None) -> str:

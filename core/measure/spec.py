@@ -1,6 +1,7 @@
 """The settings shared by all runs that measure a model, on the emulator or by the user's test."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,7 @@ KV_CACHE = "{kv_cache}"
 
 _DEFAULTS = Setup(model="")
 _TT_XLA_TEXT = Path("tests/benchmark/reference_outputs/tale-of-two-cities.txt.bz2")
-_MODEL = About("A Hugging Face name, or a folder.", "NAME", first=True)
+_MODEL = About("A Hugging Face name, or a folder.", "NAME", never_blank=True)
 
 
 class ModelSpec(RunSpec, frozen=True, kw_only=True):
@@ -39,19 +40,21 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         str | None,
         About("Your own text, JSONL, FASTA or images for the emulator.", "PATH", "default text"),
     ] = None
-    windows: Annotated[Count, About("Windows of text to measure.", "N")] = _DEFAULTS.windows
+    windows: Annotated[
+        Count, About("How many windows (stretches of text) each trial measures.", "N")
+    ] = _DEFAULTS.windows
     window_tokens: Annotated[Count, About("Tokens in a window.", "N")] = _DEFAULTS.window_tokens
-    scored_tokens: Annotated[Count, About("Those of them that count.", "N")] = (
+    scored_tokens: Annotated[Count, About("How many of a window's last tokens count.", "N")] = (
         _DEFAULTS.scored_tokens
     )
-    score_windows: Annotated[Count, About("Windows that scoring reads.", "N")] = (
-        _DEFAULTS.score_windows
-    )
-    seed: Annotated[int, About("Chooses the windows.", "N")] = _DEFAULTS.seed
+    score_windows: Annotated[
+        Count, About("How many windows rank the weights by sensitivity.", "N")
+    ] = _DEFAULTS.score_windows
+    seed: Annotated[int, About("Chooses where in the text the windows lie.", "N")] = _DEFAULTS.seed
     memory: Annotated[
         int | None,
         About(
-            "The most that the emulator may take.",
+            "The most memory that the emulator may take.",
             "SIZE",
             "what is free",
             example="2GB",
@@ -153,7 +156,6 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
             "In place of --model: module names, one a line.",
             "PATH",
             example="modules.txt",
-            first=True,
         ),
     ] = None
     test: Annotated[
@@ -185,7 +187,9 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
         str | None, About("Each trial gets its policy as PREFIX_PRECISION.", "PREFIX")
     ] = None
     linger: Annotated[
-        float, msgspec.Meta(ge=0), About("The wait for teardown after a result.", "SECONDS")
+        float,
+        msgspec.Meta(ge=0),
+        About("How long your test may take to exit after its result.", "SECONDS"),
     ] = 30.0
     devices_per_trial: Annotated[
         Count, About("How many of the --devices each trial takes.", "N")
@@ -202,6 +206,16 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     @property
     def device_name(self) -> str:
         return self.test or self.command or "emulator"
+
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.emulated:
+            yield from ("figure", "env_prefix", "linger", "devices_per_trial")
+            yield from () if self.remote else ("python",)
+        else:
+            yield from ("products", "protocol")
+        if self.modules:
+            yield from set(ModelSpec.__struct_fields__) - {*RunSpec.__struct_fields__, "model"}
 
     def has_private_config(self, target: Target) -> bool:
         """Whether the user's test is told each trial's config, and so needs no shared file."""

@@ -65,8 +65,8 @@ class Group(msgspec.Struct, frozen=True):
 
 
 class Grouping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Per parent or layer, it takes weights by role. Per merged module or input, it joins the
-    groups that those have made."""
+    """Per parent or layer, it takes weights by role, and the first that fits a weight has it.
+    Per merged module or input, it joins the groups that those have made."""
 
     name: str
     per: Literal["parent", "layer", "merged", "input"]
@@ -92,29 +92,33 @@ class Grouping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The fields of configs/targets/NAME.yaml, which docs/targets.md describes."""
+    """The keys of configs/targets/NAME.yaml.
+
+    With `extends`, a key replaces its parent's, except that `settings` are merged. Nothing that
+    a child contradicts is inherited.
+    """
 
     name: str
     export: ExportName
     high: Precision
     low: Precision
-    rest: Precision
-    block_axis: Literal["output", "input"]
-    weights: tuple[str, ...]
-    activations: tuple[str, ...]
+    rest: Precision  # of the weights that it cannot lower; `accurate` if left out
+    block_axis: Literal["output", "input"]  # the features along which a block's neighbours lie
+    weights: tuple[str, ...]  # the dtypes that it has
+    activations: tuple[str, ...]  # likewise; `same` stands for the weights'
     groupings: tuple[Grouping, ...] = msgspec.field(default=(), name="groups")
-    alone: tuple[Role, ...] = ()
-    fixed_math: bool = False
-    whole_blocks: bool = False
-    reorders_heads: bool = False
+    alone: tuple[Role, ...] = ()  # the roles that are lowered one by one
+    fixed_math: bool = False  # its config cannot set fidelity, so a search uses `high`'s
+    whole_blocks: bool = False  # it cannot pad a ragged block
+    reorders_heads: bool = False  # it reorders each query and key head's outputs before its cast
     about: str = ""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {}  # the export's own vocabulary; for tt-xla, `names: vllm`
     # What the toolchain does that its config does not say.
     device_casts: tuple[str, ...] = ()  # the formats that the device casts; the host casts the rest
     runs_at: Precision | None = None  # with `fixed_math`: the fidelity and flags that really run
     casts_routers: bool = False  # to the format of whatever no key names
     kv_cache: str | None = None  # its format
-    unties_head: bool = False
+    unties_head: bool = False  # a tied head becomes a weight of its own; `alone` needs `head`
     config_variable: str = ""  # tells a test where its config is
     assumes: dict[str, str | int | bool] = {}  # compiler options, which each report names
     convolutions: bool = False  # whether its config reaches their weights

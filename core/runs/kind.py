@@ -3,7 +3,7 @@
 import importlib
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -11,6 +11,7 @@ from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import read_yaml, to_yaml
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import whole_number
+from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.settings import settings_of, typed
 from mpconsole.core.runs.spec import SPEC_VERSION, RunSpec, S, build_spec, field_name, spec_values
@@ -32,6 +33,15 @@ _MODULES = {
 KIND_NAMES = tuple(_MODULES)
 
 
+class NeedsRerun(InputError):
+    """An export that this run cannot give, and a rerun with these changes can."""
+
+    def __init__(self, cause: str, state: RunState, changes: Mapping[str, str]) -> None:
+        self.cause, self.changes = cause, changes
+        words = ["mpconsole", "rerun", state.id, *_option("--set", dict(changes))]
+        super().__init__(f"{cause}; `{shlex.join(words)}` gives one that fits")
+
+
 class Kind(ABC, Generic[S]):
     """Each kind's module holds one instance, as `KIND`."""
 
@@ -44,6 +54,10 @@ class Kind(ABC, Generic[S]):
     def devices(self, spec: S) -> str | None:
         """Those to lock and use. It may block, as vendors' tools do."""
         return spec.devices
+
+    def outputs(self, spec: S) -> dict[str, Path]:
+        """What the run would write, by the settings that can put it elsewhere."""
+        return {}
 
     @abstractmethod
     async def drive(self, spec: S, run: "Run") -> Ended:
@@ -63,6 +77,18 @@ class Kind(ABC, Generic[S]):
 
         A line such as `config: PATH` names an output, of which the run keeps a copy.
         """
+
+    def next_step(self, state: RunState) -> str:
+        """What a person would do with a run that is done."""
+        return ""
+
+    def outcome(self, state: RunState) -> list[Quantity]:
+        """The result so far, as numbers to set beside another run's."""
+        return []
+
+    def compare(self, states: Sequence[RunState]) -> Comparison:
+        """What these runs chose or measured differently, beyond their `outcome`."""
+        return Comparison()
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         """A measured trial, for a person who follows the run."""
@@ -122,6 +148,13 @@ def spec_text(spec: RunSpec) -> str:
 
 
 def read_spec(path: Path) -> RunSpec:
+    kind, values = spec_document(path)
+    spec: RunSpec = build_spec(kind.spec_type, values, path)
+    return spec
+
+
+def spec_document(path: Path) -> tuple[Kind[Any], dict[str, Any]]:
+    """A spec file's kind, and its settings as they are written."""
     document = read_yaml(path)
     if not isinstance(document, dict):
         raise InputError(f"{path}: a spec is a mapping, with `kind` and that kind's settings")
@@ -132,5 +165,4 @@ def read_spec(path: Path) -> RunSpec:
         raise InputError(f"{path} does not say its `kind`: one of {', '.join(KIND_NAMES)}")
     kind = kind_named(field_name(header["kind"]))
     values = {k: value for k, value in document.items() if field_name(k) not in ("version", "kind")}
-    spec: RunSpec = build_spec(kind.spec_type, values, path)
-    return spec
+    return kind, values

@@ -1,5 +1,6 @@
-"""What a run of any kind gives back: its JSON document and its exports."""
+"""What a run of any kind gives back: its JSON document, its exports, and how it compares."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile, check_writable
+from mpconsole.core.quantities import clock
+from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, setting_lines
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.outputs import changed_outputs, keep_outputs
@@ -23,6 +26,10 @@ _LINE_WIDTH = 300
 def title(state: RunState) -> str:
     kind = kind_named(state.kind)
     return BY_FORM.mask(kind.title(state.spec(kind.spec_type)))
+
+
+def caption(state: RunState) -> str:
+    return f"run {state.id} {state.folder.name}".strip()
 
 
 def repeat_command(state: RunState) -> str:
@@ -52,6 +59,35 @@ def summary(state: RunState) -> tuple[list[str], list[str]]:
     named = (line.partition(": ") for line in lines)
     lines = [name + colon + copies.get(path, path) for name, colon, path in named]
     return lines, state.warnings + [output.warning for output in changed]
+
+
+def next_step(state: RunState) -> str:
+    return kind_named(state.kind).next_step(state) if state.status == "done" else ""
+
+
+def outcome(state: RunState) -> list[Quantity]:
+    time = Quantity("time taken", round(state.seconds), clock, heading="time")
+    return [*kind_named(state.kind).outcome(state), time]
+
+
+def compare(states: Sequence[RunState]) -> Comparison:
+    """Their results, the settings that differ, and then what their kind adds."""
+    first = states[0]
+    for other in (state for state in states if state.kind != first.kind):
+        raise InputError(
+            f"run {first.id} is of kind {first.kind}, and {other.id} of {other.kind}: "
+            "only runs of one kind compare"
+        )
+    kind, statuses = kind_named(first.kind), [state.status for state in states]
+    own = kind.compare(states)
+    unfinished = [Line("status", statuses)] if set(statuses) != {"done"} else []
+    parts = {
+        "results": [*unfinished, *quantity_lines([outcome(state) for state in states])],
+        "settings": setting_lines([state.spec(kind.spec_type) for state in states]),
+        **own.parts,
+    }
+    curves = own.curves if own.curves and any(own.curves.points) else None
+    return Comparison({heading: lines for heading, lines in parts.items() if lines}, curves)
 
 
 def document(state: RunState) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 Options, their help, the console's forms and spec files all follow from these descriptions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 
 from mpconsole.core.errors import InputError, unknown
-from mpconsole.core.files.documents import parse_yaml
-from mpconsole.core.quantities import number, whole_number
+from mpconsole.core.files.documents import convert, parse_yaml, read_yaml
+from mpconsole.core.files.home import CONFIGS
+from mpconsole.core.quantities import byte_size, fraction, number, size_in_bytes, whole_number
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class About:
     unset: str = ""  # what leaving it out means, where the default does not say
     example: str = ""
     read: Callable[[object, str], object] | None = None  # for more spellings than its type has
-    first: bool = False  # in a command's help
+    never_blank: bool = False
+    option: bool = True  # whether its command has a flag for it
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,24 @@ class Setting:
         types = info.types if isinstance(info, msgspec.inspect.UnionType) else (info,)
         literals = [each for each in types if isinstance(each, msgspec.inspect.LiteralType)]
         return [str(value) for literal in literals for value in literal.values]
+
+    @property
+    def takes_lists(self) -> bool:
+        return isinstance(self.default, tuple | dict) or self.about.read is comma_separated
+
+    def text(self, value: Any) -> str:
+        """A value for reading, with its unit. Empty if it is not set."""
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        if isinstance(value, dict):
+            return " ".join(f"{name}={item}" for name, item in value.items())
+        if value is None or isinstance(value, list | tuple):
+            return ", ".join(value or ())
+        if self.about.read is size_in_bytes:
+            return byte_size(value)
+        if self.about.read is fraction:
+            return f"{100 * value:.6g} %"
+        return typed(value) + " s" * (self.about.metavar == "SECONDS")
 
     def read(self, value: object) -> object:
         """The value as its type takes it, from text too."""
@@ -86,6 +106,23 @@ def settings_of(spec_type: type[msgspec.Struct]) -> dict[str, Setting]:
     return settings
 
 
+class _Group(msgspec.Struct, forbid_unknown_fields=True):
+    title: str
+    settings: list[str]
+    kinds: list[str] | None = None
+
+
+@cache
+def grouped_settings(spec_type: type[msgspec.Struct]) -> dict[str, list[Setting]]:
+    """By the titles in configs/settings.yaml."""
+    left, path, groups = dict(settings_of(spec_type)), CONFIGS / "settings.yaml", {}
+    for group in convert(read_yaml(path), list[_Group], path):
+        if group.kinds is None or spec_type.__struct_config__.tag in group.kinds:
+            groups[group.title] = [left.pop(name) for name in group.settings if name in left]
+    groups["Other"] = list(left.values())
+    return {title: settings for title, settings in groups.items() if settings}
+
+
 def typed(value: object) -> str:
     """A single value, as a person would type it."""
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
@@ -106,6 +143,18 @@ def variables(value: object, name: str) -> dict[str, str]:
         if type(setting) not in (str, int, float):  # YAML has lost how `on` or `~` was spelt
             raise InputError(f"env: put the value of {variable} in quotes")
     return {variable: str(setting) for variable, setting in value.items()}
+
+
+def assignments(pairs: Iterable[str], flag: str) -> dict[str, str]:
+    parsed: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (name and equals):
+            raise InputError(f"{flag} takes NAME=VALUE, not {pair!r}")
+        if name in parsed:
+            raise InputError(f"{flag} sets {name} twice; keep one")
+        parsed[name] = value
+    return parsed
 
 
 def assignment(value: object) -> dict[str, str]:

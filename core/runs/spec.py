@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -38,19 +38,26 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     # Fields of which at most one is set: giving one in a rerun clears the others.
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
-    workdir: str = ""  # relative paths start here; filled in when the run starts
-    python: Annotated[str | None, About("The interpreter for your code.", "PROGRAM", "ours")] = None
+    workdir: Annotated[
+        str, About("Relative paths start here.", "FOLDER", "this folder", option=False)
+    ] = ""
+    python: Annotated[str | None, About("The Python that runs your code.", "PROGRAM", "ours")] = (
+        None
+    )
     env: Annotated[
-        dict[str, str], About("A variable for child processes.", "NAME=VALUE", read=variables)
+        dict[str, str],
+        About("A variable for child processes.", "NAME=VALUE", example="A=1", read=variables),
     ] = {}
-    timeout: Annotated[Seconds, About("The limit for one trial.", "SECONDS")] = 3600.0
+    timeout: Annotated[Seconds, About("A trial that takes longer has hung.", "SECONDS")] = 3600.0
     retries: Annotated[
         int, msgspec.Meta(ge=0, le=100), About("Further tries of a failed trial.", "N")
     ] = 1
     reset_command: Annotated[
-        str | None, About("Run after a crash or a hang.", "COMMAND", "none")
+        str | None, About("Resets the card after a crash or a hang.", "COMMAND", "none")
     ] = None
-    reset_timeout: Annotated[Seconds, About("The limit for that command.", "SECONDS")] = 120.0
+    reset_timeout: Annotated[Seconds, About("The longest that a reset may take.", "SECONDS")] = (
+        120.0
+    )
     devices: Annotated[
         str | None,
         About("Devices to spread over: 0,1 or all.", "LIST", "this host", read=comma_separated),
@@ -85,6 +92,13 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     def interpreter(self) -> str:
         """The Python for the user's own code."""
         return self.program(self.python) if self.python else sys.executable
+
+    def unused(self) -> Iterator[str]:
+        """The settings that have no effect, as the others stand."""
+        if self.reset_command is None:
+            yield "reset_timeout"
+        if self.remote:
+            yield from ("hosts", "launcher") if self.ray else ("ray",)
 
     def path(self, typed: str | Path) -> Path:
         return user_path(typed, self.workdir)

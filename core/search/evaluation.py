@@ -1,6 +1,6 @@
 """`eval`: a run that measures one config or policy, and may hold it to requirements."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -38,6 +38,7 @@ from mpconsole.core.precision.levels import cache_formats, parse_levels, rank
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, load_target
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
@@ -45,6 +46,7 @@ from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import settle_files
+from mpconsole.core.search.comparison import changed_weights, config_outcome
 from mpconsole.core.search.goal import (
     Requirement,
     Requirements,
@@ -71,11 +73,13 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     config: Annotated[
         str | None, About("A tt-xla config, a policy file or any export of ours.", "PATH")
     ] = None
-    rules: Annotated[str | None, About("Or a policy's rules or name.", "TEXT")] = None
+    rules: Annotated[
+        str | None, About("In place of --config: a policy's rules or name.", "TEXT")
+    ] = None
     require: Requirements = ()
-    target: Annotated[str | None, About("One of `mpconsole targets`.", "NAME", "the config's")] = (
-        None
-    )
+    target: Annotated[
+        str | None, About("The toolchain: see `mpconsole targets`.", "NAME", "the config's")
+    ] = None
     levels: LevelList = None
     kv_cache: Annotated[
         str | None, About("The KV cache's format, which few configs say.", "DTYPE", "the target's")
@@ -217,6 +221,18 @@ class EvalKind(Kind[EvalSpec]):
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return f"{trial.label}: {_figures_line(msgspec.convert(trial.result, Reading))}"
+
+    def outcome(self, state: RunState) -> list[Quantity]:
+        spec, stored = state.spec(EvalSpec), state.fact("plan", StoredPlan)
+        if not (stored and (reading := _reading(state, _CONFIG))):
+            return []
+        named = spec.needed or ("top1_p5", "top1_mean", "kl")
+        return list(config_outcome(stored.plan(), reading, named, emulated=spec.emulated))
+
+    def compare(self, states: Sequence[RunState]) -> Comparison:
+        stored = [state.fact("plan", StoredPlan) for state in states]
+        plans = [each.plan() if each else None for each in stored]
+        return Comparison({"weights": changed_weights(plans)})
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
         if not (stored := state.fact("plan", StoredPlan)):

@@ -14,16 +14,18 @@ from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.kind import read_spec
 from mpconsole.core.runs.run import Run
-from mpconsole.core.runs.settings import About
+from mpconsole.core.runs.settings import About, settings_of
 from mpconsole.core.runs.spec import REMOTE_SETTINGS, RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.results import SearchResults
-from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.spec import BOUND, SearchSpec
 
 
 class FollowUpSpec(RunSpec, frozen=True, kw_only=True):
-    run: Annotated[str, About("", "ID")]
-    trial: Annotated[Count | None, About("That trial of a search.", "N", "its winner")] = None
+    run: Annotated[str, About("The search or eval to start from.", "ID", option=False)]
+    trial: Annotated[Count | None, About("The trial whose config to take.", "N", "its winner")] = (
+        None
+    )
 
 
 F = TypeVar("F", bound=FollowUpSpec)
@@ -70,6 +72,15 @@ class Source:
                 "so these are not quite the ones that it measured"
             )
         return emulator, rounding
+
+
+def changes_for_target(spec: TrialSpec, target: str) -> dict[str, str]:
+    """They also clear all that was for the old one. A user's test loads only that one's files."""
+    settings = settings_of(type(spec))
+    own_test = ("test", "command", "figure", "pattern", "env_prefix", "devices_per_trial")
+    stale = (name for name in ("levels", "policy", *BOUND, *own_test) if name in settings)
+    given = (name for name in stale if getattr(spec, name) != settings[name].default)
+    return {"target": target} | dict.fromkeys(given, "")
 
 
 def _plan(state: RunState, spec: TrialSpec, trial: int | None) -> Plan:

@@ -1,11 +1,12 @@
 """`search`, as the engine and the commands see it, with the checks that come before it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.measure.figures import SIZE, known_figure
@@ -13,13 +14,17 @@ from mpconsole.core.measure.preflight import check_checkpoint_folder, check_pack
 from mpconsole.core.measure.spec import CHECKPOINT, CONFIG
 from mpconsole.core.precision.exports.convert import export_formats, noted
 from mpconsole.core.precision.levels import level_names, parse_levels
+from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
-from mpconsole.core.runs.kind import Kind
-from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.kind import Kind, NeedsRerun
+from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.cautions import cache_cautions
+from mpconsole.core.search.comparison import changed_weights, search_curves, search_outcome
+from mpconsole.core.search.follow_up import changes_for_target
 from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percentages
 from mpconsole.core.search.packing import pack_spec
 from mpconsole.core.search.paths import (
@@ -34,7 +39,7 @@ from mpconsole.core.search.report import report_text
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.space import SearchSpace, scores_file, search_space
 from mpconsole.core.search.spec import EXCLUSIVE_GOALS, SearchSpec
-from mpconsole.core.search.summary import search_document, summary_lines, trial_line
+from mpconsole.core.search.summary import next_step, search_document, summary_lines, trial_line
 from mpconsole.core.streams.figures import PatternRecogniser
 
 if TYPE_CHECKING:
@@ -52,6 +57,14 @@ class SearchKind(Kind[SearchSpec]):
         check_search(spec)
         return spec
 
+    def outputs(self, spec: SearchSpec) -> dict[str, Path]:
+        target = load_target(spec.target, spec.workdir)
+        paths = search_paths(spec, target)
+        # A test that reads its config from one place must find it there. Each run keeps a copy.
+        config = paths.config if spec.emulated or spec.has_private_config(target) else None
+        named = {"output": config, "results": paths.report, "checkpoint": paths.checkpoint}
+        return {name: Path(path) for name, path in named.items() if path}
+
     async def drive(self, spec: SearchSpec, run: "Run") -> Ended:
         from mpconsole.core.search.driver import drive_search  # only the runner pays for NumPy
 
@@ -65,6 +78,17 @@ class SearchKind(Kind[SearchSpec]):
 
     def summary(self, state: RunState) -> list[str]:
         return list(summary_lines(SearchResults(state)))
+
+    def next_step(self, state: RunState) -> str:
+        return next_step(SearchResults(state))
+
+    def outcome(self, state: RunState) -> list[Quantity]:
+        return list(search_outcome(SearchResults(state)))
+
+    def compare(self, states: Sequence[RunState]) -> Comparison:
+        searches = [SearchResults(state) for state in states]
+        plans = [each.plan(each.best.point) if each.best else None for each in searches]
+        return Comparison({"weights": changed_weights(plans)}, search_curves(searches))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         results = SearchResults(state)
@@ -93,7 +117,7 @@ class SearchKind(Kind[SearchSpec]):
                 f"this config needs the checkpoint that run {state.id} writes at its end"
             )
         plan = results.plan(results.best.point)
-        files = config_files(results.spec, plan, to, format)
+        files = _exported(results, plan, to, format)
         if results.spec.round and plan.target.packs_rounded(plan.levels[-1].weights):
             files = noted(
                 files, [f"this has the formats alone: --format {PACKED} has the rounding"]
@@ -116,12 +140,27 @@ class SearchKind(Kind[SearchSpec]):
             raise InputError(
                 f"trial {number} needs a checkpoint of its own: rerun with a goal that it meets"
             )
-        files = config_files(results.spec, results.plan(row.point), to, format)
+        files = _exported(results, results.plan(row.point), to, format)
         files = noted(files, list(cache_cautions(results, row.point)))
         if row.void or not row.reading:
             return noted(files, [f"trial {number} has no reading that stands"])
         misses = results.goal.misses(row.reading, results.reference) if row.passed is False else []
         return noted(files, [f"in trial {number}, {miss}" for miss in misses])
+
+
+def _exported(results: SearchResults, plan: Plan, to: Path, format: str) -> list[ExportFile]:
+    """Where the plan does not fit, a search for that toolchain is offered, if it would start."""
+    try:
+        return config_files(results.spec, plan, to, format)
+    except InputError as misfit:
+        if format in plan.target.exports:
+            raise
+        changes = changes_for_target(results.spec, format)
+        try:
+            check_search(revised(results.spec, changes))
+        except (InputError, RunError):
+            raise misfit from None
+        raise NeedsRerun(str(misfit), results.state, changes) from None
 
 
 def _config_formats(results: SearchResults) -> dict[str, Path]:

@@ -12,12 +12,12 @@ from mpconsole.core.measure.validation import Validation, validation
 from mpconsole.core.precision.exports.convert import render
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended
-from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.kind import Kind, NeedsRerun
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.follow_up import FollowUpSpec, Source
+from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_target
 from mpconsole.core.search.paths import PACKED, packed_format
 
 
@@ -94,10 +94,8 @@ def _packable(spec: PackSpec) -> Source:
     source = Source.of(spec)
     plan = source.plan
     if not plan.target.serves_packed:
-        raise InputError(
-            f"run {source.state.id} is for {plan.target.name}, and {PACKED} is vLLM's: "
-            f"`mpconsole rerun {source.state.id} --set target=vllm` measures for that"
-        )
+        cause = f"run {source.state.id} is for {plan.target.name}, and {PACKED} is vLLM's"
+        raise NeedsRerun(cause, source.state, changes_for_target(source.spec, "vllm"))
     for note in render(plan, "vllm", Path("recipe"))[0].notes:
         raise InputError(note)
     return source

@@ -119,6 +119,9 @@ class ScoreKind(Kind[ScoreSpec]):
         run.note("output", str(spec.output_path(target)))
         return Ended(status="done")
 
+    def outputs(self, spec: ScoreSpec) -> dict[str, Path]:
+        return {"output": spec.output_path(load_target(spec.target, spec.workdir))}
+
     def title(self, spec: ScoreSpec) -> str:
         return f"{spec.model_name} for {Path(spec.target).stem}"
 

@@ -1,6 +1,6 @@
 """What a search is asked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar, Literal
 
 from msgspec.structs import replace
@@ -32,13 +32,15 @@ GOALS = (
     "max_trials",
     "memory",
 )
+# Those that fit one model or one target, and so do not outlive it.
+BOUND = ("pin", "scores", "output", "results", "checkpoint")
 METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
 
-TargetName = Annotated[str, About("One of `mpconsole targets`.", "NAME")]
+TargetName = Annotated[str, About("The toolchain to export for: see `mpconsole targets`.", "NAME")]
 LevelList = Annotated[
     str | None,
     About(
-        "Dtypes or precisions, highest first.",
+        "The dtypes or precisions to choose among, highest first.",
         "LIST",
         "the target's two",
         example="bf16,bfp8,bfp4",
@@ -98,11 +100,18 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         str | None, About("Make a figure as low as it can be.", "NAME", SIZE, example="ttft_ms")
     ] = None
     metric: Annotated[
-        str, About("p5, mean, min, median, max or top5_p5...", "NAME", read=_metric)
+        str,
+        About(
+            "Which accuracy the goal holds: p5, mean, min, median, max, top5_p5...",
+            "NAME",
+            read=_metric,
+        ),
     ] = "p5"
-    strategy: Annotated[Literal["guided", "bisect"], About("How to choose trials.")] = "guided"
+    strategy: Annotated[
+        Literal["guided", "bisect"], About("Choose trials by a forecast, or by halving the range.")
+    ] = "guided"
     effort: Annotated[
-        Effort, About("How small a gain is still worth a trial, or more text for --round.")
+        Effort, About("More trials for a smaller gain, and more text for --round.")
     ] = "normal"
     max_trials: Annotated[
         Count | None, About("The most configs to try, with the baseline.", "N", "no limit")
@@ -113,13 +122,18 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
     levels: LevelList = None
     kv_tokens: Annotated[Count, About("Tokens in the KV cache, to weigh its bytes by.", "N")] = 4096
     policy: Annotated[
-        str | None, About("Start from a policy, and keep its rules.", "NAME|FILE|RULES", "none")
+        str | None,
+        About("Start from these rules of precision, and keep them.", "NAME|FILE|RULES", "none"),
     ] = None
     pin: Annotated[tuple[str, ...], About("Never lower these weights.", "GLOB", "nothing")] = ()
-    round: Annotated[bool, About("Round with error compensation, and write a checkpoint.")] = False
+    round: Annotated[bool, About("Lose less by compensated rounding; writes a checkpoint.")] = False
     scores: Annotated[
         str | None,
-        About("A scores file, in place of the one at tt-xla's path.", "PATH", "on demand"),
+        About(
+            "A file that ranks the weights, in place of the one at tt-xla's path.",
+            "PATH",
+            "on demand",
+        ),
     ] = None
 
     pattern: Annotated[
@@ -173,6 +187,21 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         if objective.cost and not kept:
             required.insert(0, Requirement(metric, ">=", DEFAULT_RELATIVE, relative=True))
         return Goal(tuple(required), objective, [*kept, metric][0] if objective.cost else objective)
+
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.emulated:
+            yield from ("pattern", "confirm", "trust")
+        if self.modules:
+            yield from ("round", "fit")
+        if self.pattern:
+            yield "metric"
+        if not self.round:
+            yield "checkpoint"
+        if self.levels is None:
+            yield "kv_tokens"
+        if self.target != "bionemo":
+            yield from ("stats_prefix", "stats_config")
 
     def _named_objective(self, *, costs_alone: bool) -> Figure | None:
         """One whose name says nothing is what the requirements are not: a cost, or an accuracy."""

@@ -1,15 +1,18 @@
 """A search in a few lines for a person, and as a document for a script."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from mpconsole.core.measure.figures import PATTERN, SIZE, Reading, figure_named
+from mpconsole.core.measure.figures import PATTERN, SIZE, SPEED, Reading, figure_named
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size
-from mpconsole.core.search.paths import Paths
+from mpconsole.core.search.paths import PACKED, Paths
 from mpconsole.core.search.results import SearchResults, TrialRow
+
+_PICKS = {"causal": "next token", "image": "class"}
 
 
 def model_size(results: SearchResults, plan: Plan) -> str:
@@ -33,15 +36,13 @@ def summary_lines(results: SearchResults) -> Iterator[str]:
     yield ", ".join(filter(None, parts)) + " (so far)" * (results.state.status != "done")
     if size := model_size(results, plan):
         yield f"the whole model is {size}"
+    yield from _agreement(results, row, best)
+    yield from _speed(results, best)
     if plan.chosen_levels:
         counts = [f"{len(weights)} at {name}" for name, weights in plan.by_level().items()]
         moved = results.ladder and any(rung.cache for rung in results.ladder.rungs)
         cache = f"; the KV cache at {plan.target.kv_cache}" if moved else ""
         yield f"weights are {', '.join(counts)}{cache}"
-    for timed in results.goal.timed:
-        if results.reference and (was := results.reference.figures.get(timed.name)):
-            times = best.figures[timed.name] / was
-            yield f"{results.label(timed)} is {times:.2f} times the baseline's"
     if real := results.as_device:
         yield (
             f"with the device's products ({real.math}), emulated: "
@@ -59,6 +60,49 @@ def summary_lines(results: SearchResults) -> Iterator[str]:
             yield f"general text, emulated: KL {held_out.general_kl:.4f}"
     written = msgspec.structs.asdict(results.written) if results.written else {}
     yield from (f"{name}: {path}" for name, path in written.items() if path)
+
+
+def _agreement(results: SearchResults, row: TrialRow, best: Reading) -> Iterator[str]:
+    task = results.start.inventory.task if results.start else ""
+    same = f"picks the same {_PICKS.get(task, 'token')} as the original"
+    if held_out := results.validation:
+        mean, unseen = held_out.top1_mean, "images" if task == "image" else "text"
+        yield (
+            f"on unseen {unseen} it {same} {mean.value:.1f} % of the time "
+            f"(95 % sure: {mean.low:.1f} to {mean.high:.1f}), emulated"
+        )
+    elif not results.spec.emulated and "top1_mean" in best.figures:
+        own = (r for r in results.rows if r.point.rungs == row.point.rungs and not r.void)
+        means = [r.reading.figures.get("top1_mean", 0) for r in own if r.reading]
+        spread = f"{len(means)} readings: {min(means):.1f} to {max(means):.1f}"
+        sure = spread if means[1:] else "one reading; --confirm takes another"
+        yield f"in your test it {same} {best.figures['top1_mean']:.1f} % of the time ({sure})"
+
+
+def _speed(results: SearchResults, best: Reading) -> Iterator[str]:
+    names = dict.fromkeys([*(figure.name for figure in results.goal.timed), SPEED, "ttft_ms"])
+    timed = [figure_named(name) for name in names if name in best.figures]
+    for figure in timed:
+        now, was = best.figures[figure.name], _figures(results.reference).get(figure.name)
+        times = f", {now / was:.2f} times the baseline's" if was else ""
+        yield f"{results.label(figure)} is {figure.text(now)}{times}"
+    if not timed:
+        cause = "that takes your own test" if results.spec.emulated else "your test printed none"
+        yield f"its speed was not measured: {cause}"
+
+
+def next_step(results: SearchResults) -> str:
+    spec, written, start, id = results.spec, results.written, results.start, results.state.id
+    if not (written and start):
+        return ""
+    if written.checkpoint:
+        return "load the checkpoint in place of the model, as the report says"
+    if start.target.serves_packed and spec.model:
+        return f"`mpconsole export {id} --format {PACKED}` writes a checkpoint for vLLM"
+    if spec.emulated:
+        words = ["mpconsole", "eval", "--model", spec.model, "--config", written.config]
+        return f"`{shlex.join(words)} --test YOUR_TEST` checks it on your device"
+    return f"commit the config, or write it for another toolchain with `mpconsole export {id}`"
 
 
 def trial_line(results: SearchResults, row: TrialRow) -> str:

@@ -8,8 +8,10 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from mpconsole.core.measure.memory import least_memory
+from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.spec import RunSpec, build_spec
+from mpconsole.core.runs.spec import RunSpec, build_spec, revised
 from support.quick_search import stand_in_search
 from support.sweeps import entry, read_table, write_sweep
 
@@ -27,6 +29,28 @@ _TUNING = """
 echo $1 >> calls
 sleep 0.05
 echo "Triton autotuning for function f finished after 0.1s; best config selected: B: $1;"
+"""
+
+_AUTOTUNED = """
+import sys, time, triton, triton.language as tl
+
+n, ran = int(sys.argv[1]), {}
+with open("calls", "a") as calls:
+    print(n, file=calls)
+
+def do_bench(launch, quantiles):
+    launch()
+    time.sleep(0.1)
+    return [1 + abs(ran["B"] - n)] * 3
+
+configs = [triton.Config({"B": size}, pre_hook=ran.update) for size in (16, 32, 64)]
+
+@triton.autotune(configs, key=["n"], do_bench=do_bench)
+@triton.jit
+def kernel(n, B: tl.constexpr):
+    pass
+
+kernel[(1,)](n)
 """
 
 _BENCHMARK = """
@@ -77,6 +101,20 @@ def search_in_parallel(folder):
     return _search(folder, "{config}", devices="cpu*2")
 
 
+def search_over_ssh(folder):
+    """Its worker is the link to a host."""
+    return _search(folder, "{config}", hosts="a,b", devices="cpu")
+
+
+def steered(folder):
+    (folder / "program.py").write_text(_AUTOTUNED)
+    settings = {"command": "{python} program.py {m}", "grid": "m=16,64", "fresh": True}
+    return Scene(
+        _spec("tune", folder, env={"TRITON_INTERPRET": 1}, **settings),
+        lambda document: [(row["config"], row["ms"], row["failures"]) for row in document["table"]],
+    )
+
+
 def tune(folder):
     (folder / "kernel.sh").write_text(_TUNING)
     settings = {"command": "sh kernel.sh {m}", "grid": "m=1..6", "table": "table.json"}
@@ -122,6 +160,19 @@ def score(folder):
         lambda document: list(json.loads((folder / "scores.json").read_text())),
         {"scores.json": json.loads},
     )
+
+
+def streamed(folder):
+    """With too little memory for even one block."""
+    spec = _emulated("search", folder, share=0.5, score_windows=2, output="config.json")
+    target = load_target(spec.target)
+    least = least_memory(spec.emulable_inventory(target), spec.setup(target))
+
+    def outcome(document):
+        assert "resident" not in document["outlook"]
+        return document["figures"], document["holdout"], (folder / "config.json").read_text()
+
+    return Scene(revised(spec, {"memory": least + 1000}), outcome, {"config.json": json.loads})
 
 
 def evaluate(folder):

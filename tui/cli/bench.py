@@ -15,12 +15,13 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import percentage
 from mpconsole.core.runs import control
 from mpconsole.core.runs.secrets import BY_FORM
+from mpconsole.core.runs.settings import assignments
 from mpconsole.core.runs.spec import REMOTE_SETTINGS, build_spec
 from mpconsole.tui.cli.output import print_json, print_lines, print_table, say
-from mpconsole.tui.cli.start import assignments, conclude, launch, run_options
+from mpconsole.tui.cli.start import GroupedCommand, conclude, launch, run_options
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @run_options(BenchSpec, requires=False)
 @click.option("--output", hidden=True)  # as the current dialect's own program calls --output_path
 @click.option("--plan", is_flag=True, help="Show case counts and memory needs; run nothing.")

@@ -17,6 +17,7 @@ EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 _COMMANDS = {
     "start": ("search", "score", "eval", "tune"),
     "bench": ("bench",),
+    "compare": ("compare",),
     "policy": ("policy", "targets"),
     "layers": ("layers",),
     "logs": ("stats", "parse"),

@@ -10,15 +10,17 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.folder import all_folders
+from mpconsole.core.runs.batches import read_batch
 from mpconsole.core.runs.journal import RunStatus
-from mpconsole.core.runs.kind import KIND_NAMES, kind_named, read_spec
-from mpconsole.core.runs.spec import revised
+from mpconsole.core.runs.kind import KIND_NAMES, kind_named
+from mpconsole.core.runs.settings import assignments
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.sampling import SampleSpec
+from mpconsole.tui.cli.compare import conclude_all, start_all
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 from mpconsole.tui.cli.start import (
-    assignments,
+    GroupedCommand,
+    complete_run,
     conclude,
     follow_options,
     launch,
@@ -26,15 +28,9 @@ from mpconsole.tui.cli.start import (
     run_options,
 )
 
-
-def _complete_run(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    known = [word for folder in all_folders() for word in (folder.id, folder.name) if word]
-    return [word for word in [*known, "last"] if word.startswith(typed)]
-
-
 _one_of = partial(click.Choice, case_sensitive=False)
 
-run_argument = click.argument("reference", metavar="ID", shell_complete=_complete_run)
+run_argument = click.argument("reference", metavar="ID", shell_complete=complete_run)
 _set_option = click.option(
     "--set", "changes", metavar="KEY=VALUE", multiple=True, help="Change a setting of the spec."
 )
@@ -70,11 +66,14 @@ def show(reference: str, as_json: bool) -> None:
 
 
 @click.command()
-@run_argument
+@click.argument("references", metavar="ID...", nargs=-1, required=True, shell_complete=complete_run)
 @json_option
-def attach(reference: str, as_json: bool) -> None:
-    """Follow a run to its end. Ctrl-C leaves it going."""
-    conclude(control.open_run(reference), as_json=as_json, cancels=False)
+def attach(references: tuple[str, ...], as_json: bool) -> None:
+    """Follow a run to its end, or several to one table. Ctrl-C leaves them going."""
+    states = [control.open_run(reference) for reference in references]
+    if states[1:]:
+        conclude_all(states, as_json=as_json, cancels=False)
+    conclude(states[0], as_json=as_json, cancels=False)
 
 
 @click.command()
@@ -115,9 +114,11 @@ def rerun(reference: str, changes: tuple[str, ...], as_json: bool, detach: bool)
 @_set_option
 @follow_options
 def run(spec_file: str, changes: tuple[str, ...], as_json: bool, detach: bool) -> None:
-    """Start the run that a spec file describes."""
-    spec = revised(read_spec(user_path(spec_file)), assignments(changes, "--set"))
-    conclude(control.start(spec), as_json=as_json, detach=detach)
+    """Start the run that a spec file describes, or one for each model and goal that it lists."""
+    batch = read_batch(user_path(spec_file), assignments(changes, "--set"))
+    if batch.listed:
+        start_all(batch.specs, as_json=as_json, detach=detach)
+    conclude(control.start(batch.specs[0]), as_json=as_json, detach=detach)
 
 
 @click.command()
@@ -132,7 +133,10 @@ def name(reference: str, text: str) -> None:
 @run_argument
 def delete(reference: str) -> None:
     """Delete a run, with its logs and its copies of the files that it replaced."""
-    control.delete(control.open_run(reference))
+    state = control.open_run(reference)
+    named = f"{results.caption(state)}: {state.kind} {results.title(state)}"
+    control.delete(state)
+    say(f"deleted {named}")
 
 
 def _row(state: RunState) -> tuple[str, ...]:
@@ -151,6 +155,7 @@ def _show(state: RunState, as_json: bool) -> None:
     print_lines(line for trial in state.trials for line in results.trial_lines(state, trial))
     summary, warnings = results.summary(state)
     print_lines([*summary, *(f"warning: {warning}" for warning in warnings)])
+    print_lines(f"next: {step}" for step in [results.next_step(state)] if step)
     print_lines([f"folder: {state.folder.path}", f"repeat: {results.repeat_command(state)}"])
 
 
@@ -192,7 +197,7 @@ def export(
         print_lines(paths if changes is None else changes.splitlines())
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @run_argument
 @run_options(SampleSpec)
 def sample(reference: str, **values: Any) -> None:

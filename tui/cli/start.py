@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -13,13 +13,15 @@ from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.settings import Setting, settings_of, typed
+from mpconsole.core.runs.folder import all_folders
+from mpconsole.core.runs.settings import Setting, assignments, grouped_settings, typed
 from mpconsole.core.runs.spec import RunSpec, build_spec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.evaluation import EvalSpec
 from mpconsole.core.search.scores import ScoreSpec
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
+from mpconsole.tui.completion import pytest_ids
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,37 +55,62 @@ follow_options = options(
 )
 
 
+def complete_run(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    known = [word for folder in all_folders() for word in (folder.id, folder.name) if word]
+    return [word for word in [*known, "last"] if word.startswith(typed)]
+
+
+class _SettingOption(click.Option):
+    def __init__(self, *args: Any, group: str, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.group = group
+
+
+class GroupedCommand(click.Command):
+    """Its help lists settings by their groups."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                title = parameter.group if isinstance(parameter, _SettingOption) else "Options"
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
 def run_options(spec_type: type[RunSpec], *, requires: bool = True) -> Callable[[F], F]:
-    """An option for each setting: the required, the kind's own, then those that kinds share."""
-
-    def place(setting: Setting) -> tuple[bool, int]:
-        shared_by = sum(hasattr(base, setting.name) for base in spec_type.__mro__)
-        return setting.default is not msgspec.NODEFAULT and not setting.about.first, shared_by
-
-    settings = [setting for setting in settings_of(spec_type).values() if setting.about.help]
+    """An option for each setting."""
+    groups = grouped_settings(spec_type).items()
     return options(
-        *(_option(setting, requires) for setting in sorted(settings, key=place)),
+        *(_option(s, title, requires) for title, own in groups for s in own if s.about.option),
         click.option("--name", metavar="TEXT", help="A name for the run, good wherever its id is."),
         follow_options,
     )
 
 
-def _option(setting: Setting, requires: bool) -> Callable[[Any], Any]:
+def _option(setting: Setting, group: str, requires: bool) -> Callable[[Any], Any]:
     """Its value stays text: `build_spec` reads it, the same way as it reads a spec file's."""
     about, default = setting.about, setting.default
+    option = partial(click.option, setting.flag, cls=_SettingOption, group=group)
     if default is False:
-        return click.option(setting.flag, is_flag=True, help=about.help)
+        return option(is_flag=True, help=about.help)
     required = requires and default is msgspec.NODEFAULT
     shown = typed(default) if isinstance(default, str | int | float) else about.unset
-    return click.option(
-        setting.flag,
+    return option(
         type=click.Path() if about.metavar in ("PATH", "FILE", "FOLDER") else None,
+        shell_complete=_complete_test if about.metavar == "TEST" else None,
         metavar=about.metavar or "|".join(setting.choices),
         required=required,
         multiple=isinstance(default, tuple | dict),
-        callback=not_blank if required or about.first or about.metavar == "PATH" else None,
+        callback=not_blank if required or about.never_blank or about.metavar == "PATH" else None,
         help=about.help + (f"  [default: {shown}]" if shown else ""),
     )
+
+
+def _complete_test(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return pytest_ids(typed)
 
 
 def launch(spec_type: type[RunSpec], values: dict[str, Any]) -> NoReturn:
@@ -94,31 +121,12 @@ def launch(spec_type: type[RunSpec], values: dict[str, Any]) -> NoReturn:
     conclude(state, as_json=as_json, detach=detach)
 
 
-def assignments(pairs: tuple[str, ...], flag: str) -> dict[str, str]:
-    parsed: dict[str, str] = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not (name and equals):
-            raise InputError(f"{flag} takes NAME=VALUE, not {pair!r}")
-        if name in parsed:
-            raise InputError(f"{flag} sets {name} twice; keep one")
-        parsed[name] = value
-    return parsed
-
-
 def conclude(
     state: RunState, *, as_json: bool, detach: bool = False, cancels: bool = True
 ) -> NoReturn:
     """Follow a run to its end, print its result and exit. Ctrl-C cancels it, or just leaves."""
     if not detach:
-        try:
-            _narrate(state)
-        except KeyboardInterrupt:
-            if not cancels:
-                say(f"run {state.id} goes on: `mpconsole attach {state.id}` follows it")
-                raise click.Abort from None
-            say(f"cancelling run {state.id}; `mpconsole resume {state.id}` goes on from here")
-            control.cancel(state)
+        follow([state], cancels=cancels)
     if ending := results.failure_lines(state, _LAST_LINES):
         say(f"the last lines of {state.failure_log}:")
         for line in ending:
@@ -132,9 +140,31 @@ def conclude(
         print_lines(summary)
         for warning in warnings[len(state.warnings) :]:  # the others were told as they came
             say(f"warning: {warning}")
+        if step := results.next_step(state):
+            say(f"next: {step}")
     if not state.active and state.status != "done":
         say(f"mpconsole: {state.reason or f'run {state.id} was {state.status}'}")
-    sys.exit(2 if state.bad_input else _EXIT_CODES.get(state.status, 1))
+    sys.exit(exit_code(state))
+
+
+def exit_code(state: RunState) -> int:
+    return 2 if state.bad_input else _EXIT_CODES.get(state.status, 1)
+
+
+def follow(states: Sequence[RunState], *, cancels: bool) -> None:
+    """Tell of each in turn, to its end. Ctrl-C cancels those that are left, or just leaves."""
+    try:
+        for state in states:
+            _narrate(state)
+    except KeyboardInterrupt:
+        left = [state for state in states if state.active]
+        if not cancels:
+            for state in left:
+                say(f"run {state.id} goes on: `mpconsole attach {state.id}` follows it")
+            raise click.Abort from None
+        for state in reversed(left):  # or one that waits would get the device
+            say(f"cancelling run {state.id}; `mpconsole resume {state.id}` goes on from here")
+            control.cancel(state)
 
 
 def _narrate(state: RunState) -> None:
@@ -161,28 +191,28 @@ def _narrate(state: RunState) -> None:
                 say(f"  {stage.label}: {stage.done / stage.total:.0%}, about {clock(left)} left")
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @run_options(SearchSpec)
 def search(**values: Any) -> None:
     """Find the smallest or fastest mixed-precision config that keeps its accuracy."""
     launch(SearchSpec, values)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @run_options(ScoreSpec)
 def score(**values: Any) -> None:
     """Score each weight's sensitivity to lower precision."""
     launch(ScoreSpec, values)
 
 
-@click.command("eval")
+@click.command("eval", cls=GroupedCommand)
 @run_options(EvalSpec)
 def evaluate(**values: Any) -> None:
     """Measure a config or a policy, and check it against --require."""
     launch(EvalSpec, values)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @run_options(TuneSpec)
 def tune(**values: Any) -> None:
     """Find the fastest config of a Triton kernel for each shape."""

@@ -20,6 +20,7 @@ from textual.app import App
 from textual.widget import AwaitMount
 
 from mpconsole.core.errors import InputError, RunError
+from mpconsole.tui.completion import Completer
 from mpconsole.tui.console import look
 
 T = TypeVar("T")
@@ -140,12 +141,13 @@ class ActionApp(App[None], inherit_bindings=False):
         placeholder: str = "",
         *,
         live: bool = False,
+        complete: Completer | None = None,
     ) -> AwaitMount:
         """With `live`, `accept` gets the text as it is typed."""
 
     @abstractmethod
     def ask_choice(
-        self, heading: str, choices: Sequence[str], choose: Callable[[str], object]
+        self, heading: str, choices: Sequence[str], choose: Callable[[str], object], current: str
     ) -> AwaitMount: ...
 
     def with_keys(self, text: str) -> Text:

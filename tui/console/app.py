@@ -16,6 +16,7 @@ from textual.widget import AwaitMount, Widget
 
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.streams.lines import printable
+from mpconsole.tui.completion import Completer
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import (
     ActionApp,
@@ -97,14 +98,17 @@ class ConsoleApp(ActionApp, inherit_bindings=False):
         placeholder: str = "",
         *,
         live: bool = False,
+        complete: Completer | None = None,
     ) -> AwaitMount:
         prompt = LivePrompt if live else Prompt
-        return self.push_screen(prompt(heading, text, accept, placeholder))
+        return self.push_screen(prompt(heading, text, accept, placeholder, complete))
 
     def ask_choice(
-        self, heading: str, choices: Sequence[str], choose: Callable[[str], object]
+        self, heading: str, choices: Sequence[str], choose: Callable[[str], object], current: str
     ) -> AwaitMount:
-        return self.push_screen(Picker[str](heading, [Column("", str)], choices, choose))
+        now = current if current in choices else None
+        columns: list[Column[str]] = [Column("", str)]
+        return self.push_screen(Picker(heading, columns, choices, choose, current=now))
 
     def notify(
         self,
@@ -175,16 +179,21 @@ class ConsoleApp(ActionApp, inherit_bindings=False):
 
     @action("app.next_pane", "tab", "next pane", "Focus the next pane")
     def next_pane(self) -> None:
-        self._move_focus(self.screen.focus_next)
+        self._move_focus(1)
 
     @action("app.previous_pane", "shift+tab", "previous pane", "Focus the previous pane")
     def previous_pane(self) -> None:
-        self._move_focus(self.screen.focus_previous)
+        self._move_focus(-1)
 
-    def _move_focus(self, move: Callable[[], Widget | None]) -> None:
+    def _move_focus(self, step: int) -> None:
         zoomed = self.screen.maximized is not None
         self.screen.minimize()
-        if (pane := move()) and zoomed:
+        pane: Widget | None
+        if self.screen is self.main and self.main.view:
+            pane = self.main.view.focus_next_pane(step)
+        else:
+            pane = self.screen.focus_next() if step > 0 else self.screen.focus_previous()
+        if pane and zoomed:
             self.screen.maximize(pane, container=False)
 
     @action("app.zoom", "z", "zoom", "Give the focused pane the whole screen, or undo that")

@@ -14,6 +14,7 @@ KEY = "bold cyan"
 HEADING = "bold"
 CURSOR = "reverse"
 SERIES = ("cyan", "magenta", "yellow", "green", "blue", "red")
+MARKERS = "●○▲▼■×"
 
 STATUSES = {
     "queued": ("○", WARNING),

@@ -57,7 +57,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.tab, self._opened = tab, opened
         self.ready = asyncio.Event()
         self._views: dict[str, RunView] = {}
-        self._header = Header({name: tab.title for name, tab in TABS.items()}, self.show_tab)
+        self._header = Header("tab", {name: tab.title for name, tab in TABS.items()}, self.show_tab)
 
     @property
     def view(self) -> "RunView | None":
@@ -104,7 +104,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         view, self.tab = self._views[name], name
         view.display = True
         view.tick()
-        self.set_focus(view.last_focus or view.first_focus())
+        self.set_focus(view.focus_to_resume())
         self.show_header()
         self.app.refresh_keys()
         return view

@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
-from textual import getters
 from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
@@ -19,15 +18,24 @@ from mpconsole.core.runs.journal import Created, JournalReader, Trial
 from mpconsole.core.runs.kind import kind_named, read_spec
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
-from mpconsole.tui.console.actions import ActionApp, action
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.activity import ActiveRuns, DeviceWatch
+from mpconsole.tui.console.dialogs.dialog import Picker
 from mpconsole.tui.console.dialogs.run import LogDialog, SpecDialog
+from mpconsole.tui.console.pages import PagedView
 from mpconsole.tui.console.widgets.log_view import LogView
 from mpconsole.tui.console.widgets.status import StatusPane
+from mpconsole.tui.console.widgets.table import Column
 
 LONG_JOURNAL_BYTES = 1 << 19  # some 1,500 trials
 _REST_PER_SECOND_DRAWN = 10  # so a huge run is redrawn less often, and keys stay quick
 _LOOK_BACK = 200  # runs; older ones open from the Runs tab
+_RUNS: list[Column[RunState]] = [
+    Column("run", lambda state: state.id, right=True),
+    Column("status", lambda state: state.status),
+    Column("what", lambda state: state.folder.name or results.title(state), flexible=True),
+]
 
 
 def is_long(folder: RunFolder) -> bool:
@@ -87,11 +95,15 @@ def _is(state: RunState) -> str:
     return f"run {state.id} is {state.status}"
 
 
-class RunView(Widget):
-    """Subclasses lay out `status` and `log_view` among their own panes, and give `show`."""
+def _telling_log(state: RunState) -> tuple[str, Path | None]:
+    """Whose it is, and the log: that which explains a failure, or else the latest."""
+    path = (state.failure_log if state.status == "failed" else None) or state.latest_log
+    job = state.jobs.get(int(path.stem)) if path else None
+    return printable(f"run {state.id}" + (f" · {job.label} · {job.device}" if job else "")), path
 
-    if TYPE_CHECKING:
-        app = getters.app(ActionApp)
+
+class RunView(PagedView):
+    """Subclasses lay out `status` and `log_view` among their own panes, and give `show`."""
 
     def __init__(self, context: ViewContext) -> None:
         super().__init__()
@@ -104,6 +116,7 @@ class RunView(Widget):
         self._awaited: RunFolder | None = None
         self._logged_trial: Trial | None = None
         self._shown_revision = -1
+        self._stage = ""
         self._rest_until = 0.0
 
     @property
@@ -119,8 +132,17 @@ class RunView(Widget):
         """The trial under the cursor, whose log the log key opens."""
         return None
 
-    def first_focus(self) -> Widget | None:
-        return next((pane for pane in self.query(Widget) if pane.can_focus), None)
+    def next_step(self, state: RunState) -> str:
+        """What to do with the run now. `{run.export}` stands for that action's key."""
+        return "{run.export} exports it" * (state.status == "done" and state.kind != "sample")
+
+    def stage(self) -> str:
+        """The page that matters most as the run stands."""
+        return "table"
+
+    def focus_to_resume(self) -> Widget:
+        last = self.last_focus
+        return last if last and last in self.pages[self.page].panes else self.first_focus()
 
     def open_run(self, id: str | None) -> None:
         state, self._awaited = None, None
@@ -146,7 +168,7 @@ class RunView(Widget):
         )
 
     def _take(self, state: RunState | None) -> None:
-        self.state, self._logged_trial = state, None
+        self.state, self._logged_trial, self._stage = state, None, self.page
         self.show_again()
 
     def tick(self) -> None:
@@ -167,11 +189,14 @@ class RunView(Widget):
         began, state = time.thread_time(), self.state
         self._shown_revision = state.revision if state else -1
         try:
-            self.status.show_run(state)
             self.show(state)
+            self.status.show_run(state, self.next_step(state) if state else "")
         except (InputError, OSError, msgspec.MsgspecError) as error:
             self.notify(f"This run cannot be shown in full: {error}", severity="error")
         self.show_log_of(self._logged_trial)
+        if self.page == self._stage:  # one who has turned to another page stays there
+            self.turn_to(self.stage())
+        self._stage = self.stage()
         self.app.refresh_keys()
         self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_DRAWN
 
@@ -181,12 +206,12 @@ class RunView(Widget):
         if state:
             view.secrets = state.secrets
         if state and trial:
-            view.set_title(f"Log · {trial.label}")
+            view.set_title(f"Log · run {state.id} · {trial.label}")
             view.open(None if trial.job is None else state.folder.log(trial.job))
         elif view.following or not state or not view.is_showing_under(state.folder.path):
-            view.set_title("Log")
-            failed = state and state.status == "failed" and state.failure_log
-            view.open(failed or (state.latest_log if state else None))
+            whose, path = _telling_log(state) if state else ("", None)
+            view.set_title(f"Log · {whose}" if whose else "Log")
+            view.open(path)
 
     def start(self, spec: RunSpec, parent: str | None = None) -> None:
         """Check a spec in the background, start it, and show the run."""
@@ -253,11 +278,16 @@ class RunView(Widget):
         self.launch(lambda: control.resume(control.open_run(id)))
 
     @action("run.export", "e", "export", "Preview and write the result", footer=True, unless=no_run)
-    async def export(self) -> None:
+    async def export(self, trial: int | None = None) -> None:
         from mpconsole.tui.console.dialogs.export import ExportDialog
 
+        def closed(changes: Mapping[str, str] | None) -> None:
+            if changes:
+                self.launch(lambda: control.rerun(state, changes))
+
         assert self.state
-        await self.app.push_screen(ExportDialog(RunState.load(self.state.folder)))
+        state = RunState.load(self.state.folder)
+        await self.app.push_screen(ExportDialog(state, trial), closed)
 
     @action("run.sample", "T", "text", "Compare the lowered model's text", unless=_has_no_model)
     async def sample(self) -> None:
@@ -275,9 +305,12 @@ class RunView(Widget):
         job = trial.job if trial else None
         if trial and job is None:
             raise InputError(f"{trial.label} has no log: no process ran for it in this run")
-        path = self.state.latest_log if job is None else self.state.folder.log(job)
-        log = LogDialog(path or self.state.folder.runner_log, trial, self.state.secrets)
-        await self.app.push_screen(log)
+        state = self.state
+        whose, path = _telling_log(state)
+        if trial and job is not None:
+            whose = " · ".join(filter(None, (f"run {state.id}", trial.label, trial.detail)))
+            path = state.folder.log(job)
+        await self.app.push_screen(LogDialog(path or state.folder.runner_log, whose, state.secrets))
 
     @action("run.name", "m", "name", "Name this run", unless=no_run)
     async def ask_name(self) -> None:
@@ -305,6 +338,9 @@ class KindView(RunView):
     @abstractmethod
     def draft(self) -> RunSpec:
         """The spec that the start key would run. May raise InputError."""
+
+    def stage(self) -> str:
+        return "table" if self.run_id else "settings"
 
     def spec_to_carry_on(self) -> RunSpec | None:
         """The shown run's spec, if the settings may take it over.
@@ -341,6 +377,27 @@ class KindView(RunView):
     @action("run.newer", ">", "go on", "Show the run after this one", unless=no_run)
     def show_newer(self) -> None:
         self._step(older=False)
+
+    @action("run.compare", "C", "compare", "Compare with another run", footer=True, unless=no_run)
+    def pick_run_to_compare(self) -> None:
+        from mpconsole.tui.console.dialogs.comparison import open_comparison
+
+        assert self.state
+        shown = self.state.id
+
+        def others() -> list[RunState]:
+            runs = control.list_runs()[0]
+            if found := [run for run in runs if run.kind == self.kind and run.id != shown]:
+                return found
+            raise InputError(f"there is no other {self.kind} run to compare with")
+
+        def ask(runs: list[RunState]) -> object:
+            return self.app.push_screen(Picker(f"compare run {shown} with", _RUNS, runs, choose))
+
+        def choose(other: RunState) -> None:
+            open_comparison(self.app, (other.id, shown))
+
+        self.app.in_background(others, ask)
 
     def _step(self, older: bool) -> None:
         assert self.state

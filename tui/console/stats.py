@@ -10,6 +10,7 @@ from textual.app import ComposeResult
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.streams.stats_log import Statistic, StatsLog, TensorStats
+from mpconsole.tui.completion import paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
@@ -108,7 +109,7 @@ class StatsScreen(Dialog[None]):
             self._open(user_path(typed))
 
         hint = "nvdlfw_inspect_globalrank-0.log, or the folder given as log_dir"
-        await self.app.ask_text("stats log", str(self._path or ""), accept, hint)
+        await self.app.ask_text("stats log", str(self._path or ""), accept, hint, complete=paths)
 
     @action("stats.next", "s", "statistic", "Plot the row's next statistic", footer=True)
     def plot_next(self) -> None:

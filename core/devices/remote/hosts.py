@@ -61,7 +61,7 @@ class Route:
         return not self.may_queue if self.host.watch is None else self.host.watch
 
     def command(self) -> list[str]:
-        launcher = self.host.launcher or ""
+        launcher = (self.host.launcher or "").replace("\N{NO-BREAK SPACE}", " ")  # as pasted
         if self.host.ssh:
             return [*_SSH, "--", self.host.ssh, f"{launcher} {_SHELL}".strip()]
         program, *words = shlex.split(launcher)

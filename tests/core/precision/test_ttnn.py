@@ -37,7 +37,7 @@ with open(sys.argv[1], "w") as file:
 def test_every_fidelity_and_flag_reaches_the_kernel_config(tmp_path):
     python = sys.executable if importlib.util.find_spec("ttnn") else ROOT / ".venv-ttnn/bin/python"
     if not Path(python).exists():
-        pytest.skip("ttnn is neither installed here nor in .venv-ttnn; see docs/targets.md")
+        pytest.skip("ttnn is neither installed here nor in .venv-ttnn; `make ttnn` makes that")
     dtypes = {"bfp4": "BFLOAT4_B", "bfp8": "BFLOAT8_B", "bf16": "BFLOAT16", "fp32": "FLOAT32"}
     rules, expected = [], {}
     for fidelity, weights in zip(FIDELITIES, dtypes, strict=True):

@@ -23,7 +23,9 @@ from support.commands import MPCONSOLE, wait_for
 from support.engine import alive, finished, lines, processes_of
 
 CHEAP = (scenes.search_in_place, scenes.tune, scenes.bench, scenes.search_in_parallel)
-SCENES = (*CHEAP * 4, scenes.score, *CHEAP * 2, scenes.evaluate)  # 26, so victims rotate too
+OUTSIDE = (scenes.search_over_ssh, scenes.steered)
+EMULATED = (scenes.streamed, scenes.score, scenes.streamed, scenes.evaluate)
+SCENES = (*CHEAP, *OUTSIDE) * 2 + EMULATED  # 16, so victims rotate too
 VICTIMS = ("runner", "worker", "runner", "runner", "worker", "runner", "console")
 MOMENTS = int(os.environ.get("MPCONSOLE_TEST_FAULTS", "7"))
 
@@ -37,8 +39,10 @@ def moment(seed):
 @pytest.mark.parametrize(
     "seed", range(MOMENTS), ids=lambda seed: f"{seed}-{moment(seed)[0].__name__}-{moment(seed)[1]}"
 )
-def test_nothing_is_lost_repeated_or_left_behind(seed, tmp_path, private_home):
+def test_nothing_is_lost_repeated_or_left_behind(seed, tmp_path, private_home, request):
     make_scene, victim = moment(seed)
+    if make_scene is scenes.search_over_ssh:
+        request.getfixturevalue("ssh_config")
 
     def fresh_scene():
         shutil.rmtree(private_home / "cache" / "emulated", ignore_errors=True)

@@ -22,7 +22,7 @@ def test_every_setting_is_an_option_with_its_help(kind):
         if name not in ("workdir", "run"):  # the second is an argument
             assert setting.about.help, name
             assert f"{setting.flag} " in shown
-    assert "The limit for one trial. [default: 3600]" in shown
+    assert "A trial that takes longer has hung. [default: 3600]" in shown
 
 
 def test_a_blank_path_is_not_the_default_path():

@@ -51,3 +51,18 @@ async def test_what_does_not_fit_or_cannot_be_written_is_refused(finished, workd
         await driven.press("enter")
         await driven.shows("Cannot write: cannot export for vllm")
     assert not list(workdir.rglob("*vllm*"))
+
+
+async def test_a_refused_export_offers_the_rerun_that_fits(finished, monkeypatch):
+    reruns = []
+    monkeypatch.setattr("mpconsole.core.search.kind.check_search", reruns.append)
+    monkeypatch.setattr(control, "rerun", lambda state, changes: reruns.append(changes) or state)
+    async with console(size=(80, 24)) as driven:
+        await driven.press("e")
+        driven.app.screen.query_one("#formats").go_to("vllm")
+        await driven.shows("r reruns it so that it fits")
+        await driven.press("r")
+        await driven.until(lambda: len(reruns) == 2)
+    checked, changes = reruns
+    assert (checked.target, checked.emulated) == ("vllm", True)
+    assert changes == {"target": "vllm", "scores": "", "command": ""}

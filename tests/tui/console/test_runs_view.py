@@ -39,6 +39,22 @@ async def test_name_filter_open_and_delete(stored):
         assert all_folders()[0].id == "58"
 
 
+async def test_delete_names_its_runs_and_spares_those_that_the_filter_hides(stored):
+    for folder, name in zip(stored(3), ("third", "second", "first"), strict=True):
+        folder.rename(name)
+    async with console("runs", size=(80, 24)) as driven:
+        await driven.shows("first")
+        await driven.press("space", "space", "/", *"first", "enter", "D")
+        await driven.shows("Cannot delete: the filter hides every marked row.")
+        await driven.press("y")
+        await driven.press("/", *"second", "enter", "D")
+        text = await driven.shows("Delete run 2,")
+        assert "2  search  second · Tiny" in text
+        await driven.press("y")
+        await driven.shows("Deleted run 2.")
+    assert [folder.name for folder in all_folders()] == ["third", "first"]
+
+
 async def test_long_runs_are_listed_and_opened_from_a_thread(stored, monkeypatch):
     stored(3)
     monkeypatch.setattr(run_view, "LONG_JOURNAL_BYTES", 0)
@@ -65,7 +81,7 @@ async def test_a_rerun_queues_behind_a_busy_device_and_the_two_compare(stored, w
         await driven.until(lambda: [row.status for row in driven.view.table.rows] == ["done"] * 3)
         await driven.press("g", "space", "space", "C")
         rows = [line.strip("┃▸ ").split() for line in (await driven.shows("Compare")).splitlines()]
-        assert ["*", "setting", "threshold", "80", "85"] in rows
+        assert ["--threshold", "80", "85"] in rows
         await driven.press("q", "K", "y")
         await driven.shows("Freed")
         assert cache.size() == 0

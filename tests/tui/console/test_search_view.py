@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -33,10 +34,14 @@ async def test_one_key_gives_a_result_and_rings_the_bell(workdir, monkeypatch):
         record = await finish(driven, "1")
         await driven.until(lambda: rings == [1])
         await driven.press("escape")
-        text = await driven.shows("BEST")
-        assert f"{record.best.reading.accuracy:.2f}" in text
-        assert "85.5 ┤╌" in text
-        assert text.count("□") == len(record.best.point.rungs) + 1  # and the legend's
+        text = await driven.shows("same next token")
+        assert "MB before" in text or "kB before" in text
+        assert "next: e exports it" in text
+        await driven.press("6")
+        assert f"{record.best.reading.accuracy:.2f}  BEST" in await driven.shows("PASS")
+        await driven.press("8")
+        text = await driven.shows("85.5 ┤╌")
+        assert len(re.findall("□+", text)) == len(record.best.point.rungs) + 1  # and the legend's
 
 
 async def test_settings_are_checked_as_they_are_entered(workdir):
@@ -146,7 +151,7 @@ async def test_a_baseline_that_misses_is_searched_again_from_bf16(workdir):
         record = await finish(driven, "2")
         assert (record.spec.levels, record.threshold) == ("bf16,bfp8,bfp4", 96)
         assert record.best.reading.accuracy >= 96
-        await driven.press("escape")
+        await driven.press("8")
         await driven.shows("■ bf16  ◧ bfp8  □ bfp4")
         await driven.press("b")
         await driven.shows("baseline has not missed")

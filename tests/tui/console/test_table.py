@@ -1,4 +1,8 @@
-from mpconsole.tui.console.widgets.table import Column, Table, share_width, sorted_rows
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from mpconsole.tui.console.widgets.table import Column, Table, cut_apart, share_width, sorted_rows
 from support.console import showing
 
 COLUMNS = [
@@ -75,7 +79,21 @@ def test_blanks_sort_last_both_ways():
 
 def test_a_narrow_pane_cuts_flexible_columns_then_drops_optional_ones():
     columns = [Column("", str), Column("", str, optional=True), Column("", str, flexible=True)]
-    wanted = {0: 10, 1: 10, 2: 40}
-    assert share_width(columns, wanted, 64) == wanted
-    assert share_width(columns, wanted, 44) == {0: 10, 1: 10, 2: 20}
-    assert share_width(columns, wanted, 30) == {0: 10, 2: 18}
+    wanted = {0: (10, 10), 1: (10, 10), 2: (40, 12)}
+    assert share_width(columns, wanted, 64) == ({0: 10, 1: 10, 2: 40}, 2)
+    assert share_width(columns, wanted, 44) == ({0: 10, 1: 10, 2: 20}, 2)
+    assert share_width(columns, wanted, 30) == ({0: 10, 2: 18}, 2)
+    assert share_width(columns, wanted, 23) == ({0: 10, 2: 12}, 1)
+    assert share_width(columns, wanted, 20) == ({0: 10}, 1)
+
+
+def test_a_cut_keeps_the_word_that_differs():
+    sizes = ["copy num_elements=1048576", "copy num_elements=1048577", "something else entirely"]
+    assert cut_apart(sizes, 16) == ["copy num…1048576", "copy num…1048577", "something else …"]
+
+
+@given(st.lists(st.text("ab =模", max_size=30), max_size=5), st.integers(1, 30))
+def test_a_cut_always_fits(texts, width):
+    for text, cut in zip(texts, cut_apart(texts, width), strict=True):
+        assert cell_len(cut) <= width
+        assert (cut == text) == (cell_len(text) <= width)

@@ -99,17 +99,17 @@ def test_ascii_keeps_every_width():
 
 def test_it_fills_the_window_through_resizes(finished, workdir, tmux):
     window = tmux.open([MPCONSOLE], cwd=workdir, COLUMNS=80, LINES=24)
-    window.shows("BEST")
+    window.shows("✓ done")
     for width, height in ((200, 60), (20, 5), (80, 24)):
         window.resize(width, height)
 
         def fits(width=width, height=height):
             lines = window.text().splitlines()
-            corner = len(lines) == height and lines[-2].endswith("╯") and len(lines[-2]) == width
+            corner = len(lines) == height and lines[-2][-1:] in "╯┛" and len(lines[-2]) == width
             return corner or width == 20
 
         wait_for(fits)
-    for pane in ("Model", "Policy", "Device", "Trials", "Weights", "Log", "q quit"):
+    for pane in ("Settings", "Trials", "same next token", "Chart", "Log", "q quit"):
         window.shows(pane)
     window.press("q")
     wait_for(lambda: not window.text())

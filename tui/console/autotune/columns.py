@@ -50,11 +50,12 @@ def shape_columns(
         columns.append(Column("kernel", lambda entry: kernels.get(entry.row.kernel), flexible=True))
     columns += map(_size_column, sizes)
     if len({(entry.key[0], entry.row.kernel) for entry in entries}) < len(entries):
-        columns.append(Column("key", lambda entry: entry.row.key, flexible=True))
+        columns.append(_key_column(entries))
     columns.append(Column("ms", lambda entry: entry.row.ms, milliseconds, _settled, right=True))
     winners = [entry.row.config for entry in entries if entry.row.config]
     tuned = varying_names(list(results.plan.configs)) or names_of(map(essentials, winners))
-    columns += map(_winner_column, tuned)
+    differing = varying_names(winners)
+    columns += (_winner_column(name, optional=name not in differing) for name in tuned)
     columns += map(_speedup_column, dict.fromkeys(n for e in entries for n in e.row.speedups))
     return [
         *columns,
@@ -74,7 +75,7 @@ def candidate_columns(line: RowHistory) -> list[Column[ConfigTiming]]:
         return rank + ", reused" * (tried.reused and not tried.times)
 
     def field(name: str) -> Column[ConfigTiming]:
-        return Column(_short(name), lambda tried: tried.config.get(name), right=True, optional=True)
+        return Column(_short(name), lambda tried: tried.config.get(name), right=True)
 
     usage: list[Column[ConfigTiming]] = [
         Column("regs", lambda tried: tried.registers, right=True, optional=True),
@@ -88,16 +89,33 @@ def candidate_columns(line: RowHistory) -> list[Column[ConfigTiming]]:
     ]
 
 
+def key_parts(entry: ShapeLine) -> list[str]:
+    return re.findall(r"[^\s,'()]+", entry.row.key)
+
+
+def _key_column(entries: Sequence[ShapeLine]) -> Column[ShapeLine]:
+    """In brief, a key is the parts of it that not every key has at that place."""
+
+    keys = [key_parts(entry) for entry in entries if entry.row.key]
+    shared = {at for at, column in enumerate(zip(*keys, strict=False)) if len(set(column)) == 1}
+
+    def brief(entry: ShapeLine) -> str:
+        own = (part for at, part in enumerate(key_parts(entry)) if at not in shared)
+        return " ".join(part.removeprefix("torch.") for part in own)
+
+    return Column("key", lambda entry: entry.row.key, brief=brief)
+
+
 def _size_column(name: str) -> Column[ShapeLine]:
     return Column(name, lambda entry: entry.row.shape.get(name), right=True)
 
 
-def _winner_column(name: str) -> Column[ShapeLine]:
+def _winner_column(name: str, *, optional: bool) -> Column[ShapeLine]:
     def value(entry: ShapeLine) -> object:
         config: Point = entry.row.config or {}
         return config.get(name)
 
-    return Column(_short(name), value, style=_settled, right=True, optional=True)
+    return Column(_short(name), value, style=_settled, right=True, optional=optional)
 
 
 def _speedup_column(name: str) -> Column[ShapeLine]:

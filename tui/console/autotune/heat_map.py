@@ -12,7 +12,7 @@ from mpconsole.core.points import Point, Value, sort_key, varying_names
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.autotune.columns import MARKS, ShapeLine, short_kernels
+from mpconsole.tui.console.autotune.columns import MARKS, ShapeLine, key_parts, short_kernels
 from mpconsole.tui.console.widgets.pane import GridPane
 
 Cell = tuple[int, int]  # row and column
@@ -38,7 +38,8 @@ def lay_out(entries: Sequence[ShapeLine], turns: int) -> HeatLayout:
     kernels = short_kernels(entries)
     first = next(iter(kernels.values()), None)  # for a command that has named no kernel yet
     points: list[Point] = [
-        {_KERNEL: kernels.get(entry.row.kernel, first), **entry.row.shape} for entry in entries
+        {_KERNEL: kernels.get(entry.row.kernel, first), **(entry.row.shape or _key_parts(entry))}
+        for entry in entries
     ]
     values = {name: {point.get(name) for point in points} for name in varying_names(points)}
     widest = sorted(values, key=lambda name: (name == _KERNEL, -len(values[name])))
@@ -60,6 +61,12 @@ def lay_out(entries: Sequence[ShapeLine], turns: int) -> HeatLayout:
         cell = layout.places[entries[number].key] = row_of[row], column_of[column]
         layout.cells.setdefault(cell, []).append(number)
     return layout
+
+
+def _key_parts(entry: ShapeLine) -> Point:
+    """A program that is run once has no shapes but its kernels' keys."""
+    parts = (int(part) if part.isdecimal() else part for part in key_parts(entry))
+    return {f"key {place}": part for place, part in enumerate(parts, 1)}
 
 
 def _text(*values: Value) -> str:

@@ -5,8 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from textual.app import ComposeResult
-from textual.containers import Horizontal
-from textual.widget import Widget
+from textual.containers import Container
 
 from mpconsole.core.autotune.driver import selector
 from mpconsole.core.autotune.plan import ConfigTiming
@@ -14,13 +13,14 @@ from mpconsole.core.autotune.results import TuningResults, tuning_results
 from mpconsole.core.autotune.spec import SOURCE_FIELDS, TuneSpec
 from mpconsole.core.points import label, names_of, varying_names
 from mpconsole.core.runs.journal import Outcome, Trial
-from mpconsole.core.runs.settings import settings_of
+from mpconsole.core.runs.settings import About, settings_of
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.autotune.columns import ShapeLine, candidate_columns, shape_columns
 from mpconsole.tui.console.autotune.heat_map import HeatMap
+from mpconsole.tui.console.pages import Page
 from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field
 from mpconsole.tui.console.widgets.table import Table
@@ -60,30 +60,30 @@ class TuneForm(Form):
         spec, source = self.spec, self._source
         title = next(title for title, name in _SOURCES.items() if name == source)
         fields = [
-            Field("tune", title, choices=list(_SOURCES)),
+            Field("tune", title, choices=list(_SOURCES), about=About("Where timings come from.")),
             spec_field(spec, source, example=True),
         ]
         if source == "in_features":
             fields.append(spec_field(spec, "mode"))
         if "grid" in SOURCE_FIELDS[source]:
-            hint = (
-                "the usual"
-                if source == "in_features"
-                else settings_of(TuneSpec)["grid"].about.example
-            )
-            fields.append(Field("grid", " ".join(spec.grid), hint))
+            about = settings_of(TuneSpec)["grid"].about
+            hint = "the usual" if source == "in_features" else about.example
+            fields.append(Field("grid", " ".join(spec.grid), hint, about=about))
         strategy = replace(spec_field(spec, "strategy"), hint=spec.method.name)
         self.set_rows([*fields, strategy, spec_field(spec, "table")])
 
 
+def _cannot_tune_now(view: "AutotuneView") -> str:
+    active = view.state and view.state.active
+    return "wait for the run to end, or cancel it" if active else cannot_rerun(view)
+
+
 def _cannot_retune(view: "AutotuneView") -> str:
-    if view.state and view.state.active:
-        return "wait for the run to end, or cancel it"
-    return cannot_rerun(view) or ("" if view.shapes.current else "no shape is selected")
+    return _cannot_tune_now(view) or view.shapes.why_none_chosen
 
 
 def _none_failed(view: "AutotuneView") -> str:
-    return _cannot_retune(view) or ("" if view.failed_tasks else "no shape failed")
+    return _cannot_tune_now(view) or ("" if view.failed_tasks else "no shape failed")
 
 
 class AutotuneView(KindView):
@@ -102,14 +102,19 @@ class AutotuneView(KindView):
         self._entries: list[list[ShapeLine]] = []
         self._sizes: list[str] = []
         self._picked = False  # until a shape is, the log follows the run
+        self.pages = {
+            "settings": Page("Settings", (self.settings, self.status)),
+            "table": Page("Shapes", (self.shapes, self.status)),
+            "result": Page("Result", (self.status, self.heat_map)),
+            "detail": Page("Candidates", (self.candidates, self.shapes)),
+            "log": Page("Log", (self.log_view,)),
+        }
 
     def compose(self) -> ComposeResult:
-        yield Horizontal(self.settings, self.status, id="tune-top")
-        yield Horizontal(self.shapes, self.heat_map, id="tune-shapes")
-        yield Horizontal(self.candidates, self.log_view, id="tune-detail")
-
-    def first_focus(self) -> Widget:
-        return self.shapes if self.run_id else self.settings
+        yield self.page_bar()
+        yield Container(self.settings, self.status, id="tune-top", classes="row")
+        yield Container(self.shapes, self.heat_map, id="tune-shapes", classes="row")
+        yield Container(self.candidates, self.log_view, classes="row")
 
     def draft(self) -> TuneSpec:
         return self.settings.spec
@@ -179,7 +184,8 @@ class AutotuneView(KindView):
             self.show_log_of(self.selected_trial())
 
     def _shape_label(self, entry: ShapeLine) -> str:
-        return printable(label({name: entry.row.shape.get(name) for name in self._sizes}))
+        sizes = label({name: entry.row.shape.get(name) for name in self._sizes})
+        return printable(sizes or f"key {entry.row.key}")
 
     def on_rows_highlighted(self, event: Table.Highlighted) -> None:
         if event.table is self.shapes and (entry := self.shapes.current):

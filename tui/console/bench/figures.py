@@ -1,10 +1,10 @@
 """A benchmark run's cases as table columns, and as a chart with the roofline."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, cycle
 
+from mpconsole.core.bench.grid import Parameters
 from mpconsole.core.bench.plan import EntryPlan, SweepPlan
 from mpconsole.core.bench.results import CaseResult, figure, parameters_text
 from mpconsole.core.quantities import byte_size
@@ -12,7 +12,6 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Series
 from mpconsole.tui.console.widgets.table import Column
 
-_MARKERS = "●○▲▼■×"
 _STYLES = {"measured": "", "skipped": look.MUTED, "failed": look.BAD, "timed_out": look.BAD}
 _PER_SECOND = {"TFLOP/s": (1e12, "FLOP/s"), "GB/s": (1e9, "B/s")}
 
@@ -21,9 +20,32 @@ def _style(result: CaseResult) -> str:
     return _STYLES[result.status]
 
 
-def _case(result: CaseResult) -> str:
-    """A dtype needs no name, and a narrow table has no room for one."""
-    return re.sub(r"\b(quant_)?dtype=", "", parameters_text(result.case.parameters))
+class CaseNames:
+    """Names each case by the parameters that tell it from its benchmark's other cases."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Parameters] = {}
+        self._varying: dict[str, set[str]] = defaultdict(set)
+
+    def add(self, results: Sequence[CaseResult]) -> bool:
+        """True if that changes the names of earlier ones."""
+        before = sum(map(len, self._varying.values()))
+        for case in (result.case for result in results):
+            own, first = case.parameters, self._first.setdefault(case.entry.name, case.parameters)
+            names = own.keys() | first.keys()
+            self._varying[case.entry.name] |= {n for n in names if own.get(n) != first.get(n)}
+        return sum(map(len, self._varying.values())) != before
+
+    def full(self, result: CaseResult) -> str:
+        return parameters_text(self._differing(result) or result.case.parameters)
+
+    def brief(self, result: CaseResult) -> str:
+        """The values alone, but a switch by its name."""
+        return parameters_text(self._differing(result), named=False)
+
+    def _differing(self, result: CaseResult) -> Parameters:
+        varying = self._varying[result.case.entry.name]
+        return {name: value for name, value in result.case.parameters.items() if name in varying}
 
 
 def _unit(result: CaseResult) -> str:
@@ -47,16 +69,17 @@ def _note(result: CaseResult) -> str:
     return result.trial.detail
 
 
-CASE_COLUMNS: list[Column[CaseResult]] = [
-    Column("#", lambda result: result.case.number, right=True, style=look.MUTED),
-    Column("benchmark", lambda result: result.case.entry.name, style=_style, flexible=True),
-    Column("case", _case, style=_style, flexible=True),
-    Column("ms", lambda result: result.headline.ms, figure, right=True),
-    Column("rate", lambda result: result.headline.rate, figure, right=True),
-    Column("", _unit, style=_style),
-    Column("of roof", _share_of_roof, "{:.0%}".format, right=True, optional=True),
-    Column("ran as", _note, style=_style, flexible=True, optional=True),
-]
+def case_columns(names: CaseNames) -> list[Column[CaseResult]]:
+    return [
+        Column("#", lambda result: result.case.number, right=True, style=look.MUTED),
+        Column("benchmark", lambda result: result.case.entry.name, style=_style, flexible=True),
+        Column("case", names.full, style=_style, brief=names.brief),
+        Column("ms", lambda result: result.headline.ms, figure, right=True),
+        Column("rate", lambda result: result.headline.rate, figure, right=True),
+        Column("", _unit, style=_style),
+        Column("of roof", _share_of_roof, "{:.0%}".format, right=True, optional=True),
+        Column("ran as", _note, style=_style, flexible=True, optional=True),
+    ]
 
 
 def _plan_column(index: int, title: str) -> Column[EntryPlan]:
@@ -83,7 +106,9 @@ def chart_of(results: Sequence[CaseResult]) -> Chart:
         by_dtype[_flagged(result.headline.dtype, result)].append(result)
     points: list[Series] = []
     roofs: list[Series] = []
-    for (name, group), style, marker in zip(by_dtype.items(), cycle(look.SERIES), cycle(_MARKERS)):
+    for (name, group), style, marker in zip(
+        by_dtype.items(), cycle(look.SERIES), cycle(look.MARKERS)
+    ):
         dots = [_point(result, factor, sized) for result in group]
         points.append(Series(name, dots, style, marker))
         if roof := _roofline(group, factor):

@@ -1,36 +1,35 @@
 """The Bench tab: pick a sweep, see its plan, then watch its cases come in."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 from textual.app import ComposeResult
-from textual.containers import Horizontal, Vertical
-from textual.widget import Widget
+from textual.containers import Container, Vertical
 
-from mpconsole.core.bench.comparison import compare
 from mpconsole.core.bench.kind import failed_cases, rerun_cases
 from mpconsole.core.bench.plan import EntryPlan, SweepPlan, plan_sweep
-from mpconsole.core.bench.results import CaseResult, case_counts, sweep_in
+from mpconsole.core.bench.results import CaseResult, parameters_text, sweep_in
 from mpconsole.core.bench.spec import BenchSpec, shipped_sweeps
 from mpconsole.core.bench.sweep import Sweep
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import MAX_YAML_BYTES
 from mpconsole.core.files.reading import read_text
-from mpconsole.core.runs import control, results
+from mpconsole.core.runs import control
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.spec import REMOTE_SETTINGS, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
+from mpconsole.tui.completion import paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.bench import figures
-from mpconsole.tui.console.dialogs.comparison import BenchComparison
 from mpconsole.tui.console.dialogs.dialog import Picker
-from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun, no_run
-from mpconsole.tui.console.widgets.form import Field, Form, spec_field
+from mpconsole.tui.console.pages import Page
+from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun
+from mpconsole.tui.console.widgets.form import Form, spec_field
 from mpconsole.tui.console.widgets.plot import Plot
 from mpconsole.tui.console.widgets.table import Column, Rows, Table
 
@@ -40,11 +39,6 @@ _MOST_FILES = 500
 _SWEEP_COLUMNS: list[Column[SweepChoice]] = [
     Column("", lambda choice: choice[0]),
     Column("", lambda choice: choice[1], style=look.MUTED, flexible=True),
-]
-_RUN_COLUMNS: list[Column[RunState]] = [
-    Column("run", lambda state: state.id, right=True),
-    Column("sweep", lambda state: state.folder.name or results.title(state), flexible=True),
-    Column("result", case_counts, flexible=True),
 ]
 
 
@@ -60,19 +54,6 @@ def find_sweeps() -> list[SweepChoice]:
     return choices
 
 
-def sweep_picker(
-    choices: list[SweepChoice], choose: Callable[[str], object]
-) -> Picker[SweepChoice]:
-    return Picker(
-        "sweep",
-        _SWEEP_COLUMNS,
-        choices,
-        lambda choice: choose(choice[0]),
-        typed=lambda text: (text, "this path"),
-        placeholder="type to narrow the list, or a path",
-    )
-
-
 def _description(text: str) -> str:
     first = text.partition("\n")[0]
     return first.lstrip("# ") if first.startswith("#") else ""
@@ -83,7 +64,18 @@ def _none_failed(view: "BenchView") -> str:
 
 
 def _none_selected(view: "BenchView") -> str:
-    return cannot_rerun(view) or ("" if view.cases.current else "there are no cases yet")
+    return cannot_rerun(view) or view.cases.why_none_chosen
+
+
+class _Cases(Table[CaseResult]):
+    """A row names only what differs, so the border and the filter have all its parameters."""
+
+    def searched_text(self, row: CaseResult) -> str:
+        return f"{super().searched_text(row)} {parameters_text(row.case.parameters)}"
+
+    def note(self) -> str:
+        whole = printable(parameters_text(self.current.case.parameters)) if self.current else ""
+        return " · ".join(filter(None, (super().note(), whole)))
 
 
 class BenchView(KindView):
@@ -93,9 +85,9 @@ class BenchView(KindView):
         super().__init__(context)
         self.settings = Form("Sweep", self._change)
         self.plan: Rows[EntryPlan] = Rows("Plan", figures.PLAN_COLUMNS, lambda p: p.entry.position)
-        self.cases: Table[CaseResult] = Table(
+        self.cases = _Cases(
             "Cases",
-            figures.CASE_COLUMNS,
+            [],
             lambda result: result.case.number,
             empty="Cases show here as they finish. Press {run.start} to start.",
             follow=True,
@@ -106,12 +98,21 @@ class BenchView(KindView):
         self._shown: RunState | None = None
         self._sweep: Sweep | None = None
         self._results: list[CaseResult] = []
+        self._names = figures.CaseNames()
         self._plotted: tuple[str, int] | None = None
+        self.pages = {
+            "settings": Page("Sweep", (self.settings, self.plan)),
+            "table": Page("Cases", (self.cases, self.status)),
+            "result": Page("Result", (self.status,)),
+            "detail": Page("Chart", (self.plot, self.cases)),
+            "log": Page("Log", (self.log_view,)),
+        }
 
     def compose(self) -> ComposeResult:
-        yield Horizontal(self.settings, self.status, id="top")
+        yield self.page_bar()
+        yield Container(self.settings, self.status, id="top", classes="row")
         yield self.cases
-        yield Horizontal(self.plot, Vertical(self.plan, self.log_view, id="side"), id="below")
+        yield Container(self.plot, Vertical(self.plan, self.log_view), classes="row")
 
     def draft(self) -> BenchSpec:
         return self._draft
@@ -127,17 +128,16 @@ class BenchView(KindView):
             if known and state.trials[known - 1 : known] != [self._results[-1].trial]:
                 self._results, known = [], 0  # a resume has dropped the failures, to try them again
             self._results += [CaseResult(sweep.case(t.point), t) for t in state.trials[known:]]
+            if self._names.add(self._results[known:]):
+                self.cases.refit()
         self.has_failures = bool(state and failed_cases(state))
         self.cases.set_rows(self._results)
         self._show_plot()
 
-    def first_focus(self) -> Widget:
-        return self.settings if self.has_class("-planning") else self.cases
-
     def _open(self, state: RunState | None) -> None:
         self._shown, self._sweep, self._results, self._plotted = state, None, [], None
-        self.cases.set_rows([])
-        self._show_plan_alone(state is None)
+        self._names = figures.CaseNames()
+        self.cases.set_rows([], figures.case_columns(self._names))
         spec = self.spec_to_carry_on()
         self._set_draft(
             revised(spec, {"cases": None}) if isinstance(spec, BenchSpec) else self._draft
@@ -145,11 +145,11 @@ class BenchView(KindView):
 
     def _change(self, name: str, text: str) -> None:
         self._set_draft(revised(self._draft, {name: text}))
-        self._show_plan_alone(True)
+        self.turn_to("settings")
 
     def _set_draft(self, spec: BenchSpec) -> None:
         self._draft = spec
-        sweep = Field("sweep", spec.config, edit=self.pick_sweep)
+        sweep = replace(spec_field(spec, "config"), name="sweep", edit=self.pick_sweep)
         others = (
             spec_field(spec, name)
             for name in ("output_path", "devices", *REMOTE_SETTINGS, "python", "map")
@@ -172,11 +172,6 @@ class BenchView(KindView):
         self.plan.set_rows([])  # so that the columns fit the new rows alone
         if isinstance(plan, SweepPlan):
             self.plan.set_rows(plan.entries)
-
-    def _show_plan_alone(self, alone: bool) -> None:
-        if self.screen.focused in ((self.cases, self.plot) if alone else (self.plan,)):
-            self.call_after_refresh((self.plan if alone else self.cases).focus)
-        self.set_class(alone, "-planning")
 
     def _show_plot(self) -> None:
         current = self.cases.current
@@ -211,19 +206,29 @@ class BenchView(KindView):
 
     @action("bench.sweep", "w", "sweep", "Pick a sweep", footer=True)
     def pick_sweep(self) -> None:
-        def choose(config: str) -> None:
-            self._change("config", config)
+        def ask(found: list[SweepChoice]) -> object:
+            now = self._draft.config
+            picker = Picker(
+                "sweep",
+                _SWEEP_COLUMNS,
+                found,
+                lambda choice: self._change("config", choice[0]),
+                typed=lambda text: (text, "this path"),
+                placeholder="type to narrow the list, or a path",
+                current=next((choice for choice in found if choice[0] == now), (now, "")),
+                complete=paths,
+            )
+            return self.app.push_screen(picker)
 
-        self.app.in_background(
-            find_sweeps, lambda found: self.app.push_screen(sweep_picker(found, choose))
-        )
+        self.app.in_background(find_sweeps, ask)
 
     @action("bench.plan", "p", "plan", "Show the plan, or go back to the results", footer=True)
     def toggle_plan(self) -> None:
-        if alone := not self.has_class("-planning"):
+        if self.plan.has_focus:
+            self.go_to_page("table")
+        else:
             self._set_draft(self._draft)  # the file may have changed
-        self._show_plan_alone(alone)
-        self.call_after_refresh((self.plan if alone else self.cases).focus)
+            self.plan.focus()
 
     @action("bench.rerun_failed", "f", "rerun failed", footer=True, unless=_none_failed)
     def rerun_failed(self) -> None:
@@ -244,26 +249,3 @@ class BenchView(KindView):
 
     def _rerun_cases(self, id: str, numbers: list[int]) -> None:
         self.launch(lambda: rerun_cases(control.open_run(id), numbers))
-
-    @action("bench.compare", "C", "compare", "Compare with another run", footer=True, unless=no_run)
-    def pick_run_to_compare(self) -> None:
-        assert self.state
-        shown = self.state.id
-
-        def others() -> list[RunState]:
-            runs = control.list_runs()[0]
-            if found := [run for run in runs if run.kind == self.kind and run.id != shown]:
-                return found
-            raise InputError("there is no other benchmark run to compare with")
-
-        def choose(other: RunState) -> None:
-            before, after = sorted((other.id, shown), key=int)
-            self.app.in_background(
-                lambda: compare(control.open_run(before), control.open_run(after)),
-                lambda changes: self.app.push_screen(BenchComparison(before, after, changes)),
-            )
-
-        heading = f"compare run {shown} with"
-        self.app.in_background(
-            others, lambda runs: self.app.push_screen(Picker(heading, _RUN_COLUMNS, runs, choose))
-        )

@@ -1,117 +1,82 @@
-"""Runs side by side."""
+"""Runs side by side: what differs, and their curves on one plot."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
 from textual.app import ComposeResult
 
-from mpconsole.core.bench.comparison import CaseChange, verdict_counts
-from mpconsole.core.quantities import clock
-from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs import control, results
+from mpconsole.core.runs.comparison import Comparison, Line
 from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import ActionApp, action
 from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.widgets.table import Column, Table
+from mpconsole.tui.console.widgets.plot import Plot, chart_of_curves
+from mpconsole.tui.console.widgets.table import Column, Explained
 
 
-@dataclass(frozen=True)
-class _Fact:
-    part: str
-    name: str
-    values: tuple[str, ...]
-
-    @property
-    def differs(self) -> bool:
-        return len(set(self.values)) > 1
+@dataclass(frozen=True, eq=False)
+class _Row:
+    label: str
+    line: Line | None = None  # None for a heading
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    if value is None or value in ([], {}):
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _style(row: _Row) -> str:
+    return look.HEADING if row.line is None else "" if row.line.differs else look.MUTED
 
 
-def _results(state: RunState) -> dict[str, Any]:
-    """Those that fit a cell: of a list, such as a table's rows, only its length."""
-    found: dict[str, Any] = {"status": state.status, "time": clock(state.seconds)}
-    for name, value in msgspec.to_builtins(kind_named(state.kind).document(state)).items():
-        if isinstance(value, dict):
-            found |= {f"{name}.{part}": inner for part, inner in value.items()}
-        else:
-            found[name] = len(value) if isinstance(value, list | tuple) else value
-    return found
+def _column(place: int, name: str) -> Column[_Row]:
+    def cell(row: _Row) -> str | None:
+        return row.line.cell(place) if row.line else None
+
+    def brief(row: _Row) -> str:
+        return row.line.texts[place] if row.line else ""
+
+    return Column(name, cell, style=_style, flexible=True, narrowest=15, brief=brief)
 
 
-def _facts(part: str, documents: Sequence[dict[str, Any]]) -> list[_Fact]:
-    names = dict.fromkeys(name for document in documents for name in document)
-    facts = (_Fact(part, name, tuple(_text(d.get(name)) for d in documents)) for name in names)
-    return [fact for fact in facts if any(fact.values)]
+class _Lines(Explained[_Row]):
+    def can_rest_on(self, row: _Row) -> bool:
+        return row.line is not None
+
+    def explanation(self, row: _Row) -> str:
+        line = row.line
+        return f"{line.label}: {' │ '.join(map(line.cell, range(len(line.texts))))}" if line else ""
 
 
-def _column(position: int, state: RunState) -> Column[_Fact]:
-    return Column(
-        f"run {state.id} {state.folder.name}".strip(),
-        lambda fact: fact.values[position],
-        style=lambda fact: "" if fact.differs else look.MUTED,
-        flexible=True,
-    )
+def _no_curves(dialog: "ComparisonDialog") -> str:
+    return "" if dialog.plot.points else "these runs have no curves"
 
 
-class Comparison(Dialog[None]):
-    """What differs comes first, marked with a star."""
-
-    def __init__(self, states: Sequence[RunState]) -> None:
+class ComparisonDialog(Dialog[None]):
+    def __init__(self, names: Sequence[str], comparison: Comparison) -> None:
         super().__init__(classes="-full")
-        facts = _facts("setting", [state.values for state in states])
-        facts += _facts("result", [_results(state) for state in states])
-        columns: list[Column[_Fact]] = [
-            Column("", lambda fact: "*" if fact.differs else "", style=look.WARNING),
-            Column("", lambda fact: fact.part, style=look.MUTED, optional=True),
-            Column("", lambda fact: fact.name),
-            *(_column(position, state) for position, state in enumerate(states)),
-        ]
-        self.table = Table("Compare", columns, key=lambda fact: (fact.part, fact.name))
-        self.table.set_rows(sorted(facts, key=lambda fact: not fact.differs))
+        rows = []
+        for heading, lines in comparison.parts.items():
+            rows += [_Row(heading), *(_Row(f" {line.label}", line) for line in lines)]
+        labels = Column[_Row]("", lambda row: row.label, style=_style, flexible=True, narrowest=24)
+        columns = [labels, *(_column(place, name) for place, name in enumerate(names))]
+        self.table = _Lines("Compare", columns, key=id, id="lines")
+        self.table.set_rows(rows)
+        self.plot = Plot("Curves")
+        if comparison.curves:
+            self.plot.show(chart_of_curves(comparison.curves, names))
 
     def body(self) -> ComposeResult:
         yield self.table
+        if self.plot.points:
+            yield self.plot
+
+    @action("compare.plot", "p", "plot", "Show the curves alone", footer=True, unless=_no_curves)
+    def toggle_plot(self) -> None:
+        self.toggle_class("-plot")
+        self.set_focus(self.plot if self.has_class("-plot") else self.table)
 
 
-_STYLES = {"faster": look.GOOD, "fixed": look.GOOD, "unmatched": look.MUTED}
+def open_comparison(app: ActionApp, ids: Sequence[str]) -> None:
+    """The oldest run comes first."""
 
+    def read() -> tuple[list[str], Comparison]:
+        states = [control.open_run(id) for id in sorted(ids, key=int)]
+        return [results.caption(state) for state in states], results.compare(states)
 
-def _style(change: CaseChange) -> str:
-    return look.BAD if change.regressed else _STYLES.get(change.verdict, "")
-
-
-def _text_column(index: int, *, right: bool = False, flexible: bool = False) -> Column[CaseChange]:
-    title = CaseChange.HEADER[index]
-    return Column(title, lambda c: c.cells()[index], style=_style, right=right, flexible=flexible)
-
-
-_COLUMNS: list[Column[CaseChange]] = [
-    _text_column(0),
-    Column("change", lambda c: c.percent, "{:+.1f} %".format, style=_style, right=True),
-    _text_column(2, right=True),
-    _text_column(3, right=True),
-    _text_column(4, right=True),
-    _text_column(5, flexible=True),
-]
-
-
-class BenchComparison(Dialog[None]):
-    """Two sweeps case by case, regressions first."""
-
-    def __init__(self, before: str, after: str, changes: list[CaseChange]) -> None:
-        super().__init__(classes="-full")
-        title = f"Run {before} → {after}: {verdict_counts(changes)}"
-        self.table = Table(title, _COLUMNS, key=id)
-        self.table.set_rows(changes)
-
-    def body(self) -> ComposeResult:
-        yield self.table
+    app.in_background(read, lambda found: app.push_screen(ComparisonDialog(*found)))

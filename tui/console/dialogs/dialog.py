@@ -1,9 +1,11 @@
 """What all dialogs share, and the three simple ones: a line of text, yes or no, and a choice."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
+from rich.text import Text
 from textual import getters
 from textual.app import ComposeResult
 from textual.await_complete import AwaitComplete
@@ -13,12 +15,17 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Input
 
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.completion import Completer, shared_start
+from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import ActionApp, action
 from mpconsole.tui.console.widgets.bars import Footer
 from mpconsole.tui.console.widgets.pane import TextPane
 from mpconsole.tui.console.widgets.table import Column, Row, Rows
 
 Answer = TypeVar("Answer")
+
+_MOST_COMPLETIONS = 200
 
 
 class Dialog(ModalScreen[Answer | None], inherit_bindings=False):
@@ -77,18 +84,56 @@ class LineInput(Input, inherit_bindings=False):
         return len(key) == 1 or key == "space" or key in bound
 
 
-class Prompt(Dialog[None]):
-    """Hands the text to `accept`. If that raises InputError, it says so and stays open."""
+def _completes_nothing(dialog: "_Typing") -> str:
+    return "" if dialog.completer else "this is no path"
 
-    def __init__(
-        self, heading: str, text: str, accept: Callable[[str], object], placeholder: str = ""
-    ) -> None:
+
+class _Typing(Dialog[None]):
+    """A dialog round one line of text, which Tab completes as a shell would."""
+
+    def __init__(self, heading: str, field: LineInput, completer: Completer | None) -> None:
         super().__init__(heading)
-        self._field = LineInput(text, placeholder)
-        self._accept = accept
+        self._field, self.completer = field, completer
+        self._completions = TextPane(id="completions")
+        self._completions.can_focus = self._completions.display = False
 
     def body(self) -> ComposeResult:
         yield self._field
+        yield self._completions
+
+    @action(
+        "prompt.complete",
+        "tab",
+        "complete",
+        "Complete a path or a test's name",
+        footer=True,
+        unless=_completes_nothing,
+    )
+    def complete(self) -> None:
+        assert self.completer
+        typed = self._field.value
+        found = self.completer(typed)
+        self._field.value = shared = shared_start(found) or typed
+        self._field.action_end()
+        folder = len(re.sub(r"[^/ :]*$", "", shared))
+        names = "  ".join(each[folder:] for each in found[:_MOST_COMPLETIONS])
+        self._completions.show([Text(printable(names) or "nothing begins so", look.MUTED)])
+        self._completions.display = len(found) != 1
+
+
+class Prompt(_Typing):
+    """Hands the text to `accept`. If that raises InputError, it says so and stays open."""
+
+    def __init__(
+        self,
+        heading: str,
+        text: str,
+        accept: Callable[[str], object],
+        placeholder: str = "",
+        complete: Completer | None = None,
+    ) -> None:
+        super().__init__(heading, LineInput(text, placeholder), complete)
+        self._accept = accept
 
     @action("prompt.accept", "enter", "accept", "Accept what is typed", footer=True)
     def submit(self) -> None:
@@ -109,14 +154,17 @@ class LivePrompt(Prompt):
 
 
 class Confirm(Dialog[None]):
-    def __init__(self, heading: str, question: str, proceed: Callable[[], object]) -> None:
+    def __init__(
+        self, heading: str, question: str, proceed: Callable[[], object], listed: Sequence[str] = ()
+    ) -> None:
+        """`listed` names what would be lost."""
         super().__init__(heading)
-        self._question, self._proceed = question, proceed
+        self._lines = [question, *([""] if listed else []), *map(printable, listed)]
+        self._proceed = proceed
 
     def body(self) -> ComposeResult:
         pane = TextPane()
-        pane.can_focus = False
-        pane.show([self._question])
+        pane.show(self._lines)
         yield pane
 
     @action("confirm.yes", "y enter", "yes", "Go ahead", footer=True)
@@ -129,7 +177,7 @@ class Confirm(Dialog[None]):
         self.dismiss(None)
 
 
-class Picker(Dialog[None], Generic[Row]):
+class Picker(_Typing, Generic[Row]):
     """Hands a row to `choose`, once it has closed. With `typed`, any text can become a row."""
 
     def __init__(
@@ -141,18 +189,22 @@ class Picker(Dialog[None], Generic[Row]):
         *,
         typed: Callable[[str], Row] | None = None,
         placeholder: str = "type to narrow the list",
+        current: Row | None = None,
+        complete: Completer | None = None,
     ) -> None:
-        super().__init__(heading)
+        """It opens on the `current` row, which is put first if it is none of the `rows`."""
+        super().__init__(heading, LineInput(placeholder=placeholder), complete)
+        rows = rows if current is None or current in rows else [current, *rows]
         self._rows, self._choose, self._typed = rows, choose, typed
-        self._field = LineInput(placeholder=placeholder)
         self._list = Rows("", columns, key=id)
         self._list.can_focus = False
         self._list.styles.height = min(len(rows) + 1, 15)
         self._list.set_rows(rows)
+        self._list.cursor = 0 if current is None else rows.index(current)
         self._text = ""
 
     def body(self) -> ComposeResult:
-        yield self._field
+        yield from super().body()
         yield self._list
 
     def on_input_changed(self, event: Input.Changed) -> None:

@@ -1,5 +1,6 @@
 """The export of any kind of run: choose a format, look at it, write it, copy it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rich.text import Text
@@ -10,10 +11,11 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.kind import NeedsRerun, kind_named
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
+from mpconsole.tui.completion import paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
@@ -34,6 +36,7 @@ class _Preview:
     difference: list[Text] = field(default_factory=list)
     refusal: str = ""
     run: RunSpec | None = None  # that writes it, where that takes a worker
+    changes: Mapping[str, str] = field(default_factory=dict)  # for a rerun that would fit
 
 
 def _preview(state: RunState, trial: int | None, format: str, to: str, force: bool) -> _Preview:
@@ -43,6 +46,9 @@ def _preview(state: RunState, trial: int | None, format: str, to: str, force: bo
             text = [Text("A run of its own writes this, and measures it. The Runs tab shows it.")]
             return _Preview(destinations=[command], text=text, difference=text, run=spec)
         files = results.plan_export(state, format, to, force=force, trial=trial)
+    except NeedsRerun as error:
+        refusal = [Text(f"✗ {error.cause}", look.BAD)]
+        return _Preview(destinations=refusal, refusal=error.cause, changes=error.changes)
     except (InputError, OSError) as error:
         return _Preview(destinations=[Text(f"✗ {error}", look.BAD)], refusal=str(error))
     preview = _Preview(files)
@@ -77,7 +83,13 @@ def _refused(dialog: "ExportDialog") -> str:
     return dialog.preview.refusal
 
 
-class ExportDialog(Dialog[None]):
+def _needs_no_rerun(dialog: "ExportDialog") -> str:
+    return "" if dialog.preview.changes else "no rerun would change this export"
+
+
+class ExportDialog(Dialog[Mapping[str, str]]):
+    """Answers with the changes for a rerun, if one is asked for."""
+
     def __init__(self, state: RunState, trial: int | None = None) -> None:
         super().__init__(classes="-full")
         self._state, self._trial = state, trial
@@ -134,6 +146,10 @@ class ExportDialog(Dialog[None]):
             "Difference from what is there" if self._shows_difference else "Preview"
         )
         self._text.show(self.preview.difference if self._shows_difference else self.preview.text)
+        if changes := self.preview.changes:
+            told = [f"  {name}: {value or 'cleared'}" for name, value in changes.items()]
+            offer = self.app.with_keys("{export.rerun} reruns it so that it fits, with:")
+            self._text.show([offer, *told])
         self._text.move_first()
 
     @action("export.write", "w", "write", "Write the files", footer=True, unless=_refused)
@@ -182,7 +198,18 @@ class ExportDialog(Dialog[None]):
             self._prepare()
 
         path = self._chosen.get(self._format) or self._suggested[self._format]
-        await self.app.ask_text("write to", str(path), choose)
+        await self.app.ask_text("write to", str(path), choose, complete=paths)
+
+    @action(
+        "export.rerun",
+        "r",
+        "rerun to fit",
+        "Run again for this toolchain",
+        footer=True,
+        unless=_needs_no_rerun,
+    )
+    def rerun_to_fit(self) -> None:
+        self.dismiss(self.preview.changes)
 
     @action("export.force", "F", "force", "Waive the export's safeguard, as --force does")
     def toggle_force(self) -> None:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from textual.app import ComposeResult
 
-from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.secrets import Secrets
-from mpconsole.core.runs.spec import RunSpec, revised, spec_values
+from mpconsole.core.runs.settings import grouped_settings
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
-from mpconsole.tui.console.widgets.form import Form, spec_field
+from mpconsole.tui.console.widgets.form import Form, edited, heading, spec_field
 from mpconsole.tui.console.widgets.log_view import LogView
 
 
@@ -18,23 +19,38 @@ class SpecDialog(Dialog[None]):
     """Stays open until `start` calls back, so that a refused spec can be put right."""
 
     def __init__(
-        self, heading: str, spec: RunSpec, start: Callable[[RunSpec, Callable[[], object]], None]
+        self, title: str, spec: RunSpec, start: Callable[[RunSpec, Callable[[], object]], None]
     ) -> None:
-        super().__init__()
+        super().__init__(classes="-full")
         self.spec = spec
+        self._shows_all = False
         self._start = start
-        self._form = Form(heading, self._change)
+        self._form = Form(title, self._change)
         self._list_fields()
 
     def body(self) -> ComposeResult:
         yield self._form
 
     def _list_fields(self) -> None:
-        names = sorted(spec_values(self.spec), key=lambda name: name in RunSpec.__struct_fields__)
-        self._form.set_rows([spec_field(self.spec, name) for name in names])
+        spec, fields = self.spec, []
+        unused = set(() if self._shows_all else spec.unused())
+        for title, settings in grouped_settings(type(spec)).items():
+            # One that is set stays in sight, so that it can be cleared.
+            names = [
+                s.name
+                for s in settings
+                if s.name not in unused or getattr(spec, s.name) != s.default
+            ]
+            fields += [heading(title), *(spec_field(spec, n) for n in names)] if names else []
+        self._form.set_rows(fields)
 
     def _change(self, name: str, text: str) -> None:
-        self.spec = revised(self.spec, {name: text})
+        self.spec = edited(self.spec, name, text)
+        self._list_fields()
+
+    @action("spec.all", "a", "all", "Show or hide the settings that do not apply", footer=True)
+    def toggle_all(self) -> None:
+        self._shows_all = not self._shows_all
         self._list_fields()
 
     @action("spec.start", "s", "start", "Start a run with these settings", footer=True)
@@ -43,10 +59,9 @@ class SpecDialog(Dialog[None]):
 
 
 class LogDialog(Dialog[None]):
-    def __init__(self, path: Path, trial: Trial | None, secrets: Secrets) -> None:
+    def __init__(self, path: Path, title: str, secrets: Secrets) -> None:
         super().__init__(classes="-full")
-        parts = (trial.label, trial.detail) if trial else ()
-        self._view = LogView(" · ".join(filter(None, (*parts, str(path)))))
+        self._view = LogView(printable(f"{title} · {path}"))
         self._view.secrets = secrets
         self._path = path
 

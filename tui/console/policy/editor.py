@@ -18,6 +18,7 @@ from mpconsole.core.precision.policy import Policy
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.spec import SearchSpec
+from mpconsole.tui.completion import paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.activity import ActiveRuns
@@ -196,7 +197,7 @@ class PolicyEditor(Dialog[str]):
 
         hint = "a name, or a path: .yaml, .json (tt-xla), .txt or .env"
         source = "" if source_name(self.draft.source) == UNSAVED else self.draft.source
-        await self.app.ask_text("save as", source, accept, hint)
+        await self.app.ask_text("save as", source, accept, hint, complete=paths)
 
     @action("dialog.close", "escape q", "close", "Close this dialog", footer=True)
     async def leave(self) -> None:
@@ -205,7 +206,7 @@ class PolicyEditor(Dialog[str]):
 
     async def _unless_edits_lost(self, proceed: Callable[[], object]) -> None:
         if self.draft.edited:
-            question = "The edits are neither saved nor in use. Drop them?"
+            question = f"The edits to {self.draft.name} are neither saved nor in use. Drop them?"
             await self.app.push_screen(Confirm("policy", question, proceed))
         else:
             await self.app.attempt(proceed)
@@ -216,7 +217,17 @@ class PolicyEditor(Dialog[str]):
         about = more | {name: _about(name) for name in policy_names()}
         columns: list[Column[str]] = [Column("", str), Column("", about.get, flexible=True)]
         hint = "a name, a file or rule text"
-        picker = Picker(heading, columns, list(about), choose, typed=str, placeholder=hint)
+        now = self.draft.source if self.draft.source in about and not more else None
+        picker = Picker(
+            heading,
+            columns,
+            list(about),
+            choose,
+            typed=str,
+            placeholder=hint,
+            current=now,
+            complete=paths,
+        )
         await self.app.push_screen(picker)
 
     def _plan(self, policy: Policy) -> Plan | None:

@@ -7,13 +7,13 @@ from textual.app import ComposeResult
 
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import private_folder
-from mpconsole.core.quantities import byte_size, clock
+from mpconsole.core.quantities import Ranges, byte_size, clock, plural
 from mpconsole.core.runs import control
-from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Confirm
+from mpconsole.tui.console.pages import Page
 from mpconsole.tui.console.run_view import RunView, ViewContext
 from mpconsole.tui.console.runs.devices import DevicePane
 from mpconsole.tui.console.runs.listing import Listing, RunLine, line_of
@@ -26,6 +26,10 @@ _UNKNOWN = ("?", look.BAD)
 
 def _started(created: float) -> str:
     return datetime.fromtimestamp(created).strftime("%b %d %H:%M")
+
+
+def _what(line: RunLine) -> str:
+    return " · ".join(filter(None, (line.name, line.title)))
 
 
 _COLUMNS: list[Column[RunLine]] = [
@@ -41,7 +45,7 @@ _COLUMNS: list[Column[RunLine]] = [
     Column("started", lambda line: line.created, _started, look.MUTED, optional=True),
     Column(
         "what",
-        lambda line: " · ".join(filter(None, (line.name, line.title))),
+        _what,
         style=lambda line: look.HEADING if line.name else "",
         flexible=True,
         narrowest=20,
@@ -50,12 +54,14 @@ _COLUMNS: list[Column[RunLine]] = [
 ]
 
 
-def _none_chosen(view: "RunsView") -> str:
-    return "" if view.table.chosen else "no run is selected"
+def _cannot_delete(view: "RunsView") -> str:
+    going = (line for line in view.table.chosen if line.status in ("queued", "running"))
+    told = (f"run {line.id} is {line.status}: cancel it first" for line in going)
+    return next(told, view.table.why_none_chosen)
 
 
 def _too_few(view: "RunsView") -> str:
-    return "" if len(view.table.chosen) > 1 else "mark two or more runs first"
+    return "" if len(view.table.marked) > 1 else "mark two or more runs first"
 
 
 def _cache_in_use(view: "RunsView") -> str:
@@ -71,12 +77,25 @@ class RunsView(RunView):
         self._listing = Listing()
         self._scanning = False
         self._seen: object = None
+        self.pages = {
+            "table": Page("Runs", (self.table, self.status)),
+            "result": Page("Result", (self.status,)),
+            "detail": Page("Devices", (self.devices,)),
+            "log": Page("Log", (self.log_view,)),
+        }
 
     def compose(self) -> ComposeResult:
+        yield self.page_bar()
         yield self.table
         yield self.status
         yield self.log_view
         yield self.devices
+
+    def on_mount(self) -> None:
+        self.turn_to("table")
+
+    def stage(self) -> str:
+        return self.page
 
     def on_hide(self) -> None:
         self._seen = None
@@ -125,20 +144,14 @@ class RunsView(RunView):
         if event.table is not self.table:
             return
         if not await self.context.show_in_its_tab(str(event.row.id), event.row.kind) and self.state:
+            self.go_to_page("result")
             self.screen.maximize(self.status, container=False)
-            self.screen.set_focus(self.status)
 
     @action("runs.compare", "C", "compare", "Compare marked runs", footer=True, unless=_too_few)
-    async def compare(self) -> None:
-        from mpconsole.core.bench.comparison import compare
-        from mpconsole.tui.console.dialogs.comparison import BenchComparison, Comparison
+    def compare(self) -> None:
+        from mpconsole.tui.console.dialogs.comparison import open_comparison
 
-        states = [RunState.load(find_folder(str(line.id))) for line in reversed(self.table.chosen)]
-        if [state.kind for state in states] == ["bench", "bench"]:
-            before, after = states
-            await self.app.push_screen(BenchComparison(before.id, after.id, compare(before, after)))
-        else:
-            await self.app.push_screen(Comparison(states))
+        open_comparison(self.app, [str(id) for id in self.table.marked])
 
     @action(
         "runs.delete",
@@ -146,24 +159,26 @@ class RunsView(RunView):
         "delete",
         "Delete this run, or those marked",
         footer=True,
-        unless=_none_chosen,
+        unless=_cannot_delete,
     )
     async def ask_to_delete(self) -> None:
-        ids = [str(line.id) for line in self.table.chosen]
+        lines, hidden = self.table.chosen, len(self.table.marked) - len(self.table.chosen)
+        named = f"{plural('run', len(lines))} {Ranges.of(line.id for line in lines)}"
 
         def delete() -> None:
-            for id in ids:
-                control.delete(control.open_run(id))
+            for line in lines:
+                control.delete(control.open_run(str(line.id)))
 
         def deleted(_: None) -> None:
-            self.table.marked.clear()
             self.tick()
             self.notify(f"Deleted {named}.")
 
-        named = f"run {ids[0]}" if len(ids) == 1 else f"{len(ids)} runs"
         question = f"Delete {named}, with the logs and the copies of replaced files? Exports stay."
+        if hidden > 0:
+            question += f" So does what is marked but hidden by the filter ({hidden})."
+        listed = [f"{line.id}  {line.kind}  {_what(line)}" for line in lines]
         await self.app.push_screen(
-            Confirm("Delete", question, lambda: self.app.in_background(delete, deleted))
+            Confirm("Delete", question, lambda: self.app.in_background(delete, deleted), listed)
         )
 
     @action("runs.clean", "K", "clean the cache", "Empty the cache", unless=_cache_in_use)

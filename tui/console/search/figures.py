@@ -2,12 +2,11 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from functools import partial
 
 import msgspec
 
 from mpconsole.core.measure.figures import PATTERN, SHARE, SIZE, SPEED, Figure, figure_named
-from mpconsole.core.quantities import clock
+from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.search.goal import SHARE_SLACK
 from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults, TrialRow
@@ -15,7 +14,7 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
 from mpconsole.tui.console.widgets.table import Column
 
-_CELL = 6  # two figures and a verdict fit in the table at 80 columns
+_BEYOND = 1.2
 _VERDICT_STYLES = {
     "PASS": look.GOOD,
     "FAIL": look.BAD,
@@ -39,8 +38,7 @@ class TrialLine:
     def verdict(self) -> str:
         if not self.row:
             return "…"
-        failed = not (self.row.reading or self.row.void)  # four letters are all that fit
-        return "BEST" if self.best else "ERR" if failed else self.row.verdict
+        return "BEST" if self.best else self.row.verdict
 
 
 @dataclass(frozen=True)
@@ -94,16 +92,7 @@ def _share_name(results: SearchResults) -> str:
 
 def _heading(figure: Figure, results: SearchResults) -> str:
     short = {SHARE: _share_name(results), SIZE: "size", SPEED: "tok/s", PATTERN: "figure"}
-    heading = short.get(figure.name, figure.label.removeprefix("TOP1 ")[:_CELL])
-    return "est." + heading[:3] if figure.name in results.estimated else heading
-
-
-def _brief(figure: Figure, value: float) -> str:
-    text = figure.text(value)
-    if len(text) <= _CELL or figure.name in (SIZE, SHARE):
-        return text
-    only_decimals_are_cut = "e" not in text and "." in text[:_CELL] and abs(value) >= 0.001
-    return text[:_CELL].removesuffix(".") if only_decimals_are_cut else f"{value:.2g}"
+    return "est. " * (figure.name in results.estimated) + short.get(figure.name, figure.label)
 
 
 def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
@@ -113,8 +102,7 @@ def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
                 return line.share
             return results.value(line.row, figure) if line.row and line.row.reading else None
 
-        heading, text = _heading(figure, results), partial(_brief, figure)
-        return Column(heading, value, text, right=True, optional=optional)
+        return Column(_heading(figure, results), value, figure.text, right=True, optional=optional)
 
     def weights(line: TrialLine) -> int | None:
         return line.row.reading.lowered_weights if line.row and line.row.reading else None
@@ -150,7 +138,9 @@ def chart_of(results: SearchResults) -> Chart:
             group = "fail" if row.passed is False else "pass"
             group = "best" if row is results.best else group if row.number in frontier else "beaten"
             groups[group].append(Dot(scale * x, row.reading.accuracy, label, pick))
-    forecast = _forecast(results) if across.name == SHARE else []
+    # Far beyond the trials the forecast is a guess, and would squeeze them into a corner.
+    furthest = max((dot.x for dots in groups.values() for dot in dots), default=0)
+    forecast = _forecast(results, _BEYOND * furthest or 100) if across.name == SHARE else []
     edge = [dot for dots in groups.values() for dot in dots if dot.payload.number in frontier]
     judged = any(row.passed is not None for row in results.rows)
     series = [
@@ -165,14 +155,16 @@ def chart_of(results: SearchResults) -> Chart:
     ]
     rules = [] if results.threshold is None else [Level("threshold", results.threshold)]
     if across.name == SHARE:
-        x_axis = ChartAxis(f"share {_share_name(results)}", format="{:g}%".format, low=0, high=100)
+        x_axis = ChartAxis(f"share {_share_name(results)}", format="{:g}%".format)
+    elif across.name == SIZE:
+        x_axis = ChartAxis("whole model", format=byte_size)
     else:
         x_axis = ChartAxis(results.label(across))
     digits = 3 if figure.percent else 4
     return Chart(series, x_axis, ChartAxis(format=lambda y: f"{y:.{digits}g}"), rules)
 
 
-def _forecast(results: SearchResults) -> list[Dot]:
+def _forecast(results: SearchResults, reach: float) -> list[Dot]:
     shares = results.ladder.shares() if results.ladder else []
     form = ".4f" if results.fractional else ".1f"
     return [
@@ -183,4 +175,5 @@ def _forecast(results: SearchResults) -> list[Dot]:
             Pick(LadderPoint(bisect_left(shares, predicted.share - SHARE_SLACK)), predicted.share),
         )
         for predicted in results.curve
+        if 100 * predicted.share <= reach
     ]

@@ -1,14 +1,9 @@
-"""The Model, Policy and Device panes: the search that the start key would run."""
+"""The Settings pane: the search that the start key would run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from textual import getters
-from textual.app import ComposeResult
-from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import CatalogEntry, catalog
@@ -16,21 +11,17 @@ from mpconsole.core.precision.inventory import presets
 from mpconsole.core.precision.levels import level_names, parse_levels, wider_levels
 from mpconsole.core.precision.targets import load_target, target_names
 from mpconsole.core.quantities import byte_size
-from mpconsole.core.runs.settings import settings_of
-from mpconsole.core.runs.spec import REMOTE_SETTINGS, revised
-from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.runs.settings import About, settings_of
+from mpconsole.core.runs.spec import revised
+from mpconsole.core.search.spec import BOUND, SearchSpec
+from mpconsole.tui.completion import completer_for, paths
 from mpconsole.tui.console import look
-from mpconsole.tui.console.actions import ActionApp
 from mpconsole.tui.console.dialogs.dialog import Picker
-from mpconsole.tui.console.widgets.form import Field, Form, spec_field
+from mpconsole.tui.console.widgets.form import Field, Form, heading, spec_field
 from mpconsole.tui.console.widgets.table import Column
 
-# Settings that fit one model or one target, and so do not outlive it.
-_BOUND_TO = {
-    "model": ("pin", "scores", "output", "results", "checkpoint"),
-    "modules": ("corpus", "round", "pin", "scores", "output", "results", "checkpoint"),
-    "target": ("pin", "scores", "output", "results", "checkpoint"),
-}
+# Changing one of these clears the settings that were for its old value.
+_BOUND_TO = {"model": BOUND, "modules": ("corpus", "round", *BOUND), "target": BOUND}
 # Each goal, with the settings that it takes the place of.
 _ACCURACIES, _SIZES, _OBJECTIVES = (
     ("relative", "threshold", "require"),
@@ -47,6 +38,9 @@ _DEFAULT_GOAL = "Back to the default goal"
 _DEVICES = {"": ("test", "command", "figure", "pattern"), "test": (), "command": ()}
 _FIDELITIES = "HiFi4,HiFi2,LoFi"
 _EMULATOR = "The emulator, on this host's CPU or GPU"
+_ABOUT_MODEL = About("The model to lower: a Hugging Face name, a folder, or a file of modules.")
+_ABOUT_GOAL = About("The accuracy to keep, a size to fit in, or a speed to seek.")
+_ABOUT_DEVICE = About("What measures each config: the emulator, or your own test on a card.")
 _MODEL_COLUMNS: list[Column[CatalogEntry]] = [
     Column("", lambda entry: entry.model, flexible=True, narrowest=40),
     Column("", lambda entry: entry.bytes or None, byte_size, right=True),
@@ -65,22 +59,15 @@ def _formats(target: str, workdir: str, levels: str | None = None) -> str:
     return (" → " if len(chosen) == 2 else ",").join(level_names(chosen))
 
 
-class SearchForms(Widget):
-    if TYPE_CHECKING:
-        app = getters.app(ActionApp)
+class SearchForm(Form):
+    """The settings that most searches need."""
 
     def __init__(self, spec: SearchSpec, changed: Callable[[], object]) -> None:
-        super().__init__()
+        super().__init__("Settings", lambda name, text: self.change({name: text}))
         self.spec = spec
-        self.model = Form("Model", self.change_one, id="model")
-        self.policy = Form("Policy", self.change_one, id="policy")
-        self.device = Form("Device", self.change_one, id="device")
         self._changed = changed
         self._sizes = {preset.model: byte_size(preset.bytes) for preset in presets()}
         self._list_fields()
-
-    def compose(self) -> ComposeResult:
-        yield from (self.model, self.policy, self.device)
 
     def adopt(self, spec: SearchSpec) -> None:
         self.spec = spec
@@ -102,49 +89,29 @@ class SearchForms(Widget):
         self.adopt(spec)
         self._changed()
 
-    def change_one(self, name: str, text: str) -> None:
-        self.change({name: text})
-
     def _list_fields(self) -> None:
-        spec = self.spec
-        self.model.remark = self._sizes.get(spec.modules or spec.model, "")
-        self.model.set_rows(
+        spec, unused = self.spec, set(self.spec.unused())
+        if spec.workdir in ("", str(Path.cwd())):
+            unused.add("workdir")
+
+        def fields(*names: str) -> list[Field]:
+            return [spec_field(spec, name) for name in names if name not in unused]
+
+        goal = spec.goal_text.removeprefix("keep ")
+        self.set_rows(
             [
-                Field("name", spec.model_name, edit=self.pick_model),
-                spec_field(spec, "env_prefix" if spec.modules else "corpus"),
-            ]
-        )
-        self.policy.remark = _formats(spec.target, spec.workdir, spec.levels)
-        self.policy.set_rows(
-            [
-                Field("goal", spec.goal_text.removeprefix("keep "), edit=self.pick_goal),
+                heading("Model", self._sizes.get(spec.modules or spec.model, "")),
+                Field("name", spec.model_name, edit=self.pick_model, about=_ABOUT_MODEL),
+                *fields("corpus"),
+                heading("Policy", _formats(spec.target, spec.workdir, spec.levels)),
+                Field("goal", goal, edit=self.pick_goal, about=_ABOUT_GOAL),
                 replace(spec_field(spec, "levels"), edit=self.pick_levels),
                 replace(spec_field(spec, "target"), edit=self.pick_target),
-                spec_field(spec, "round"),
-                spec_field(spec, "policy"),
-                spec_field(spec, "pin"),
-                spec_field(spec, "effort"),
-                spec_field(spec, "max_trials"),
-                spec_field(spec, "strategy"),
-                spec_field(spec, "metric"),
-                spec_field(spec, "scores"),
-                spec_field(spec, "output"),
-            ]
-        )
-        elsewhere = spec.workdir not in ("", str(Path.cwd()))
-        told = ("figure",) if spec.modules else ("figure", "env_prefix")
-        own_test = ("python", "reset_command", "pattern", "confirm", "trust", "devices_per_trial")
-        particular = ("memory", "windows", "products", "protocol") if spec.emulated else own_test
-        self.device.set_rows(
-            [
-                Field("trial", spec.device_name, edit=self.pick_device),
-                *(spec_field(spec, name) for name in told if not spec.emulated),
-                *([spec_field(spec, "workdir")] if elsewhere else []),
-                spec_field(spec, "devices"),
-                *(spec_field(spec, name) for name in REMOTE_SETTINGS),
-                spec_field(spec, "timeout"),
-                spec_field(spec, "retries"),
-                *(spec_field(spec, name) for name in particular),
+                *fields("round", "policy", "pin", "effort"),
+                heading("Device"),
+                Field("trial", spec.device_name, edit=self.pick_device, about=_ABOUT_DEVICE),
+                *fields("figure", "env_prefix", "workdir", "devices", "hosts"),
+                *fields("memory" if spec.emulated else "reset_command", "timeout"),
             ]
         )
 
@@ -161,8 +128,19 @@ class SearchForms(Widget):
             return CatalogEntry(text, 0, False, "as typed")
 
         hint = "type a Hugging Face name, a folder, or a file of modules"
+        known, now = catalog(), self.spec.modules or self.spec.model
+        current = next((entry for entry in known if entry.model == now), typed(now))
         await self.app.push_screen(
-            Picker("Model", _MODEL_COLUMNS, catalog(), choose, typed=typed, placeholder=hint)
+            Picker(
+                "Model",
+                _MODEL_COLUMNS,
+                known,
+                choose,
+                typed=typed,
+                placeholder=hint,
+                current=current,
+                complete=paths,
+            )
         )
 
     async def pick_target(self) -> None:
@@ -174,7 +152,17 @@ class SearchForms(Widget):
         def choose(name: str) -> None:
             self.change({"target": name})
 
-        await self.app.push_screen(Picker("Target", columns, target_names(), choose, typed=str))
+        await self.app.push_screen(
+            Picker(
+                "Target",
+                columns,
+                target_names(),
+                choose,
+                typed=str,
+                current=self.spec.target,
+                complete=paths,
+            )
+        )
 
     async def pick_levels(self) -> None:
         def choose(levels: str) -> None:
@@ -189,7 +177,15 @@ class SearchForms(Widget):
         choices = ["", *filter(None, [wider]), _FIDELITIES]
         hint = "type dtypes or precisions, highest first"
         await self.app.push_screen(
-            Picker("Levels", columns, choices, choose, typed=str, placeholder=hint)
+            Picker(
+                "Levels",
+                columns,
+                choices,
+                choose,
+                typed=str,
+                placeholder=hint,
+                current=self.spec.levels or "",
+            )
         )
 
     async def pick_goal(self) -> None:
@@ -199,7 +195,7 @@ class SearchForms(Widget):
         await self._pick_then_ask("Where trials run", _DEVICES, _EMULATOR)
 
     async def _pick_then_ask(
-        self, heading: str, clears: Mapping[str, Sequence[str]], plain: str
+        self, title: str, clears: Mapping[str, Sequence[str]], plain: str
     ) -> None:
         """One of some settings, each of which `clears` others. No name stands for `plain`."""
         abouts = {name: settings_of(SearchSpec)[name].about for name in clears if name}
@@ -217,10 +213,12 @@ class SearchForms(Widget):
                 self.change(cleared)
                 return None
             now = str(spec_field(self.spec, name).value)
-            return self.app.ask_text(reads(name), now, accept, f"such as {abouts[name].example}")
+            hint, completer = f"such as {abouts[name].example}", completer_for(abouts[name].metavar)
+            return self.app.ask_text(reads(name), now, accept, hint, complete=completer)
 
         columns: list[Column[str]] = [
             Column("", reads, flexible=True),
             Column("", lambda name: name and f"--{name}", style=look.MUTED),
         ]
-        await self.app.push_screen(Picker(heading, columns, list(clears), choose))
+        current = next((name for name in abouts if getattr(self.spec, name) not in (None, ())), "")
+        await self.app.push_screen(Picker(title, columns, list(clears), choose, current=current))

@@ -1,9 +1,10 @@
-"""The Search tab: set a search up on the left, and watch it on the right."""
+"""The Search tab: set a search up, watch its trials, and read its result."""
 
 import math
 
+from textual import events
 from textual.app import ComposeResult
-from textual.containers import Horizontal, Vertical
+from textual.containers import Container, Vertical
 from textual.timer import Timer
 
 from mpconsole.core.measure.models import default_model
@@ -16,6 +17,7 @@ from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Confirm
+from mpconsole.tui.console.pages import Page
 from mpconsole.tui.console.run_view import (
     KindView,
     ViewContext,
@@ -24,7 +26,7 @@ from mpconsole.tui.console.run_view import (
     no_run,
 )
 from mpconsole.tui.console.search import figures
-from mpconsole.tui.console.search.settings import SearchForms
+from mpconsole.tui.console.search.settings import SearchForm
 from mpconsole.tui.console.search.weight_map import WeightMap
 from mpconsole.tui.console.widgets.plot import Chart, Plot, compact
 from mpconsole.tui.console.widgets.table import Table
@@ -79,7 +81,7 @@ class SearchView(KindView):
 
     def __init__(self, context: ViewContext) -> None:
         super().__init__(context)
-        self.settings = SearchForms(SearchSpec(model=default_model()), self._show_map)
+        self.settings = SearchForm(SearchSpec(model=default_model()), self._draft_changed)
         self.plot = _Curve("Accuracy", empty="Trials show here, by cost and accuracy.")
         self.trials: Table[figures.TrialLine] = Table(
             "Trials", [], lambda line: line.number, empty="None yet.", follow=True, id="trials"
@@ -88,17 +90,39 @@ class SearchView(KindView):
         self.results: SearchResults | None = None
         self._picked: figures.Pick | None = None
         self._nudge: tuple[SearchSpec, Timer] | None = None
+        self.pages = {
+            "settings": Page("Settings", (self.settings, self.status)),
+            "table": Page("Trials", (self.trials, self.status)),
+            "result": Page("Result", (self.status,)),
+            "detail": Page("Chart", (self.plot, self.map)),
+            "log": Page("Log", (self.log_view,)),
+        }
 
     def compose(self) -> ComposeResult:
-        with Horizontal(id="above"):
+        yield self.page_bar()
+        with Container(classes="row"):
             yield self.settings
             with Vertical():
                 yield self.status
-                yield Horizontal(self.plot, self.trials)
-        yield Horizontal(self.map, self.log_view, id="below")
+                yield Container(self.plot, self.trials, classes="row")
+        yield Container(self.map, self.log_view, id="below", classes="row")
 
     def draft(self) -> SearchSpec:
         return self.settings.spec
+
+    def stage(self) -> str:
+        return "result" if self.state and not self.state.active else super().stage()
+
+    def next_step(self, state: RunState) -> str:
+        results = self.results
+        if results and results.wider_levels:
+            return f"{{search.wider}} searches from bf16 down: {results.wider_levels}"
+        if state.status == "unmet":
+            return "{search.looser} loosens the goal, and reruns"
+        if not (results and state.status == "done"):
+            return ""
+        test = ", {search.device} then {run.start} runs it on your card" * results.spec.emulated
+        return f"{{run.export}} exports it, {{run.sample}} shows its text{test}"
 
     def selected_trial(self) -> Trial | None:
         line = self.trials.current
@@ -116,9 +140,9 @@ class SearchView(KindView):
         if results:
             self.trials.set_rows(figures.lines_of(results), figures.columns_for(results))
             self.plot.show(figures.chart_of(results))
-            if results.wider_levels:
-                offer = f"{{search.wider}} searches from bf16 down: {results.wider_levels}"
-                self.status.offer(offer)
+            at_end = self.trials.cursor == len(self.trials.rows) - 1
+            if results.best and not results.state.active and at_end:
+                self.trials.go_to(results.best.number)
         self._show_map()
 
     def _open(self, results: SearchResults | None) -> None:
@@ -134,6 +158,11 @@ class SearchView(KindView):
     def _adopt(self, spec: RunSpec | None) -> None:
         if isinstance(spec, SearchSpec):
             self.settings.adopt(spec)
+
+    def _draft_changed(self) -> None:
+        self._show_map()
+        if self.screen.focused is not self.map:  # which shows its own change
+            self.turn_to("settings")
 
     def _show_map(self) -> None:
         results = self.results
@@ -173,10 +202,10 @@ class SearchView(KindView):
         if event.table is self.trials and self.trials.has_focus:
             self._pick_current_trial()
 
-    def on_descendant_focus(self) -> None:
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         if self.trials.has_focus:
             self._pick_current_trial()
-        elif self.settings.has_focus_within and self._picked:
+        elif self.settings.has_focus and self._picked:
             self._pick(None)
 
     def _pick_current_trial(self) -> None:
@@ -211,11 +240,8 @@ class SearchView(KindView):
 
     @action("search.export", "E", "export trial", "Export the picked trial", unless=_no_trial)
     async def export_trial(self) -> None:
-        from mpconsole.tui.console.dialogs.export import ExportDialog
-
-        assert self.state and self._picked
-        state = RunState.load(self.state.folder)
-        await self.app.push_screen(ExportDialog(state, self._picked.number))
+        assert self._picked
+        await self.export(self._picked.number)
 
     @action(
         "search.wider", "b", "from bf16", "Rerun with bf16 above the levels", unless=_starts_highest

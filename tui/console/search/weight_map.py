@@ -36,7 +36,7 @@ def _no_map(pane: "WeightMap") -> str:
 
 
 class WeightMap(GridPane):
-    WIDEST_CELL = 3
+    WIDEST_CELL, TALLEST_CELL = 6, 4
 
     def __init__(self, toggle_pins: Callable[[set[str]], object]) -> None:
         super().__init__("Weights", empty="The weights show here, layer by projection.")
@@ -71,8 +71,19 @@ class WeightMap(GridPane):
     def draw(self, width: int, height: int) -> list[Text]:
         if not self._cells:
             return []
-        rows, columns = self.in_view(width, height, max(map(len, self._labels)) + 1)
-        return [*(self._line(row, columns) for row in rows), self._ruler(columns)]
+        depth = height - (height > len(self._labels))  # the ruler makes way for a row
+        rows, columns = self.in_view(width, depth, max(map(len, self._labels)) + 1)
+        lines = []
+        for row in rows:
+            cells, labels = (
+                self._cells_of(row, columns),
+                [self._labels[row], *[""] * self._cell_height],
+            )
+            lines += [
+                Text.assemble((label.ljust(self._margin), look.MUTED), cells)
+                for label in labels[: self._cell_height]
+            ]
+        return [*lines, self._ruler(columns)]
 
     def note(self) -> str:
         if not self.plan:
@@ -87,13 +98,13 @@ class WeightMap(GridPane):
     def _at(self, row: int, column: int) -> list[Group]:
         return self._cells.get((self._labels[row], self._layers[column]), [])
 
-    def _line(self, row: int, columns: range) -> Text:
-        line = Text.assemble((self._labels[row].ljust(self._margin), look.MUTED))
+    def _cells_of(self, row: int, columns: range) -> Text:
+        line, filled = Text(), max(1, self._cell_width - 1)
         for column in columns:
             glyph, style = self._look(self._at(row, column))
             if self.has_focus and (row, column) == (self._row, self._column):
                 style = f"{style} {look.CURSOR}"
-            line.append(glyph, style).append(" " * (self._cell_width - 1))
+            line.append(glyph * filled, style).append(" " * (self._cell_width - filled))
         return line
 
     def _look(self, groups: list[Group]) -> tuple[str, str]:

@@ -18,35 +18,34 @@ _TONES = {
 }
 _ALWAYS_SHOWN = ("app.help", "app.quit", "dialog.close")
 _SHOWN_LONGEST = ("run.start", "run.cancel", "run.resume", "run.export", "run.rerun")
+_SHOWN_SHORTEST = ("table.sort", "table.filter")
 _MESSAGE_ROWS = 5
 
 
-class Header(Pane, can_focus=False):
-    """This host, how busy it is, and the tabs."""
+class Tabs(Pane, can_focus=False):
+    """A line of titles, each with the key of the action `group.name` that shows it."""
 
-    def __init__(self, tabs: dict[str, str], choose: Callable[[str], object]) -> None:
-        """`tabs` gives each tab's title by its name."""
+    def __init__(self, group: str, titles: dict[str, str], choose: Callable[[str], object]) -> None:
         super().__init__()
-        self._tabs, self._choose = tabs, choose
-        self._shown = self._activity = ""
+        self._group, self._titles, self._choose = group, titles, choose
+        self._shown = self._remark = ""
         self._places: dict[str, range] = {}
 
-    def show(self, tab: str, activity: str) -> None:
-        if (tab, activity) != (self._shown, self._activity):
-            self._shown, self._activity = tab, activity
+    def show(self, name: str, remark: str = "") -> None:
+        if (name, remark) != (self._shown, self._remark):
+            self._shown, self._remark = name, remark
             self.redraw()
+
+    def lead(self, room: int) -> Text:
+        """What stands before the titles."""
+        return Text()
 
     def draw(self, width: int, height: int) -> list[Text]:
         labels = {
-            name: Text.assemble(" ", self.app.with_keys(f"{{tab.{name}}}"), f" {title} ")
-            for name, title in self._tabs.items()
+            name: Text.assemble(" ", self.app.with_keys(f"{{{self._group}.{name}}}"), f" {title} ")
+            for name, title in self._titles.items()
         }
-        room = max(0, width - sum(map(len, labels.values())))
-        host = f" {socket.gethostname().partition('.')[0]}"
-        activity = f" · {self._activity}" if self._activity else ""
-        host = host if len(f" mpconsole{host}{activity}") < room else ""
-        line = Text.assemble((" mpconsole", look.KEY), (host, look.MUTED), activity)
-        line.truncate(room, overflow="ellipsis", pad=True)
+        line = self.lead(max(0, width - sum(map(len, labels.values()))))
         for name, label in labels.items():
             self._places[name] = range(len(line), len(line) + len(label))
             shown = name == self._shown
@@ -57,6 +56,18 @@ class Header(Pane, can_focus=False):
         for name, place in self._places.items():
             if event.x in place:
                 self.app.call_later(self._choose, name)
+
+
+class Header(Tabs, can_focus=False):
+    """This host, how busy it is, and the tabs."""
+
+    def lead(self, room: int) -> Text:
+        host = f" {socket.gethostname().partition('.')[0]}"
+        activity = f" · {self._remark}" if self._remark else ""
+        host = host if len(f" mpconsole{host}{activity}") < room else ""
+        line = Text.assemble((" mpconsole", look.KEY), (host, look.MUTED), activity)
+        line.truncate(room, overflow="ellipsis", pad=True)
+        return line
 
 
 class Footer(Pane, can_focus=False):
@@ -108,7 +119,12 @@ class Footer(Pane, can_focus=False):
         """Disabled keys make way first, then those furthest from the focus, a run's own last."""
         keys = list(self._keys)
         spare = [key for key in reversed(keys) if key[0].action.id not in _ALWAYS_SHOWN]
-        for key in sorted(spare, key=lambda key: (key[1], key[0].action.id in _SHOWN_LONGEST)):
+
+        def worth(key: tuple[Offer, bool]) -> tuple[bool, bool, bool]:
+            id = key[0].action.id
+            return key[1], id in _SHOWN_LONGEST, id not in _SHOWN_SHORTEST
+
+        for key in sorted(spare, key=worth):
             if sum(len(key_name(o.keys[0]) + o.action.label) + 3 for o, _ in keys) > width:
                 keys.remove(key)
         return keys

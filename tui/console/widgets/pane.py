@@ -208,12 +208,13 @@ class GridPane(Pane):
     """Cells under a cursor, with a label before each row. Subclasses give `extent` and `draw`."""
 
     WIDEST_CELL: ClassVar[int]
+    TALLEST_CELL: ClassVar[int] = 1
     HEADING_ROWS: ClassVar[int] = 0
 
     def __init__(self, title: str, *, empty: str) -> None:
         super().__init__(title, empty=empty)
         self._row = self._column = self._top = self._left = 0
-        self._margin = self._cell_width = 1
+        self._margin = self._cell_width = self._cell_height = 1
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -224,7 +225,9 @@ class GridPane(Pane):
         """The rows and columns to draw beside labels that take `margin` cells."""
         (rows, columns), room = self.extent, max(1, width - margin)
         self._margin, self._cell_width = margin, max(1, min(self.WIDEST_CELL, room // columns))
-        down = _window(self._top, self._row, max(1, height - self.HEADING_ROWS), rows)
+        depth = max(1, height - self.HEADING_ROWS)
+        self._cell_height = max(1, min(self.TALLEST_CELL, depth // rows))
+        down = _window(self._top, self._row, depth // self._cell_height, rows)
         across = _window(self._left, self._column, room // self._cell_width, columns)
         self._top, self._left = down.start, across.start
         return down, across
@@ -237,7 +240,7 @@ class GridPane(Pane):
     def move_to_click(self, event: events.Click) -> bool:
         if (offset := event.get_content_offset(self)) is None or not all(self.extent):
             return False
-        row = self._top + offset.y - self.HEADING_ROWS
+        row = self._top + (offset.y - self.HEADING_ROWS) // self._cell_height
         column = self._left + (offset.x - self._margin) // self._cell_width
         self.move(row - self._row, column - self._column)
         return True

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, pairwise
 from typing import Any
 
 from rich.text import Text
 from textual import events
 from textual.message import Message
 
+from mpconsole.core.runs.comparison import Curves
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
@@ -76,6 +77,16 @@ class Chart:
 
     def drawable(self, series: Series) -> list[Dot]:
         return [p for p in series.points if _fits(p.x, self.x) and _fits(p.y, self.y)]
+
+
+def chart_of_curves(curves: Curves, names: Sequence[str]) -> Chart:
+    series = []
+    looks = zip(names, curves.points, cycle(look.SERIES), cycle(look.MARKERS))
+    for name, points, style, marker in looks:
+        dots = [Dot(x, y, f"{name}: {x:.4g}, {y:.4g}") for x, y in points]
+        series.append(Series(name, dots, style, marker, line=True))
+    y = ChartAxis(curves.y, curves.logarithmic, "{:.4g}".format)
+    return Chart(series, ChartAxis(curves.x, format="{:g}".format), y)
 
 
 def _fits(value: float, axis: ChartAxis) -> bool:

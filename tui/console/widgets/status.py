@@ -22,21 +22,18 @@ class StatusPane(TextPane):
         super().__init__("Run")
         self._details: list[Text] = []
         self._warnings: list[str] = []
-        self._lines: list[Text] = []
 
-    def show_run(self, state: RunState | None) -> None:
+    def show_run(self, state: RunState | None, next_step: str = "") -> None:
+        """`next_step` may name keys, as in `{run.export}`."""
         if state is None:
             self.set_title("Run")
             self.show([])
             return
         self.set_title(printable(f"Run {state.id} · {state.folder.name or results.title(state)}"))
         summary, self._warnings = results.summary(state)
-        self._details = _details(state, summary, self._warnings)
+        step = [Text.assemble(("next: ", look.HEADING), self.app.with_keys(next_step))]
+        self._details = _details(state, summary, self._warnings, step if next_step else [])
         self.show_time(state)
-
-    def offer(self, text: str) -> None:
-        """A way on, with its key, above all else. It lasts until the next `show_run`."""
-        self.show([self.app.with_keys(text), *self._lines])
 
     def show_time(self, state: RunState) -> None:
         """Cheap enough to call whenever the clock may have moved."""
@@ -53,8 +50,7 @@ class StatusPane(TextPane):
             line.append(" · ").append_text(self.app.with_keys(_RESUMABLE))
         if count := not state.active and len(self._warnings):
             line.append(f" · {count} {plural('warning', count)}", look.WARNING)
-        self._lines = [line, *self._details]
-        self.show(self._lines)
+        self.show([line, *self._details])
 
 
 def shorter_paths(text: str) -> str:
@@ -75,11 +71,11 @@ def _progress(state: RunState, stage: Stage, room: int) -> Text:
     return Text.assemble(label, *bar, " " * bool(cells), figures)
 
 
-def _details(state: RunState, result: list[str], told: list[str]) -> list[Text]:
+def _details(state: RunState, result: list[str], told: list[str], step: list[Text]) -> list[Text]:
     ending = results.failure_lines(state, _LAST_LINES)
     lines = [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
     summary = [Text(shorter_paths(printable(line))) for line in result]
     warnings = [Text(f"! {shorter_paths(printable(warning))}", look.WARNING) for warning in told]
     command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
     outlook = [Text(printable(state.outlook), look.MUTED)] if state.active and state.outlook else []
-    return [*lines, *summary[:1], *warnings, *summary[1:], *outlook, command]
+    return [*lines, *summary[:1], *step, *warnings, *summary[1:], *outlook, command]

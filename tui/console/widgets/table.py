@@ -2,8 +2,11 @@
 
 import asyncio
 import math
+import re
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.cells import cell_len, set_cell_size
@@ -13,15 +16,18 @@ from textual.geometry import Size
 from textual.message import Message
 
 from mpconsole.core.streams.lines import printable
+from mpconsole.tui.completion import shared_start
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.widgets.pane import ScrollingPane
 
 Row = TypeVar("Row")
 
-GAP = 2
+_GAP = 2
 _WIDEST = 120
 _ROWS_A_STEP = 100
+_ROOM_TO_EXPLAIN = 10  # rows
+_WORD = re.compile(r"[\w.]+")
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Column(Generic[Row]):
     flexible: bool = False  # is cut short before any column is left out
     optional: bool = False  # is left out, last first, where the pane is too narrow
     narrowest: int = 12  # if flexible
+    brief: Callable[[Row], str] | None = None  # stands in where the text does not fit
 
     def text(self, row: Row) -> str:
         value = self.value(row)
@@ -45,9 +52,31 @@ class Column(Generic[Row]):
         return self.style if isinstance(self.style, str) else self.style(row)
 
     def fitted(self, text: str, width: int) -> str:
-        if (spare := width - cell_len(text)) < 0:
-            return set_cell_size(text, width - 1) + "…"
-        return " " * spare + text if self.right else text + " " * spare
+        spare = " " * (width - cell_len(text))
+        return spare + text if self.right else text + spare
+
+
+def cut_apart(texts: Sequence[str], width: int) -> list[str]:
+    """Cut at the end or, where that would lose the word that tells two apart, before it."""
+    if all(cell_len(text) <= width for text in texts):
+        return list(texts)
+    alike = dict.fromkeys(texts, 0)
+    for pair in pairwise(sorted(alike)):
+        for text in pair:
+            alike[text] = max(alike[text], len(shared_start(pair)))
+    return [_cut(text, width, alike[text]) for text in texts]
+
+
+def _cut(text: str, width: int, differs_at: int) -> str:
+    if cell_len(text) <= width:
+        return text
+    word = next((word for word in _WORD.finditer(text) if word.end() > differs_at), None)
+    if word is None or word.end() < width or not differs_at:
+        return set_cell_size(text, max(0, width - 1)) + "…"
+    start = word.start() if len(word[0]) < width - 2 else differs_at
+    tail = _cut(text[start:], max(width // 2, word.end() - start + 1), 0)
+    head = set_cell_size(text, max(0, width - cell_len(tail) - 1))
+    return _cut(f"{head}…{tail}", width, 0)
 
 
 def sorted_rows(rows: Sequence[Row], column: Column[Row], descending: bool) -> list[Row]:
@@ -70,24 +99,34 @@ def sorted_rows(rows: Sequence[Row], column: Column[Row], descending: bool) -> l
 
 
 def share_width(
-    columns: Sequence[Column[Row]], wanted: Mapping[int, int], room: int
-) -> dict[int, int]:
-    """The width of each column that is drawn, by its position. They may still exceed `room`."""
-    widths = {index: min(width, _WIDEST) for index, width in wanted.items()}
-    least = {
-        index: min(width, columns[index].narrowest) if columns[index].flexible else width
-        for index, width in widths.items()
-    }
-    for index in reversed(list(widths)):
-        if columns[index].optional and _total(least) > room:
+    columns: Sequence[Column[Row]], wanted: Mapping[int, tuple[int, int]], room: int
+) -> tuple[dict[int, int], int]:
+    """The width of each column that is drawn, by its position, and the gap between them.
+
+    `wanted` has the most and the least for each. One that does not fit is left out whole, since
+    part of a number reads as another number.
+    """
+    widths = {index: min(most, _WIDEST) for index, (most, _) in wanted.items()}
+    least = {index: min(widths[index], fewest) for index, (_, fewest) in wanted.items()}
+    needed = {index: width for index, width in least.items() if not columns[index].optional}
+    gap = _GAP if _total(needed, _GAP) <= room else 1
+    for index in sorted(widths, key=lambda index: (not columns[index].optional, -index)):
+        if _total(least, gap) > room and len(least) > 1:
             del widths[index], least[index]
-    while _total(widths) > room and (loose := [i for i in widths if widths[i] > least[i]]):
+    # A column that gives up its full text for the brief one needs no more than that.
+    for index in (
+        index for index in widths if columns[index].brief and not columns[index].flexible
+    ):
+        if _total(least | {index: widths[index]}, gap) > room:
+            widths[index] = least[index]
+        least[index] = widths[index]
+    while _total(widths, gap) > room and (loose := [i for i in widths if widths[i] > least[i]]):
         widths[max(loose, key=widths.__getitem__)] -= 1
-    return widths
+    return {index: min(width, max(1, room)) for index, width in widths.items()}, gap
 
 
-def _total(widths: Mapping[int, int]) -> int:
-    return sum(widths.values()) + GAP * (len(widths) - 1)
+def _total(widths: Mapping[int, int], gap: int) -> int:
+    return sum(widths.values()) + gap * (len(widths) - 1)
 
 
 @dataclass
@@ -135,7 +174,9 @@ class Rows(ScrollingPane, Generic[Row]):
         self.order: tuple[int, bool] | None = None  # column, and whether it descends
         self.marked: set[Hashable] = set()
         self._top = self._first_column = 0
-        self._wanted: dict[int, int] = {}
+        self._gap, self._room = _GAP, 0
+        self._texts: dict[int, list[str]] = {}  # of the rows in view, by column
+        self._wanted: dict[int, tuple[int, int]] = {}
         self._widths: dict[int, int] = {}
         self._searchable: dict[Hashable, tuple[Row, str]] = {}
 
@@ -148,14 +189,27 @@ class Rows(ScrollingPane, Generic[Row]):
         if columns is not None:
             if [c.title for c in columns] != [c.title for c in self.columns]:
                 self.order, self._first_column = None, 0
-                self._wanted, self._searchable = {}, {}
+                self.refit()
             self.columns = columns
         if not rows:
-            self._wanted, self._searchable, self.marked = {}, {}, set()
+            self.refit()
         if len(rows) != len(self.rows) and self.styles.is_auto_height:
             self.refresh(layout=True)
         self.rows = list(rows)
+        if self.marked:
+            self.marked &= set(map(self.key, rows))
         self._arrange(follow=self.follow and self.order is None)
+
+    def refit(self) -> None:
+        """Forget how wide the columns were, and what they said."""
+        self._wanted, self._searchable = {}, {}
+
+    def can_rest_on(self, row: Row) -> bool:
+        """The cursor steps over a row that is only a heading."""
+        return True
+
+    def searched_text(self, row: Row) -> str:
+        return " ".join([column.text(row) for column in self.columns])
 
     def set_filter(self, words: str) -> None:
         """Keep the rows that hold every word, and none of those written as `!word`."""
@@ -172,11 +226,17 @@ class Rows(ScrollingPane, Generic[Row]):
             self.move(position - self.cursor)
 
     def move(self, lines: int) -> None:
-        cursor = max(0, min(self.cursor + lines, len(self.visible_rows) - 1))
+        cursor = self._resting(self.cursor + lines, 1 if lines >= 0 else -1)
         if cursor != self.cursor:
             self.cursor = cursor
             self.post_message(self.Highlighted(self, self.current))
             self.redraw()
+
+    def _resting(self, place: int, step: int) -> int:
+        rows = self.visible_rows
+        place = max(0, min(place, len(rows) - 1))
+        near = (at for at in (place, place + step, place - step) if 0 <= at < len(rows))
+        return next((at for at in near if self.can_rest_on(rows[at])), place)
 
     @action("table.open", "enter", "open", "Open this row", unless=_no_rows)
     def open_row(self) -> object:
@@ -197,19 +257,43 @@ class Rows(ScrollingPane, Generic[Row]):
             return [Text(f" Nothing matches {self.filter!r}.", look.MUTED)] if self.rows else []
         room = max(1, height - self._heading_rows)
         last_top = max(0, len(self.visible_rows) - room)
-        self._top = max(self.cursor - room + 1, min(self._top, self.cursor, last_top))
+        under_heading = self.cursor > 0 and not self.can_rest_on(self.visible_rows[self.cursor - 1])
+        first = self.cursor - under_heading
+        self._top = max(self.cursor - room + 1, min(self._top, first, last_top))
         rows = self.visible_rows[self._top : self._top + room]
-        titles = [self._heading(index) for index in range(len(self.columns))]
-        cells = [[printable(column.text(row)) for column in self.columns] for row in rows]
-        for index, texts in enumerate(zip(titles, *cells, strict=True)):
-            # Columns only widen, so that they stand still while rows scroll.
-            self._wanted[index] = max(self._wanted.get(index, 1), *map(cell_len, texts))
-        wanted = {i: wide for i, wide in self._wanted.items() if i >= self._first_column}
-        self._widths = share_width(self.columns, wanted, width - 1)
+        wanted = self._measure(rows)
+        self._widths, self._gap = share_width(self.columns, wanted, width - 1)
+        cells = {index: self._cells(index, rows) for index in self._widths}
+        titles = {i: _cut(self._heading(i), wide, 0) for i, wide in self._widths.items()}
         lines = [Text(self._line(" ", titles).plain, look.HEADING)] * self._heading_rows
-        for index, (row, row_cells) in enumerate(zip(rows, cells, strict=True), self._top):
-            lines.append(self._row_line(row, row_cells, index == self.cursor))
+        for place, row in enumerate(rows):
+            own = {index: texts[place] for index, texts in cells.items()}
+            lines.append(self._row_line(row, own, self._top + place == self.cursor))
+        self._room = room
         return lines
+
+    def _measure(self, rows: Sequence[Row]) -> dict[int, tuple[int, int]]:
+        """Columns only widen, so that they stand still while rows scroll."""
+        for index, column in enumerate(self.columns):
+            texts = self._texts[index] = [printable(column.text(row)) for row in rows]
+            title, (most, least) = cell_len(self._heading(index)), self._wanted.get(index, (1, 1))
+            most = max(most, title, *map(cell_len, texts))
+            if (brief := column.brief) and not column.flexible:
+                least = max(least, title, *(cell_len(printable(brief(row))) for row in rows))
+            else:
+                least = min(most, column.narrowest) if column.flexible else most
+            self._wanted[index] = most, least
+        return {i: self._wanted[i] for i in range(self._first_column, len(self.columns))}
+
+    def _cells(self, index: int, rows: Sequence[Row]) -> list[str]:
+        """A flexible column turns brief cell by cell, and any other as a whole."""
+        column, width, texts = self.columns[index], self._widths[index], self._texts[index]
+        if (brief := column.brief) and width < self._wanted[index][0]:
+            texts = [
+                text if column.flexible and cell_len(text) <= width else printable(brief(row))
+                for row, text in zip(rows, texts, strict=True)
+            ]
+        return cut_apart(texts, width)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return max(1, len(self.rows) + self._heading_rows)
@@ -217,8 +301,10 @@ class Rows(ScrollingPane, Generic[Row]):
     def note(self) -> str:
         parts = [f"/{self.filter}"] if self.filter else []
         if self.marked:
-            parts.append(f"{len(self.marked)} marked")
-        if len(self.visible_rows) > self.size.height - self._heading_rows or self.filter:
+            shown = sum(self.key(row) in self.marked for row in self.visible_rows)
+            hidden = len(self.marked) - shown
+            parts.append(f"{len(self.marked)} marked" + f", {hidden} hidden" * bool(hidden))
+        if len(self.visible_rows) > self._room or self.filter:
             count = len(self.visible_rows)
             parts.append(f"{min(self.cursor + 1, count):,}/{count:,}")
         return " · ".join(parts)
@@ -235,26 +321,26 @@ class Rows(ScrollingPane, Generic[Row]):
         arrow = "▲▼"[self.order[1]] if self.order and self.order[0] == index else ""
         return printable(self.columns[index].title) + arrow
 
-    def _row_line(self, row: Row, cells: Sequence[str], under_cursor: bool) -> Text:
+    def _row_line(self, row: Row, cells: Mapping[int, str], under_cursor: bool) -> Text:
         under_cursor &= self.shows_cursor or self.CURSOR_OUTLASTS_FOCUS
         mark = "•" if self.key(row) in self.marked else "▸" if under_cursor else " "
         if under_cursor and self.shows_cursor:
             return Text(self._line(mark, cells).plain, f"{look.CURSOR} {look.ACCENT}")
         return self._line(mark, cells, row)
 
-    def _line(self, mark: str, cells: Sequence[str], row: Row | None = None) -> Text:
+    def _line(self, mark: str, cells: Mapping[int, str], row: Row | None = None) -> Text:
         text, spans = mark, [Span(0, 1, look.KEY)]
         for index, width in self._widths.items():
             column = self.columns[index]
             cell = column.fitted(cells[index], width)
             if row is not None and (style := column.style_of(row)):
                 spans.append(Span(len(text), len(text) + len(cell), style))
-            text += cell + " " * GAP
+            text += cell + " " * self._gap
         return Text(text, spans=spans)
 
     def _sort_at(self, x: int) -> None:
         for index, width in self._widths.items():
-            if (x := x - width - GAP) < 0:
+            if (x := x - width - self._gap) < 0:
                 self.set_order((index, self.order == (index, False)))
                 return
 
@@ -276,7 +362,7 @@ class Rows(ScrollingPane, Generic[Row]):
         self.visible_rows = rows
         last = max(0, len(rows) - 1)
         position = last if follow and at_end else self._position(before)
-        self.cursor = min(self.cursor, last) if position is None else position
+        self.cursor = self._resting(self.cursor if position is None else position, 1)
         if self.current is not None and self.key(self.current) != before:
             self.post_message(self.Highlighted(self, self.current))
         self.redraw()
@@ -284,19 +370,16 @@ class Rows(ScrollingPane, Generic[Row]):
     def _text_of(self, row: Row) -> str:
         known = self._searchable.get(key := self.key(row))
         if known is None or known[0] is not row:
-            text = " ".join([column.text(row) for column in self.columns]).lower()
-            known = self._searchable[key] = (row, text)
+            known = self._searchable[key] = (row, self.searched_text(row).lower())
         return known[1]
 
 
-class Table(Rows[Row]):
-    """Rows that the user can also sort, filter and mark."""
+class Filtered(Rows[Row]):
+    """Rows that the user can filter, and scroll sideways."""
 
-    @property
-    def chosen(self) -> list[Row]:
-        """The marked rows, or else the one under the cursor."""
-        marked = [row for row in self.rows if self.key(row) in self.marked] if self.marked else []
-        return marked or ([] if self.current is None else [self.current])
+    def note(self) -> str:
+        more = bool(self.visible_rows) and len(self._widths) < len(self.columns)
+        return " · ".join(filter(None, (super().note(), "← → more columns" * more)))
 
     @action("table.filter", "/", "filter", "Filter by words; !word leaves rows out", footer=True)
     async def ask_filter(self) -> None:
@@ -309,6 +392,59 @@ class Table(Rows[Row]):
             self._text_of(row)
             if number % _ROWS_A_STEP == 0:
                 await asyncio.sleep(0)
+
+    @action("table.right", "right", "right", "Show the columns further right")
+    def scroll_columns_right(self) -> None:
+        if self._first_column + len(self._widths) < len(self.columns):
+            self._first_column += 1
+            self.redraw()
+
+    @action("table.left", "left", "left", "Show the columns further left")
+    def scroll_columns_left(self) -> None:
+        self._first_column = max(self._first_column - 1, 0)
+        self.redraw()
+
+    def back(self) -> bool:
+        """Escape drops the filter, if there is one."""
+        had = bool(self.filter)
+        self.set_filter("")
+        return had
+
+
+class Explained(Filtered[Row]):
+    """Where there is room, the last lines say more of the row under the cursor."""
+
+    @abstractmethod
+    def explanation(self, row: Row) -> str: ...
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        if height < _ROOM_TO_EXPLAIN:
+            return super().draw(width, height)
+        lines = super().draw(width, room := height - 3)
+        if not self.has_focus or self.current is None:
+            return lines
+        told = Text(printable(self.explanation(self.current))).wrap(
+            self.app.console, max(1, width - 2)
+        )
+        rule = Text("─" * width, look.MUTED)
+        return [*lines, *[Text()] * (room - len(lines)), rule, *(Text(" ") + t for t in told)]
+
+
+class Table(Filtered[Row]):
+    """Rows that the user can also sort and mark."""
+
+    @property
+    def chosen(self) -> list[Row]:
+        """The marked rows that the filter shows or, with no marks, the one under the cursor."""
+        if self.marked:
+            return [row for row in self.visible_rows if self.key(row) in self.marked]
+        return [] if self.current is None else [self.current]
+
+    @property
+    def why_none_chosen(self) -> str:
+        if self.chosen:
+            return ""
+        return "the filter hides every marked row" if self.marked else "no row is selected"
 
     @action("table.sort", "o", "sort", "Sort by the next column", footer=True, unless=_no_rows)
     def sort_by_next(self) -> None:
@@ -326,19 +462,7 @@ class Table(Rows[Row]):
         self.move(1)
         self.redraw()
 
-    @action("table.right", "right", "right", "Show the columns further right")
-    def scroll_columns_right(self) -> None:
-        self._first_column = max(0, min(self._first_column + 1, len(self.columns) - 1))
-        self.redraw()
-
-    @action("table.left", "left", "left", "Show the columns further left")
-    def scroll_columns_left(self) -> None:
-        self._first_column = max(self._first_column - 1, 0)
-        self.redraw()
-
     def back(self) -> bool:
-        """Escape drops the filter and the marks, if there are any."""
-        had = bool(self.filter or self.marked)
-        self.marked = set()
-        self.set_filter("")
-        return had
+        """Escape drops the marks too."""
+        had, self.marked = bool(self.marked), set()
+        return super().back() or had

@@ -23,6 +23,7 @@ async def test_the_table_fills_live_and_shapes_are_tuned_again_by_key(tmp_path):
     async with console("tune", size=(80, 24)) as c:
         view = c.view
         await c.until(lambda: statuses(view) == ["done", "failed", "tuning", "waiting"])
+        await c.press("enter")
         await c.shows("★ best")
         _ruler, cells = view.heat_map.draw(28, 5)
         assert cells.plain.split()[1:] == ["✗", "▶", "·"]

@@ -9,7 +9,7 @@ from mpconsole.core.bench.sweep import sweep_of
 from mpconsole.core.runs.journal import Trial
 from mpconsole.tui.console.bench.figures import chart_of
 from support.console import console
-from support.sweeps import calls, entry, own_sweep
+from support.sweeps import calls, entry, own_sweep, write_sweep
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,18 @@ async def test_run_rerun_and_compare(tmp_path):
         await c.shows("compare run 3 with")
         await c.press("down", "enter")
         assert "+100.0 %" in await c.shows("SLOWER")
+
+
+async def test_a_small_screen_shows_the_values_that_tell_cases_apart(tmp_path):
+    own_sweep(tmp_path)
+    sizes = {"a_long_name_that_never_varies": 7, "num_elements": [1048576, 1048577]}
+    write_sweep(tmp_path, entry("own.step", sizes | {"another_long_name": ["left", "right"]}))
+    async with console("bench", size=(80, 24)) as c:
+        await pick(c, "sweep.y")
+        await c.press("s")
+        await ended(c, "1")
+        text = await c.shows("1048577 right")
+        assert all(case in text for case in ("1048576 left", "1048576 right", "1048577 left"))
 
 
 def test_the_chart_has_a_series_and_a_roofline_for_each_dtype():

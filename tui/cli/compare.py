@@ -1,0 +1,116 @@
+"""Several runs at once: `mpconsole compare`, and the summary table of a spec that lists them."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs import control, results
+from mpconsole.core.runs.comparison import Comparison
+from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.secrets import BY_FORM
+from mpconsole.core.runs.spec import RunSpec
+from mpconsole.core.runs.state import RunState
+from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
+from mpconsole.tui.cli.start import complete_run, exit_code, follow
+
+Refusal = tuple[str, str]  # the title of a run that never started, and why
+
+_PLOT_COLUMNS, _PLOT_ROWS = 100, 14
+
+
+@click.command()
+@click.argument("references", metavar="A B...", nargs=-1, shell_complete=complete_run)
+@json_option
+def compare(references: tuple[str, ...], as_json: bool) -> None:
+    """Show runs of one kind side by side: their results, and what differs."""
+    if len(references) < 2:
+        raise InputError("compare takes two runs or more: `mpconsole runs` lists them")
+    states = [control.open_run(reference) for reference in references]
+    comparison = results.compare(states)
+    if as_json:
+        print_json(_document(states, comparison))
+        return
+    names = [results.caption(state) for state in states]
+    rows: list[Sequence[str]] = []
+    for heading, lines in comparison.parts.items():
+        rows.append([heading, *[""] * len(names)])
+        rows += ([f"  {line.label}", *map(line.cell, range(len(names)))] for line in lines)
+    print_table(("", *names), rows)
+    if curves := comparison.curves:
+        from mpconsole.tui.console.widgets.plot import Canvas, chart_of_curves
+
+        width = min(_PLOT_COLUMNS, shutil.get_terminal_size().columns)
+        drawn = Canvas(chart_of_curves(curves, names), width, _PLOT_ROWS).lines(None)
+        print_lines(["", *(line.plain.rstrip() for line in drawn), curves.x.rjust(width)])
+
+
+def _document(states: Sequence[RunState], comparison: Comparison) -> dict[str, Any]:
+    parts = {
+        heading: [
+            {"name": line.label, "values": line.values or line.texts, "texts": line.texts}
+            for line in lines
+        ]
+        for heading, lines in comparison.parts.items()
+    }
+    runs = [state.id for state in states]
+    return {"kind": states[0].kind, "runs": runs, **parts, "curves": comparison.curves}
+
+
+def start_all(specs: Sequence[RunSpec], *, as_json: bool, detach: bool) -> NoReturn:
+    """They queue for their devices. One that is refused does not stop the rest."""
+    states, refused = [], []
+    try:
+        for spec in specs:
+            try:
+                states.append(control.start(spec))
+            except InputError as error:
+                title = BY_FORM.mask(kind_named(spec.kind).title(spec))
+                refused.append((title, BY_FORM.mask(str(error))))
+                say(f"mpconsole: {title}: {error}")
+    except KeyboardInterrupt:
+        for state in reversed(states):
+            control.cancel(state)
+        raise
+    conclude_all(states, refused, as_json=as_json, detach=detach)
+
+
+def conclude_all(
+    states: Sequence[RunState],
+    refused: Sequence[Refusal] = (),
+    *,
+    as_json: bool,
+    detach: bool = False,
+    cancels: bool = True,
+) -> NoReturn:
+    """Follow runs to their ends, and print one table. The exit code is the gravest one's."""
+    if not detach:
+        follow(states, cancels=cancels)
+    if as_json:
+        refusals = [{"title": title, "reason": reason} for title, reason in refused]
+        print_json({"runs": [results.document(state) for state in states], "refused": refusals})
+    elif detach and states:
+        ids = " ".join(state.id for state in states)
+        print_lines([f"started: `mpconsole attach {ids}` follows them, and prints their table"])
+    else:
+        _print_summary(states, refused)
+    codes = {*map(exit_code, states), *(2 for _ in refused)}
+    sys.exit(next((code for code in (2, 1, 3) if code in codes), 0))
+
+
+def _print_summary(states: Sequence[RunState], refused: Sequence[Refusal]) -> None:
+    cells = [{q.heading: q.text for q in results.outcome(state) if q.heading} for state in states]
+    headings = sorted(dict.fromkeys(h for own in cells for h in own), key=lambda h: h == "time")
+    rows = [
+        [state.id, results.title(state), state.status, *(own.get(h, "-") for h in headings)]
+        for state, own in zip(states, cells, strict=True)
+    ]
+    rows += (["-", title, "refused", *["-"] * len(headings)] for title, _ in refused)
+    print_table(("run", "what", "status", *headings), rows)
+    for state in states:
+        notes = [state.reason, *(f"warning: {text}" for text in results.summary(state)[1])]
+        print_lines(f"run {state.id}: {note}" for note in notes if note)
+    print_lines(f"{title}: {reason}" for title, reason in refused)
