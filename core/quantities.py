@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 
 from mpconsole.core.errors import InputError
 
@@ -113,6 +114,10 @@ def clock(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute:02}:{second:02}"
+
+
+def date_and_time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp).strftime("%b %d %H:%M")
 
 
 def byte_size(count: float) -> str:

@@ -34,7 +34,7 @@ _STEPS = {*_ALONG_AXES, *_RESHAPES, aten.t, aten.permute, aten.select, aten.sque
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Rearrangement:
     """An operation that only moves elements. Its arguments hold recipes in place of tensors."""
 
     operation: Any
@@ -42,7 +42,7 @@ class Step:
     output: int | None = None  # which, of an operation that has several
 
 
-Recipe = Stored | Step
+Recipe = Stored | Rearrangement
 
 
 class Deferred(Tensor):
@@ -73,7 +73,7 @@ class Deferred(Tensor):
             dtype, device = kwargs.get("dtype") or own.dtype, kwargs.get("device") or own.device
             return Deferred(own.recipe, own.shape, dtype, device)
         if kind is aten.select and own.ndim == 3 and args[1] == 0:
-            one = Step(aten.select, (expert_of(own.recipe, args[2] % len(own)), 0, 0))
+            one = Rearrangement(aten.select, (expert_of(own.recipe, args[2] % len(own)), 0, 0))
             return Deferred(one, own.shape[1:], own.dtype, own.device)
         if all(isinstance(each, Deferred) for each in tensors):
             if kind in _STEPS:
@@ -92,7 +92,7 @@ class Deferred(Tensor):
 def _record(func: Any, args: Any, like: Tensor) -> Any:
     hollow = tree_map_only(Deferred, lambda each: torch.empty(each.shape, device="meta"), args)
     kind = aten.reshape if func.overloadpacket in _RESHAPES else func.overloadpacket
-    step = Step(kind, tree_map_only(Deferred, lambda each: each.recipe, tuple(args)))
+    step = Rearrangement(kind, tree_map_only(Deferred, lambda each: each.recipe, tuple(args)))
     if isinstance(made := func(*hollow), Tensor):
         return Deferred(step, made.shape, like.dtype, like.device)
     return [
@@ -111,7 +111,7 @@ def sources(recipe: Recipe) -> Iterator[Stored]:
         yield recipe
     else:
         for each in tree_leaves(recipe.arguments):
-            yield from sources(each) if isinstance(each, Stored | Step) else ()
+            yield from sources(each) if isinstance(each, Stored | Rearrangement) else ()
 
 
 def expert_of(recipe: Recipe, index: int) -> Recipe:
@@ -123,9 +123,11 @@ def expert_of(recipe: Recipe, index: int) -> Recipe:
     if operation is aten.stack and axes == [0]:
         return replace(recipe, arguments=([operands[index]], *rest))
     if axes and 0 not in axes and operation is not aten.stack:
-        narrowed = tree_map_only((Stored, Step), lambda each: expert_of(each, index), operands)
+        narrowed = tree_map_only(
+            (Stored, Rearrangement), lambda each: expert_of(each, index), operands
+        )
         return replace(recipe, arguments=(narrowed, *rest))
-    return Step(aten.slice, (recipe, 0, index, index + 1))
+    return Rearrangement(aten.slice, (recipe, 0, index, index + 1))
 
 
 def write_back(recipe: Recipe, values: Tensor, copies: Mapping[str, Stored]) -> None:
@@ -156,7 +158,9 @@ def write_back(recipe: Recipe, values: Tensor, copies: Mapping[str, Stored]) -> 
 def _follow(recipe: Recipe, source: Callable[[Stored], Tensor]) -> Tensor:
     if isinstance(recipe, Stored):
         return source(recipe)
-    arguments = tree_map_only((Stored, Step), lambda each: _follow(each, source), recipe.arguments)
+    arguments = tree_map_only(
+        (Stored, Rearrangement), lambda each: _follow(each, source), recipe.arguments
+    )
     made = recipe.operation(*arguments)
     tensor: Tensor = made if recipe.output is None else made[recipe.output]
     return tensor

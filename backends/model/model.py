@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from mpconsole.backends.model import kv_cache
-from mpconsole.backends.model.deferred import Deferred, Step
+from mpconsole.backends.model.deferred import Deferred, Rearrangement
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
 from mpconsole.backends.model.inventory import find_layers
 from mpconsole.backends.model.matrices import Matrix, Setting, Wiring
@@ -264,7 +264,7 @@ class LoadedModel(ABC):
                 elif matrix and not matrix.weight.convolution and name == "weight":
                     module.forward = partial(matrix.multiply, bias=module.bias)
                     if matrix is not self.head:  # for code that goes round the module
-                        parameter.recipe = Step(matrix.as_stored, ())
+                        parameter.recipe = Rearrangement(matrix.as_stored, ())
         for module, products in fused.items():
             if expert_projections(module):
                 module.forward = expert_forward(module, products)

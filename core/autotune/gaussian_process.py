@@ -22,7 +22,7 @@ Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Sample:
+class Observations:
     shapes: Indices
     configs: Indices
     values: Array
@@ -43,7 +43,7 @@ class GaussianProcess:
         squared: Array = (self._shapes[others] - self._shapes[shape]) ** 2 @ self._shape_scales**2
         return squared
 
-    def learn(self, sample: Sample, prior_weight: float) -> None:
+    def learn(self, sample: Observations, prior_weight: float) -> None:
         """One Adam step up the sample's marginal likelihood."""
         common, nearby, own, quirk, noise = self._weights
         shapes = self._shapes[sample.shapes] * self._shape_scales
@@ -76,7 +76,7 @@ class GaussianProcess:
         self._apply()
 
     def compare(
-        self, sample: Sample, shape: int, configs: Indices, rival: int
+        self, sample: Observations, shape: int, configs: Indices, rival: int
     ) -> tuple[Array, Array]:
         """On one shape: the mean and deviation of each config's value less the rival config's."""
         asked = np.append(configs, rival)
@@ -87,7 +87,7 @@ class GaussianProcess:
         variance = 2 * (prior[-1] - prior[:-1]) - (solved * cross).sum(axis=0)
         return sample.values @ solved, np.sqrt(np.maximum(variance, 0) + self._weights[-1])
 
-    def _among(self, sample: Sample) -> Array:
+    def _among(self, sample: Observations) -> Array:
         covariance = self._covariance(sample.shapes, sample.configs, sample.shapes, sample.configs)
         covariance[np.diag_indices_from(covariance)] += self._weights[-1] + _MIN_NOISE
         return covariance

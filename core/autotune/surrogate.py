@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from mpconsole.core.autotune.features import config_features, shape_features
-from mpconsole.core.autotune.gaussian_process import Array, GaussianProcess, Indices, Sample
+from mpconsole.core.autotune.gaussian_process import Array, GaussianProcess, Indices, Observations
 from mpconsole.core.autotune.strategies import TuningSpace
 
 # A choice uses the nearest measurements of a bounded set of shapes, so it costs the same however
@@ -97,14 +97,14 @@ class Surrogate:
         others = self._pool[np.argsort(distances, kind="stable")[:_NEIGHBOURS]]
         return [shape, *others[others != shape].tolist()]
 
-    def _near(self, shape: int) -> Sample:
+    def _near(self, shape: int) -> Observations:
         speeds = (
             (other, config, self.best_ms(other) / ms)
             for other in self.nearest(shape)
             for ms, config in self._ran.get(other, ())
         )
         shapes, configs, values = map(np.array, zip(*islice(speeds, _NEIGHBOURS), strict=True))
-        return Sample(shapes, configs, values - _TYPICAL_SPEED)
+        return Observations(shapes, configs, values - _TYPICAL_SPEED)
 
     def _chance_to_run(self, shape: int, configs: Indices) -> Array:
         """Configs fail past a limit on a product of sizes, which is a plane on the log scale.

@@ -12,7 +12,7 @@ from mpconsole.core.measure.protocol import Measurement
 _RESAMPLES = 2000
 
 
-class Estimate(msgspec.Struct, frozen=True):
+class Interval(msgspec.Struct, frozen=True):
     """A figure with its 95 % confidence interval."""
 
     value: float
@@ -25,8 +25,8 @@ class Estimate(msgspec.Struct, frozen=True):
 
 class Validation(msgspec.Struct, frozen=True):
     accuracy: float  # the goal's figure
-    top1_mean: Estimate
-    top1_p5: Estimate
+    top1_mean: Interval
+    top1_p5: Interval
     kl: float
     windows: int
     general_kl: float | None = None  # on the default text, after rounding on the user's own
@@ -68,8 +68,8 @@ def _p5(values: Sequence[float]) -> float:
     return statistics.quantiles(values, n=20, method="inclusive")[0] if values[1:] else values[0]
 
 
-def _bootstrap(values: Sequence[float], figure: Callable[[Sequence[float]], float]) -> Estimate:
-    return Estimate(*(round(each, 2) for each in (figure(values), *_interval(values, figure))))
+def _bootstrap(values: Sequence[float], figure: Callable[[Sequence[float]], float]) -> Interval:
+    return Interval(*(round(each, 2) for each in (figure(values), *_interval(values, figure))))
 
 
 def _interval(

@@ -1,6 +1,5 @@
 """Commands on runs of any kind."""
 
-from datetime import datetime
 from functools import partial
 from typing import Any, get_args
 
@@ -8,12 +7,12 @@ import click
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
-from mpconsole.core.quantities import clock
+from mpconsole.core.quantities import clock, date_and_time
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.batches import read_batch
 from mpconsole.core.runs.journal import RunStatus
 from mpconsole.core.runs.kind import KIND_NAMES, kind_named
 from mpconsole.core.runs.settings import assignments
+from mpconsole.core.runs.spec_lists import read_spec_list
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.sampling import SampleSpec
 from mpconsole.tui.cli.compare import conclude_all, start_all
@@ -115,10 +114,10 @@ def rerun(reference: str, changes: tuple[str, ...], as_json: bool, detach: bool)
 @follow_options
 def run(spec_file: str, changes: tuple[str, ...], as_json: bool, detach: bool) -> None:
     """Start the run that a spec file describes, or one for each model and goal that it lists."""
-    batch = read_batch(user_path(spec_file), assignments(changes, "--set"))
-    if batch.listed:
-        start_all(batch.specs, as_json=as_json, detach=detach)
-    conclude(control.start(batch.specs[0]), as_json=as_json, detach=detach)
+    listing = read_spec_list(user_path(spec_file), assignments(changes, "--set"))
+    if listing.listed:
+        start_all(listing.specs, as_json=as_json, detach=detach)
+    conclude(control.start(listing.specs[0]), as_json=as_json, detach=detach)
 
 
 @click.command()
@@ -140,7 +139,7 @@ def delete(reference: str) -> None:
 
 
 def _row(state: RunState) -> tuple[str, ...]:
-    started = datetime.fromtimestamp(state.created).strftime("%b %d %H:%M")
+    started = date_and_time(state.created)
     result = next(iter(kind_named(state.kind).summary(state)), "")
     what = state.folder.name or results.title(state)
     return (state.id, state.kind, state.status, started, clock(state.seconds), what, result)

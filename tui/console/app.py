@@ -30,7 +30,7 @@ from mpconsole.tui.console.keymap import check_ids
 from mpconsole.tui.console.main_screen import MainScreen
 from mpconsole.tui.console.terminal import NoControls, TerminalDriver
 from mpconsole.tui.console.widgets.bars import Footer
-from mpconsole.tui.console.widgets.table import Column
+from mpconsole.tui.console.widgets.columns import Column
 
 _MESSAGE_SECONDS = 6
 _SETTLE_SECONDS = 1

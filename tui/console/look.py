@@ -14,6 +14,7 @@ KEY = "bold cyan"
 HEADING = "bold"
 CURSOR = "reverse"
 SERIES = ("cyan", "magenta", "yellow", "green", "blue", "red")
+BARS = "▁▂▃▄▅▆▇█"
 MARKERS = "●○▲▼■×"
 
 STATUSES = {
@@ -51,3 +52,8 @@ THEME = Theme(
         "screen-selection-foreground": "ansi_black",
     },
 )
+
+
+def bar(share: float) -> str:
+    """One of a sparkline's, for a height from 0 to 1."""
+    return BARS[round(max(0, min(1, share)) * (len(BARS) - 1))]

@@ -14,10 +14,10 @@ from mpconsole.tui.completion import paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Plot, Series
-from mpconsole.tui.console.widgets.table import Column, Table
+from mpconsole.tui.console.widgets.table import Table
 
-_BARS = "▁▂▃▄▅▆▇█"
 _NOT_FINITE = "!"
 _POLL_SECONDS = 0.5
 _CATCH_UP_SECONDS = 0.01  # between the pieces of a long log, so that keys are still heard
@@ -41,7 +41,7 @@ def sparkline(series: Statistic, width: int) -> str:
             line += _NOT_FINITE
         else:
             height = (max(stretch) - series.low) / span if 0 < span < math.inf else 0
-            line += _BARS[round(height * (len(_BARS) - 1))]
+            line += look.bar(height)
     return line.rjust(width)
 
 

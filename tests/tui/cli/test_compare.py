@@ -9,8 +9,8 @@ from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import Ranges, byte_size
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.batches import read_batch
 from mpconsole.core.runs.spec import spec_values
+from mpconsole.core.runs.spec_lists import read_spec_list
 from mpconsole.core.search.results import SearchResults
 from support.commands import document, mpconsole
 from support.quick_search import ended, stand_in_search
@@ -89,22 +89,22 @@ def test_a_refused_model_stops_no_other(tmp_path):
     assert "unknown model './Gone'" in shown["refused"][0]["reason"]
 
 
-def batch(tmp_path, text, **changes):
+def listing(tmp_path, text, **changes):
     (tmp_path / "s.yaml").write_text(f"kind: search\n{text}")
-    return read_batch(tmp_path / "s.yaml", changes)
+    return read_spec_list(tmp_path / "s.yaml", changes)
 
 
 def test_only_a_list_in_place_of_one_value_multiplies_runs(tmp_path):
-    one = batch(tmp_path, "model: a\nlevels: [bf16, bfp8]\npin: [x, y]\ndevices: [0, 1]")
+    one = listing(tmp_path, "model: a\nlevels: [bf16, bfp8]\npin: [x, y]\ndevices: [0, 1]")
     assert (len(one.specs), one.listed) == (1, False)
     text = f"Models: [a, {{model: b, command: {sys.executable}}}]\nfit: [1GB, 2GB]"
-    assert [(s.model, s.fit, s.emulated) for s in batch(tmp_path, text).specs] == [
+    assert [(s.model, s.fit, s.emulated) for s in listing(tmp_path, text).specs] == [
         ("a", 1e9, True),
         ("a", 2e9, True),
         ("b", 1e9, False),
         ("b", 2e9, False),
     ]
-    assert [spec.model for spec in batch(tmp_path, text, fit="3GB").specs] == ["a", "b"]
+    assert [spec.model for spec in listing(tmp_path, text, fit="3GB").specs] == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_only_a_list_in_place_of_one_value_multiplies_runs(tmp_path):
 )
 def test_a_bad_list_names_its_fault(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
-        batch(tmp_path, text)
+        listing(tmp_path, text)

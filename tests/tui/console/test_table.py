@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from mpconsole.tui.console.widgets.table import Column, Table, cut_apart, share_width, sorted_rows
+from mpconsole.tui.console.widgets.columns import Column, cut_apart, share_width, sorted_rows
+from mpconsole.tui.console.widgets.table import Table
 from support.console import showing
 
 COLUMNS = [

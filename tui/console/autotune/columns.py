@@ -10,7 +10,7 @@ from mpconsole.core.autotune.results import RowHistory, TuningResults, milliseco
 from mpconsole.core.autotune.table_formats import essentials
 from mpconsole.core.points import Point, names_of, varying_names
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.table import Column
+from mpconsole.tui.console.widgets.columns import Column
 
 MARKS = {
     "waiting": ("·", look.MUTED),

@@ -18,7 +18,6 @@ from mpconsole.tui.console.widgets.pane import GridPane
 Cell = tuple[int, int]  # row and column
 
 _KERNEL = " kernel"  # no axis of a grid can have this name
-_LEVELS = "▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "cyan", "yellow", "red")
 _WIDEST_LABEL = 16
 _LAID_OUT_AT_ONCE = 1500
@@ -114,7 +113,7 @@ class HeatMap(GridPane):
 
     def note(self) -> str:
         low, high = map(milliseconds, self._range)
-        return f"{_LEVELS[0]} {low} {_LEVELS[-1]} {high} ms" if self._range[0] else ""
+        return f"{look.BARS[0]} {low} {look.BARS[-1]} {high} ms" if self._range[0] else ""
 
     def _lay_out(self) -> None:
         """Many shapes are laid out in a thread, one layout at a time."""
@@ -155,9 +154,9 @@ class HeatMap(GridPane):
         filled = self._cell_width - (self._cell_width > 2)
         for column in columns:
             glyph, style = self._look(self._shown((row, column)))
-            cell = glyph * filled if glyph in _LEVELS else glyph.center(filled)
+            cell = glyph * filled if glyph in look.BARS else glyph.center(filled)
             if (row, column) == (self._row, self._column):
-                cell, style = "◆".center(filled, cell[0] if glyph in _LEVELS else " "), "bold"
+                cell, style = "◆".center(filled, cell[0] if glyph in look.BARS else " "), "bold"
             line.append(cell, style).append(" " * (self._cell_width - filled))
         return line
 
@@ -168,8 +167,8 @@ class HeatMap(GridPane):
             return MARKS[entry.row.status]
         low, high = self._range
         share = math.log(entry.row.ms / low) / math.log(high / low) if high > low else 0.5
-        level = max(0, min(len(_LEVELS) - 1, int(share * len(_LEVELS))))
-        return _LEVELS[level], _COLOURS[level * len(_COLOURS) // len(_LEVELS)]
+        level = max(0, min(len(look.BARS) - 1, int(share * len(look.BARS))))
+        return look.BARS[level], _COLOURS[level * len(_COLOURS) // len(look.BARS)]
 
     def _ruler(self, columns: range, width: int) -> Text:
         text = ""

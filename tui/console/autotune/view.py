@@ -20,8 +20,9 @@ from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.autotune.columns import ShapeLine, candidate_columns, shape_columns
 from mpconsole.tui.console.autotune.heat_map import HeatMap
+from mpconsole.tui.console.kind_view import KindView
 from mpconsole.tui.console.pages import Page
-from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun
+from mpconsole.tui.console.run_view import ViewContext, cannot_rerun
 from mpconsole.tui.console.widgets.form import Field, Form, spec_field
 from mpconsole.tui.console.widgets.table import Table
 

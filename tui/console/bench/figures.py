@@ -9,8 +9,8 @@ from mpconsole.core.bench.plan import EntryPlan, SweepPlan
 from mpconsole.core.bench.results import CaseResult, figure, parameters_text
 from mpconsole.core.quantities import byte_size
 from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Series
-from mpconsole.tui.console.widgets.table import Column
 
 _STYLES = {"measured": "", "skipped": look.MUTED, "failed": look.BAD, "timed_out": look.BAD}
 _PER_SECOND = {"TFLOP/s": (1e12, "FLOP/s"), "GB/s": (1e9, "B/s")}

@@ -27,11 +27,13 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.bench import figures
 from mpconsole.tui.console.dialogs.dialog import Picker
+from mpconsole.tui.console.kind_view import KindView
 from mpconsole.tui.console.pages import Page
-from mpconsole.tui.console.run_view import KindView, ViewContext, cannot_rerun
+from mpconsole.tui.console.run_view import ViewContext, cannot_rerun
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.form import Form, spec_field
 from mpconsole.tui.console.widgets.plot import Plot
-from mpconsole.tui.console.widgets.table import Column, Rows, Table
+from mpconsole.tui.console.widgets.table import Rows, Table
 
 SweepChoice = tuple[str, str]  # what `--config` takes, and a description
 

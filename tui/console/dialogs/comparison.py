@@ -10,8 +10,9 @@ from mpconsole.core.runs.comparison import Comparison, Line
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import ActionApp, action
 from mpconsole.tui.console.dialogs.dialog import Dialog
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.plot import Plot, chart_of_curves
-from mpconsole.tui.console.widgets.table import Column, Explained
+from mpconsole.tui.console.widgets.table import Explained
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,8 +20,9 @@ from mpconsole.tui.completion import Completer, shared_start
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import ActionApp, action
 from mpconsole.tui.console.widgets.bars import Footer
+from mpconsole.tui.console.widgets.columns import Column, Row
 from mpconsole.tui.console.widgets.pane import TextPane
-from mpconsole.tui.console.widgets.table import Column, Row, Rows
+from mpconsole.tui.console.widgets.table import Rows
 
 Answer = TypeVar("Answer")
 

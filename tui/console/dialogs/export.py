@@ -19,9 +19,10 @@ from mpconsole.tui.completion import paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Dialog
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.pane import TextPane
 from mpconsole.tui.console.widgets.status import shorter_paths
-from mpconsole.tui.console.widgets.table import Column, Rows
+from mpconsole.tui.console.widgets.table import Rows
 
 _DIFF_STYLES = {"+": look.GOOD, "-": look.BAD, "@": look.ACCENT}
 _PREVIEW_LINES = 5000

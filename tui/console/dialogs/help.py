@@ -7,7 +7,8 @@ from textual.app import ComposeResult
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import Offer, key_name
 from mpconsole.tui.console.dialogs.dialog import Dialog, Picker
-from mpconsole.tui.console.widgets.table import Column, Table
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Table
 
 
 def _description(offer: Offer) -> str:

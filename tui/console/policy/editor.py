@@ -33,8 +33,9 @@ from mpconsole.tui.console.policy.tables import (
     module_rows,
     rule_rows,
 )
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.pane import TextPane
-from mpconsole.tui.console.widgets.table import Column, Rows, Table
+from mpconsole.tui.console.widgets.table import Rows, Table
 
 _POLL_SECONDS = 0.5
 _AS_NOW = "as it is now"

@@ -18,7 +18,8 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.evaluation import EvalSpec
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console import look
-from mpconsole.tui.console.widgets.table import Column, Rows
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Rows
 
 
 @dataclass(frozen=True)

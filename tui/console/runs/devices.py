@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from mpconsole.core.devices.host import DeviceStatus
 from mpconsole.tui.console import look
 from mpconsole.tui.console.activity import DeviceLine, DeviceWatch
-from mpconsole.tui.console.widgets.table import Column, Rows
-
-_BARS = "▁▂▃▄▅▆▇█"
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Rows
 
 
 def _memory_percent(device: DeviceStatus) -> float | None:
@@ -18,7 +17,7 @@ def _memory_percent(device: DeviceStatus) -> float | None:
 def _trend(percents: Iterable[float | None]) -> str:
     """A bar for each reading, and then the last as a number."""
     known = [min(100.0, percent) for percent in percents if percent is not None]
-    bars = "".join(_BARS[round(percent / 100 * (len(_BARS) - 1))] for percent in known)
+    bars = "".join(look.bar(percent / 100) for percent in known)
     return f"{bars} {known[-1]:3.0f} %" if known else ""
 
 

@@ -1,13 +1,12 @@
 """The list of runs, with the one under the cursor and the devices below it."""
 
 import time
-from datetime import datetime
 
 from textual.app import ComposeResult
 
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import private_folder
-from mpconsole.core.quantities import Ranges, byte_size, clock, plural
+from mpconsole.core.quantities import Ranges, byte_size, clock, date_and_time, plural
 from mpconsole.core.runs import control
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
@@ -17,15 +16,12 @@ from mpconsole.tui.console.pages import Page
 from mpconsole.tui.console.run_view import RunView, ViewContext
 from mpconsole.tui.console.runs.devices import DevicePane
 from mpconsole.tui.console.runs.listing import Listing, RunLine, line_of
-from mpconsole.tui.console.widgets.table import Column, Table
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Table
 
 _SLICE_SECONDS = 0.008
 _SETTLING_SECONDS = 3.0  # a new folder gets its journal a moment after it is made
 _UNKNOWN = ("?", look.BAD)
-
-
-def _started(created: float) -> str:
-    return datetime.fromtimestamp(created).strftime("%b %d %H:%M")
 
 
 def _what(line: RunLine) -> str:
@@ -42,7 +38,7 @@ _COLUMNS: list[Column[RunLine]] = [
         lambda line: look.STATUSES.get(line.status, _UNKNOWN)[1],
     ),
     Column("time", lambda line: line.seconds, clock, right=True, optional=True),
-    Column("started", lambda line: line.created, _started, look.MUTED, optional=True),
+    Column("started", lambda line: line.created, date_and_time, look.MUTED, optional=True),
     Column(
         "what",
         _what,

@@ -11,8 +11,8 @@ from mpconsole.core.search.goal import SHARE_SLACK
 from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.results import SearchResults, TrialRow
 from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
-from mpconsole.tui.console.widgets.table import Column
 
 _BEYOND = 1.2
 _VERDICT_STYLES = {

@@ -17,8 +17,8 @@ from mpconsole.core.search.spec import BOUND, SearchSpec
 from mpconsole.tui.completion import completer_for, paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.dialogs.dialog import Picker
+from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.form import Field, Form, heading, spec_field
-from mpconsole.tui.console.widgets.table import Column
 
 # Changing one of these clears the settings that were for its old value.
 _BOUND_TO = {"model": BOUND, "modules": ("corpus", "round", *BOUND), "target": BOUND}

@@ -17,14 +17,9 @@ from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Confirm
+from mpconsole.tui.console.kind_view import KindView
 from mpconsole.tui.console.pages import Page
-from mpconsole.tui.console.run_view import (
-    KindView,
-    ViewContext,
-    already_launching,
-    cannot_rerun,
-    no_run,
-)
+from mpconsole.tui.console.run_view import ViewContext, already_launching, cannot_rerun, no_run
 from mpconsole.tui.console.search import figures
 from mpconsole.tui.console.search.settings import SearchForm
 from mpconsole.tui.console.search.weight_map import WeightMap

@@ -15,7 +15,8 @@ from mpconsole.core.runs.spec import RunSpec, S, revised
 from mpconsole.tui.completion import completer_for
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.widgets.table import Column, Explained
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Explained
 
 
 @dataclass(frozen=True)

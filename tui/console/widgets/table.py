@@ -1,132 +1,33 @@
 """A table of any length: only the rows in view are ever formatted for drawing."""
 
 import asyncio
-import math
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.text import Span, Text
 from textual import events
 from textual.geometry import Size
 from textual.message import Message
 
 from mpconsole.core.streams.lines import printable
-from mpconsole.tui.completion import shared_start
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.widgets.columns import (
+    GAP,
+    Column,
+    Row,
+    cut,
+    cut_apart,
+    share_width,
+    sorted_rows,
+)
 from mpconsole.tui.console.widgets.pane import ScrollingPane
 
-Row = TypeVar("Row")
-
-_GAP = 2
-_WIDEST = 120
 _ROWS_A_STEP = 100
 _ROOM_TO_EXPLAIN = 10  # rows
-_WORD = re.compile(r"[\w.]+")
-
-
-@dataclass(frozen=True)
-class Column(Generic[Row]):
-    """`value` is what sorts, and `format` turns it into text. None is blank and sorts last."""
-
-    title: str
-    value: Callable[[Row], Any]
-    format: Callable[[Any], str] = str
-    style: Callable[[Row], str] | str = ""
-    right: bool = False
-    flexible: bool = False  # is cut short before any column is left out
-    optional: bool = False  # is left out, last first, where the pane is too narrow
-    narrowest: int = 12  # if flexible
-    brief: Callable[[Row], str] | None = None  # stands in where the text does not fit
-
-    def text(self, row: Row) -> str:
-        value = self.value(row)
-        return "" if value is None else self.format(value)
-
-    def style_of(self, row: Row) -> str:
-        return self.style if isinstance(self.style, str) else self.style(row)
-
-    def fitted(self, text: str, width: int) -> str:
-        spare = " " * (width - cell_len(text))
-        return spare + text if self.right else text + spare
-
-
-def cut_apart(texts: Sequence[str], width: int) -> list[str]:
-    """Cut at the end or, where that would lose the word that tells two apart, before it."""
-    if all(cell_len(text) <= width for text in texts):
-        return list(texts)
-    alike = dict.fromkeys(texts, 0)
-    for pair in pairwise(sorted(alike)):
-        for text in pair:
-            alike[text] = max(alike[text], len(shared_start(pair)))
-    return [_cut(text, width, alike[text]) for text in texts]
-
-
-def _cut(text: str, width: int, differs_at: int) -> str:
-    if cell_len(text) <= width:
-        return text
-    word = next((word for word in _WORD.finditer(text) if word.end() > differs_at), None)
-    if word is None or word.end() < width or not differs_at:
-        return set_cell_size(text, max(0, width - 1)) + "…"
-    start = word.start() if len(word[0]) < width - 2 else differs_at
-    tail = _cut(text[start:], max(width // 2, word.end() - start + 1), 0)
-    head = set_cell_size(text, max(0, width - cell_len(tail) - 1))
-    return _cut(f"{head}…{tail}", width, 0)
-
-
-def sorted_rows(rows: Sequence[Row], column: Column[Row], descending: bool) -> list[Row]:
-    """Numbers by value, then other values by their text, then blanks whichever way it runs."""
-    numbers: list[tuple[Any, Row]] = []
-    others: list[tuple[Any, Row]] = []
-    blanks = []
-    for row in rows:
-        value = column.value(row)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            blanks.append(row)
-        else:
-            (numbers if isinstance(value, int | float) else others).append((value, row))
-    numbers.sort(key=lambda pair: pair[0], reverse=descending)
-    try:
-        others.sort(key=lambda pair: pair[0], reverse=descending)
-    except TypeError:
-        others.sort(key=lambda pair: str(pair[0]), reverse=descending)
-    return [row for _, row in numbers + others] + blanks
-
-
-def share_width(
-    columns: Sequence[Column[Row]], wanted: Mapping[int, tuple[int, int]], room: int
-) -> tuple[dict[int, int], int]:
-    """The width of each column that is drawn, by its position, and the gap between them.
-
-    `wanted` has the most and the least for each. One that does not fit is left out whole, since
-    part of a number reads as another number.
-    """
-    widths = {index: min(most, _WIDEST) for index, (most, _) in wanted.items()}
-    least = {index: min(widths[index], fewest) for index, (_, fewest) in wanted.items()}
-    needed = {index: width for index, width in least.items() if not columns[index].optional}
-    gap = _GAP if _total(needed, _GAP) <= room else 1
-    for index in sorted(widths, key=lambda index: (not columns[index].optional, -index)):
-        if _total(least, gap) > room and len(least) > 1:
-            del widths[index], least[index]
-    # A column that gives up its full text for the brief one needs no more than that.
-    for index in (
-        index for index in widths if columns[index].brief and not columns[index].flexible
-    ):
-        if _total(least | {index: widths[index]}, gap) > room:
-            widths[index] = least[index]
-        least[index] = widths[index]
-    while _total(widths, gap) > room and (loose := [i for i in widths if widths[i] > least[i]]):
-        widths[max(loose, key=widths.__getitem__)] -= 1
-    return {index: min(width, max(1, room)) for index, width in widths.items()}, gap
-
-
-def _total(widths: Mapping[int, int], gap: int) -> int:
-    return sum(widths.values()) + gap * (len(widths) - 1)
 
 
 @dataclass
@@ -174,7 +75,7 @@ class Rows(ScrollingPane, Generic[Row]):
         self.order: tuple[int, bool] | None = None  # column, and whether it descends
         self.marked: set[Hashable] = set()
         self._top = self._first_column = 0
-        self._gap, self._room = _GAP, 0
+        self._gap, self._room = GAP, 0
         self._texts: dict[int, list[str]] = {}  # of the rows in view, by column
         self._wanted: dict[int, tuple[int, int]] = {}
         self._widths: dict[int, int] = {}
@@ -264,7 +165,7 @@ class Rows(ScrollingPane, Generic[Row]):
         wanted = self._measure(rows)
         self._widths, self._gap = share_width(self.columns, wanted, width - 1)
         cells = {index: self._cells(index, rows) for index in self._widths}
-        titles = {i: _cut(self._heading(i), wide, 0) for i, wide in self._widths.items()}
+        titles = {i: cut(self._heading(i), wide) for i, wide in self._widths.items()}
         lines = [Text(self._line(" ", titles).plain, look.HEADING)] * self._heading_rows
         for place, row in enumerate(rows):
             own = {index: texts[place] for index, texts in cells.items()}

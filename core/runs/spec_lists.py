@@ -20,12 +20,12 @@ Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Batch:
+class SpecList:
     specs: list[RunSpec]
     listed: bool  # whether the file has a list, if only of one
 
 
-def read_batch(path: Path, changes: Mapping[str, Any]) -> Batch:
+def read_spec_list(path: Path, changes: Mapping[str, Any]) -> SpecList:
     kind, values = spec_document(path)
     with located(path):
         shared, axes = _axes(kind, values)
@@ -42,7 +42,7 @@ def read_batch(path: Path, changes: Mapping[str, Any]) -> Batch:
         if spec not in specs:
             specs.append(spec)
             labels.append(_label(own))
-    return Batch(_set_apart(specs, labels) if specs[1:] else specs, bool(axes))
+    return SpecList(_set_apart(specs, labels) if specs[1:] else specs, bool(axes))
 
 
 def _axes(kind: Kind[Any], values: Values) -> tuple[Values, list[list[Values]]]:
