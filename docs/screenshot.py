@@ -1,4 +1,4 @@
-"""Makes console.svg: the real console, showing a real search."""
+"""Makes console.svg and console-small.svg: the real console, showing a real search."""
 
 import argparse
 import asyncio
@@ -13,14 +13,14 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.app import ConsoleApp
 
-PICTURE = Path(__file__).resolve().with_name("console.svg")
-SIZE = (152, 36)
+DOCS = Path(__file__).resolve().parent
+SIZES = {"console.svg": (160, 48), "console-small.svg": (80, 24)}
 
 
-async def picture_of(state: RunState) -> str:
+async def picture_of(state: RunState, size: tuple[int, int]) -> str:
     os.chdir(state.values["workdir"])
     app = ConsoleApp()
-    async with app.run_test(size=SIZE) as pilot:
+    async with app.run_test(size=size) as pilot:
         await app.main.ready.wait()
         await app.main.show_in_its_tab(state.id, state.kind)
         await pilot.pause(1)
@@ -43,8 +43,9 @@ def main() -> None:
             )
         if state.status != "done":
             raise SystemExit(f"run {state.id} is {state.status}: {state.reason}")
-        PICTURE.write_text(asyncio.run(picture_of(state)), encoding="utf-8")
-    print(PICTURE)
+        for name, size in SIZES.items():
+            (DOCS / name).write_text(asyncio.run(picture_of(state, size)), encoding="utf-8")
+            print(DOCS / name)
 
 
 if __name__ == "__main__":

@@ -46,3 +46,13 @@ def test_the_architecture_page_maps_every_package():
     )
     packages = {f"`{path.parent.relative_to(ROOT)}/`" for path in modules}
     assert {package for package in packages if package not in page} == set()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_every_link_in_the_manual_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        headings = (re.sub(r"[^\w -]", "", line) for line in re.findall(r"^#+ (.*)", text, re.M))
+        assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))

@@ -1,4 +1,4 @@
-# What the built-in benchmarks' parameters take. docs/bench.md says how to add a benchmark.
+# What the built-in benchmarks' parameters take. docs/architecture.md says how to add a benchmark.
 
 dtypes:
   float32: {full_name: float32, in_hlo: f32, bits: 32, aliases: [fp32, f32]}

@@ -83,9 +83,11 @@ def compare(states: Sequence[RunState]) -> Comparison:
     unfinished = [Line("status", statuses)] if set(statuses) != {"done"} else []
     parts = {
         "results": [*unfinished, *quantity_lines([outcome(state) for state in states])],
-        "settings": setting_lines([state.spec(kind.spec_type) for state in states]),
+        "settings": [],
         **own.parts,
     }
+    settings = setting_lines([state.spec(kind.spec_type) for state in states])
+    parts["settings"] = [*parts["settings"], *settings]
     curves = own.curves if own.curves and any(own.curves.points) else None
     return Comparison({heading: lines for heading, lines in parts.items() if lines}, curves)
 

@@ -17,7 +17,7 @@ from mpconsole.core.precision.levels import level_names, parse_levels
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import byte_size
-from mpconsole.core.runs.comparison import Comparison, Quantity
+from mpconsole.core.runs.comparison import Comparison, Line, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind, NeedsRerun
 from mpconsole.core.runs.spec import RunSpec, revised
@@ -88,7 +88,9 @@ class SearchKind(Kind[SearchSpec]):
     def compare(self, states: Sequence[RunState]) -> Comparison:
         searches = [SearchResults(state) for state in states]
         plans = [each.plan(each.best.point) if each.best else None for each in searches]
-        return Comparison({"weights": changed_weights(plans)}, search_curves(searches))
+        goal = Line("goal", [each.spec.goal_text for each in searches])  # a default one too
+        parts = {"settings": [goal] * goal.differs, "weights": changed_weights(plans)}
+        return Comparison(parts, search_curves(searches))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         results = SearchResults(state)

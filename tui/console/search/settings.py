@@ -112,6 +112,8 @@ class SearchForm(Form):
                 Field("trial", spec.device_name, edit=self.pick_device, about=_ABOUT_DEVICE),
                 *fields("figure", "env_prefix", "workdir", "devices", "hosts"),
                 *fields("memory" if spec.emulated else "reset_command", "timeout"),
+                heading("Search"),
+                *fields("max_trials", "strategy", "metric", "confirm", "products", "output"),
             ]
         )
 
