@@ -52,7 +52,8 @@ def test_the_architecture_page_maps_every_package():
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
 )
 def test_every_link_in_the_manual_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         text = (page.parent / path if path else page).read_text()
         headings = (re.sub(r"[^\w -]", "", line) for line in re.findall(r"^#+ (.*)", text, re.M))
         assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))

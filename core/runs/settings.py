@@ -42,14 +42,18 @@ class Setting:
 
     @property
     def choices(self) -> list[str]:
-        info = msgspec.inspect.type_info(self.type)
-        types = info.types if isinstance(info, msgspec.inspect.UnionType) else (info,)
-        literals = [each for each in types if isinstance(each, msgspec.inspect.LiteralType)]
+        literals = [each for each in self._types if isinstance(each, msgspec.inspect.LiteralType)]
         return [str(value) for literal in literals for value in literal.values]
 
     @property
     def takes_lists(self) -> bool:
-        return isinstance(self.default, tuple | dict) or self.about.read is comma_separated
+        many = msgspec.inspect.CollectionType, msgspec.inspect.DictType
+        return self.about.read is comma_separated or any(isinstance(t, many) for t in self._types)
+
+    @property
+    def _types(self) -> tuple[msgspec.inspect.Type, ...]:
+        info = msgspec.inspect.type_info(self.type)
+        return info.types if isinstance(info, msgspec.inspect.UnionType) else (info,)
 
     def text(self, value: Any) -> str:
         """A value for reading, with its unit. Empty if it is not set."""

@@ -86,6 +86,7 @@ def test_a_table_as_people_save_it(parse, shapes):
         ("csv_shapes: shapes.csv", b"m,m\n1,2\n", "two columns named m"),
         ("csv_shapes: shapes.csv", b"m,k\n1,1,024\n", "line 2: a value stands in no column"),
         ("csv_shapes: shapes.csv", b"m,k\n1,2\n1,x\n", "row 2 of shapes.csv: k must be a number"),
+        ("csv_shapes: shapes.csv", b"m,k\n1,#DIV/0!\n", "row 1 of shapes.csv: k must be a number"),
         ("model: LLM-20B", b"", "did you mean 'LLM-200B'"),
         ("in_dtpye: bf16", b"", "did you mean 'in_dtype'"),
         ("sweep: {m: {start: 0, end: 8, multiplier: 2}}", b"", "never ends"),

@@ -208,6 +208,11 @@ def test_forms_of_the_hosts_file(text):
     assert [(route.name, route.host.ssh) for route in routes("all", None)] == [(*"aa",), (*"bb",)]
 
 
+def test_a_launcher_pasted_from_a_web_page():
+    (route,) = routes(None, "srun\xa0-p tt")
+    assert route.command() == ["srun", "-p", "tt", "/bin/sh"]
+
+
 def test_a_launcher_can_have_copies():
     name_hosts(tt={"ssh": "login", "launcher": "srun -p tt"})
     first, second = routes("tt*2", None)

@@ -122,7 +122,7 @@ def _speedup_column(name: str) -> Column[ShapeLine]:
     def value(entry: ShapeLine) -> float | None:
         return entry.row.speedups.get(name)
 
-    return Column(f"×{name}", value, "{:.2f}".format, _settled, right=True, optional=True)
+    return Column(f"×{name}", value, "{:.3g}".format, _settled, right=True, optional=True)
 
 
 def _short(name: str) -> str:

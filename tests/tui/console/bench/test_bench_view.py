@@ -11,6 +11,14 @@ from mpconsole.tui.console.bench.figures import chart_of
 from support.console import console
 from support.sweeps import calls, entry, own_sweep, write_sweep
 
+ANY_PARAMETERS = """
+def step(**parameters):
+    return {"ms": 1.0}
+
+def step_calculate_metrics(ms):
+    return {}, {"time_ms": ms}
+"""
+
 
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
@@ -69,7 +77,7 @@ async def test_run_rerun_and_compare(tmp_path):
 
 
 async def test_a_small_screen_shows_the_values_that_tell_cases_apart(tmp_path):
-    own_sweep(tmp_path)
+    (tmp_path / "own.py").write_text(ANY_PARAMETERS)
     sizes = {"a_long_name_that_never_varies": 7, "num_elements": [1048576, 1048577]}
     write_sweep(tmp_path, entry("own.step", sizes | {"another_long_name": ["left", "right"]}))
     async with console("bench", size=(80, 24)) as c:
