@@ -91,8 +91,11 @@ class BenchKind(Kind[BenchSpec]):
 
     def summary(self, state: RunState) -> list[str]:
         tables = [f"table: {entry.table}" for entry in outline_of(state) if entry.table]
-        hint = f"`mpconsole export {state.id}` writes the tables"
-        return [case_counts(state), *(tables or [hint] * bool(state.trials))]
+        return [case_counts(state), *tables]
+
+    def next_step(self, state: RunState) -> str:
+        written = any(entry.table for entry in outline_of(state))
+        return "" if written else f"`mpconsole export {state.id}` writes the tables"
 
     def outcome(self, state: RunState) -> list[Quantity]:
         counts = {

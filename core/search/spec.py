@@ -73,7 +73,7 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         About(
             "Keep a share of the baseline's accuracy.",
             "R",
-            str(DEFAULT_RELATIVE),
+            f"{DEFAULT_RELATIVE}, if no other goal is set",
             example="90%",
             read=fraction,
         ),
@@ -97,7 +97,13 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         About("Make a figure as high as it can be.", "NAME", example="tokens_per_second"),
     ] = None
     minimize: Annotated[
-        str | None, About("Make a figure as low as it can be.", "NAME", SIZE, example="ttft_ms")
+        str | None,
+        About(
+            "Make a figure as low as it can be.",
+            "NAME",
+            f"{SIZE}, if accuracy is the only goal",
+            example="ttft_ms",
+        ),
     ] = None
     metric: Annotated[
         str,
