@@ -207,7 +207,7 @@ class PolicyEditor(Dialog[str]):
 
     async def _unless_edits_lost(self, proceed: Callable[[], object]) -> None:
         if self.draft.edited:
-            question = f"The edits to {self.draft.name} are neither saved nor in use. Drop them?"
+            question = "These edits are neither saved nor in use. Drop them?"
             await self.app.push_screen(Confirm("policy", question, proceed))
         else:
             await self.app.attempt(proceed)
