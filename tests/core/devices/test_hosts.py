@@ -121,6 +121,8 @@ async def test_the_runs_tab_shows_named_hosts_but_starts_no_launcher(ssh_config,
     setup = f"export PATH={tmp_path}/bin:$PATH"
     name_hosts(a={"setup": setup}, queue={"launcher": f"touch {tmp_path}/launched"})
     async with console("runs", size=(80, 40)) as driven:
+        await driven.shows("No runs yet. Press 1 to set up")
+        await driven.press("8")
         screen = await driven.shows("██  97 %")
     assert "a/cuda:2" in screen and "▅▅  50 %" in screen
     assert not (tmp_path / "launched").exists()

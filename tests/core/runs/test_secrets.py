@@ -107,7 +107,7 @@ async def test_the_console_shows_no_secret(leaky):
         await driven.press("l")
         screens.append(await driven.shows("Error: *** ***"))
         await driven.press("escape", "R")
-        screens.append(await driven.shows('"PGPASSWORD": "***"'))
+        screens.append(await driven.shows("PGPASSWORD=***"))
     assert not leaked("".join(screens))
 
 

@@ -54,7 +54,7 @@ async def test_a_remapped_key_wins_everywhere_and_the_old_one_is_free():
         text = await driven.shows("o help")
         assert "o sort" not in text
         assert "F Search" in text
-        assert "Press F and then" in text
+        assert "Press F to set up" in text
         await driven.press("?")
         assert driven.app.screen is driven.app.main
         await driven.press("o")

@@ -67,7 +67,7 @@ def _cache_in_use(view: "RunsView") -> str:
 class RunsView(RunView):
     def __init__(self, context: ViewContext) -> None:
         super().__init__(context)
-        empty = "No runs yet. Press {tab.search} and then {run.start} for a first search."
+        empty = "No runs yet. Press {tab.search} to set up a first search."
         self.table = Table("Runs", _COLUMNS, lambda line: line.id, empty=empty, id="runs")
         self.devices = DevicePane()
         self._listing = Listing()
