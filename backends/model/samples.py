@@ -108,7 +108,7 @@ def _passages(runner: Runner, lane: Lane, count: int, tokenizer: Any) -> tuple[P
 
     def likeliest(logits: Tensor) -> tuple[tuple[str, float], ...]:
         shares, tokens = (each.tolist() for each in logits.softmax(-1).topk(_LIKELIEST))
-        return tuple(zip((tokenizer.decode([token]) for token in tokens), shares, strict=True))
+        return tuple(zip((token_text(token, tokenizer) for token in tokens), shares, strict=True))
 
     def before(row: int) -> str:
         stop = windows.scored[row].nonzero()[places[row]].item() + 1
@@ -118,3 +118,10 @@ def _passages(runner: Runner, lane: Lane, count: int, tokenizer: Any) -> tuple[P
         Passage(before(row), worst[row].item(), likeliest(one), likeliest(other))
         for row, one, other in zip(rows.tolist(), original, lowered, strict=True)
     )
+
+
+def token_text(token: int, tokenizer: Any) -> str:
+    """Parts of characters all decode alike, so such a token goes by its name in the vocabulary."""
+    text = tokenizer.decode([token])
+    is_partial = "\N{REPLACEMENT CHARACTER}" in text
+    return str(tokenizer.convert_ids_to_tokens(token) if is_partial else text)

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from mpconsole.backends.model import calibration, loading
 from mpconsole.backends.model.language import LanguageModel
+from mpconsole.backends.model.samples import token_text
 from mpconsole.backends.model.windows import Windows
 from mpconsole.core.measure.protocol import Measure, Round, Sample
 from support.plain_models import plain_network, values_of
-from support.tiny_models import save_llama
+from support.tiny_models import byte_tokenizer, save_llama
 
 HIGH, LOW = "accurate", "accurate:w=bfp4"
 TEMPLATE = (
@@ -106,3 +107,9 @@ def test_a_sample_is_each_models_likeliest_text(emulator, chatty):
     assert worst.before == tokenizer.decode(windows.tokens[row, : 17 + place])
     assert worst.original[0][1] == pytest.approx(p[row, place].exp().max().item(), rel=1e-3)
     assert worst.lowered[0][1] == pytest.approx(q[row, place].exp().max().item(), rel=1e-3)
+
+
+def test_tokens_that_are_parts_of_a_character_can_be_told_apart():
+    tokenizer = byte_tokenizer(masked=False)
+    tokens = tokenizer.encode(" é", add_special_tokens=False)
+    assert [token_text(token, tokenizer) for token in tokens] == [" ", "Ã", "©"]
