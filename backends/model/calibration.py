@@ -60,7 +60,7 @@ def own_text(runner: Runner, splits: Splits, setup: Setup, wanted: int) -> Tenso
                 written += _written(model, some, length, len(written), wanted).tolist()
                 cache.store("texts", key, written)
     progress("writing calibration text", wanted, wanted)
-    measured = torch.cat([splits.search.tokens, splits.holdout.tokens]).tolist()
+    measured = splits.measured.tokens.tolist()
     run = min(_SHARED_RUN, length // 2)
     taken = {each for tokens in measured for each in _runs(tokens, run)}
     pairs = zip(written[:wanted], starts, strict=True)

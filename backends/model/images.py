@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from mpconsole.backends.model.windows import Splits, Windows, deal, windows_needed
+from mpconsole.backends.model.windows import Splits, Windows, deal, windows_needed, windows_wanted
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.corpus import read_corpus
 from mpconsole.core.measure.protocol import Setup
@@ -29,7 +29,7 @@ def cut_image_splits(setup: Setup, processor: Any) -> Splits:
         if pixels.shape != next(iter(different.values()), pixels).shape:
             raise InputError(f"{setup.model} does not bring images to one size: resize {file}")
         different[hashlib.sha256(pixels.numpy().tobytes()).digest()] = pixels
-        if len(different) == 2 * setup.windows + setup.calibration_windows:
+        if len(different) == windows_wanted(setup):
             break
     if len(different) < (needed := windows_needed(setup)):
         raise InputError(

@@ -1,99 +1,137 @@
-"""Teacher-forced agreement of the rounded model with the unrounded one."""
+"""The `Measure` request: a range of windows, taken a chunk at a time.
 
-import msgspec
+A *chunk* is `Setup.windows` windows of a split, counted from its start. Each takes one pass, so a
+long range needs no more memory or disk than a short one, and the unrounded model's predictions are
+cached by chunks, whichever ranges are asked for.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
+from mpconsole.backends.model import references
 from mpconsole.backends.model.blocks import Lane, Runner
+from mpconsole.backends.model.comparing import token_figures
+from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.references import Reference
-from mpconsole.core.errors import RunError
-from mpconsole.core.measure.memory import LOGIT_ROWS
-from mpconsole.core.measure.protocol import Measurement, Summary
-
-_COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
-_RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
+from mpconsole.backends.model.windows import Windows
+from mpconsole.core.measure.protocol import Measure, Measurement
 
 
-def measure(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Measurement:
-    """What a lane's pass has brought to the head, against `reference`."""
-    model = runner.model
-    by_token = token_figures(runner, lane, head_inputs, reference)
-    top1, top5, kl, pcc = by_token.mean(1).T
-    # One image agrees or it does not, so percentiles of images would be 0 or 100.
-    pooled = model.inventory.task == "image"
-    return Measurement(
-        top1=_summary(100 * (top1.mean(0, keepdim=True) if pooled else top1)),
-        top5=_summary(100 * (top5.mean(0, keepdim=True) if pooled else top5)),
-        kl=kl.mean().item(),
-        window_top1=tuple((100 * top1).tolist()),
-        window_kl=tuple(kl.tolist()),
-        pcc=pcc.mean().item(),
-        pooled=pooled,
-    )
+@dataclass(frozen=True)
+class Trial:
+    """A request, with the config and the split that it names."""
+
+    request: Measure
+    config: Config
+    split: Windows
+
+    @property
+    def wanted(self) -> range:
+        request = self.request
+        stop = request.setup.windows if request.stop is None else request.stop
+        return range(len(self.split))[request.start : stop]
+
+    @property
+    def is_tt_xla(self) -> bool:
+        return self.request.setup.protocol == "tt-xla" and self.request.split == "measured"
+
+    @property
+    def chunks(self) -> set[int]:
+        """The numbers of those that its range reaches into."""
+        return {window // self.request.setup.windows for window in self.wanted}
+
+    def chunk(self, number: int) -> Windows:
+        size = self.request.setup.windows
+        return self.split[number * size : (number + 1) * size]
+
+    def within(self, number: int) -> slice:
+        """Which of that chunk's windows are in its range."""
+        first = number * self.request.setup.windows
+        return slice(max(0, self.wanted.start - first), self.wanted.stop - first)
+
+    def lane(self, number: int) -> Lane:
+        # Every trial of a search starts with the first chunk, and few go further.
+        keeps = number == 0 and self.request.split == "measured"
+        return Lane(self.config, self.chunk(number)[self.within(number)], keeps)
 
 
-def token_figures(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Tensor:
-    """[windows, scored tokens, 4]: TOP1, TOP5, KL and PCC."""
-    model = runner.model
-    figures: list[Tensor] = []
-    step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
-    pieces = [slice(at, at + LOGIT_ROWS) for at in range(0, len(head_inputs), LOGIT_ROWS)]
-    model.apply(lane.config)
-    with runner.holding_heads() as together:
-        for first in range(0, len(pieces), together):
-            some = pieces[first : first + together]
-            ours = model.logits([head_inputs[piece] for piece in some])
-            for logits, expected in zip(ours, reference(some), strict=True):
-                figures += map(_compare, logits.split(step), expected.split(step))
-    by_token = torch.cat(figures).cpu().double().view(len(lane.windows), -1, 4)
-    if not by_token.isfinite().all():
-        raise RunError(f"{model.inventory.model} gave logits that are not finite")
-    return by_token
+def measure(runner: Runner, trials: Sequence[Trial]) -> list[Measurement]:
+    rows: list[list[list[float]]] = [[] for _ in trials]  # for each trial, four figures a window
+    for number in sorted({number for trial in trials for number in trial.chunks}):
+        due = [index for index, trial in enumerate(trials) if number in trial.chunks]
+        figures = _measure_chunk(runner, [trials[index] for index in due], number)
+        for index, by_token in zip(due, figures, strict=True):
+            rows[index] += by_token.mean(1).tolist()
+    return [
+        Measurement(
+            top1=tuple(100 * top1 for top1, _, _, _ in own),
+            top5=tuple(100 * top5 for _, top5, _, _ in own),
+            kl=tuple(kl for _, _, kl, _ in own),
+            pcc=tuple(pcc for _, _, _, pcc in own),
+            available=len(trial.split),
+            pooled=runner.model.inventory.task == "image",
+        )
+        for trial, own in zip(trials, rows, strict=True)
+    ]
+
+
+def _measure_chunk(runner: Runner, trials: Sequence[Trial], number: int) -> list[Tensor]:
+    """In one pass, with that of the unrounded model where its predictions are not cached."""
+    model, lanes = runner.model, [trial.lane(number) for trial in trials]
+    needed = (trial.chunk(number) for trial in trials if not trial.is_tt_xla)
+    known: dict[str, Tensor] = {}
+    missing: list[Lane] = []
+    for digest, chunk in {chunk.digest: chunk for chunk in needed}.items():
+        if (head_inputs := references.recall(references.HEAD_INPUTS, model, chunk)) is None:
+            missing.append(Lane(Config(), chunk))
+        else:
+            known[digest] = head_inputs
+    label = "measuring more windows" if number else "measuring"
+    if missing:
+        label += ", with the reference"
+    outputs = runner.forward([*missing, *lanes], label)
+    for lane in missing:
+        known[lane.windows.digest] = head_inputs = outputs.pop(0)
+        references.remember(references.HEAD_INPUTS, model, lane.windows, head_inputs)
+
+    def reference(trial: Trial) -> Reference:
+        chunk = trial.chunk(number)
+        if trial.is_tt_xla:
+            setup, resident = trial.request.setup, runner.budget.resident
+            return references.tt_xla_reference(model, chunk, setup, resident=resident)
+        by_window = torch.unflatten(known[chunk.digest], 0, (len(chunk), -1))
+        return references.float32_reference(model, by_window[trial.within(number)].flatten(0, 1))
+
+    return [
+        token_figures(runner, lane, ours, reference(trial))
+        for trial, lane, ours in zip(trials, lanes, outputs, strict=True)
+    ]
 
 
 def result_lines(measurement: Measurement) -> str:
     """As tt-xla's accuracy test prints them, and then the KL divergence and PCC."""
-    count, each = len(measurement.window_top1), "an image" if measurement.pooled else "a token"
+    count, each = len(measurement.top1), "an image" if measurement.pooled else "a token"
+    if not count:
+        return f"Nothing to measure: the range has none of the {measurement.available} windows."
     title = "Agreement over {} images:" if measurement.pooled else "Token accuracy over {} users:"
-    lines = [title.format(count)]
-    for name, summary in (("TOP1", measurement.top1), ("TOP5", measurement.top5)):
-        figures = (f"{key}={value:.2f}%" for key, value in msgspec.structs.asdict(summary).items())
-        lines.append(f"  {name} — {'  '.join(figures)}")
-    lines.append(f"  KL {measurement.kl:.5f} nats {each} (emulated)")
-    return "\n".join([*lines, f"  PCC={measurement.pcc:.6f} (emulated)"])
+    return "\n".join(
+        [
+            title.format(count),
+            f"  TOP1 — {_statistics(measurement.top1, pooled=measurement.pooled)}",
+            f"  TOP5 — {_statistics(measurement.top5, pooled=measurement.pooled)}",
+            f"  KL {numpy.mean(measurement.kl):.5f} nats {each} (emulated)",
+            f"  PCC={numpy.mean(measurement.pcc):.6f} (emulated)",
+        ]
+    )
 
 
-def _compare(logits: Tensor, expected: Tensor) -> Tensor:
-    """A row a token: whether its choice is the expected one, or among the expected five; KL; PCC.
-
-    As on a device, one token is chosen even where bf16 logits tie.
-    """
-    log_p, log_q = expected.log_softmax(-1), logits.log_softmax(-1)
-    chosen = logits.max(-1).indices
-    is_first = chosen == expected.max(-1).indices
-    in_five = is_first.clone()
-    missed = ~is_first  # few, and sorting is slow
-    five = expected[missed].topk(min(5, expected.shape[1])).indices
-    in_five[missed] = (five == chosen[missed, None]).any(-1)
-    p = log_p.exp()
-    # A token that both models rule out gives 0 x (inf - inf).
-    kl = log_p.sub_(log_q).mul_(p).nansum(-1).clamp_(min=0)
-    kl = kl.masked_fill(log_q.amax(-1).isnan(), torch.nan)
-    return torch.stack([is_first, in_five, kl, _correlation(logits, expected)], -1)
-
-
-def _correlation(logits: Tensor, expected: Tensor) -> Tensor:
-    """Pearson's, of each row. As a distance between unit vectors, it keeps its digits near 1."""
-    if expected.amin() < _RULED_OUT:
-        possible = expected.amin(0) >= _RULED_OUT
-        logits, expected = logits[:, possible], expected[:, possible]
-    ours, theirs = (normalize(rows - rows.mean(-1, keepdim=True)) for rows in (logits, expected))
-    return 1 - ours.sub_(theirs).square_().sum(-1) / 2
-
-
-def _summary(percentages: Tensor) -> Summary:
-    values = percentages.numpy()
-    least, p5, median, most = numpy.percentile(values, [0, 5, 50, 100]).tolist()
-    return Summary(least, p5, median, float(values.mean()), most)
+def _statistics(percentages: Sequence[float], *, pooled: bool) -> str:
+    mean = numpy.mean(percentages)
+    # One image agrees or it does not, so percentiles of images would be 0 or 100.
+    least, p5, median, most = numpy.percentile([mean] if pooled else percentages, [0, 5, 50, 100])
+    named = {"min": least, "p5": p5, "median": median, "mean": mean, "max": most}
+    return "  ".join(f"{name}={value:.2f}%" for name, value in named.items())

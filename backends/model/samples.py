@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mpconsole.backends.model.blocks import Lane, Runner
+from mpconsole.backends.model.comparing import token_figures
 from mpconsole.backends.model.language import LanguageModel
-from mpconsole.backends.model.measuring import token_figures
 from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.references import float32_reference
 from mpconsole.backends.model.windows import prompt_tokens
@@ -36,7 +36,9 @@ def sample(runner: Runner, lane: Lane, request: Sample, tokenizer: Any) -> Sampl
             request.prompts, prompts, original, lowered, strict=True
         )
     )
-    passages = _passages(runner, lane, request.passages, tokenizer) if request.passages else ()
+    passages: tuple[Passage, ...] = ()
+    if request.passages and len(lane.windows):
+        passages = _passages(runner, lane, request.passages, tokenizer)
     return Samples(tuple(continuations), passages)
 
 
@@ -96,7 +98,7 @@ def _alike(one: Sequence[object], other: Sequence[object]) -> int:
 def _passages(runner: Runner, lane: Lane, count: int, tokenizer: Any) -> tuple[Passage, ...]:
     """The worst token of each of the worst windows."""
     model, windows = runner.model, lane.windows
-    theirs, ours = runner.forward([Lane(Config(), windows), lane], "comparing on the hold-out")
+    theirs, ours = runner.forward([Lane(Config(), windows), lane], "looking for passages")
     kl = token_figures(runner, lane, ours, float32_reference(model, theirs))[..., _KL]
     worst, places = kl.max(1)
     rows = worst.argsort(descending=True)[:count]

@@ -89,8 +89,7 @@ class Windows(Batch):
 
 @dataclass(frozen=True)
 class Splits:
-    search: Windows
-    holdout: Windows
+    measured: Windows
     calibration: Windows
 
 
@@ -98,9 +97,17 @@ def windows_needed(setup: Setup) -> int:
     return 2 * setup.windows + min(_MIN_CALIBRATION_WINDOWS, setup.calibration_windows)
 
 
+def windows_wanted(setup: Setup) -> int:
+    return setup.most_windows + setup.calibration_windows
+
+
 def deal(windows: Windows, setup: Setup) -> Splits:
-    count = setup.windows
-    return Splits(windows[:count], windows[count : 2 * count], windows[2 * count :])
+    """Beyond the fewest that are measured, each split gets half, and what the other cannot use."""
+    remainder = len(windows) - 2 * setup.windows
+    offered = max(_MIN_CALIBRATION_WINDOWS, remainder // 2, len(windows) - setup.most_windows)
+    calibration = min(offered, setup.calibration_windows)
+    measured = min(len(windows) - calibration, setup.most_windows)
+    return Splits(windows[:measured], windows[measured : measured + calibration])
 
 
 def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
@@ -109,7 +116,7 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
         raise InputError(f"{setup.model} reads text, not a folder of images: give --corpus a file")
     if setup.protocol == "tt-xla":
         window = _first_window(setup, tokenizer, task)
-        return replace(cut_splits(setup.on_default_text(), tokenizer, task), search=window)
+        return replace(cut_splits(setup.on_default_text(), tokenizer, task), measured=window)
     before, after = _special_tokens(tokenizer, task)
     length = setup.window_tokens - len(before) - len(after)
     if task == "masked" and tokenizer.mask_token_id is None:
@@ -120,7 +127,7 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
             f"too few to score {setup.scored_tokens}: make the windows longer"
         )
     generator = random.Random(setup.seed)
-    wanted = 2 * setup.windows + setup.calibration_windows
+    wanted = windows_wanted(setup)
     pieces = _pieces(corpus, tokenizer, length, wanted, generator)
     if len(pieces) < (needed := windows_needed(setup)):
         source = ", each within one sequence" if corpus.sequences else ""

@@ -8,25 +8,25 @@ import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.formats.products import without_tf32
-from mpconsole.backends.model import hub, loading, references
+from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.activations import Scratch
 from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.calibration import largest_inputs
 from mpconsole.backends.model.checkpoint import Decoy, Rounded, write_checkpoint
 from mpconsole.backends.model.estimates import allowed_memory, estimate, working_device
 from mpconsole.backends.model.kv_cache import narrowed
-from mpconsole.backends.model.measuring import measure, result_lines
+from mpconsole.backends.model.measuring import Trial, measure, result_lines
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.samples import sample
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.windows import Splits, Windows
+from mpconsole.backends.model.windows import Splits
 from mpconsole.core.files import cache
 from mpconsole.core.measure import memory, protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
 from mpconsole.core.measure.preflight import check_packer, setup_key, software_key
-from mpconsole.core.measure.protocol import Measure, Measurement, Setup, Split, emulation_notes
+from mpconsole.core.measure.protocol import Measure, Measurement, Setup, emulation_notes
 from mpconsole.core.precision.formats import Precision
 
 _CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
@@ -71,10 +71,11 @@ class Emulator:
                 check_packer()
                 from mpconsole.backends.model.packing import Packed
 
-                model, config = self.model(setup), self._lane(request.measure).config
+                model, config = self.model(setup), self._config(request.measure)
                 return write_checkpoint(model, Path(request.folder), Packed(model, config, request))
             case protocol.Sample():
-                runner, lane = self.runner(setup), self._lane(request.measure)
+                runner, trial = self.runner(setup), self._trial(request.measure)
+                lane = Lane(trial.config, trial.split[trial.wanted.start : trial.wanted.stop])
                 tokenizer = loading.load_tokenizer(setup, runner.model.folder)
                 return sample(runner, lane, request, tokenizer)
 
@@ -114,60 +115,33 @@ class Emulator:
             self._splits[key] = loading.load_splits(setup, model.folder, config)
         return self._splits[key]
 
-    def _windows(self, setup: Setup, split: Split) -> Windows:
-        splits = self.splits(setup.on_default_text() if split == "general" else setup)
-        return splits.search if split == "search" else splits.holdout
-
     def _measure(self, requests: Sequence[Measure]) -> list[Measurement]:
-        """In one pass, with that of the unrounded model where its predictions are not cached."""
         runner = self.runner(requests[0].setup)
-        model, lanes = runner.model, list(map(self._lane, requests))
-        own = {
-            x.windows.digest: x.windows
-            for x, r in zip(lanes, requests, strict=True)
-            if not _as_tt_xla(r)
-        }
-        known = {key: references.recall(references.HEAD_INPUTS, model, own[key]) for key in own}
-        missing = [key for key, head_inputs in known.items() if head_inputs is None]
-        label = "measuring, with the reference" if missing else "measuring"
-        outputs = runner.forward([*(Lane(Config(), own[key]) for key in missing), *lanes], label)
-        for key in missing:
-            known[key] = head_inputs = outputs.pop(0)
-            references.remember(references.HEAD_INPUTS, model, own[key], head_inputs)
+        trials = [self._trial(request) for request in requests]
         measurements = []
-        for request, lane, ours in zip(requests, lanes, outputs, strict=True):
-            if _as_tt_xla(request):
-                resident = runner.budget.resident
-                reference = references.tt_xla_reference(
-                    model, lane.windows, request.setup, resident=resident
-                )
-            else:
-                theirs = known[lane.windows.digest]
-                assert theirs is not None
-                reference = references.float32_reference(model, theirs)
-            measured, notes = measure(runner, lane, ours, reference), _notes(model, request.setup)
-            used = map(Precision.parse, set(request.precisions.values()))
+        for trial, measured in zip(trials, measure(runner, trials), strict=True):
+            notes = _notes(runner.model, trial.request.setup)
+            used = map(Precision.parse, set(trial.request.precisions.values()))
             print(result_lines(measured), *emulation_notes(used), *notes, sep="\n")
             measurements.append(replace(measured, notes=notes))
         return measurements
 
-    def _lane(self, request: Measure) -> Lane:
+    def _trial(self, request: Measure) -> Trial:
+        text = request.setup.on_default_text() if request.split == "general" else request.setup
+        return Trial(request, self._config(request), self.splits(text).measured)
+
+    def _config(self, request: Measure) -> Config:
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
         routers = Precision.parse(request.routers) if request.routers else None
         setup, rounded, largest = request.setup, _rounded(request.rounded), None
         if setup.packed and any(own.activations == "nvfp4" for own in precisions.values()):
             text = setup.for_calibration()
             largest = largest_inputs(self.runner(setup), self.splits(text).calibration, text)
-        config = self.model(setup).config(precisions, setup, rounded, routers, largest)
-        return Lane(config, self._windows(setup, request.split), keeps=request.split == "search")
+        return self.model(setup).config(precisions, setup, rounded, routers, largest)
 
 
 def _for_calibration(request: protocol.Round) -> protocol.Round:
     return replace(request, setup=request.setup.for_calibration())
-
-
-def _as_tt_xla(request: Measure) -> bool:
-    return request.setup.protocol == "tt-xla" and request.split == "search"
 
 
 def _notes(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
@@ -185,7 +159,7 @@ def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:
         classes = model.network.config.num_labels
         few = f"PCC says little of {model.inventory.name}, which has {classes} classes: use KL."
         return (few,) if classes < _CLASSES_FOR_PCC else ()
-    if model.kv_cache == narrowed(setup.kv_cache):
+    if model.has_kv_cache or not narrowed(setup.kv_cache):
         return ()
     reachable = " that the emulator can reach" if model.inventory.task == "causal" else ""
     return (f"{model.inventory.name} has no KV cache{reachable}, so none is cast.",)

@@ -12,16 +12,21 @@ from mpconsole.core.precision.targets import Target
 
 WORKER = "mpconsole.backends.model"
 
+# A close decision may measure so many times `Setup.windows`. Its bound narrows only with the square
+# root of that, so more would buy little for the time and the text that they take.
+WINDOWS_FACTOR = 6
+
 Count = Annotated[int, msgspec.Meta(ge=1)]
+Index = Annotated[int, msgspec.Meta(ge=0)]
 BlockAxis = Literal["output", "input"]
 Products = Literal["exact", "device"]
 Effort = Literal["quick", "normal", "thorough"]
 
-# How the search split is measured: on many windows, or as tt-xla's accuracy test does on its one.
+# What the measured split is: many windows, or the one that tt-xla's accuracy test has.
 Protocol = Literal["windows", "tt-xla"]
 
-# "general" is the default text's hold-out, whatever the corpus.
-Split = Literal["search", "holdout", "general"]
+# "general" is the default text's measured windows, whatever the corpus.
+Split = Literal["measured", "general"]
 
 _MODELLED_FLAGS = ("fp32", "l1acc")
 
@@ -32,15 +37,15 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # Inventory.model
     revision: str = ""  # Inventory.revision; empty takes what is there
     corpus: str = ""  # an absolute path, for images a folder's; empty is the default text
-    windows: Count = 32  # in the search split, and as many again in the hold-out; an image is one
+    windows: Count = 32  # that a trial measures first; an image is one
     window_tokens: Count = 128
     scored_tokens: Count = 64  # a window's last; for a masked model, that many masked positions
-    calibration_windows: Count = 256  # at most: calibration gets what the other splits leave
+    calibration_windows: Count = 256  # at most: a short text is shared with the measured split
     score_windows: Count = 16  # how many of the calibration windows scoring reads, at most
     trust_remote_code: bool = False
     seed: int = 0
     protocol: Protocol = "windows"
-    products: Products = "exact"  # whether trials run at `Target.runs_at`
+    products: Products = "device"  # whether trials run at `Target.runs_at`
     memory: int | None = None  # bytes that the worker may take; None is what is free
     # As in Target, with formats by their canonical names.
     block_axis: BlockAxis = "output"
@@ -50,6 +55,11 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     convolutions: bool = False
     packed: bool = False  # Target.serves_packed
     shards: Count = 1  # tensor-parallel; blocks restart at each one's edge
+
+    @property
+    def most_windows(self) -> int:
+        """In the measured split, if the text is long enough. It has at least twice `windows`."""
+        return WINDOWS_FACTOR * self.windows
 
     def for_target(self, target: Target) -> "Setup":
         return replace(
@@ -112,7 +122,7 @@ class Estimate(msgspec.Struct, frozen=True):
     memory: int
     download: int
     scratch: int  # of disk, for activations and rounded weights
-    trial_seconds: float  # with exact products
+    trial_seconds: float  # of `Setup.windows` windows, with `Setup.products`
     scoring_seconds: float
     warnings: tuple[str, ...] = ()
 
@@ -134,9 +144,12 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     setup: Setup
     # Parameter name to Precision label. It may name Inventory.tied_head. Others stay unrounded.
     precisions: dict[str, str]
-    split: Split = "search"
+    split: Split = "measured"
     rounded: str | None = None  # Rounding.folder, used for the weights that are at its format
     routers: str | None = None  # their Precision label; None leaves them unrounded
+    # The range of the split's windows, which is clipped to what there is.
+    start: Index = 0
+    stop: Index | None = None  # None is `setup.windows`
 
 
 class MeasureAll(msgspec.Struct, frozen=True, tag=True):
@@ -149,26 +162,16 @@ class MeasureAll(msgspec.Struct, frozen=True, tag=True):
         return self.requests[0].setup
 
 
-class Summary(msgspec.Struct, frozen=True):
-    """Percentages over windows. An image agrees or it does not, so for images all are the mean."""
-
-    min: float
-    p5: float
-    median: float
-    mean: float
-    max: float
-
-
 class Measurement(msgspec.Struct, frozen=True):
-    top1: Summary
-    top5: Summary  # how often the rounded model's choice is among the reference's first five
-    kl: float  # nats per scored token, KL(unrounded || rounded)
-    window_top1: tuple[float, ...]
+    """Each figure has a value for each window of the range, averaged over its scored tokens."""
+
+    top1: tuple[float, ...]  # percent
+    top5: tuple[float, ...]  # how often the rounded model's choice is among the reference's five
+    kl: tuple[float, ...]  # nats, KL(unrounded || rounded)
+    pcc: tuple[float, ...]  # Pearson's correlation of the logits with the unrounded model's
+    available: int  # how many windows the split has in all
+    pooled: bool = False  # for images: each of `top1` is 0 or 100, and only means count
     notes: tuple[str, ...] = ()  # what was asked for, and could not be done to this model
-    # Pearson's correlation of the logits with the unrounded model's, averaged over scored tokens.
-    pcc: float | None = None
-    window_kl: tuple[float, ...] = ()
-    pooled: bool = False  # for images: each of `window_top1` is 0 or 100, and only means count
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):
@@ -197,7 +200,7 @@ class Scores(msgspec.Struct, frozen=True):
     the total is scaled to what the others give.
 
     So the sum of score x elements over the lowered weights predicts the nats that lowering
-    them adds to Measurement.kl.
+    them adds to the mean of Measurement.kl.
     """
 
     scores: dict[str, float]
@@ -266,7 +269,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 class Sample(msgspec.Struct, frozen=True, tag=True):
     """Have the unrounded model and a Measure's write, each its likeliest. Replies with Samples."""
 
-    measure: Measure  # its split is searched for passages
+    measure: Measure  # its range of windows is searched for passages
     prompts: tuple[str, ...]
     tokens: Count
     passages: int

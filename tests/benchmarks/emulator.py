@@ -14,7 +14,9 @@ import numpy
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.measure.models import default_model, model_source
-from mpconsole.core.measure.protocol import Measure, Score, Setup
+from mpconsole.core.measure.protocol import Measure, Score, Setup, runs_at
+from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.levels import at_math
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import load_target
 
@@ -52,13 +54,23 @@ def run(options):
         corpus=options.corpus,
         windows=options.windows,
     ).for_target(target)
-    emulator, routers = Emulator(), target.rest.label if target.casts_routers else None
+    emulator, math = Emulator(), runs_at(target)
+    routers = at_math(target.rest, math).label if target.casts_routers else None
 
-    def trial(step, plan, predicted="", split="search"):
-        result, cost = timed(emulator.handle, Measure(setup, plan.labels, split, None, routers))
-        top1 = f"{result.top1.mean:.2f} | {result.top1.p5:.2f}"
-        print(f"| {step} | {cost} | {top1} | {result.kl:.4f} | {predicted} |", flush=True)
-        return result.kl
+    def labels(plan):
+        return {
+            name: at_math(Precision.parse(own), math).label for name, own in plan.labels.items()
+        }
+
+    def trial(step, plan, predicted="", start=0):
+        request = Measure(
+            setup, labels(plan), routers=routers, start=start, stop=start + setup.windows
+        )
+        result, cost = timed(emulator.handle, request)
+        top1 = f"{numpy.mean(result.top1):.2f} | {numpy.percentile(result.top1, 5):.2f}"
+        kl = numpy.mean(result.kl)
+        print(f"| {step} | {cost} | {top1} | {kl:.4f} | {predicted} |", flush=True)
+        return kl
 
     print("| step | seconds | peak MiB | TOP1 mean | TOP1 p5 | KL | predicted KL |")
     print("| --- " * 7 + "|")
@@ -72,7 +84,7 @@ def run(options):
         plan = high.lowering(weight.name for weight in weights)
         added = sum(reply.scores[weight.name] * weight.elements for weight in weights)
         trial(f"{plan.lowered_share:.0%} lowered", plan, f"{baseline + added:.4f}")
-    trial("reference and hold-out", plan, split="holdout")
+    trial("reference and more windows", plan, start=setup.windows)
     if options.other_scores:
         correlation = rank_correlation(reply.scores, read_json(options.other_scores))
         print(f"\nRank correlation with {options.other_scores.name}: {correlation:.2f}")

@@ -62,7 +62,8 @@ def main():
     model, work = options.model, side_by_side.work_folder(options)
     tokens = calibration_text(model, options.effort, work)
     corpora = options.novel, plain_model.help_topics(work)
-    texts = [plain_model.splits(model, t, windows=options.windows).search.tokens for t in corpora]
+    splits = [plain_model.splits(model, text, windows=options.windows) for text in corpora]
+    texts = [split.measured[: options.windows].tokens for split in splits]
     references = [list(plain_model.log_probabilities(plain_model.load(model), t)) for t in texts]
 
     def ours(name):

@@ -38,7 +38,10 @@ def main():
     if not (work / "old" / "scores.json").exists():
         side_by_side.timed(old_method.command("score", model, work / "old"))
     unrounded = plain_model.load(model)
-    texts = [plain_model.splits(model, t, windows=options.windows).search for t in options.texts]
+    texts = [
+        plain_model.splits(model, text, windows=options.windows).measured[: options.windows]
+        for text in options.texts
+    ]
     references = [list(plain_model.log_probabilities(unrounded, text.tokens)) for text in texts]
     del unrounded
 

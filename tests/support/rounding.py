@@ -1,6 +1,7 @@
 """A tiny model behind an emulator in this process, with the requests that rounding tests make."""
 
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -43,7 +44,7 @@ class TinyRounding:
 
     def kl(self, rounded=None):
         precisions = dict.fromkeys(self.names, self.low)
-        return self.emulator.handle(Measure(self.setup, precisions, "holdout", rounded)).kl
+        return fmean(self.emulator.handle(Measure(self.setup, precisions, rounded=rounded)).kl)
 
     def write(self, lowered, folder):
         request = WriteCheckpoint(self.setup, self.rounding.folder, tuple(lowered), str(folder))

@@ -5,6 +5,7 @@ MPCONSOLE_ALL_ARCHITECTURES=1 runs every architecture, and not a varied handful.
 
 import os
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def assert_all_budgets_agree(within, setup):
         emulator = within(name)
         measured = emulator.handle(Measure(setup, all_low(emulator, setup)))
         scores = emulator.handle(Score(setup, HIGH, LOW, kv_caches=("bfp8",)))
-        results.append({"kl": measured.kl, "top1": measured.top1.mean})
+        results.append({"kl": fmean(measured.kl), "top1": fmean(measured.top1)})
         results[-1] |= scores.scores | scores.kv_caches
     assert results[0]["kl"] > 0
     assert results[1:] == [pytest.approx(results[0], rel=1e-3, abs=0)] * 2
@@ -106,7 +107,7 @@ def assert_ships_as_measured(emulator, setup, tmp_path, auto="AutoModelForCausal
     written, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values())
     measured = emulator.handle(Measure(setup, low, rounded=rounding.folder))
-    assert_agrees(measured, original, written, emulator.splits(setup).search, least_kl=0)
+    assert_agrees(measured, original, written, emulator.splits(setup).measured, least_kl=0)
 
 
 def test_a_matrix_that_layers_share_is_lowered_in_all_of_them(within, tiny, tmp_path):
@@ -238,7 +239,7 @@ def runs(monkeypatch):
 def test_configs_share_a_pass_and_what_they_have_in_common(within, tiny, runs):
     emulator, setup = within("blocks"), tiny("llama")
     late = Measure(setup, {"model.layers.2.mlp.up_proj.weight": LOW})
-    requests = (late, Measure(setup, all_low(emulator, setup), "holdout"))
+    requests = (late, Measure(setup, all_low(emulator, setup), "general"))
     together = emulator.handle(MeasureAll(requests))
     assert runs == [0] * 3 + [1] * 3 + [2] * 4 + [3] * 4  # with a reference for each split
     assert together == [within("resident").handle(request) for request in requests]

@@ -1,6 +1,7 @@
 """What a toolchain does beyond its config: its own casts, routers, the KV cache and a tied head."""
 
 import copy
+from statistics import fmean
 
 import pytest
 import torch
@@ -22,13 +23,13 @@ def test_a_device_that_casts_bfp4_loses_far_more(emulator, tiny):
     host = tiny("llama")
     device, low = replace(host, **ON_DEVICE), dict.fromkeys(emulator.model(host).matrices, LOW)
     on_host, on_device = (emulator.handle(Measure(setup, low)) for setup in (host, device))
-    assert on_device.kl > 2 * on_host.kl
+    assert fmean(on_device.kl) > 2 * fmean(on_host.kl)
 
     network = plain_network(host, "causal")
     rounded = copy.deepcopy(network)
     for values in (rounded.get_parameter(name).data.T for name in low):
         values.copy_(quantize(values, "bfp4", on="device"))
-    assert_agrees(on_device, network, rounded, emulator.splits(host).search)
+    assert_agrees(on_device, network, rounded, emulator.splits(host).measured)
 
     scores = [emulator.handle(Score(setup, HIGH, LOW)).scores for setup in (host, device)]
     assert sum(scores[1].values()) > 2 * sum(scores[0].values())
@@ -63,9 +64,9 @@ def test_routers_are_cast_when_asked(emulator, tiny, kind):
     for name, parameter in rounded.named_parameters():
         if name.endswith((".gate.weight", ".router.weight")):
             parameter.data.T.copy_(quantize(parameter.T, "bfp4"))
-    assert_agrees(measurement, network, rounded, emulator.splits(setup).search)
-    assert emulator.handle(Measure(setup, {}, routers="LoFi")).kl > 0
-    assert emulator.handle(Measure(setup, {})).kl == 0
+    assert_agrees(measurement, network, rounded, emulator.splits(setup).measured)
+    assert fmean(emulator.handle(Measure(setup, {}, routers="LoFi")).kl) > 0
+    assert fmean(emulator.handle(Measure(setup, {})).kl) == 0
 
 
 class CastingCache(transformers.DynamicCache):
@@ -85,11 +86,11 @@ def test_the_kv_cache_is_cast(emulator, tiny, kind):
     def cached(tokens, **options):
         return network(tokens, past_key_values=CastingCache(), use_cache=True, **options)
 
-    assert_agrees(measurement, network, cached, emulator.splits(setup).search)
+    assert_agrees(measurement, network, cached, emulator.splits(setup).measured)
     assert measurement.notes == ()
     late = {list(emulator.model(setup).matrices)[-2]: LOW}
     assert emulator.handle(Measure(setup, late)) == Emulator().handle(Measure(setup, late))
-    assert emulator.handle(Measure(plain, {})).kl == 0
+    assert fmean(emulator.handle(Measure(plain, {})).kl) == 0
 
 
 def test_a_model_with_no_kv_cache_says_so(emulator, tiny, tmp_path):
@@ -98,7 +99,7 @@ def test_a_model_with_no_kv_cache_says_so(emulator, tiny, tmp_path):
         measurement = emulator.handle(Measure(replace(setup, kv_cache="bfloat8_b"), {}))
         (note,) = measurement.notes
         assert "has no KV cache" in note
-        assert measurement.kl == 0
+        assert fmean(measurement.kl) == 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -109,7 +110,7 @@ def test_an_untied_heads_score_predicts_its_kl(emulator, tiny, kind):
     assert scores.keys() - emulator.handle(Score(tied, HIGH, LOW)).scores.keys() == {HEAD}
     model = emulator.model(setup)
     embedding = model.network.get_input_embeddings().weight.read()
-    measured = emulator.handle(Measure(setup, {HEAD: LOW})).kl
+    measured = fmean(emulator.handle(Measure(setup, {HEAD: LOW})).kl)
     assert 2 / 3 < scores[HEAD] * model.inventory.tied_head.elements / measured < 3 / 2
     assert torch.equal(model.network.get_input_embeddings().weight.read(), embedding)
 
@@ -127,4 +128,4 @@ def test_a_checkpoint_with_a_lowered_tied_head_is_what_was_measured(tmp_path):
     network, rounded = plain_network(tiny.setup, "causal"), plain_network(written, "causal")
     assert torch.equal(rounded.lm_head.weight, network.lm_head.weight)
     rounded.lm_head.weight = torch.nn.Parameter(quantize(rounded.lm_head.weight.T, "bfp4").T)
-    assert_agrees(measurement, network, rounded, tiny.emulator.splits(tiny.setup).search)
+    assert_agrees(measurement, network, rounded, tiny.emulator.splits(tiny.setup).measured)

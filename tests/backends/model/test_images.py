@@ -3,12 +3,13 @@
 import copy
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import numpy
 import pytest
 import torch
 import transformers
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -17,6 +18,7 @@ from mpconsole.backends.formats import quantize
 from mpconsole.backends.model.convolutions import route_convolution
 from mpconsole.backends.model.loading import inspect
 from mpconsole.backends.model.matrices import Matrix, Wiring
+from mpconsole.backends.model.measuring import result_lines
 from mpconsole.backends.model.shards import read_shard
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import InputError
@@ -52,20 +54,20 @@ def test_equals_plain_transformers_with_rounded_weights(emulator, tiny, kind):
     got = emulator.handle(Measure(setup, dict.fromkeys(emulator.model(setup).matrices, LOW)))
 
     network = transformers.AutoModelForImageClassification.from_pretrained(setup.model).eval()
-    pixels = emulator.splits(setup).search.tokens
+    pixels = emulator.splits(setup).measured[:20].tokens
     with torch.no_grad():
         expected = network(pixels).logits.log_softmax(-1)
         rounded = cast_as_a_port_does(copy.deepcopy(network))(pixels).logits.log_softmax(-1)
     agrees = 100.0 * (expected.argmax(-1) == rounded.argmax(-1))
-    assert got.window_top1 == tuple(agrees.tolist())
-    assert astuple(got.top1) == pytest.approx([agrees.mean().item()] * 5)
+    assert got.top1 == tuple(agrees.tolist())
+    assert f"TOP1 — min={agrees.mean():.2f}%  p5={agrees.mean():.2f}%" in result_lines(got)
     kl = (expected.exp() * (expected - rounded)).sum(-1).mean().item()
-    assert got.kl == pytest.approx(kl, rel=5e-3)
+    assert fmean(got.kl) == pytest.approx(kl, rel=5e-3)
     pcc = numpy.mean([numpy.corrcoef(*rows)[0, 1] for rows in zip(expected, rounded, strict=True)])
-    assert 1 - got.pcc == pytest.approx(1 - pcc, rel=5e-3)
+    assert 1 - fmean(got.pcc) == pytest.approx(1 - pcc, rel=5e-3)
     assert (got.pooled, got.notes) == (True, ())
     unrounded = emulator.handle(Measure(setup, {}))
-    assert (unrounded.top1.mean, unrounded.kl, unrounded.pcc) == (100, 0, 1)
+    assert (fmean(unrounded.top1), fmean(unrounded.kl), fmean(unrounded.pcc)) == (100, 0, 1)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -94,7 +96,7 @@ def test_scores_predict_the_added_kl(emulator, tiny, kind):
     scores = emulator.handle(Score(setup, HIGH, LOW, middle=("accurate:w=bfp8",)))
     for label, level in ((LOW, scores.scores), ("accurate:w=bfp8", scores.middle[0])):
         predicted = sum(level[weight.name] * weight.elements for weight in weights)
-        measured = emulator.handle(Measure(setup, dict.fromkeys(level, label))).kl
+        measured = fmean(emulator.handle(Measure(setup, dict.fromkeys(level, label))).kl)
         assert 1 / 2 < predicted / measured < 2
     matmuls = emulator.handle(Score(replace(setup, convolutions=False), HIGH, LOW)).scores
     assert matmuls == {w.name: scores.scores[w.name] for w in weights if not w.convolution}
@@ -111,7 +113,7 @@ def test_skipping_layers_changes_nothing(emulator, tiny, kind):
         warm = emulator.handle(Measure(setup, late))
     assert ran == {None, 1}
     assert warm == Emulator().handle(Measure(setup, late))
-    assert warm.kl > 0
+    assert fmean(warm.kl) > 0
 
 
 def test_only_ttnn_reaches_convolutions(tiny):
@@ -133,7 +135,7 @@ def test_grouped_convolutions_run_unrounded(emulator, tiny, tmp_path):
     )
     model = emulator.model(setup)
     assert sum(other.name.endswith("dwconv.weight") for other in model.inventory.unlowerable) == 2
-    assert emulator.handle(Measure(setup, dict.fromkeys(model.matrices, LOW))).kl > 0
+    assert fmean(emulator.handle(Measure(setup, dict.fromkeys(model.matrices, LOW))).kl) > 0
 
 
 def test_a_rounded_checkpoint_is_what_was_measured(emulator, tiny, tmp_path):
@@ -170,11 +172,11 @@ def test_no_image_is_in_two_splits_whatever_its_name_or_mode(emulator, own, tmp_
     Image.new("L", (1, 1), 64).save(folder / "grey.png")
     Image.new("I;16", (5, 5), 64 << 8).save(folder / "the same grey.png")
     splits = emulator.splits(own)
-    sizes = [len(splits.search), len(splits.holdout), len(splits.calibration)]
-    assert sizes == [8, 8, 50 - 16]
-    pixels = torch.cat([splits.search.tokens, splits.holdout.tokens, splits.calibration.tokens])
+    sizes = [len(splits.measured), len(splits.calibration)]
+    assert sizes == [16 + 17, 17]
+    pixels = torch.cat([splits.measured.tokens, splits.calibration.tokens])
     assert len(pixels.unique(dim=0)) == 50
-    assert not torch.equal(emulator.splits(replace(own, seed=1)).search.tokens, pixels[:8])
+    assert not torch.equal(emulator.splits(replace(own, seed=1)).measured[:8].tokens, pixels[:8])
 
 
 def refusal(setup):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import safetensors.torch
@@ -82,7 +83,11 @@ def test_common_architectures_have_roles_and_run(emulator, tiny, tmp_path, model
     assert [weight.name for weight in inventory.weights if weight.role == "other"] == []
     assert {weight.layer for weight in inventory.weights} - {None} == {0, 1, 2}
     low = {weight.name: "accurate:w=bfp4" for weight in inventory.weights}
-    assert emulator.handle(Measure(setup, low)).kl > emulator.handle(Measure(setup, {})).kl == 0
+    assert (
+        fmean(emulator.handle(Measure(setup, low)).kl)
+        > fmean(emulator.handle(Measure(setup, {})).kl)
+        == 0
+    )
 
 
 def test_pickled_weights_can_be_listed_but_not_loaded(own):

@@ -1,5 +1,7 @@
 """Several levels and the KV cache's formats, scored in one pass."""
 
+from statistics import fmean
+
 import pytest
 from msgspec.structs import replace
 
@@ -33,7 +35,7 @@ def test_each_levels_scores_predict_its_kl(emulator, tiny):
     weights = emulator.model(setup).inventory.weights
     for level, by_name in zip(MIDDLE, scores.middle, strict=True):
         predicted = sum(by_name[weight.name] * weight.elements for weight in weights)
-        measured = emulator.handle(Measure(setup, dict.fromkeys(by_name, level))).kl
+        measured = fmean(emulator.handle(Measure(setup, dict.fromkeys(by_name, level))).kl)
         # LoFi shrinks all of a matmul's outputs alike, which these narrow norms mostly undo.
         assert 1 / 2 < predicted / measured < (3 if "LoFi" in level else 2), level
 
@@ -50,9 +52,11 @@ def test_rounding_scores_a_middle_level_as_a_plain_cast(tmp_path):
 def test_a_kv_formats_score_predicts_its_kl(emulator, tiny, kind):
     setup = replace(tiny(kind), windows=32, score_windows=32)
     scores = emulator.handle(Score(setup, HIGH, LOW, kv_caches=("bf16", "bfp8", "bfp4"))).kv_caches
-    assert scores.pop("bf16") == emulator.handle(Measure(replace(setup, kv_cache="bf16"), {})).kl
+    assert scores.pop("bf16") == fmean(
+        emulator.handle(Measure(replace(setup, kv_cache="bf16"), {})).kl
+    )
     for name, predicted in scores.items():
-        measured = emulator.handle(Measure(replace(setup, kv_cache=name), {})).kl
+        measured = fmean(emulator.handle(Measure(replace(setup, kv_cache=name), {})).kl)
         assert 1 / 2 < predicted / measured < 2, name
 
 

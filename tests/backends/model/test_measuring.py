@@ -1,12 +1,15 @@
 import copy
 import math
+from itertools import pairwise
+from statistics import fmean
 
+import numpy
 import pytest
 import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.formats import quantize
-from mpconsole.backends.model import matrices, measuring
+from mpconsole.backends.model import comparing, matrices
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import InputError, RunError
@@ -39,7 +42,7 @@ def test_equals_plain_transformers_with_rounded_weights(emulator, tiny, kind, ax
         outputs_last = kind == "gpt2" or (kind == "gpt_oss" and values.ndim == 3)
         blocks_last = values if outputs_last == (axis == "output") else values.mT
         blocks_last.copy_(quantize(blocks_last, "bfp_bf4"))
-    assert_agrees(measurement, network, rounded, emulator.splits(setup).search)
+    assert_agrees(measurement, network, rounded, emulator.splits(setup).measured)
 
 
 def test_a_tied_head_is_rounded_without_its_embedding(emulator, tiny):
@@ -48,20 +51,20 @@ def test_a_tied_head_is_rounded_without_its_embedding(emulator, tiny):
     network = plain_network(setup, "causal")
     rounded = copy.deepcopy(network)
     rounded.lm_head.weight = torch.nn.Parameter(quantize(network.lm_head.weight.T, "bfp4").T)
-    assert_agrees(measurement, network, rounded, emulator.splits(setup).search)
+    assert_agrees(measurement, network, rounded, emulator.splits(setup).measured)
 
 
 def test_a_tie_is_no_agreement_and_top5_looks_in_the_reference():
     expected = torch.tensor([[4.0, 3, 2, 1, 5, 0, -1]]).expand(3, -1)
     tied, far, sixth = [9.0, 0, 0, 0, 9, 0, 0], [1.0, 1, 1, 9, 0, 1, 1], [0.0, 0, 0, 0, 8, 9, 0]
-    figures = measuring._compare(torch.tensor([tied, far, sixth]), expected)
+    figures = comparing._compare(torch.tensor([tied, far, sixth]), expected)
     assert figures[:, :2].tolist() == [[0, 1], [0, 1], [0, 0]]
 
 
 def test_logits_are_capped_as_the_model_does_it(emulator, tiny, tmp_path):
     settings = tiny_models.DECODER | {"head_dim": 8, "final_logit_softcapping": 1.0}
     setup = replace(tiny("llama"), model=str(tiny_models.save_model(tmp_path, "gemma2", settings)))
-    model, (batch,) = emulator.model(setup), emulator.splits(setup).search.batches()
+    model, (batch,) = emulator.model(setup), emulator.splits(setup).measured[:8].batches()
     (logits,) = model.logits([model.run(batch, model.stages)])
     expected = plain_network(setup, "causal")(batch.tokens).logits[batch.scored]
     assert logits.abs().max() <= 1
@@ -73,7 +76,7 @@ def test_unrounded_is_perfect_again_after_a_trial(emulator, tiny, kind):
     setup = tiny(kind)
     emulator.handle(Measure(setup, everything(emulator, setup, "LoFi:w=bfp4:a=bfp8")))
     measurement = emulator.handle(Measure(setup, {}))
-    assert (measurement.top1.min, measurement.kl) == (100, 0)
+    assert (min(measurement.top1), fmean(measurement.kl)) == (100, 0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -153,7 +156,9 @@ def test_references_are_reused_and_a_corrupt_one_is_remade(tiny, capsys):
 def test_coarser_arithmetic_costs_more(emulator, tiny):
     setup = tiny("llama")
     labels = ["HiFi4+fp32", "HiFi3+fp32", "HiFi2+fp32", "LoFi+fp32", "LoFi+fp32:a=bfp4"]
-    kls = [emulator.handle(Measure(setup, everything(emulator, setup, p))).kl for p in labels]
+    kls = [
+        fmean(emulator.handle(Measure(setup, everything(emulator, setup, p))).kl) for p in labels
+    ]
     assert kls[0] == 0
     assert kls == sorted(set(kls))
 
@@ -170,12 +175,39 @@ def test_rounded_weights_replace_those_at_their_format(emulator, tiny, tmp_path)
     assert at_high == emulator.handle(Measure(setup, {name: HIGH}))
 
 
-def test_general_is_the_default_texts_holdout(emulator, tiny):
+def test_general_is_the_default_texts_measured_split(emulator, tiny):
     setup = tiny("llama")
     low = everything(emulator, setup, LOW)
     general = emulator.handle(Measure(setup, low, "general"))
-    assert general == emulator.handle(Measure(replace(setup, corpus=""), low, "holdout"))
-    assert general != emulator.handle(Measure(setup, low, "holdout"))
+    assert general == emulator.handle(Measure(replace(setup, corpus=""), low))
+    assert general != emulator.handle(Measure(setup, low))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "bert"])
+def test_ranges_join_up_and_share_their_references(emulator, tiny, capsys, kind):
+    setup = tiny(kind)
+    low = everything(emulator, setup, LOW)
+    whole = emulator.handle(Measure(setup, low, stop=999))
+    assert len(whole.kl) == whole.available == setup.most_windows
+    capsys.readouterr()
+    edges = [0, 3, 8, 21, 48, 60]
+    parts = [emulator.handle(Measure(setup, low, start=a, stop=b)) for a, b in pairwise(edges)]
+    assert "with the reference" not in capsys.readouterr().out
+    assert [len(part.top1) for part in parts] == [3, 5, 13, 27, 0]
+    for figure in ("top1", "top5", "kl", "pcc"):
+        joined = [value for part in parts for value in getattr(part, figure)]
+        assert joined == pytest.approx(getattr(whole, figure), rel=1e-3)
+
+
+def test_later_windows_leave_the_first_ones_kept(emulator, tiny):
+    setup = tiny("llama")
+    high = everything(emulator, setup, HIGH)
+    emulator.handle(Measure(setup, high, stop=24))
+    emulator.handle(Measure(setup, high, start=24, stop=48))
+    ran = set()
+    with emulator.model(setup).wired(tap=lambda matrix, *_: ran.add(matrix.weight.layer)):
+        emulator.handle(Measure(setup, high | {"model.layers.2.mlp.up_proj.weight": LOW}))
+    assert ran == {2}
 
 
 def test_prints_the_lines_of_a_real_device(emulator, tiny, capsys, tmp_path):
@@ -185,8 +217,8 @@ def test_prints_the_lines_of_a_real_device(emulator, tiny, capsys, tmp_path):
     printed = capsys.readouterr().out
     (tmp_path / "log").write_text(printed)
     events = {type(event).__name__: event for event in parse_file(tmp_path / "log")}
-    assert events["Top1"].p5 == pytest.approx(measurement.top1.p5, abs=0.0051)
-    assert events["Top5"].mean == pytest.approx(measurement.top5.mean, abs=0.0051)
+    assert events["Top1"].p5 == pytest.approx(numpy.percentile(measurement.top1, 5), abs=0.0051)
+    assert events["Top5"].mean == pytest.approx(fmean(measurement.top5), abs=0.0051)
     assert events["Progress"].done == events["Progress"].total
     assert "Token accuracy over 8 users:" in printed
     assert "does not model approx" in printed

@@ -1,6 +1,7 @@
 """tt-xla's protocol: one window at the start of a book, against a bf16 reference."""
 
 import bz2
+from statistics import fmean
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def test_it_scores_the_predictions_of_the_windows_second_half(emulator, one_wind
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(setup.model)
     tokens = torch.tensor([tokenizer.encode(BOOK.replace("\r", ""))[:32]])
-    assert torch.equal(emulator.splits(setup).search.tokens, tokens[:, :31])
+    assert torch.equal(emulator.splits(setup).measured.tokens, tokens[:, :31])
     reference = transformers.AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.bfloat16)
     rounded = plain_network(setup, "causal")
     for values in (rounded.get_parameter(name).data.T for name in low):
@@ -41,18 +42,18 @@ def test_it_scores_the_predictions_of_the_windows_second_half(emulator, one_wind
     chosen = got.argmax(-1, keepdim=True)
     top1 = 100 * (expected.argmax(-1, keepdim=True) == chosen).sum().item() / 16
     top5 = 100 * (expected.topk(5).indices == chosen).sum().item() / 16
-    assert (measurement.window_top1, measurement.top5.p5) == ((top1,), top5)
+    assert (measurement.top1, measurement.top5, measurement.available) == ((top1,), (top5,), 1)
     assert top1 < top5
 
 
 def test_only_trials_read_the_book(emulator, one_window):
     setup = one_window()
     default, names = setup.on_default_text(), ("model.layers.0.mlp.up_proj.weight",)
-    assert 0 < emulator.handle(Measure(setup, {})).kl < 1e-2  # the reference is bf16
+    assert 0 < fmean(emulator.handle(Measure(setup, {})).kl) < 1e-2  # the reference is bf16
     low = dict.fromkeys(names, LOW)
     on_each = [
         (
-            emulator.handle(Measure(s, low, "holdout")),
+            emulator.handle(Measure(s, low, "general")),
             emulator.handle(Round(s, "accurate", LOW, names)),
         )
         for s in (setup, default)
@@ -62,7 +63,7 @@ def test_only_trials_read_the_book(emulator, one_window):
 
 def test_a_model_that_ignores_the_cache_keeps_its_context(emulator, one_window, tmp_path):
     folder = tiny_models.save_model(tmp_path / "mamba", "mamba", tiny_models.DECODER)
-    assert emulator.handle(Measure(replace(one_window(), model=str(folder)), {})).kl < 1e-2
+    assert emulator.handle(Measure(replace(one_window(), model=str(folder)), {})).kl[0] < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_more_text_carries_on_from_what_is_cached(emulator, chatty, monkeypatch)
 def test_a_text_that_repeats_a_measured_window_is_left_out(emulator, chatty):
     tokens, splits = own_text(emulator, chatty, 3), emulator.splits(chatty)
     echo = tokens[1:2].roll(-5, 1)
-    splits = type(splits)(splits.search, Windows(echo, echo > 0), splits.calibration)
+    splits = type(splits)(Windows(echo, echo > 0), splits.calibration)
     assert torch.equal(own_text(emulator, chatty, 3, splits), tokens[::2])
 
 
@@ -80,7 +80,7 @@ def test_effort_sets_the_text_by_the_widest_matrix(emulator, tiny):
 
 def test_a_sample_is_each_models_likeliest_text(emulator, chatty):
     low = dict.fromkeys(emulator.model(chatty).matrices, LOW)
-    found = emulator.handle(Sample(Measure(chatty, low, "holdout"), ("Hello",), 12, 2))
+    found = emulator.handle(Sample(Measure(chatty, low), ("Hello",), 12, 2))
     tokenizer, original = tokenizer_of(emulator, chatty), plain_network(chatty, "causal")
     lowered = plain_network(chatty, "causal").requires_grad_(False)
     for name, matrix in emulator.model(chatty).matrices.items():
@@ -95,7 +95,7 @@ def test_a_sample_is_each_models_likeliest_text(emulator, chatty):
     assert text.shared + text.lowered == tokenizer.decode(other, skip_special_tokens=True)
     assert text.shared_tokens == (one != other).nonzero()[0].item()
 
-    windows = emulator.splits(chatty).holdout
+    windows = emulator.splits(chatty).measured[: chatty.windows]
     with torch.no_grad():
         p, q = (n(windows.tokens).logits[:, 16:].log_softmax(-1) for n in (original, lowered))
     kl = (p.exp() * (p - q)).sum(-1)

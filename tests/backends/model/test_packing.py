@@ -1,6 +1,7 @@
 """Packed checkpoints, loaded by transformers with compressed-tensors."""
 
 import json
+from statistics import fmean
 
 import msgspec
 import pytest
@@ -51,7 +52,7 @@ def pack(emulator, setup, folder, dtypes, *, rounds=False, only="", high="accura
     rounded = emulator.handle(Round(setup, high, low, names)).folder if rounds else None
     by_dtypes, ignore = vllm.schemes(plan)
     schemes = {scheme_name(*key): msgspec.to_builtins(each) for key, each in by_dtypes.items()}
-    measure = Measure(setup, plan.labels, "holdout", rounded)
+    measure = Measure(setup, plan.labels, rounded=rounded)
     emulator.handle(Pack(measure, str(folder), schemes, tuple(ignore)))
     return measure
 
@@ -61,7 +62,10 @@ def tensors_in(folder):
 
 
 def loaded_kl(emulator, setup, folder):
-    auto, windows = transformers.AutoModelForCausalLM, emulator.splits(setup).holdout
+    auto, windows = (
+        transformers.AutoModelForCausalLM,
+        emulator.splits(setup).measured[: setup.windows],
+    )
     packed, report = auto.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
     assert not any(report.values())
     with torch.no_grad():
@@ -77,7 +81,7 @@ def test_what_was_measured_is_what_transformers_loads(emulator, wide, tmp_path, 
     kls = []
     for rounds in (False, True):
         measure = pack(emulator, wide, tmp_path, dtypes, rounds=rounds)
-        kls.append(emulator.handle(measure).kl)
+        kls.append(fmean(emulator.handle(measure).kl))
         kl, network = loaded_kl(emulator, wide, tmp_path)
         assert kl == pytest.approx(kls[-1], rel=0.15, abs=5e-5)  # bf16 has its own error
         for name, matrix in emulator.model(wide).matrices.items():
@@ -108,7 +112,7 @@ def test_a_mix_keeps_all_else_and_gives_merged_modules_one_scale(emulator, wide,
         assert scale == pytest.approx(448 * 6 / largest)
         assert len({ours[f"{module}.input_global_scale"].item() for module in modules}) == 1
     kl, _ = loaded_kl(emulator, wide, tmp_path)
-    assert kl == pytest.approx(emulator.handle(measure).kl, rel=0.15)
+    assert kl == pytest.approx(fmean(emulator.handle(measure).kl), rel=0.15)
 
 
 def test_a_scale_of_inputs_reaches_twice_the_largest_in_calibration(emulator, wide, tmp_path):
@@ -129,7 +133,9 @@ def test_experts_keep_the_sources_modules(emulator, tiny, tmp_path):
     measure = pack(emulator, setup, tmp_path, "w=int4_g32", rounds=True)
     assert "model.layers.1.block_sparse_moe.experts.3.w3.weight_packed" in tensors_in(tmp_path)
     kl, _ = loaded_kl(emulator, setup, tmp_path)
-    assert kl == pytest.approx(emulator.handle(measure).kl, rel=0.25)  # bf16 sways its routers
+    assert kl == pytest.approx(
+        fmean(emulator.handle(measure).kl), rel=0.25
+    )  # bf16 sways its routers
 
 
 def test_a_stack_of_experts_becomes_a_module_for_each(emulator, tiny, tmp_path):

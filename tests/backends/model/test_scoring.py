@@ -1,3 +1,5 @@
+from statistics import fmean
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -35,7 +37,7 @@ def test_scores_predict_the_added_kl(emulator, tiny, kind, part, low):
     setup = replace(tiny(kind), windows=32, score_windows=32)
     scores = emulator.handle(Score(setup, HIGH, low)).scores
     names = [name for name in scores if part in name]
-    measured = emulator.handle(Measure(setup, dict.fromkeys(names, low))).kl
+    measured = fmean(emulator.handle(Measure(setup, dict.fromkeys(names, low))).kl)
     # These models are so narrow that the outputs' errors do not quite average out.
     assert 2 / 3 < predicted(emulator, setup, scores, names) / measured < 3 / 2
 

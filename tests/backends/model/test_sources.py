@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -77,7 +78,9 @@ def test_a_quantised_source_is_its_bf16_values(
         measured, experts = emulator.handle(Measure(setup, low)), tuple(low)[-6:]
         rounding = emulator.handle(Round(setup, HIGH, LOW, experts))
         emulator.handle(WriteCheckpoint(setup, rounding.folder, experts, f"{folder}-out"))
-        results.append({"kl": measured.kl, **emulator.handle(Score(setup, HIGH, LOW)).scores})
+        results.append(
+            {"kl": fmean(measured.kl), **emulator.handle(Score(setup, HIGH, LOW)).scores}
+        )
     assert results[1] == pytest.approx(results[0], rel=0.02)
     assert f"is stored as {described['quant_method']}" in measured.notes[0]
     written = everything(f"{packed}-out")
@@ -153,7 +156,7 @@ def test_a_matrix_that_no_text_reaches_is_kept(emulator, tiny, tmp_path):
     (idle,) = (other.name for other in inventory.unlowerable if other.is_idle)
     assert idle == "model.embed_vision.embedding_projection.weight"
     setup = replace(tiny("llama"), model=str(tmp_path))
-    assert emulator.handle(Measure(setup, {idle: LOW})).kl == 0  # as a stored run may ask
+    assert fmean(emulator.handle(Measure(setup, {idle: LOW})).kl) == 0  # as a stored run may ask
 
 
 def test_llama_4s_experts_can_be_lowered(emulator, tiny, tmp_path):

@@ -7,9 +7,10 @@ import torch
 from msgspec.structs import replace
 
 from mpconsole.backends.model.loading import load_tokenizer
-from mpconsole.backends.model.windows import Windows, cut_splits
+from mpconsole.backends.model.windows import Windows, cut_splits, deal
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.corpus import read_corpus
+from mpconsole.core.measure.protocol import Setup
 
 
 def tokenizer_of(setup):
@@ -26,19 +27,31 @@ def test_splits_never_overlap(tiny, tmp_path, numbers):
     (tmp_path / "numbers.txt").write_text(text)
     setup = tiny("llama")
     splits = cut(setup, corpus=str(tmp_path / "numbers.txt"))
-    parts = (splits.search, splits.holdout, splits.calibration)
-    assert list(map(len, parts)) == [8, 8, 32]
+    parts = (splits.measured, splits.calibration)
+    assert list(map(len, parts)) == [48, 32]
     windows = tokenizer_of(setup).batch_decode(torch.cat([part.tokens[:, 1:] for part in parts]))
     starts = [text.index(window) for window in windows]
     assert torch.tensor(sorted(starts)).diff().min() >= 31  # after the BOS
     assert max(starts[:8]) - min(starts[:8]) > len(text) / 4
 
 
+@pytest.mark.parametrize(
+    ("pieces", "sizes"),
+    [(72, [64, 8]), (76, [68, 8]), (164, [114, 50]), (400, [192, 208]), (999, [192, 256])],
+)
+def test_a_short_text_is_shared_between_the_splits(pieces, sizes):
+    tokens = torch.arange(pieces)[:, None]
+    splits = deal(Windows(tokens, tokens >= 0), Setup(model=""))
+    assert [len(splits.measured), len(splits.calibration)] == sizes
+    dealt = torch.cat([splits.measured.tokens, splits.calibration.tokens])
+    assert torch.equal(dealt, tokens[: sum(sizes)])
+
+
 def test_the_seed_alone_decides_the_windows(tiny):
-    first = cut(tiny("llama")).search
-    assert torch.equal(first.tokens, cut(tiny("llama"), calibration_windows=9).search.tokens)
-    assert not torch.equal(first.tokens, cut(tiny("llama"), seed=1).search.tokens)
-    assert first.scored.tolist() == [[False] * 16 + [True] * 16] * 8
+    first = cut(tiny("llama")).measured
+    assert torch.equal(first.tokens, cut(tiny("llama"), calibration_windows=9).measured.tokens)
+    assert not torch.equal(first.tokens, cut(tiny("llama"), seed=1).measured.tokens)
+    assert first.scored.tolist() == [[False] * 16 + [True] * 16] * 48
 
 
 @pytest.mark.parametrize("rows_each", [1, 2])
@@ -53,7 +66,7 @@ def test_the_most_unusual_windows_are_unusual_in_different_ways(rows_each):
 
 def test_masked_windows_hide_each_scored_position_once(tiny):
     setup = tiny("esm")
-    tokenizer, windows = tokenizer_of(setup), cut(setup, "masked").search
+    tokenizer, windows = tokenizer_of(setup), cut(setup, "masked").measured[:8]
     assert torch.equal(windows.tokens == tokenizer.mask_token_id, windows.scored)
     assert windows.scored.sum(1).max() <= 0.15 * 32
     times = windows.scored.view(8, -1, 32).sum(1)
@@ -90,7 +103,7 @@ def test_a_bos_that_the_tokenizer_leaves_out_starts_every_window(tiny):
     tokenizer = tokenizer_of(setup)
 
     def starts():
-        return set(cut_splits(setup, tokenizer, "causal").search.tokens[:, 0].tolist())
+        return set(cut_splits(setup, tokenizer, "causal").measured.tokens[:, 0].tolist())
 
     assert starts() == {tokenizer.bos_token_id}
     tokenizer.chat_template = "{{ bos_token }}" + TEMPLATE
@@ -111,7 +124,9 @@ def test_chats_go_through_the_models_template(tiny, tmp_path):
             for n in range(400)
         ]
         Path(setup.corpus).write_text(json.dumps(records))
-        return "".join(tokenizer.batch_decode(cut_splits(setup, tokenizer, "causal").search.tokens))
+        return "".join(
+            tokenizer.batch_decode(cut_splits(setup, tokenizer, "causal").measured.tokens)
+        )
 
     assert "[user]" not in text("")
     tokenizer.chat_template = TEMPLATE
