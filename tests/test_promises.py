@@ -1,42 +1,18 @@
-"""What a release promises: its API stays, and what it stored still opens."""
+"""What a release promises: its API stays, and its manual holds together."""
 
 import importlib
-import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
-from mpconsole.core.runs import control, results
-from mpconsole.core.runs.kind import kind_named, read_spec
-from support.commands import document
-
 ROOT = Path(__file__).parent.parent
-GOLDEN_RUNS = sorted((ROOT / "tests/golden/runs").iterdir())
 API = re.findall(r"^\| `(mpconsole\S+)` \|(.*?)\|", (ROOT / "docs/python-api.md").read_text(), re.M)
 
 
 @pytest.mark.parametrize(("module", "names"), API, ids=[module for module, _ in API])
 def test_the_public_names_are_the_documented_ones(module, names):
     assert set(importlib.import_module(module).__all__) == set(re.findall(r"`(\w+)`", names))
-
-
-@pytest.mark.parametrize("golden", GOLDEN_RUNS, ids=lambda path: path.name)
-def test_a_stored_run_opens_whole(golden, private_home, tmp_path):
-    """These folders were written by a release: add new ones, and never remake them."""
-    expected = json.loads((golden / "expected.json").read_text())
-    run = expected["document"]["run"]
-    shutil.copytree(golden, private_home / "runs" / run)
-
-    shown = document("show", run)
-    assert {field: shown[field] for field in expected["document"]} == expected["document"]
-
-    state = control.open_run(run)
-    assert read_spec(golden / "spec.yaml") == state.spec(kind_named(state.kind).spec_type)
-    export = expected["export"]
-    file, *_ = results.plan_export(state, export["format"], tmp_path / export["name"])
-    assert file.text == export["text"]
 
 
 def test_the_architecture_page_maps_every_package():

@@ -1,0 +1,124 @@
+"""What a release stored opens whole, and what it left unfinished resumes.
+
+The folders in tests/golden/runs were written by releases: add new ones, and never remake them.
+Their working folder was /project, their home /state and their host `host`.
+"""
+
+import json
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from mpconsole.core.runs import control, results
+from mpconsole.core.runs.kind import kind_named, read_spec
+from support import tiny_models
+from support.commands import document, mpconsole
+
+GOLDEN = Path(__file__).parents[2] / "golden"
+RUNS = sorted(path.name for path in (GOLDEN / "runs").iterdir())
+
+# A local model's revision goes by its files' sizes and times, and the golden runs saw this time.
+MODEL_TIME_NS = 1_700_000_000 * 10**9
+
+
+def expected_of(name):
+    return json.loads((GOLDEN / "runs" / name / "expected.json").read_text())
+
+
+def install(name, home, project="/project"):
+    """Put a golden run into this home, as if it had run here before a reboot. Returns its id."""
+    run = expected_of(name)["document"]["run"]
+    folder = shutil.copytree(GOLDEN / "runs" / name, home / "runs" / run)
+    for path in (folder / "spec.yaml", folder / "journal.jsonl"):
+        text = path.read_text().replace("/project", str(project)).replace("/state/", f"{home}/")
+        path.write_text(text.replace('"host":"host"', f'"host":"{socket.gethostname()}"'))
+    return run
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return tiny_models.save_llama(tmp_path_factory.mktemp("model")) / "model.safetensors"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The stopped runs' working folder, less its model's weights."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    return shutil.copytree(GOLDEN / "project", tmp_path / "project")
+
+
+@pytest.fixture
+def project_with_model(project, weights):
+    shutil.copy(weights, project / "Tiny")
+    for path in (project / "Tiny").iterdir():
+        os.utime(path, ns=(MODEL_TIME_NS, MODEL_TIME_NS))
+    return project
+
+
+def resumed(run):
+    """The run's state once it is done, which must begin with the trials that it had."""
+    earlier = control.open_run(run).trials
+    assert document("resume", run)["status"] == "done"
+    state = control.open_run(run)
+    assert earlier and state.trials[: len(earlier)] == earlier
+    return state
+
+
+def calls(project):
+    """What the stand-in was asked since the resume."""
+    return [int(word) for word in (project / "calls").read_text().split()]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_opens_whole(name, private_home, tmp_path):
+    expected, run = expected_of(name), install(name, private_home)
+
+    printed = mpconsole("show", run, "--json").stdout
+    shown = json.loads(printed.replace(str(private_home), "/state"))
+    assert {field: shown[field] for field in expected["document"]} == expected["document"]
+
+    state = control.open_run(run)
+    assert read_spec(state.folder.spec) == state.spec(kind_named(state.kind).spec_type)
+    if export := expected["export"]:
+        file, *_ = results.plan_export(state, export["format"], tmp_path / export["name"])
+        assert file.text == export["text"]
+
+
+def test_a_stopped_search_through_a_command_resumes(project_with_model, private_home):
+    run = install("v2-search-stopped", private_home, project_with_model)
+    state = resumed(run)
+    assert len(state.trials) == 2 + len(calls(project_with_model))
+    result = document("show", run)
+    assert 0 < result["lowered_weights"] <= 9  # each costs a token, and the goal leaves nine
+    assert Path(result["config"]).is_relative_to(project_with_model)
+
+
+def test_a_stopped_emulated_search_resumes(project_with_model, private_home):
+    run = install("v2-search-emulated-stopped", private_home, project_with_model)
+    assert document("resume", run)["status"] == "done"
+
+
+def test_a_stopped_eval_resumes(project_with_model, private_home):
+    run = install("v2-eval-stopped", private_home, project_with_model)
+    resumed(run)
+    assert calls(project_with_model)[0] == 0  # the baseline, since the config had been measured
+    result = document("show", run)
+    assert (result["figures"]["top1_p5"], result["baseline_figures"]["top1_p5"]) == (92.19, 96.88)
+
+
+def test_a_stopped_tune_resumes(project, private_home):
+    resumed(install("v2-tune-stopped", private_home, project))
+    assert calls(project) == [32, 64]
+    assert list(json.loads((project / "stopped.json").read_text())) == ["4", "16", "32", "64"]
+
+
+def test_a_stopped_bench_resumes(project, private_home):
+    run = install("v2-bench-stopped", private_home, project)
+    resumed(run)
+    assert calls(project) == [3]
+    (benchmark,) = document("show", run)["benchmarks"]
+    assert [row["time_ms"] for row in benchmark["results"]] == [1, 2, 3]

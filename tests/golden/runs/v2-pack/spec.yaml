@@ -1,0 +1,16 @@
+version: 1
+kind: pack
+workdir: /project
+python: null
+env: {}
+timeout: 3600.0
+retries: 1
+reset_command: null
+reset_timeout: 120.0
+devices: null
+hosts: null
+launcher: null
+ray: null
+run: '18'
+trial: null
+to: /project/packed

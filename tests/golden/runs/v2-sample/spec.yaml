@@ -1,0 +1,20 @@
+version: 1
+kind: sample
+workdir: /project
+python: null
+env: {}
+timeout: 3600.0
+retries: 1
+reset_command: null
+reset_timeout: 120.0
+devices: null
+hosts: null
+launcher: null
+ray: null
+run: '6'
+trial: null
+prompt:
+- Once
+raw: false
+tokens: 6
+passages: 1

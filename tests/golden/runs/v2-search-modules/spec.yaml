@@ -1,0 +1,63 @@
+version: 1
+kind: search
+workdir: /project
+python: null
+env: {}
+timeout: 3600.0
+retries: 1
+reset_command: null
+reset_timeout: 120.0
+devices: null
+hosts: null
+launcher: null
+ray: null
+model: ''
+corpus: null
+windows: 32
+window_tokens: 128
+scored_tokens: 64
+score_windows: 16
+seed: 0
+memory: null
+trust_remote_code: false
+products: exact
+protocol: windows
+shards: 1
+modules: modules.txt
+test: null
+command: python port.py
+figure:
+  pcc: 'PCC: (\S+)'
+  fps: 'fps: (\S+)'
+env_prefix: PORT
+linger: 30.0
+devices_per_trial: 1
+threshold: null
+relative: null
+share: null
+fit: null
+require:
+- pcc>=0.99
+maximize: fps
+minimize: null
+metric: p5
+strategy: guided
+effort: normal
+max_trials: 8
+skip_baselines: false
+target: ttnn
+levels: HiFi4,HiFi2,LoFi
+kv_tokens: 4096
+policy: null
+pin: []
+round: false
+scores: null
+pattern: null
+confirm: false
+trust: []
+output: null
+results: null
+checkpoint: null
+save_logs: false
+stats_prefix: null
+stats_config: null

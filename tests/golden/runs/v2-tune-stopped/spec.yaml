@@ -1,0 +1,34 @@
+version: 1
+kind: tune
+workdir: /project
+python: null
+env: {}
+timeout: 3600.0
+retries: 1
+reset_command: null
+reset_timeout: 120.0
+devices: null
+hosts: null
+launcher: null
+ray: null
+in_features: null
+mode: auto
+command: python -S script.py {m}
+kernel: null
+replay: null
+shape_columns: null
+grid:
+- m=4,16,32,64
+candidates: []
+strategy: null
+effort: normal
+budget: null
+start_from: null
+check_outputs: false
+fresh: false
+table: stopped.json
+force: false
+only: []
+arch: null
+candidate_timeout: 60.0
+check_after: 3
