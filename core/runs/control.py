@@ -25,11 +25,12 @@ from mpconsole.core.runs.folder import (
     new_folder,
     unsettled_folders,
 )
-from mpconsole.core.runs.journal import JOURNAL_VERSION, Created, Ended, JournalWriter
+from mpconsole.core.runs.journal import Created, Ended, JournalWriter
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover, runner_of
 from mpconsole.core.runs.spec import RunSpec, check_common, revised
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.upgrade import FORMAT
 from mpconsole.core.streams.lines import last_lines
 
 _POLL_SECONDS = 0.05
@@ -165,9 +166,7 @@ def _fill(folder: RunFolder, spec: RunSpec, name: str, parent: str | None) -> No
         folder.rename(name)
     values, creator = msgspec.to_builtins(spec), ProcessId.own()
     with replacing(folder.journal) as first_line, closing(JournalWriter(first_line)) as journal:
-        journal.append(
-            Created(version=JOURNAL_VERSION, spec=values, creator=creator, parent=parent)
-        )
+        journal.append(Created(version=FORMAT, spec=values, creator=creator, parent=parent))
 
 
 def _check_kind(state: RunState) -> None:

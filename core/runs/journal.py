@@ -1,6 +1,8 @@
 """A run's journal: append-only JSON lines, with one writer, any readers and no lock between them.
 
-The records are a stored format: add fields with defaults, and remove none.
+The records are a stored format. A new field needs a default, and any other change a migration in
+`upgrade.py`. A `created` record gives the format of the records that follow it, so an old run gains
+a second one when it is resumed.
 
 The journal can be shared: every secret in it is masked. Where that hides part of what the run acts
 on, such as a path, readers take the record from a private file beside it.
@@ -20,10 +22,10 @@ import msgspec
 from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.secrets import MASK, Secrets, stored_settings
-
-JOURNAL_VERSION = 1
+from mpconsole.core.runs.upgrade import FORMAT, OldRun, upgraded_records
 
 _MASK = MASK.encode()
+_CREATED = b'{"record":"created",'  # how such a line begins
 _UNMASKED = "unmasked.log"
 _PROSE = ("label", "detail", "failure", "text", "reason")
 _DATA = ("point", "result", "value")
@@ -162,6 +164,7 @@ class JournalWriter:
         self._path = path
         self._lines = _Lines(path)
         self._unmasked: _Lines | None = None
+        self._format = _last_format(path)
         settings = stored_settings(path.parent)
         self._all = Secrets.of(settings)
         self._secrets = self._all.sparing_settings(settings)
@@ -170,6 +173,9 @@ class JournalWriter:
 
     def append(self, record: Record) -> Record:
         """Write a record, and return it as every reader will see it."""
+        if self._format < FORMAT:
+            self._lines.add(_change_of_format())
+            self._format = FORMAT
         self._spare(record)
         fields = msgspec.json.decode(msgspec.json.encode(record))
         kept = _encoded(_for_readers(fields, self._secrets))
@@ -205,6 +211,34 @@ class JournalWriter:
             self._secrets = self._secrets.sparing(msgspec.json.decode(record.value))
 
 
+def _last_format(path: Path) -> int:
+    """That of a journal's last records. An empty one is about to get today's."""
+    with path.open("rb") as file:
+        headers = [line for line in file if line.startswith(_CREATED)]
+    return _format_in(headers[-1], path) if headers else FORMAT
+
+
+def _format_in(header: bytes, path: Path) -> int:
+    """The format that a `created` line gives, if we can read it."""
+    run = path.parent.name
+    try:
+        version = msgspec.json.decode(header, type=_Versioned).version
+    except (msgspec.MsgspecError, UnicodeDecodeError):
+        raise InputError(f"run {run} has a damaged journal: {path}") from None
+    if version > FORMAT:
+        raise InputError(
+            f"run {run} is from a newer mpconsole (format {version}; this one reads up to "
+            f"{FORMAT}): upgrade to open it"
+        )
+    return version
+
+
+def _change_of_format() -> bytes:
+    """Earlier releases check only the first line's version, but they refuse an unknown kind."""
+    spec = {"kind": f"format {FORMAT}"}
+    return msgspec.json.encode(Created(version=FORMAT, spec=spec, creator=ProcessId.own())) + b"\n"
+
+
 def _for_sharing(fields: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
     masked = secrets.mask_data({name: fields[name] for name in _PROSE if name in fields})
     masked |= {name: secrets.mask_data(fields[name], keys=True) for name in _DATA if name in fields}
@@ -238,6 +272,7 @@ class JournalReader:
         self._lines = 0
         self._unmasked: dict[bytes, bytes] = {}
         self._unmasked_offset = 0
+        self._old_run: OldRun | None = None  # while the records are in an old format
 
     def read_new(self) -> Iterator[Record]:
         """The records since the last call. A line without its end is left for the next."""
@@ -248,15 +283,32 @@ class JournalReader:
             for line in file:
                 if not line.endswith(b"\n"):
                     return
-                if self._offset == 0:
-                    self._check_version(line)
+                first = self._offset == 0
+                changes_format = not first and line.startswith(_CREATED)
+                if first or changes_format:
+                    self._take_format(line)
                 self._offset += len(line)
                 self._lines += 1
-                try:
-                    record = _DECODER.decode(self._whole(line) if _MASK in line else line)
-                except (msgspec.MsgspecError, UnicodeDecodeError):
-                    record = Warned(text=f"line {self._lines} of the journal is damaged: skipped")
-                yield record
+                if not changes_format:
+                    yield from self._records(line)
+
+    def _take_format(self, header: bytes) -> None:
+        if _format_in(header, self._path) == FORMAT:
+            self._old_run = None
+        elif self._old_run is None:
+            self._old_run = OldRun(self._path.parent)
+
+    def _records(self, line: bytes) -> list[Record]:
+        if _MASK in line:
+            line = self._whole(line)
+        try:
+            if self._old_run is None:
+                return [_DECODER.decode(line)]
+            upgraded = upgraded_records(msgspec.json.decode(line), self._old_run)
+            return [_DECODER.decode(msgspec.json.encode(record)) for record in upgraded]
+        # A migration takes the shape of its record on trust, so damage shows as a failed look-up.
+        except (msgspec.MsgspecError, UnicodeDecodeError, LookupError, TypeError):
+            return [Warned(text=f"line {self._lines} of the journal is damaged: skipped")]
 
     def _whole(self, line: bytes) -> bytes:
         with suppress(FileNotFoundError), self._path.with_name(_UNMASKED).open("rb") as file:
@@ -266,15 +318,3 @@ class JournalReader:
                     self._unmasked_offset += len(entry)
                     key, _, self._unmasked[key] = entry.partition(b" ")
         return self._unmasked.pop(_key(line), line)
-
-    def _check_version(self, first_line: bytes) -> None:
-        run = self._path.parent.name
-        try:
-            version = msgspec.json.decode(first_line, type=_Versioned).version
-        except (msgspec.MsgspecError, UnicodeDecodeError):
-            raise InputError(f"run {run} has a damaged journal: {self._path}") from None
-        if version > JOURNAL_VERSION:
-            raise InputError(
-                f"run {run} is from a newer mpconsole (format {version}; this one reads up to "
-                f"{JOURNAL_VERSION}): upgrade to open it"
-            )

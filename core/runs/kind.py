@@ -14,8 +14,9 @@ from mpconsole.core.quantities import whole_number
 from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.settings import settings_of, typed
-from mpconsole.core.runs.spec import SPEC_VERSION, RunSpec, S, build_spec, field_name, spec_values
+from mpconsole.core.runs.spec import RunSpec, S, build_spec, field_name, spec_values
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.upgrade import FORMAT, upgraded_spec
 
 if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
@@ -144,7 +145,7 @@ def _option(flag: str, value: object) -> Iterator[str]:
 
 
 def spec_text(spec: RunSpec) -> str:
-    return to_yaml({"version": SPEC_VERSION, "kind": spec.kind, **spec_values(spec)})
+    return to_yaml({"version": FORMAT, "kind": spec.kind, **spec_values(spec)})
 
 
 def read_spec(path: Path) -> RunSpec:
@@ -154,15 +155,20 @@ def read_spec(path: Path) -> RunSpec:
 
 
 def spec_document(path: Path) -> tuple[Kind[Any], dict[str, Any]]:
-    """A spec file's kind, and its settings as they are written."""
+    """A spec file's kind, and its settings as they are written, but in today's format."""
     document = read_yaml(path)
     if not isinstance(document, dict):
         raise InputError(f"{path}: a spec is a mapping, with `kind` and that kind's settings")
     header = {field_name(key): value for key, value in document.items()}
-    if whole_number(header.get("version", 1), f"{path}: version") > SPEC_VERSION:
+    version = whole_number(header.get("version", FORMAT), f"{path}: version")
+    if version > FORMAT:
         raise InputError(f"{path} is from a newer mpconsole: upgrade to open it")
     if "kind" not in header:
         raise InputError(f"{path} does not say its `kind`: one of {', '.join(KIND_NAMES)}")
-    kind = kind_named(field_name(header["kind"]))
+    name = field_name(header["kind"])
+    kind = kind_named(name)
+    set_twice = len(header) < len(document)  # `build_spec` refuses that, if it sees both spellings
+    if version < FORMAT and not set_twice:
+        document = upgraded_spec(header | {"kind": name})
     values = {k: value for k, value in document.items() if field_name(k) not in ("version", "kind")}
     return kind, values

@@ -130,22 +130,6 @@ def stored_settings(run_folder: Path) -> dict[str, Any]:
     return {}
 
 
-def lost_names(settings: Mapping[str, Any], run_folder: Path) -> tuple[dict[str, Any], set[str]]:
-    """The first release masked names for good: those settings whole, and what the masks hid."""
-    damaged = [k for k, value in settings.items() if k not in CARRIERS and MASK in str(value)]
-    true = stored_settings(run_folder) if damaged else {}
-    whole = {
-        name: true[name] for name in damaged if true.get(name, settings[name]) != settings[name]
-    }
-    hidden: set[str] = set()
-    for name, value in whole.items():
-        if found := re.fullmatch(
-            "(.+)".join(map(re.escape, str(settings[name]).split(MASK))), str(value)
-        ):
-            hidden.update(found.groups())
-    return whole, hidden
-
-
 def masked(text: str) -> str:
     """For a file that is shared. In a runner, this knows its run's secrets too."""
     run_folder = os.environ.get(RUN_MARKER)

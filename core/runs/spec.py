@@ -17,7 +17,6 @@ from mpconsole.core.files.reading import user_file, user_path
 from mpconsole.core.runs.secrets import is_secret_name
 from mpconsole.core.runs.settings import About, assignment, comma_separated, settings_of, variables
 
-SPEC_VERSION = 1
 REMOTE_SETTINGS = ("hosts", "launcher", "ray")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]

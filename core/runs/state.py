@@ -29,7 +29,7 @@ from mpconsole.core.runs.journal import (
     Trial,
     Warned,
 )
-from mpconsole.core.runs.secrets import BY_FORM, MASK, Secrets, lost_names, stored_settings
+from mpconsole.core.runs.secrets import BY_FORM, Secrets, stored_settings
 
 T = TypeVar("T")
 
@@ -80,7 +80,6 @@ class RunState:
     revision: int = 0  # grows with each change
     _facts: dict[str, msgspec.Raw] = field(default_factory=dict)
     _derived: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
-    _lost: set[str] = field(default_factory=set)  # see `lost_names`
     _earlier_seconds: float = 0.0
     _started: float = 0.0
 
@@ -165,8 +164,7 @@ class RunState:
     def apply(self, record: Record) -> None:
         match record:
             case Created():
-                whole, self._lost = lost_names(record.spec, self.folder.path)
-                self.values, self.parent = BY_FORM.mask_carriers(record.spec | whole), record.parent
+                self.values, self.parent = BY_FORM.mask_carriers(record.spec), record.parent
                 self.created, self.owner = record.at, record.creator
             case Started():
                 self._restart(record)
@@ -185,7 +183,7 @@ class RunState:
             case Advanced():
                 self._advance(record)
             case Noted():
-                self._facts[record.name] = self._mended(record.value)
+                self._facts[record.name] = record.value
             case Warned():
                 if record.text not in self.warnings:
                     self.warnings.append(record.text)
@@ -201,12 +199,6 @@ class RunState:
     def _read(self) -> None:
         for record in self._journal.read_new():
             self.apply(record)
-
-    def _mended(self, fact: msgspec.Raw) -> msgspec.Raw:
-        if len(self._lost) != 1:
-            return fact
-        name = msgspec.json.encode(*self._lost)[1:-1]
-        return msgspec.Raw(bytes(fact).replace(MASK.encode(), name))
 
     def _restart(self, record: Started) -> None:
         if self.status == "failed":  # to resume a failed run is to try its failures again

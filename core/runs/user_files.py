@@ -8,12 +8,13 @@ import msgspec
 
 from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.runs.folder import RunFolder
+from mpconsole.core.runs.upgrade import old_ledger, upgraded_loans
 
 
 class _Loan(msgspec.Struct):
     original: str | None  # its copy in the run's folder; None if there was no file
     ours: list[str]  # digests of our last two writes: a kill may fall between note and write
-    content: bytes | None = None  # the original itself, since the run's folder may be deleted
+    content: bytes | None  # the original itself, since the run's folder may be deleted
 
 
 # This process's loans, which outlast even the home.
@@ -67,10 +68,8 @@ def _give_back(folder: RunFolder, loans: dict[str, _Loan], *, keep: bool) -> Non
         remove_torn_writes(path)
         if keep or _digest(_content(path)) not in loan.ours:
             continue
-        if loan.original is None:
+        if loan.content is None:
             path.unlink()
-        elif loan.content is None:
-            write_atomically(path, (folder.replaced / loan.original).read_bytes())
         else:
             write_atomically(path, loan.content)
 
@@ -85,14 +84,15 @@ def _keep_copy(folder: RunFolder, path: Path, content: bytes) -> str:
 
 
 def _ledgers(folder: RunFolder) -> tuple[Path, Path]:
-    return folder.ledger, folder.path / "borrowed.json"  # the first release's
+    return folder.ledger, old_ledger(folder.path)
 
 
 def _loans(folder: RunFolder) -> dict[str, _Loan]:
     if folder in _held:
         return _held[folder]
     stored = next(filter(None, map(_content, _ledgers(folder))), b"{}")
-    return msgspec.json.decode(stored, type=dict[str, _Loan])
+    loans = upgraded_loans(msgspec.json.decode(stored), folder.replaced)
+    return msgspec.convert(loans, dict[str, _Loan])
 
 
 def _content(path: Path) -> bytes | None:

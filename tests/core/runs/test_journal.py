@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.runs.journal import Created, JournalReader, JournalWriter, Trial, Warned
 from mpconsole.core.runs.secrets import is_secret_name, masked
+from mpconsole.core.runs.upgrade import FORMAT
 
 RECORDS = [
-    Created(version=1, spec={"kind": "jobs"}, creator=ProcessId.own()),
+    Created(version=FORMAT, spec={"kind": "jobs"}, creator=ProcessId.own()),
     *(Trial(label="é\n\u2028", point=[n], outcome="measured", result=n / 3) for n in range(3)),
 ]
 

@@ -173,7 +173,7 @@ def test_cancel_ends_a_stopped_runner_and_its_stopped_child(wakes, tmp_path, mon
 
 def test_runs_from_a_newer_version_are_named_and_left_alone():
     ours, *others = (finished(start("echo result 1")) for _ in range(4))
-    changes = ({"version": 2}, {"spec": {"kind": "distil"}}, {"spec": {"kind": "jobs"}})
+    changes = ({"version": 99}, {"spec": {"kind": "distil"}}, {"spec": {"kind": "jobs"}})
     for state, change in zip(others, changes, strict=True):
         first, *rest = state.folder.journal.read_text().splitlines(keepends=True)
         state.folder.journal.write_text(

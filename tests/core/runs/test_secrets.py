@@ -115,13 +115,8 @@ def test_a_refusal_repeats_no_secret():
     assert "--token ***" in refusal("tune", "--command", "prog --token 9f3c 'unclosed")
 
 
-@pytest.mark.parametrize(
-    ("word", "first_release"),
-    [(NAME, False), (NAME, True), ("self_attn", False), ("measured", False)],
-)
-def test_a_secret_that_is_part_of_a_name_changes_nothing(
-    word, first_release, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("word", [NAME, "self_attn", "measured"])
+def test_a_secret_that_is_part_of_a_name_changes_nothing(word, tmp_path, monkeypatch):
     (work := tmp_path / NAME).mkdir()
     spec = stand_in_search(work)
     expected = Path(document("show", ended(control.start(spec)).id)["config"]).read_text()
@@ -129,8 +124,6 @@ def test_a_secret_that_is_part_of_a_name_changes_nothing(
     (work / "crash").touch()
     state = ended(control.start(spec))
     assert word == "measured" or word not in state.folder.journal.read_text()
-    if first_release:
-        (state.folder.path / "unmasked.log").unlink()
     (work / "crash").unlink()
 
     resumed = document("resume", state.id)

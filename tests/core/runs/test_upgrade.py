@@ -9,12 +9,15 @@ import os
 import shutil
 import socket
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from mpconsole.core.runs import control, results
-from mpconsole.core.runs.kind import kind_named, read_spec
+from mpconsole.core.errors import InputError
+from mpconsole.core.runs import control, results, upgrade
+from mpconsole.core.runs.journal import JournalWriter, Trial
+from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from support import tiny_models
 from support.commands import document, mpconsole
 
@@ -122,3 +125,89 @@ def test_a_stopped_bench_resumes(project, private_home):
     assert calls(project) == [3]
     (benchmark,) = document("show", run)["benchmarks"]
     assert [row["time_ms"] for row in benchmark["results"]] == [1, 2, 3]
+
+
+def test_a_name_that_the_first_release_masked_is_restored(project, private_home):
+    run = install("v2-tune-stopped", private_home, project)
+    journal = private_home / "runs" / run / "journal.jsonl"
+    journal.write_text(journal.read_text().replace("stopped.json", "***.json"))
+    state = resumed(run)
+    assert state.values["table"] == "stopped.json"
+    assert Path(document("show", run)["table_path"]).name == "stopped.json"
+    assert not list(project.glob("[*]*"))
+
+
+def append_trials(state, *labels):
+    with closing(JournalWriter(state.folder.journal)) as journal:
+        for label in labels:
+            journal.append(Trial(label=label, point={"task": 0}, outcome="measured"))
+
+
+def test_only_the_old_records_of_a_resumed_run_are_migrated(private_home, monkeypatch):
+    def split_trial(record, run):
+        if record["record"] != "trial":
+            return [record]
+        label = f"{len(run.trials) + 1} of {len(run.fact('plan')['tasks'])}"
+        return [record | {"label": label}, record | {"label": run.spec["table"]}]
+
+    def drop_ending(record, run):
+        return [] if record["record"] == "ended" else [record]
+
+    monkeypatch.setitem(upgrade._RECORD_MIGRATIONS, "tune", (split_trial, drop_ending))
+    follower = control.open_run(install("v2-tune-stopped", private_home))
+    assert follower.status == "interrupted"
+    append_trials(follower, "new")
+    append_trials(follower, "newer")
+
+    follower.refresh()
+    for state in (follower, control.open_run(follower.id)):
+        labels = [trial.label for trial in state.trials]
+        assert labels == ["1 of 4", "stopped.json", "2 of 4", "stopped.json", "new", "newer"]
+
+
+def test_earlier_releases_find_an_unknown_kind_in_a_resumed_run(private_home):
+    """They take the spec from the last `created` record, and so refuse the run."""
+    state = control.open_run(install("v2-tune-stopped", private_home))
+    append_trials(state, "new")
+    append_trials(state, "newer")
+    records = map(json.loads, state.folder.journal.read_text().splitlines())
+    kinds = [record["spec"]["kind"] for record in records if record["record"] == "created"]
+    assert kinds == ["tune", f"format {upgrade.FORMAT}"]
+
+
+def test_a_run_that_a_newer_release_resumed_is_refused(private_home):
+    state = control.open_run(install("v2-tune-stopped", private_home))
+    with state.folder.journal.open("a") as journal:
+        journal.write('{"record":"created","version":99}\n')
+    with pytest.raises(InputError, match="from a newer mpconsole"):
+        control.open_run(state.id)
+
+
+@pytest.mark.parametrize("line", ["\x00", "[]", "{}", '{"record": "trial"}'])
+def test_a_damaged_line_of_an_old_journal_costs_only_itself(line, private_home):
+    run = install("v2-tune-stopped", private_home)
+    journal = private_home / "runs" / run / "journal.jsonl"
+    first, *others = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join([first, f"{line}\n", *others]))
+    state = control.open_run(run)
+    assert state.warnings == ["line 2 of the journal is damaged: skipped"]
+    assert len(state.trials) == 2
+
+
+def test_only_an_old_spec_is_migrated(private_home, tmp_path, monkeypatch):
+    def more_retries(spec):
+        return spec | {"retries": spec.get("retries", 1) + 10}
+
+    def retries_of(text):
+        (tmp_path / "spec.yaml").write_text(text)
+        return read_spec(tmp_path / "spec.yaml").retries
+
+    monkeypatch.setitem(upgrade._SPEC_MIGRATIONS, "tune", (more_retries,))
+    state = control.open_run(install("v2-tune", private_home))
+    spec = read_spec(state.folder.spec)
+    assert state.values["retries"] == spec.retries == 11
+    assert retries_of(spec_text(spec)) == 11
+    assert retries_of("Version: 1\nKind: Tune\nRetries: 2") == 12
+    assert retries_of("kind: tune\nretries: 2") == 2
+    with pytest.raises(InputError, match="set twice"):
+        retries_of("version: 1\nkind: tune\nretries: 2\nRetries: 3")

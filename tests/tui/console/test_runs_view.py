@@ -5,6 +5,7 @@ import pytest
 from mpconsole.core.files import cache
 from mpconsole.core.runs import control
 from mpconsole.core.runs.folder import all_folders
+from mpconsole.core.runs.upgrade import FORMAT
 from mpconsole.tui.console import run_view
 from support.console import console
 from support.quick_search import ended, stand_in_search
@@ -89,7 +90,8 @@ async def test_a_rerun_queues_behind_a_busy_device_and_the_two_compare(stored, w
 
 async def test_runs_that_cannot_be_read_or_vanish_cost_no_other(stored):
     newer, damaged, vanishing, _ = stored(4)
-    newer.journal.write_text(newer.journal.read_text().replace('"version":1', '"version":99', 1))
+    text = newer.journal.read_text()
+    newer.journal.write_text(text.replace(f'"version":{FORMAT}', '"version":99', 1))
     damaged.journal.write_bytes(b"\xff\xfe\n")
     async with console("runs", size=(160, 48)) as driven:
         text = await driven.shows("damaged journal")
