@@ -28,6 +28,8 @@ from mpconsole.core.runs.folder import (
 from mpconsole.core.runs.journal import Created, Ended, JournalWriter
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover, runner_of
+from mpconsole.core.runs.secret_forms import is_surely_secret
+from mpconsole.core.runs.secrets import stored_settings
 from mpconsole.core.runs.spec import RunSpec, check_common, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.upgrade import FORMAT
@@ -42,6 +44,7 @@ def start(spec: RunSpec, *, name: str = "", parent: str | None = None) -> RunSta
     """Check a spec, which may take seconds, and return once its runner is going."""
     spec = msgspec.structs.replace(spec, workdir=str(user_path(spec.workdir)))
     check_common(spec)
+    _refuse_new_secrets(spec, parent)
     spec.placement.check()
     spec = kind_named(spec.kind).check(spec)
     folder = new_folder()
@@ -157,6 +160,14 @@ def clear_cache() -> None:
     for folder in unsettled_folders():
         raise InputError(f"run {folder.id} may be using the cache: wait for it, or cancel it")
     cache.clear()
+
+
+def _refuse_new_secrets(spec: RunSpec, parent: str | None) -> None:
+    """A variable that the parent run has stored already must not stop its rerun."""
+    stored = stored_settings(home() / "runs" / parent).get("env", {}) if parent else {}
+    for name, value in spec.env.items():
+        if is_surely_secret(name, value) and stored.get(name) != value:
+            raise InputError(f"--env is saved with the run, so export {name} in your shell instead")
 
 
 def _fill(folder: RunFolder, spec: RunSpec, name: str, parent: str | None) -> None:

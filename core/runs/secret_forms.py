@@ -19,6 +19,8 @@ _OF_ACCESS = re.compile(
     r"api|access|auth|secret|private|bearer|refresh|license|account|subscription|db"
     r"|hf|hub|gh|github|wandb"
 )
+# These end the name of a variable that says where a secret is, or how it is used.
+_ABOUT_A_SECRET = ("path", "file", "dir", "id", "ids", "limit", "credentials")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
@@ -70,6 +72,23 @@ def is_secret(name: str, value: str) -> bool:
         return True
     in_prose = name in ("token", "Token")
     return not _QUANTITY.fullmatch(value) and (is_distinctive(value) or not in_prose)
+
+
+def is_surely_secret(variable: str, value: str) -> bool:
+    """Whether a variable is one beyond doubt, which `COMPILE_PASS=fold` is not.
+
+    Its name may go on after the word that tells, as in `DB_PASSWORD_PROD`.
+    """
+    words = _words(variable)
+    if not words or words[-1] in _ABOUT_A_SECRET:
+        return False
+    for place, word in enumerate(words):
+        tells = word.endswith(_SURE) or word == "token"
+        if tells or (word == "key" and _of_access(words[:place])):
+            name_so_far = "_".join(words[: place + 1]).upper()
+            if is_secret(name_so_far, value) or is_distinctive(value):
+                return True
+    return False
 
 
 def is_distinctive(value: str) -> bool:

@@ -18,24 +18,20 @@ from typing import Any
 from mpconsole.core.devices.processes import RUN_MARKER
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
-from mpconsole.core.runs.secret_forms import Span, is_distinctive, is_secret, secret_spans
+from mpconsole.core.runs.secret_forms import (
+    Span,
+    is_distinctive,
+    is_secret,
+    is_surely_secret,
+    secret_spans,
+)
 
 MASK = "***"
 # The settings that are passed on to other programs, and so may carry secrets. All others are names.
 CARRIERS = ("command", "test", "reset_command", "env", "ray")
 
-_CREDENTIAL = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API[_-]?KEY|ACCESS[_-]KEY)($|_)"
-    r"(?!(\w*_)?(PATH|FILE|DIR|ID|IDS|LIMIT)$)",
-    re.I,
-)
 _SHORTEST_WORD = 4
 _SHORTEST_NUMBER = 6
-
-
-def is_secret_name(variable: str) -> bool:
-    """Whether `--env` refuses it. No name may be added: stored specs must keep running."""
-    return bool(_CREDENTIAL.search(variable))
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,7 @@ class Secrets:
         """Those of this process's environment, and of a spec's settings."""
         given = settings.get("env")
         variables = [*os.environ.items(), *(given.items() if isinstance(given, dict) else ())]
-        values = {
-            str(value)
-            for name, value in variables
-            if is_secret(name, str(value)) or (is_secret_name(name) and is_distinctive(str(value)))
-        }
+        values = {str(value) for name, value in variables if _holds_a_secret(name, str(value))}
         for text in _strings([settings.get(name) for name in CARRIERS]):
             values |= {text[start:end] for start, end in secret_spans(text)}
         return cls(frozenset(filter(_can_be_sought, values)))
@@ -134,6 +126,13 @@ def masked(text: str) -> str:
     """For a file that is shared. In a runner, this knows its run's secrets too."""
     run_folder = os.environ.get(RUN_MARKER)
     return Secrets.of(stored_settings(Path(run_folder)) if run_folder else {}).mask(text)
+
+
+def _holds_a_secret(variable: str, value: str) -> bool:
+    """`TOKEN_BUDGET=auto` must not mask that word all over a log."""
+    if is_secret(variable, value):
+        return True
+    return is_surely_secret(variable, value) and is_distinctive(value)
 
 
 def _can_be_sought(value: str) -> bool:

@@ -1,5 +1,6 @@
 """What every kind of run is asked with, and how people's values become a spec."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -14,10 +15,12 @@ from mpconsole.core.devices.executors import Placement
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_file, user_path
-from mpconsole.core.runs.secrets import is_secret_name
 from mpconsole.core.runs.settings import About, assignment, comma_separated, settings_of, variables
 
 REMOTE_SETTINGS = ("hosts", "launcher", "ray")
+
+# Not a shell's ${python}, nor the {{python}} by which a tuning keeps its braces.
+_PYTHON = re.compile(r"(?<![${])\{python\}")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 CheckAfter = Annotated[
@@ -115,7 +118,10 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         raise InputError(f"cannot run {name}: no such program, or it is not executable")
 
     def words(self, command: str) -> list[str]:
-        """A command as arguments, split as a shell would, though none ever runs it."""
+        """A command as arguments, split as a shell would, though none ever runs it.
+
+        `{python}` becomes the `interpreter`. Another host puts its own in place of ours.
+        """
         lexer = shlex.shlex(command, posix=True)
         lexer.whitespace_split, lexer.commenters = True, ""
         lexer.whitespace += "\N{NO-BREAK SPACE}"  # as pasted from a wiki or a chat
@@ -129,6 +135,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
             raise InputError(f"commands run without a shell: for {operator}, use sh -c '...'")
         if words[0].partition("=")[0].isidentifier() and "=" in words[0]:
             words.insert(0, "env")
+        words = [_PYTHON.sub(lambda _: self.interpreter, word) for word in words]
         self.program(words[0])
         return [str(self.path(words[0])) if words[0].startswith("~") else words[0], *words[1:]]
 
@@ -180,8 +187,6 @@ def check_common(spec: RunSpec) -> None:
         spec.program(spec.python)
     if spec.reset_command is not None:
         spec.words(spec.reset_command)
-    for name in filter(is_secret_name, spec.env):
-        raise InputError(f"--env is saved with the run, so export {name} in your shell instead")
 
 
 def field_name(typed: object) -> str:

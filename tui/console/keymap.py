@@ -13,7 +13,6 @@ from mpconsole.core.files.documents import read_yaml
 from mpconsole.tui import console
 from mpconsole.tui.console.actions import REGISTRY, Action, Keymap
 
-_RENAMED = {"bench.compare": "run.compare"}
 _MODIFIERS = ("ctrl", "shift", "alt")
 _SPELLINGS = {"esc": "escape", "return": "enter", "pgup": "pageup", "pgdn": "pagedown"}
 
@@ -31,7 +30,7 @@ def read_keymap() -> Keymap:
         raise InputError(f"{path}: expected lines such as 'run.cancel: X'")
     keymap = {}
     for name, value in document.items():
-        id = _RENAMED.get(str(name).lower(), str(name).lower())
+        id = str(name).lower()
         if id in keymap:
             raise InputError(f"{path}: the action {id!r} appears twice; keep one")
         keys = [] if value is None else value if isinstance(value, list) else [value]

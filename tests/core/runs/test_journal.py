@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.runs.journal import Created, JournalReader, JournalWriter, Trial, Warned
-from mpconsole.core.runs.secrets import is_secret_name, masked
+from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.upgrade import FORMAT
 
 RECORDS = [
@@ -71,11 +71,6 @@ def test_masking_leaves_numbers_and_escapes_whole(tmp_path, monkeypatch):
 )
 def test_secrets_in_commands(text, shown):
     assert masked(text) == (shown or text)
-
-
-def test_names_of_secrets():
-    assert all(map(is_secret_name, ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "apikey"]))
-    assert not any(map(is_secret_name, ["HF_TOKEN_PATH", "TOKENIZERS_PARALLELISM", "EOS_TOKEN_ID"]))
 
 
 def test_a_process_is_known_by_more_than_its_pid():

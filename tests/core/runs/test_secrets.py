@@ -6,7 +6,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control
+from mpconsole.core.runs.secret_forms import is_surely_secret
 from mpconsole.core.runs.secrets import Secrets, masked
 from support.commands import document, mpconsole, refusal
 from support.console import console
@@ -67,16 +70,41 @@ def test_a_short_value_is_sought_only_as_a_word():
     assert secrets.mask("1 tests: login with test failed") == "1 tests: login with *** failed"
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "apikey", "PGPASSWORD", "WANDB_KEY", "CACHE_TOKEN"),
+        *("DB_PASSWORD_PROD", "SECRET_KEY_BASE", "API_KEY_2", "token_for_ci", "ACCESS-KEY"),
+    ],
+)
+def test_a_secret_variable_is_neither_stored_nor_shown(name, monkeypatch):
+    with pytest.raises(InputError, match=f"export {name} in your shell"):
+        control.start(BenchSpec(config="quick", env={name: "0a1b2c3d4e"}))
+    monkeypatch.setenv(name, "0a1b2c3d4e")
+    assert masked("login with 0a1b2c3d4e failed") == "login with *** failed"
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        *("HF_TOKEN_PATH=/a/token.txt", "GOOGLE_APPLICATION_CREDENTIALS=/a/key.json"),
+        *("TOKENIZERS_PARALLELISM=false", "EOS_TOKEN_ID=2", "MAX_TOKEN=128", "COMPILE_PASS=fold"),
+    ],
+)
+def test_other_variables_may_be_stored(variable):
+    assert not is_surely_secret(*variable.split("="))
+
+
 @pytest.fixture
 def leaky(tmp_path):
     """A search whose device prints its secrets with nothing to know them by."""
     spec = stand_in_search(tmp_path, save_logs=True)
-    told = "print('Error:', *sys.argv[3::2], os.environ['WANDB_KEY'], os.environ['PGPASSWORD'])"
+    told = "print('Error:', *sys.argv[3::2], os.environ['SERVICE_KEY'], os.environ['MYSQL_PWD'])"
     device = tmp_path / "device.py"
     device.write_text(device.read_text().replace("top1 = ", f"{told}\ntop1 = ", 1))
     device.write_text(device.read_text().replace('    print("the card is warm")', f"    {told}"))
     extra = " --api-key 9f3c1b --hf_token 'zq 81' --from https://7c0ffee@host/x"
-    env = {"WANDB_KEY": "0a1b2c3d4e", "PGPASSWORD": "hunter", "TOKENIZERS_PARALLELISM": "false"}
+    env = {"SERVICE_KEY": "0a1b2c3d4e", "MYSQL_PWD": "hunter", "TOKENIZERS_PARALLELISM": "false"}
     return msgspec.structs.replace(spec, command=spec.command + extra, env=env)
 
 
@@ -107,7 +135,7 @@ async def test_the_console_shows_no_secret(leaky):
         await driven.press("l")
         screens.append(await driven.shows("Error: *** ***"))
         await driven.press("escape", "R")
-        screens.append(await driven.shows("PGPASSWORD=***"))
+        screens.append(await driven.shows("MYSQL_PWD=***"))
     assert not leaked("".join(screens))
 
 

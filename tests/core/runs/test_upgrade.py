@@ -19,7 +19,7 @@ from mpconsole.core.runs import control, results, upgrade
 from mpconsole.core.runs.journal import JournalWriter, Trial
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from support import tiny_models
-from support.commands import document, mpconsole
+from support.commands import document, mpconsole, refusal
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 RUNS = sorted(path.name for path in (GOLDEN / "runs").iterdir())
@@ -135,6 +135,15 @@ def test_a_name_that_the_first_release_masked_is_restored(project, private_home)
     assert state.values["table"] == "stopped.json"
     assert Path(document("show", run)["table_path"]).name == "stopped.json"
     assert not list(project.glob("[*]*"))
+
+
+def test_a_stored_secret_that_is_now_refused_stops_no_resume_or_rerun(project, private_home):
+    run = install("v2-bench-stopped", private_home, project)
+    spec = private_home / "runs" / run / "spec.yaml"
+    spec.write_text(spec.read_text().replace("env: {}", "env: {PGPASSWORD: hunter2}"))
+    resumed(run)
+    assert document("rerun", run)["status"] == "done"
+    assert "export PGPASSWORD" in refusal("rerun", run, "--set", "env=PGPASSWORD=another")
 
 
 def append_trials(state, *labels):

@@ -39,10 +39,6 @@ def test_a_bad_file_names_its_fault(text, cause):
     assert cause in str(caught.value)
 
 
-def test_an_action_keeps_its_old_name():
-    assert saved("bench.compare: V") == {"run.compare": ("V",)}
-
-
 def test_a_misspelt_action_gets_the_nearest():
     check_ids({"export.write": ("W",)})
     with pytest.raises(InputError, match=r"did you mean 'run\.cancel'"):
