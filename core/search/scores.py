@@ -1,10 +1,13 @@
 """Sensitivity scores: tt-xla's file of them, and `score`, the kind of run that writes one.
 
-The file is a JSON object from parameter name to number, most sensitive first.
+The file is a JSON object from parameter name to number, most sensitive first. It has no room to say
+whose scores they are, and its default path has only the last part of a model's name, which many
+models share. So `score` leaves a note of their origin beside a file that it writes there.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,13 +15,23 @@ from typing import Annotated, Any
 import msgspec
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.documents import read_json
-from mpconsole.core.files.writing import ExportFile, check_writable
+from mpconsole.core.files import cache
+from mpconsole.core.files.documents import convert, read_json, read_yaml
+from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.spec import ModelSpec
+from mpconsole.core.measure.models import (
+    CONFIG,
+    is_folder,
+    local_folder,
+    local_revision,
+    model_source,
+    weight_files,
+)
+from mpconsole.core.measure.spec import ModelSpec, TrialSpec
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import number
+from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
@@ -37,6 +50,19 @@ class Sensitivity(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     middle: tuple[dict[str, float], ...] = ()  # as in protocol.Scores, if those were scored
     kv_caches: dict[str, float] = {}
+
+
+class ForeignScores(InputError):
+    """A scores file whose weights are not this model's."""
+
+
+class ScoresOrigin(msgspec.Struct, frozen=True):
+    """What a scores file was made for."""
+
+    digest: str  # of the scores, since another program may write over the file
+    model: str
+    revision: str
+    formats: tuple[str, ...]
 
 
 def default_scores_path(model_name: str, target: Target) -> Path:
@@ -90,7 +116,81 @@ def _check_model(path: Path, scores: Mapping[str, float], plan: Plan) -> None:
         )
     else:
         return
-    raise InputError(f"{path} holds the scores of another model: {problem}")
+    raise ForeignScores(f"{path} holds the scores of another model: {problem}")
+
+
+def why_foreign(path: Path, spec: TrialSpec, target: Target) -> str:
+    """What shows that a scores file was made for another model or target. Empty if nothing does.
+
+    The best evidence decides: the note beside it, a run that gave these scores, or else its age.
+    """
+    if spec.modules:  # a list of names has no weights to tell it from another
+        return ""
+    model, digest = model_source(spec.model, spec.workdir), cache.digest(read_json(path))
+    origin = _read_origin(path)
+    if origin and origin.digest == digest:
+        if origin.model != model:
+            return f"they were made for {origin.model}"
+        if origin.revision != (local_revision(model) or spec.inventory().revision):
+            return "they were made for another revision of the model"
+        if origin.formats != _formats(target):
+            return f"they were made for other formats than {target.name} has now"
+        return ""
+    if reasons := [_why_run_differs(run, model, target) for run in _runs_that_scored(digest)]:
+        return reasons[0] if all(reasons) else ""
+    if _changed_since(model, path.stat().st_mtime):
+        return "they are older than the model's weights"
+    return ""
+
+
+def _formats(target: Target) -> tuple[str, ...]:
+    return target.high.label, target.low.label, target.block_axis
+
+
+def _origin_path(scores: Path) -> Path:
+    """Not named as JSON, so that no script takes it for more scores."""
+    return scores.with_suffix(".origin")
+
+
+def _read_origin(scores: Path) -> ScoresOrigin | None:
+    path = _origin_path(scores)
+    try:
+        return convert(read_json(path), ScoresOrigin, path)
+    except InputError:
+        return None
+
+
+def _runs_that_scored(digest: str) -> Iterator[RunState]:
+    """The `score` runs that gave these very scores, wherever they wrote them."""
+    for folder in all_folders():
+        with suppress(InputError):  # a damaged run is no evidence
+            settings = read_yaml(folder.spec)  # far shorter than a journal
+            if isinstance(settings, dict) and settings.get("kind") == "score":
+                state = RunState.load(folder)
+                if _scores(state) and cache.digest(_scores(state)) == digest:
+                    yield state
+
+
+def _why_run_differs(run: RunState, model: str, target: Target) -> str:
+    spec = run.spec(ScoreSpec)
+    if model not in (spec.model.strip(), str(spec.path(spec.model.strip()))):
+        return f"run {run.id} made them for {spec.model}"
+    if Path(spec.target).stem != target.name:
+        return f"run {run.id} made them for {spec.target}"
+    if _changed_since(model, run.created):
+        return f"the model has changed since run {run.id} made them"
+    return ""
+
+
+def _changed_since(model: str, moment: float) -> bool:
+    if (folder := local_folder(model)) is None:
+        return False
+    if is_folder(model):
+        return any(f.is_file() and f.stat().st_mtime > moment for f in weight_files(folder))
+    # A later download alone proves nothing, but one that followed another revision does.
+    configs = folder.parent.glob(f"*/{CONFIG}")
+    revisions_then = {config.parent for config in configs if config.lstat().st_mtime <= moment}
+    return bool(revisions_then) and folder not in revisions_then
 
 
 class ScoreSpec(ModelSpec, frozen=True, kw_only=True, tag="score"):
@@ -112,11 +212,16 @@ class ScoreKind(Kind[ScoreSpec]):
 
     async def drive(self, spec: ScoreSpec, run: Run) -> Ended:
         target = load_target(spec.target, spec.workdir)
-        emulator = EmulatorClient(run, spec.setup(target, spec.emulable_inventory(target).revision))
-        scores = (await emulator.scores((target.high, target.low))).scores
+        setup = spec.setup(target, spec.emulable_inventory(target).revision)
+        scores = (await EmulatorClient(run, setup).scores((target.high, target.low))).scores
         run.note("scores", scores)
-        replace_file(run.folder, spec.output_path(target), scores_text(scores))
-        run.note("output", str(spec.output_path(target)))
+        path = spec.output_path(target)
+        if path == spec.path(default_scores_path(spec.model_name, target)):
+            digest = cache.digest(scores)
+            origin = ScoresOrigin(digest, setup.model, setup.revision, _formats(target))
+            write_atomically(_origin_path(path), msgspec.json.encode(origin) + b"\n")
+        replace_file(run.folder, path, scores_text(scores))
+        run.note("output", str(path))
         return Ended(status="done")
 
     def outputs(self, spec: ScoreSpec) -> dict[str, Path]:

@@ -14,7 +14,13 @@ from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.policy import Policy, rule_warnings
 from mpconsole.core.precision.targets import Group, Target
 from mpconsole.core.search.ladder import CACHE_GROUP
-from mpconsole.core.search.scores import Sensitivity, default_scores_path, read_scores
+from mpconsole.core.search.scores import (
+    ForeignScores,
+    Sensitivity,
+    default_scores_path,
+    read_scores,
+    why_foreign,
+)
 from mpconsole.core.search.spec import SearchSpec
 
 
@@ -32,10 +38,24 @@ class SearchSpace:
 
 
 def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
+    """A file at the default path that is known to be another model's is passed over."""
+    scores = scores_file(spec, target)
+    if scores is None or spec.scores:
+        return _space_with(scores, spec, target)
+    if not (reason := why_foreign(scores, spec, target)):
+        try:
+            return _space_with(scores, spec, target)
+        except ForeignScores:
+            reason = "they are of a model with other weights"
+    space = _space_with(None, spec, target)
+    warning = f"the scores in {scores.parent} are not used: {reason}"
+    return replace(space, start=space.start.warning(warning))
+
+
+def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> SearchSpace:
     levels = parse_levels(spec.levels, target) if spec.levels is not None else ()
     first = levels[0] if levels else target.high
     policy = load_policy(spec.policy, first, spec.workdir) if spec.policy else None
-    scores = scores_file(spec, target)
     inventory, emulable, warnings = _inventory(spec, target, scored=scores is not None)
     start = starting_plan(target, inventory, policy, levels)
     plan = start.plan.warning(*warnings)
