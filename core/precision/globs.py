@@ -20,6 +20,7 @@ _WILDCARD = re.compile(r"\[!?+\]?+[^\]]*\]|[*?]")
 _OUT_OF_PLACE = re.compile(r"[\s;=:\x00-\x1f\x7f]")
 
 _FIRST_INDEX = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.|$)")
+_DIGIT = re.compile(r"([0-9])")
 _ANY_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 _LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)|[0-9]+(?=[._/])")  # not the 1 of a last fc1
 
@@ -143,6 +144,34 @@ def shadowing_globs(
             exceptions[class_of[name]] += [name] * (class_of[name] != usual)
     exact = [(glob, key) for key, names in exceptions.items() for glob in _by_digit_classes(names)]
     return exact + general
+
+
+def exact_globs(names: Iterable[str]) -> list[str]:
+    """Few globs that match these names and no other, for when the others are not known.
+
+    Names that differ in one digit share a class of digits, as in `blocks.1[0-35].mlp.fc[12]`.
+    """
+    alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for name in names:
+        pieces = _DIGIT.split(escape(name))
+        between, digits = tuple(pieces[::2]), tuple(pieces[1::2])
+        alike.setdefault(between, []).append(digits)
+    globs = []
+    for between, rows in alike.items():
+        for place in reversed(range(len(between) - 1)):
+            rows = _joined_at(place, rows)
+        for row in rows:
+            pairs = zip(between, (*row, ""), strict=True)
+            globs.append("".join(text + digits for text, digits in pairs))
+    return globs
+
+
+def _joined_at(place: int, rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Rows that differ only in the digit at this place become one, with a class of digits there."""
+    digits: dict[tuple[tuple[str, ...], tuple[str, ...]], list[int]] = {}
+    for row in rows:
+        digits.setdefault((row[:place], row[place + 1 :]), []).append(int(row[place]))
+    return [(*before, _digit_class(found), *after) for (before, after), found in digits.items()]
 
 
 def _by_digit_classes(names: list[str]) -> list[str]:

@@ -51,7 +51,8 @@ Rules = str | Mapping[str, str | Precision] | Iterable[Rule | tuple[str, str | P
 class Policy:
     """Rules and a default. They never change: `override` makes a new policy.
 
-    One that names no default resolves to `assumed`, which is never saved with it.
+    One that names no default resolves to `assumed`, which is never saved with it. A `partial`
+    one is for putting in front of another, so not even its `text` has that default.
     """
 
     def __init__(
@@ -62,12 +63,14 @@ class Policy:
         about: str = "",
         warnings: Iterable[str] = (),
         assumed: str | Precision = DEFAULT_PRESET,
+        partial: bool = False,
     ) -> None:
         self.rules = tuple(_rules(rules))
         with located("default"):
             self.own_default = None if default is None else Precision.parse(default)
         self._assumed = Precision.parse(assumed)
         self.default = self.own_default or self._assumed
+        self._partial = partial
         self.about = about
         self.warnings = tuple(warnings)
         self._used: dict[str, Precision] = {}
@@ -118,7 +121,14 @@ class Policy:
         return self._copy(self.rules, self.own_default, default)
 
     def _copy(self, rules: Rules, default: str | Precision | None, assumed: Precision) -> "Policy":
-        return Policy(rules, default, about=self.about, warnings=self.warnings, assumed=assumed)
+        return Policy(
+            rules,
+            default,
+            about=self.about,
+            warnings=self.warnings,
+            assumed=assumed,
+            partial=self._partial,
+        )
 
     def with_environment(self, prefix: str) -> "Policy":
         """A new policy with the rules of `$PREFIX_PRECISION`, if it is set, in front."""
@@ -136,9 +146,10 @@ class Policy:
 
     @property
     def text(self) -> str:
-        """Rule text that stands alone: the default comes last, as a `*` rule."""
+        """Rule text with the default last, as a `*` rule, so that it stands alone."""
         rules = self.rules
-        if not rules or rules[-1].glob != EVERYTHING:
+        has_default = self.own_default is not None or not self._partial
+        if has_default and (not rules or rules[-1].glob != EVERYTHING):
             rules += (Rule(EVERYTHING, self.default),)
         return ";".join(rule.text for rule in rules)
 

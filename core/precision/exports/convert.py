@@ -66,6 +66,8 @@ def render(
     with located(f"cannot export for {export}"):
         measured = plan
         if export not in plan.target.exports:
+            if not plan.inventory.sized:
+                raise InputError("its config is for a whole model, and this is a list of modules")
             plan = replace(plan, target=load_target(export), default=None)
             held = {weight.name: plan.precisions[weight.name] for weight in plan.inventory.weights}
             plan = replace(plan, precisions=held)  # less any convolutions that it cannot reach

@@ -23,7 +23,7 @@ from mpconsole.core.files.writing import ExportFile, check_writable, write_atomi
 from mpconsole.core.precision.exports import tt_xla
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.formats import Precision, number_format
-from mpconsole.core.precision.globs import shadowing_globs, shortest_globs
+from mpconsole.core.precision.globs import exact_globs, shadowing_globs, shortest_globs
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import (
     EVERYTHING,
@@ -159,8 +159,14 @@ def _from_text(text: str) -> Policy:
 
 
 def as_policy(plan: Plan, globs: bool = True) -> Policy:
-    """The default is the first level, so a search from it pins only the rest."""
+    """The default is the first level, so a search from it pins only the rest.
+
+    That of a list of modules has no default, and reaches no module but those.
+    """
     inventory = plan.inventory
+    about = f"{inventory.name} on {plan.target.name}"
+    if not inventory.sized:
+        return Policy(_rules_for_listed(plan, globs), about=about, partial=True)
     default, used = plan.file_default, set(plan.precisions.values())
     if not plan.default_is_binding and used.isdisjoint((default, *plan.levels[1:])):
         default = plan.commonest()
@@ -172,7 +178,7 @@ def as_policy(plan: Plan, globs: bool = True) -> Policy:
         modules.setdefault(plan.head, []).append(head.module)
     universe = [weight.module for weight in inventory.weights]
     universe += [other.name.removesuffix(".weight") for other in inventory.unlowerable]
-    if globs and (plan.chosen_levels or not inventory.sized):
+    if globs and plan.chosen_levels:
         others = [w.module for w in inventory.weights if plan.precisions[w.name] == default]
         modules[default] = modules.pop(default, []) + others
         rules = [Rule(*rule) for rule in shadowing_globs(modules, universe)]
@@ -182,7 +188,19 @@ def as_policy(plan: Plan, globs: bool = True) -> Policy:
             for precision, members in modules.items()
             for glob in (shortest_globs(members, universe) if globs else map(escape, members))
         ]
-    return Policy(rules, default, about=f"{inventory.name} on {plan.target.name}")
+    return Policy(rules, default, about=about)
+
+
+def _rules_for_listed(plan: Plan, globs: bool) -> list[Rule]:
+    """A model may have more modules than a list names, which a `*` or a default would reach."""
+    modules: dict[Precision, list[str]] = {}
+    for weight in plan.inventory.weights:
+        modules.setdefault(plan.precisions[weight.name], []).append(weight.module)
+    return [
+        Rule(glob, precision)
+        for precision, members in modules.items()
+        for glob in (exact_globs(members) if globs else map(escape, members))
+    ]
 
 
 def render_policy(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
