@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -135,9 +134,7 @@ class CommandTuner(Tuner):
 
     @property
     def _command(self) -> str:
-        return re.sub(
-            r"^\s*\{python\}", lambda _: shlex.quote(self.spec.interpreter), self.spec.command or ""
-        )
+        return self.spec.command or ""
 
     def _entry_name(self, task: Task) -> str:
         return cache.digest(str(self.spec.path(self.spec.table or "")), task.shape)

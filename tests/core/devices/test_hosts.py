@@ -186,6 +186,27 @@ def test_a_search_and_a_tuning_need_nothing_there_but_python(private_home, unsha
     assert [row["config"]["BLOCK"] for row in document(*tune, cwd=unshared)["table"]] == [16, 32]
 
 
+def test_python_in_a_trial_and_in_a_reset_is_the_hosts_own(private_home, tmp_path):
+    (python := tmp_path / "python-there").symlink_to(bare_python())
+    name_hosts(box={"launcher": launcher(private_home), "python": str(python)})
+    (tmp_path / "modules.txt").write_text("head")
+    (tmp_path / "say.py").write_text(
+        "import os, sys\n"
+        "first = not os.path.exists('said')\n"
+        "with open('said', 'a') as said:\n"
+        "    print(sys.argv[1], sys.executable, file=said)\n"
+        "sys.exit('the card hung') if first else print('PCC: 1')\n"
+    )
+    document(
+        *("eval", "--modules", "modules.txt", "--hosts", "box", "--figure", r"pcc=PCC: (\S+)"),
+        *("--command", "{python} say.py trial {config}", "--require", "pcc>=0.9"),
+        *("--reset-command", "{python} say.py reset"),
+        cwd=tmp_path,
+    )
+    said = (tmp_path / "said").read_text().splitlines()
+    assert said == [f"{job} {python}" for job in ("trial", "reset", "trial")]
+
+
 def test_a_hosts_own_folder_and_files_come_first(private_home, tmp_path):
     (checkout := tmp_path / "checkout").mkdir()
     for folder, word in ((checkout, "theirs"), (tmp_path, "ours")):

@@ -1,5 +1,7 @@
 """Settings as people type them, in options, in `--set` and in spec files."""
 
+import sys
+
 import pytest
 
 from mpconsole.core.errors import InputError
@@ -54,6 +56,25 @@ def test_one_variable_joins_the_others_and_a_mapping_replaces_them():
 
 def test_a_pasted_command_splits_at_unquoted_no_break_spaces():
     assert SPEC.words("echo\xa0#a 'b\xa0c' ''") == ["echo", "#a", "b\xa0c", ""]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("{python} a.py", [sys.executable, "a.py"]),
+        ("A=1 {python} a.py", ["env", "A=1", sys.executable, "a.py"]),
+        ("sh -c '{python} a.py'", ["sh", "-c", f"{sys.executable} a.py"]),
+        ("echo ${python} {{python}}", ["echo", "${python}", "{{python}}"]),
+    ],
+)
+def test_python_in_a_command_is_ours(command, words):
+    assert SPEC.words(command) == words
+
+
+def test_python_in_a_command_is_the_runs_own_whatever_its_path(tmp_path):
+    python = tmp_path / r"a vendor's \1 python"
+    python.symlink_to(sys.executable)
+    assert revised(SPEC, {"python": str(python)}).words("{python} -V") == [str(python), "-V"]
 
 
 def test_a_leading_zero_in_a_file_is_not_octal(tmp_path):
