@@ -90,6 +90,10 @@ class TuneKind(Kind[TuneSpec]):
     def summary(self, state: RunState) -> list[str]:
         return summary(tuning_results(state))
 
+    def files(self, state: RunState) -> dict[str, Path]:
+        plan = tuning_results(state).plan
+        return {"table": Path(plan.table)} if plan.tasks and plan.table else {}
+
     def outcome(self, state: RunState) -> list[Quantity]:
         results = tuning_results(state)
         counts = {

@@ -292,8 +292,6 @@ def summary(results: TuningResults) -> list[str]:
         )
     if speedups := _mean_speedups(results.rows):
         lines.append(f"speed-up (geometric mean, {plan.origin.timing}): {speedups}")
-    if plan.table:
-        lines.append(f"table: {plan.table}")
     return lines
 
 

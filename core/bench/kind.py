@@ -90,12 +90,16 @@ class BenchKind(Kind[BenchSpec]):
         return {"benchmarks": rows}
 
     def summary(self, state: RunState) -> list[str]:
-        tables = [f"table: {entry.table}" for entry in outline_of(state) if entry.table]
-        return [case_counts(state), *tables]
+        """A table in a bucket is no file of this host, so only the summary can name it."""
+        uploaded = [f"table: {table}" for table in _tables(state) if buckets.is_bucket(table)]
+        return [case_counts(state), *uploaded]
+
+    def files(self, state: RunState) -> dict[str, Path]:
+        local = [table for table in _tables(state) if not buckets.is_bucket(table)]
+        return {f"table#{number}": Path(table) for number, table in enumerate(local, 1)}
 
     def next_step(self, state: RunState) -> str:
-        written = any(entry.table for entry in outline_of(state))
-        return "" if written else f"`mpconsole export {state.id}` writes the tables"
+        return "" if _tables(state) else f"`mpconsole export {state.id}` writes the tables"
 
     def outcome(self, state: RunState) -> list[Quantity]:
         counts = {
@@ -130,6 +134,10 @@ class BenchKind(Kind[BenchSpec]):
 
 
 KIND = BenchKind()
+
+
+def _tables(state: RunState) -> list[str]:
+    return [entry.table for entry in outline_of(state) if entry.table]
 
 
 async def _drive(spec: BenchSpec, run: Run) -> Ended:

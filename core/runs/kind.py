@@ -74,10 +74,16 @@ class Kind(ABC, Generic[S]):
 
     @abstractmethod
     def summary(self, state: RunState) -> list[str]:
-        """The result so far, for a person. The first line also stands in lists of runs.
+        """The result so far, for a person. The first line also stands in lists of runs."""
 
-        A line such as `config: PATH` names an output, of which the run keeps a copy.
+    def files(self, state: RunState) -> dict[str, Path]:
+        """The files and folders that hold the result so far, by name, such as `config`.
+
+        They are listed under the summary, and the run keeps a copy of each. A relative path starts
+        at the run's working folder. Several of one name go by `table#1`, `table#2` and so on, and
+        are listed without the number.
         """
+        return {}
 
     def next_step(self, state: RunState) -> str:
         """What a person would do with a run that is done."""

@@ -5,7 +5,6 @@ A run keeps a copy of each when it ends, and from then on points at whichever is
 
 import filecmp
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,7 +18,6 @@ from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.state import RunState
 
-_NAMED_PATH = re.compile(r"\w+: (.+)")
 _LARGEST_COPY = 64 << 20
 _CLOCK_SLACK = 2.0  # seconds, between this host and a file server
 
@@ -27,7 +25,7 @@ _Stamps = dict[str, tuple[int, int]]  # by a file's name, its size and its time 
 
 
 class Changed(msgspec.Struct, frozen=True):
-    path: str  # as the run names it
+    path: Path  # as the run names it
     copy: str | None  # of what the run wrote there
     warning: str
 
@@ -82,11 +80,11 @@ def _warning(state: RunState, path: Path, copy: str | None) -> str:
     return f"{said}: `mpconsole rerun {state.id}` makes it again"
 
 
-def _outputs(state: RunState) -> dict[str, Path]:
-    """From the summary's lines such as `config: PATH`."""
-    lines = map(_NAMED_PATH.fullmatch, kind_named(state.kind).summary(state))
+def _outputs(state: RunState) -> dict[Path, Path]:
+    """Where each file is, by its path as the run names it."""
     here = Path(state.values["workdir"])
-    return {line[1]: here / Path(line[1]).expanduser() for line in lines if line}
+    files = kind_named(state.kind).files(state)
+    return {named: here / named.expanduser() for named in files.values()}
 
 
 def _differs(path: Path, stamps: _Stamps, copy: Path) -> bool:

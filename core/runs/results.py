@@ -53,11 +53,13 @@ def trial_lines(state: RunState, trial: Trial) -> list[str]:
 
 
 def summary(state: RunState) -> tuple[list[str], list[str]]:
-    """The kind's summary, pointing only at files that are the run's own, and the warnings."""
-    lines, changed = kind_named(state.kind).summary(state), changed_outputs(state)
+    """The kind's summary with a line for each of the run's own files, and the warnings."""
+    kind, changed = kind_named(state.kind), changed_outputs(state)
     copies = {output.path: output.copy or "changed since" for output in changed}
-    named = (line.partition(": ") for line in lines)
-    lines = [name + colon + copies.get(path, path) for name, colon, path in named]
+    lines = list(kind.summary(state))
+    for key, path in kind.files(state).items():
+        name, _, _number = key.partition("#")
+        lines.append(f"{name}: {copies.get(path, path)}")
     return lines, state.warnings + [output.warning for output in changed]
 
 
@@ -115,12 +117,12 @@ def document(state: RunState) -> dict[str, Any]:
     }
 
 
-def _repointed(data: Any, copies: dict[str, str | None]) -> Any:
+def _repointed(data: Any, copies: dict[Path, str | None]) -> Any:
     if copies and isinstance(data, dict):
         return {name: _repointed(value, copies) for name, value in data.items()}
     if copies and isinstance(data, list):
         return [_repointed(item, copies) for item in data]
-    return copies.get(data, data) if isinstance(data, str) else data
+    return copies.get(Path(data), data) if copies and isinstance(data, str) else data
 
 
 def export_formats(state: RunState, trial: int | None = None) -> dict[str, Path]:

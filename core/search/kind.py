@@ -79,6 +79,11 @@ class SearchKind(Kind[SearchSpec]):
     def summary(self, state: RunState) -> list[str]:
         return list(summary_lines(SearchResults(state)))
 
+    def files(self, state: RunState) -> dict[str, Path]:
+        written = SearchResults(state).written
+        paths = msgspec.structs.asdict(written) if written else {}
+        return {name: Path(path) for name, path in paths.items() if path}
+
     def next_step(self, state: RunState) -> str:
         return next_step(SearchResults(state))
 

@@ -79,10 +79,11 @@ class PackKind(Kind[PackSpec]):
         )
         if not (written and held_out):
             return []
-        return [
-            f"{byte_size(written.bytes)} packed; hold-out, emulated: KL {held_out.kl_text}",
-            f"checkpoint: {written.folder}",
-        ]
+        return [f"{byte_size(written.bytes)} packed; hold-out, emulated: KL {held_out.kl_text}"]
+
+    def files(self, state: RunState) -> dict[str, Path]:
+        written = state.fact("checkpoint", Checkpoint)
+        return {"checkpoint": Path(written.folder)} if written else {}
 
     def command(self, spec: PackSpec) -> str:
         trial = ["--trial", str(spec.trial)] if spec.trial else []

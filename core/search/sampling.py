@@ -111,7 +111,6 @@ def _choices(passage: Passage) -> Iterator[str]:
 
 
 def _side_by_side(*texts: str, width: int) -> Iterator[str]:
-    """Indented, since a summary's line such as `Answer: yes` would name a file."""
     column = (width - len(GUTTER) - 1) // 2
     headings = (f"{name} ".ljust(column, "─") for name in ("original", "lowered"))
     yield " " + "─┬─".join(headings)

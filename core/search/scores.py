@@ -234,12 +234,14 @@ class ScoreKind(Kind[ScoreSpec]):
         return {"model": state.values["model"], "scores": state.fact("output", str)}
 
     def summary(self, state: RunState) -> list[str]:
-        output = state.fact("output", str)
-        return [f"{len(_scores(state))} weights scored", f"scores: {output}"] if output else []
+        return [f"{len(_scores(state))} weights scored"] if state.fact("output", str) else []
 
-    def export_formats(self, state: RunState) -> dict[str, Path]:
+    def files(self, state: RunState) -> dict[str, Path]:
         output = state.fact("output", str)
         return {"scores": Path(output)} if output else {}
+
+    def export_formats(self, state: RunState) -> dict[str, Path]:
+        return self.files(state)
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         return [ExportFile(to, scores_text(_scores(state)))]

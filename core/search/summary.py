@@ -4,8 +4,6 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from mpconsole.core.measure.figures import PATTERN, SIZE, SPEED, Reading, figure_named
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size
@@ -58,8 +56,6 @@ def summary_lines(results: SearchResults) -> Iterator[str]:
         )
         if held_out.general_kl is not None:
             yield f"general text, emulated: KL {held_out.general_kl:.4f}"
-    written = msgspec.structs.asdict(results.written) if results.written else {}
-    yield from (f"{name}: {path}" for name, path in written.items() if path)
 
 
 def _agreement(results: SearchResults, row: TrialRow, best: Reading) -> Iterator[str]:
