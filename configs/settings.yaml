@@ -1,5 +1,6 @@
 # The groups in which a command's help and the console list settings. A setting is in the first
 # group that names it, among those for its kind of run. A group with no `kinds` is for all.
+# `compare` leaves out a group that changes no result.
 - title: What to tune
   kinds: [tune]
   settings: [in_features, mode, command, kernel, replay, shape_columns, grid, only]
@@ -27,6 +28,7 @@
   settings: [corpus, memory, windows, window_tokens, scored_tokens, score_windows, seed, products,
              protocol]
 - title: Files to write
+  changes_result: false
   settings: [output, results, checkpoint, save_logs, stats_prefix, stats_config, table, force,
              output_path, to]
 - title: Where it runs

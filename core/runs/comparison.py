@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mpconsole.core.runs.secrets import BY_FORM
-from mpconsole.core.runs.settings import grouped_settings
+from mpconsole.core.runs.settings import result_settings
 from mpconsole.core.runs.spec import RunSpec
 
 
@@ -75,8 +75,8 @@ def quantity_lines(outcomes: Sequence[Iterable[Quantity]]) -> list[Line]:
 
 def setting_lines(specs: Sequence[RunSpec]) -> list[Line]:
     """Of the settings that differ, but for where files went, which changes no result."""
-    groups, lines = grouped_settings(type(specs[0])).items(), []
-    for setting in (each for title, own in groups if title != "Files to write" for each in own):
+    lines = []
+    for setting in result_settings(type(specs[0])):
         values = [getattr(spec, setting.name) for spec in specs]
         if any(value != values[0] for value in values):
             texts = [BY_FORM.mask(setting.text(value)) or "not set" for value in values]

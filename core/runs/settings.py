@@ -114,17 +114,31 @@ class _Group(msgspec.Struct, forbid_unknown_fields=True):
     title: str
     settings: list[str]
     kinds: list[str] | None = None
+    changes_result: bool = True
+
+
+@cache
+def _groups() -> list[_Group]:
+    path = CONFIGS / "settings.yaml"
+    return convert(read_yaml(path), list[_Group], path)
 
 
 @cache
 def grouped_settings(spec_type: type[msgspec.Struct]) -> dict[str, list[Setting]]:
     """By the titles in configs/settings.yaml."""
-    left, path, groups = dict(settings_of(spec_type)), CONFIGS / "settings.yaml", {}
-    for group in convert(read_yaml(path), list[_Group], path):
+    left, groups = dict(settings_of(spec_type)), {}
+    for group in _groups():
         if group.kinds is None or spec_type.__struct_config__.tag in group.kinds:
             groups[group.title] = [left.pop(name) for name in group.settings if name in left]
     groups["Other"] = list(left.values())
     return {title: settings for title, settings in groups.items() if settings}
+
+
+def result_settings(spec_type: type[msgspec.Struct]) -> list[Setting]:
+    """Those that can change a run's result, in the order of their groups."""
+    idle = {name for group in _groups() if not group.changes_result for name in group.settings}
+    groups = grouped_settings(spec_type).values()
+    return [setting for group in groups for setting in group if setting.name not in idle]
 
 
 def typed(value: object) -> str:

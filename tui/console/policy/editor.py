@@ -23,7 +23,7 @@ from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.activity import ActiveRuns
 from mpconsole.tui.console.dialogs.dialog import Confirm, Dialog, Picker
-from mpconsole.tui.console.policy.rules import UNSAVED, Draft, RuleList, destination, source_name
+from mpconsole.tui.console.policy.rules import Draft, RuleList, destination, source_name
 from mpconsole.tui.console.policy.tables import (
     Evaluations,
     ModuleRow,
@@ -197,7 +197,7 @@ class PolicyEditor(Dialog[str]):
                 write(typed)
 
         hint = "a name, or a path: .yaml, .json (tt-xla), .txt or .env"
-        source = "" if source_name(self.draft.source) == UNSAVED else self.draft.source
+        source = self.draft.source if self.draft.has_file else ""
         await self.app.ask_text("save as", source, accept, hint, complete=paths)
 
     @action("dialog.close", "escape q", "close", "Close this dialog", footer=True)

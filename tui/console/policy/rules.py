@@ -24,7 +24,6 @@ from mpconsole.tui.console.policy.tables import RULE_COLUMNS, RuleRow
 from mpconsole.tui.console.widgets.pane import TextPane
 from mpconsole.tui.console.widgets.table import Rows
 
-UNSAVED = "unsaved"
 _DEFAULT_HEADING = "default: PRECISION, or nothing for the target's"
 _GRAMMAR = f"{'|'.join(FIDELITIES)} +{' +'.join(FLAGS)} :w=DTYPE :a=DTYPE, or {'|'.join(PRESETS)}"
 
@@ -42,9 +41,13 @@ class Draft:
         return self.policy.own_text != self._stored.own_text
 
     @property
+    def has_file(self) -> bool:
+        return not _is_rule_text(self.source)
+
+    @property
     def name(self) -> str:
         name = source_name(self.source)
-        return f"{name} (edited)" if self.edited and name != UNSAVED else name
+        return f"{name} (edited)" if self.edited and self.has_file else name
 
     @property
     def text(self) -> str:
@@ -99,8 +102,11 @@ class Draft:
 
 
 def source_name(source: str) -> str:
-    is_text = not source or bool(set(source) & set("=*;"))
-    return UNSAVED if is_text else Path(source).name
+    return "unsaved" if _is_rule_text(source) else Path(source).name
+
+
+def _is_rule_text(source: str) -> bool:
+    return not source or bool(set(source) & set("=*;"))
 
 
 def destination(typed: str) -> Path:
