@@ -1,9 +1,9 @@
 """One matmul as a device would do it: cast operands, a narrow multiplier, and bf16 sums.
 
-The last two are an approximate model of a Tenstorrent matrix engine.
+The last two are an approximate model of a Tenstorrent matrix engine. Here the sums are rounded step
+by step, which is slow, so the emulator takes their error from statistical.py instead.
 """
 
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -20,11 +20,11 @@ from mpconsole.core.measure.protocol import BlockAxis, has_exact_products
 from mpconsole.core.precision.formats import FIDELITIES, Precision
 
 K_BLOCK = 64  # what `ttnn.linear` chooses when it is given no config
+FACE = 16  # products that are summed before the accumulator is rounded
 
 _WEIGHT_FRACTION_BITS = 4  # what the multiplier reads in its first phase
 _INPUT_FRACTION_BITS = 6
 _TILE = 32  # inputs that go through every phase before the next ones start
-_FACE = 16  # products that are summed before the accumulator is rounded
 
 # The engine rounds a sum to 11 bits and then to bf16's 8, ties away both times. Together that is
 # rounding up from 7/16 of a step, so sums drift away from zero.
@@ -36,7 +36,10 @@ _PATCH_SUMS = 1 << 17
 _PATCH_TOKENS = 256
 
 # torch hands float32 to MKL, which uses AVX-512 on Intel's processors only; oneDNN does on any.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+# With only AVX2, MKL is the faster by about 15 %, since oneDNN's tensors are copied in and out.
+_USES_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 _ONEDNN_MIN_PRODUCTS = 1 << 26  # it compiles a kernel for each shape, which a small one can't repay
 
 Phase = tuple[Tensor, Tensor]  # parts of the inputs, [tokens, in], and of the matrix, [out, in]
@@ -120,13 +123,18 @@ def multiply(
         return _product(inputs, matrix)
     inputs = quantize(inputs, precision.activations, on)
     if precision.fp32:
-        first, *rest = (_product(*phase) for phase in _merged_phases(inputs, matrix, precision))
-        return sum(rest, first)
+        return summed_phases(inputs, matrix, precision)
     total = inputs.new_empty(len(inputs), len(matrix))
     for tokens, outputs in _patches(total):
         phases = _phases(inputs[tokens], matrix[outputs], precision)
         total[tokens, outputs] = _bfloat16_sums(phases, k_block if precision.l1acc else None)
     return total
+
+
+def summed_phases(inputs: Tensor, matrix: Tensor, precision: Precision) -> Tensor:
+    """What the multiplier makes of operands that have been cast, with no rounding of the sums."""
+    first, *rest = (_product(*phase) for phase in _merged_phases(inputs, matrix, precision))
+    return sum(rest, first)
 
 
 def _phases(inputs: Tensor, matrix: Tensor, precision: Precision) -> list[Phase]:
@@ -183,15 +191,15 @@ def _bfloat16_sums(phases: list[Phase], k_block: int | None) -> Tensor:
                 sums.zero_()
             else:
                 sums.copy_(in_l1)
-        for (left, right), face in product(phases, range(tile, min(tile + _TILE, width), _FACE)):
-            sums.addmm_(left[:, face : face + _FACE], right[:, face : face + _FACE].T)
+        for (left, right), face in product(phases, range(tile, min(tile + _TILE, width), FACE)):
+            sums.addmm_(left[:, face : face + FACE], right[:, face : face + FACE].T)
             bits.add_(_ROUND_UP).bitwise_and_(_BFLOAT16_BITS)
     return sums
 
 
 def _product(inputs: Tensor, matrix: Tensor) -> Tensor:
     if (
-        _HAS_ONEDNN
+        _USES_ONEDNN
         and inputs.is_cpu
         and inputs.dtype == matrix.dtype == torch.float32
         and not (inputs.requires_grad or torch.is_autocast_enabled("cpu"))

@@ -104,13 +104,13 @@ class Runner:
             self.drop()
 
     @contextmanager
-    def holding_heads(self) -> Iterator[int]:
+    def holding_heads(self, lanes: int) -> Iterator[int]:
         """The head as it is set, and unrounded. Gives how many pieces of logits to make at once:
         many, where there is no room to hold both, since each time reads them again."""
         heads = [head for head in (self.model.head, self.model.unrounded_head) if head]
         needed = sum(head.weight.elements for head in heads) * torch.float32.itemsize
         if not (self.budget.resident or needed <= self.budget.weights):
-            piece = sum(LOGIT_ROWS * head.outputs for head in heads) * torch.float32.itemsize
+            piece = (lanes + 1) * LOGIT_ROWS * heads[0].outputs * torch.float32.itemsize
             yield max(1, (self.budget.weights + self.budget.spare) // piece)
             return
         self.hold(heads)

@@ -23,7 +23,13 @@ class Classifier(LoadedModel):
         pixels = blank_image(network.config).normal_(generator=torch.Generator().manual_seed(0))
         self._prepare(Batch(pixels, torch.ones(1, 1, dtype=torch.bool)))
 
-    def logits(self, head_inputs: Sequence[Tensor], *, unrounded: bool = False) -> Iterator[Tensor]:
+    def logits(
+        self,
+        head_inputs: Sequence[Tensor],
+        seeds: Sequence[Tensor] | None = None,
+        *,
+        unrounded: bool = False,
+    ) -> Iterator[Tensor]:
         return iter(head_inputs)
 
     def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:

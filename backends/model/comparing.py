@@ -1,60 +1,99 @@
-"""Teacher-forced agreement of the rounded model's logits with the unrounded one's."""
+"""Teacher-forced agreement of rounded models' logits with the unrounded one's."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from mpconsole.backends.model.blocks import Lane, Runner
+from mpconsole.backends.model.blocks import Runner
+from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.references import Reference
+from mpconsole.backends.model.seeds import token_seeds
+from mpconsole.backends.model.windows import Windows
 from mpconsole.core.errors import RunError
 from mpconsole.core.measure.memory import LOGIT_ROWS
 
-_COMPARED_ROWS = 8  # few enough for their logits to stay in the processor's cache
+_COMPARED_LOGITS = 1 << 17  # few enough to stay in the processor's cache, with what is made of them
 _RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
+_LEAST_LENGTH = 1e-12  # logits that are all the same have no direction
 
 
-def token_figures(runner: Runner, lane: Lane, head_inputs: Tensor, reference: Reference) -> Tensor:
-    """[windows, scored tokens, 4]: TOP1, TOP5, KL and PCC."""
+def token_figures(
+    runner: Runner, config: Config, windows: Windows, lanes: Sequence[Tensor], reference: Reference
+) -> Tensor:
+    """[lanes, windows, scored tokens, 4]: TOP1, TOP5, KL and PCC.
+
+    `lanes` is what each has brought to the head, which is as `config` sets it for them all. They
+    share the work on the reference.
+    """
     model = runner.model
+    seeds = token_seeds(windows)[windows.scored].to(model.device)
+    pieces = [slice(at, at + LOGIT_ROWS) for at in range(0, len(seeds), LOGIT_ROWS)]
     figures: list[Tensor] = []
-    step = _COMPARED_ROWS if model.device.type == "cpu" else LOGIT_ROWS
-    pieces = [slice(at, at + LOGIT_ROWS) for at in range(0, len(head_inputs), LOGIT_ROWS)]
-    model.apply(lane.config)
-    with runner.holding_heads() as together:
+    model.apply(config)
+    with runner.holding_heads(len(lanes)) as together:
         for first in range(0, len(pieces), together):
             some = pieces[first : first + together]
-            ours = model.logits([head_inputs[piece] for piece in some])
-            for logits, expected in zip(ours, reference(some), strict=True):
-                figures += map(_compare, logits.split(step), expected.split(step))
-    by_token = torch.cat(figures).cpu().double().view(len(lane.windows), -1, 4)
+            ours = model.logits(
+                [head_inputs[piece] for piece in some for head_inputs in lanes],
+                [seeds[piece] for piece in some for _ in lanes],
+            )
+            for expected in reference(some):
+                figures.append(_compare([next(ours) for _ in lanes], expected))
+    by_token = torch.cat(figures, 1).cpu().double().view(len(lanes), len(windows), -1, 4)
     if not by_token.isfinite().all():
         raise RunError(f"{model.inventory.model} gave logits that are not finite")
     return by_token
 
 
-def _compare(logits: Tensor, expected: Tensor) -> Tensor:
-    """A row a token: whether its choice is the expected one, or among the expected five; KL; PCC.
-
-    As on a device, one token is chosen even where bf16 logits tie.
-    """
-    log_p, log_q = expected.log_softmax(-1), logits.log_softmax(-1)
-    chosen = logits.max(-1).indices
-    is_first = chosen == expected.max(-1).indices
-    in_five = is_first.clone()
-    missed = ~is_first  # few, and sorting is slow
-    five = expected[missed].topk(min(5, expected.shape[1])).indices
-    in_five[missed] = (five == chosen[missed, None]).any(-1)
-    p = log_p.exp()
-    # A token that both models rule out gives 0 x (inf - inf).
-    kl = log_p.sub_(log_q).mul_(p).nansum(-1).clamp_(min=0)
-    kl = kl.masked_fill(log_q.amax(-1).isnan(), torch.nan)
-    return torch.stack([is_first, in_five, kl, _correlation(logits, expected)], -1)
+def _compare(lanes: Sequence[Tensor], expected: Tensor) -> Tensor:
+    """[lanes, tokens, 4], of logits that are [tokens, vocabulary]."""
+    step = max(1, _COMPARED_LOGITS // expected.shape[1]) if expected.is_cpu else len(expected)
+    figures = []
+    for at in range(0, len(expected), step):
+        some = _Expected(expected[at : at + step])
+        figures.append(torch.stack([some.figures(logits[at : at + step]) for logits in lanes]))
+    return torch.cat(figures, 1)
 
 
-def _correlation(logits: Tensor, expected: Tensor) -> Tensor:
-    """Pearson's, of each row. As a distance between unit vectors, it keeps its digits near 1."""
-    if expected.amin() < _RULED_OUT:
-        possible = expected.amin(0) >= _RULED_OUT
-        logits, expected = logits[:, possible], expected[:, possible]
-    ours, theirs = (normalize(rows - rows.mean(-1, keepdim=True)) for rows in (logits, expected))
-    return 1 - ours.sub_(theirs).square_().sum(-1) / 2
+class _Expected:
+    """A few tokens' reference logits, with all that does not depend on what they are held to."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+        self._choice = _choices(logits)
+        self._log_p = logits.log_softmax(-1)
+        self._p = logits.softmax(-1)
+        self._possible = logits.amin(0) >= _RULED_OUT if logits.amin() < _RULED_OUT else None
+        self._direction = self._directions(logits)
+
+    def figures(self, logits: Tensor) -> Tensor:
+        """For each token: is its choice the expected one, or among the expected five; KL; PCC."""
+        chosen = _choices(logits)
+        is_first = chosen == self._choice
+        # Counting those that beat it is far quicker than finding the first five.
+        its_logit = self._logits.gather(1, chosen[:, None])
+        in_five = is_first if is_first.all() else (self._logits > its_logit).sum(-1) < 5
+        log_q = logits.log_softmax(-1)
+        is_broken = log_q[:, 0].isnan()  # one NaN among the logits reaches them all
+        # A token that both models rule out gives 0 x (inf - inf).
+        kl = torch.sub(self._log_p, log_q, out=log_q).mul_(self._p).nansum(-1).clamp_(min=0)
+        # As a distance between unit vectors, Pearson's correlation keeps its digits near 1.
+        apart = self._directions(logits).sub_(self._direction)
+        pcc = 1 - torch.linalg.vector_norm(apart, dim=-1).square_() / 2
+        return torch.stack([is_first, in_five, kl.masked_fill_(is_broken, torch.nan), pcc], -1)
+
+    def _directions(self, logits: Tensor) -> Tensor:
+        """Each row less its mean, at a length of 1."""
+        if self._possible is not None:
+            logits = logits[:, self._possible]
+        centred = logits - logits.mean(-1, keepdim=True)
+        lengths = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
+        return centred.div_(lengths.clamp_(min=_LEAST_LENGTH))
+
+
+def _choices(logits: Tensor) -> Tensor:
+    """As on a device, one token is chosen even where bf16 logits tie: the first."""
+    if logits.is_cpu:  # NumPy's is vectorised, and torch's is not
+        return torch.from_numpy(logits.numpy().argmax(-1))
+    return logits.argmax(-1)

@@ -18,6 +18,7 @@ from mpconsole.core.measure.protocol import Estimate, Prepare, Setup
 from mpconsole.core.precision.inventory import Inventory
 
 _GPU_SHARE = 0.9  # of what is free, as the allocator leaves gaps
+_DEVICE_PRODUCTS = 1.1  # their time over exact ones', for SmolLM2-135M on a CPU; less if wider
 _SCORING_PASSES = 3  # forward, back, and the change in outputs
 
 
@@ -74,9 +75,10 @@ def _seconds(
         _timed(lambda: cast_weights(stored.to(device).float(), "bfp8", "output"), device) / side**2
     )
     window = memory.active_elements(inventory) * memory.window_tokens(inventory, setup) * product
+    trial = setup.windows * window * (_DEVICE_PRODUCTS if setup.products == "device" else 1)
     casting = inventory.elements * cast
     passes = _SCORING_PASSES + (not budget.resident)
-    return setup.windows * window + casting, passes * setup.score_windows * window + 2 * casting
+    return trial + casting, passes * setup.score_windows * window + 2 * casting
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> float:

@@ -42,8 +42,15 @@ class LanguageModel(LoadedModel):
             self._after_layers = self.run(self._probe, layers) if layers else None
             self.has_kv_cache = inventory.task == "causal" and self._probe_kv_cache()
 
-    def logits(self, head_inputs: Sequence[Tensor], *, unrounded: bool = False) -> Iterator[Tensor]:
-        products = (self.unrounded_head if unrounded else self.head).products(head_inputs)
+    def logits(
+        self,
+        head_inputs: Sequence[Tensor],
+        seeds: Sequence[Tensor] | None = None,
+        *,
+        unrounded: bool = False,
+    ) -> Iterator[Tensor]:
+        head = self.unrounded_head if unrounded else self.head
+        products = head.products(head_inputs, seeds=seeds)
         while products:
             bias, product = self._head.bias, products.pop(0)
             yield self._finished(product if bias is None else product.add_(bias))

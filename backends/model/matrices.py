@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mpconsole.backends.formats import statistical
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.casts import Caster
 from mpconsole.backends.formats.grids import (
@@ -25,6 +26,7 @@ from mpconsole.backends.formats.products import cast_weights, multiply, rounds_i
 from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Recipe
 from mpconsole.backends.model.rounded import RoundedWeights
+from mpconsole.backends.model.seeds import matrix_seed, row_seeds, sign_seeds
 from mpconsole.core.measure.memory import SLICE_ELEMENTS
 from mpconsole.core.measure.protocol import BlockAxis, Setup
 from mpconsole.core.precision.formats import Precision, number_format
@@ -66,6 +68,7 @@ class Wiring:
     dtype: torch.dtype = torch.float32  # of their values
     tap: Tap | None = None
     hollow: bool = False  # whether they give made-up products, which read no weights
+    seeds: Tensor | None = None  # the `token_seeds` of the batch that is running
 
 
 class Matrix:
@@ -76,10 +79,12 @@ class Matrix:
         self.scale: Tensor | None = None  # that each output's weights are taken to have had
         self.inputs, self.outputs = weight.sides
         self.merged = [self]  # those that vLLM makes one matrix of
+        self.is_shared = False  # by several layers
         self._largest: dict[int, float] = {}
         self._wiring = wiring
         self._held: list[Tensor] = []
         self._held_as: object = None
+        self._held_squares: dict[int, Tensor] = {}  # `mean_squares`, by expert
 
     def setting_for(
         self, precision: Precision, setup: Setup, rounded: RoundedWeights | None = None
@@ -104,7 +109,7 @@ class Matrix:
             self._held, self._held_as = [next(one)[1] for one in whole], (cast, dtype)
 
     def drop(self) -> None:
-        self._held, self._held_as = [], None
+        self._held, self._held_as, self._held_squares = [], None, {}
 
     def slices(
         self, expert: int, cast: Cast | None, dtype: torch.dtype = torch.float32, rows: int = 0
@@ -171,26 +176,39 @@ class Matrix:
         elif wiring.dtype == torch.bfloat16 and not torch.is_autocast_enabled(rows.device.type):
             outputs = self.products([rows.bfloat16()], expert)[0].to(rows.dtype)
         else:
-            (outputs,) = self.products([rows], expert)
+            (outputs,) = self.products([rows], expert, self._seeds(rows, tokens))
         if bias is not None:
             outputs = outputs.add_(bias)
         if wiring.tap:
             wiring.tap(self, expert, rows, outputs, tokens)
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
-    def products(self, pieces: Sequence[Tensor], expert: int = 0) -> list[Tensor]:
-        """Of several inputs, for one reading of the values."""
+    def products(
+        self, pieces: Sequence[Tensor], expert: int = 0, seeds: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
+        """Of several inputs, for one reading of the values. `seeds` are those of their rows."""
         precision, cast, on, largest = self.setting
         if precision and cast and cast.packed and rounds_inputs(precision):
             pieces = [served_inputs(piece, precision.activations, largest) for piece in pieces]
             precision = precision.replace(activations="float32")
+
+        def each_product(values: Tensor, first_output: int) -> Iterator[Tensor]:
+            if precision is None or not statistical.has_noise(precision):
+                return (multiply(piece, values, precision, on) for piece in pieces)
+            squares = self._mean_squares(expert, values)
+            offset = matrix_seed(self.weight.name, expert) + first_output
+            return (
+                statistical.multiply(piece, values, precision, on, own + offset, squares)
+                for piece, own in zip(pieces, seeds or map(sign_seeds, pieces), strict=True)
+            )
+
         if self.is_held:
-            return [multiply(piece, self._held[expert], precision, on) for piece in pieces]
+            return list(each_product(self._held[expert], 0))
         dtype = self._wiring.dtype
         products = [piece.new_empty(len(piece), self.outputs, dtype=dtype) for piece in pieces]
         for part, values in self.slices(expert, cast, dtype):
-            for piece, product in zip(pieces, products, strict=True):
-                product[:, part] = multiply(piece, values, precision, on)
+            for whole, product in zip(products, each_product(values, part.start), strict=True):
+                whole[:, part] = product
         return products
 
     def source(self, expert: int, rounded: RoundedWeights | None = None) -> Tensor:
@@ -204,6 +222,22 @@ class Matrix:
             stored = deferred.read(self.recipe, device)
         source = self.as_matrix(stored)
         return source if self.scale is None else source.to(device) * self.scale[:, None]
+
+    def _seeds(self, rows: Tensor, tokens: Tensor | None) -> list[Tensor] | None:
+        """None if they are not needed, or if the rows' places in the batch would not do."""
+        is_unplaced = self.weight.expert and tokens is None
+        # By their places, the rows of a shared matrix would get the same noise in every layer.
+        if is_unplaced or self.is_shared or not statistical.has_noise(self.setting.precision):
+            return None
+        return [row_seeds(rows, self._wiring.seeds, tokens)]
+
+    def _mean_squares(self, expert: int, values: Tensor) -> Tensor:
+        """Of the values of a product, which are the whole matrix if it is held."""
+        if not self.is_held:
+            return statistical.mean_squares(values)
+        if expert not in self._held_squares:
+            self._held_squares[expert] = statistical.mean_squares(values)
+        return self._held_squares[expert]
 
     def _row_cast(
         self, source: Tensor, expert: int, cast: Cast

@@ -5,7 +5,7 @@ long range needs no more memory or disk than a short one, and the unrounded mode
 cached by chunks, whichever ranges are asked for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy
@@ -15,9 +15,10 @@ from torch import Tensor
 from mpconsole.backends.model import references
 from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.comparing import token_figures
-from mpconsole.backends.model.model import Config
+from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.references import Reference
 from mpconsole.backends.model.windows import Windows
+from mpconsole.core.measure.memory import COMPARED_LANES
 from mpconsole.core.measure.protocol import Measure, Measurement
 
 
@@ -106,9 +107,26 @@ def _measure_chunk(runner: Runner, trials: Sequence[Trial], number: int) -> list
         by_window = torch.unflatten(known[chunk.digest], 0, (len(chunk), -1))
         return references.float32_reference(model, by_window[trial.within(number)].flatten(0, 1))
 
+    figures: dict[int, Tensor] = {}
+    for group in _alike_at_the_head(model, trials, lanes):
+        trial, lane, ours = trials[group[0]], lanes[group[0]], [outputs[index] for index in group]
+        by_lane = token_figures(runner, lane.config, lane.windows, ours, reference(trial))
+        figures.update(zip(group, by_lane, strict=True))
+    return [figures[index] for index in range(len(trials))]
+
+
+def _alike_at_the_head(
+    model: LoadedModel, trials: Sequence[Trial], lanes: Sequence[Lane]
+) -> list[list[int]]:
+    """The indices of those with one reference and one setting of the head, in small groups."""
+    alike: dict[Hashable, list[int]] = {}
+    for index, (trial, lane) in enumerate(zip(trials, lanes, strict=True)):
+        head = lane.config.settings.get(model.head) if model.head else None
+        alike.setdefault((lane.windows.digest, trial.is_tt_xla, str(head)), []).append(index)
     return [
-        token_figures(runner, lane, ours, reference(trial))
-        for trial, lane, ours in zip(trials, lanes, outputs, strict=True)
+        indices[first : first + COMPARED_LANES]
+        for indices in alike.values()
+        for first in range(0, len(indices), COMPARED_LANES)
     ]
 
 

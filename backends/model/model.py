@@ -25,6 +25,7 @@ from mpconsole.backends.model.inventory import find_layers
 from mpconsole.backends.model.matrices import Matrix, Setting, Wiring
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.routers import route_router, router_weights
+from mpconsole.backends.model.seeds import token_seeds
 from mpconsole.backends.model.windows import Batch
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.measure.protocol import Setup
@@ -77,8 +78,17 @@ class LoadedModel(ABC):
         self._by_stage: list[list[Matrix]] = []
 
     @abstractmethod
-    def logits(self, head_inputs: Sequence[Tensor], *, unrounded: bool = False) -> Iterator[Tensor]:
-        """[predictions, vocabulary or classes] for each piece, from one reading of the head."""
+    def logits(
+        self,
+        head_inputs: Sequence[Tensor],
+        seeds: Sequence[Tensor] | None = None,
+        *,
+        unrounded: bool = False,
+    ) -> Iterator[Tensor]:
+        """[predictions, vocabulary or classes] for each piece, from one reading of the head.
+
+        `seeds` are those of each piece's tokens.
+        """
 
     @abstractmethod
     def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:
@@ -176,6 +186,7 @@ class LoadedModel(ABC):
             if cast_kv:
                 stack.enter_context(kv_cache.casting_kv(self.layers, cast_kv))
             stack.enter_context(self._skipping(stages.start, before))
+            stack.enter_context(self.wired(seeds=token_seeds(batch).to(self.device)))
             reached.append(self._up_to_head(batch, use_cache=cast_kv is not None))
         return reached[0]
 
@@ -222,6 +233,7 @@ class LoadedModel(ABC):
             self._by_stage[own if first < 0 else first].append(matrix)
             if len(uses.get(matrix, ())) > 1:
                 self.shared.append(matrix)
+                matrix.is_shared = True
 
     def _sound_cuts(self, cuts: Sequence[int], cast_kv: kv_cache.Cast | None = None) -> list[int]:
         """Those at which the probe can stop and start again, and give exactly what it gave."""

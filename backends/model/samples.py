@@ -13,6 +13,7 @@ from mpconsole.backends.model.comparing import token_figures
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.references import float32_reference
+from mpconsole.backends.model.seeds import token_seeds
 from mpconsole.backends.model.windows import prompt_tokens
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
@@ -99,13 +100,15 @@ def _passages(runner: Runner, lane: Lane, count: int, tokenizer: Any) -> tuple[P
     """The worst token of each of the worst windows."""
     model, windows = runner.model, lane.windows
     theirs, ours = runner.forward([Lane(Config(), windows), lane], "looking for passages")
-    kl = token_figures(runner, lane, ours, float32_reference(model, theirs))[..., _KL]
+    reference = float32_reference(model, theirs)
+    kl = token_figures(runner, lane.config, windows, [ours], reference)[0, ..., _KL]
     worst, places = kl.max(1)
     rows = worst.argsort(descending=True)[:count]
     picked = (rows * kl.shape[1] + places[rows]).to(model.device)
+    seeds = token_seeds(windows)[windows.scored].to(model.device)
     (original,), (lowered,) = (
         model.logits([theirs[picked]], unrounded=True),
-        model.logits([ours[picked]]),
+        model.logits([ours[picked]], [seeds[picked]]),
     )
 
     def likeliest(logits: Tensor) -> tuple[tuple[str, float], ...]:

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from mpconsole.backends.formats import statistical
 from mpconsole.backends.formats.products import is_plain, multiply, rounds_inputs
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.gradients import Call, Observer, sweep
 from mpconsole.backends.model.kv_cache import cast_states, narrowed
 from mpconsole.backends.model.matrices import Matrix, Setting
 from mpconsole.backends.model.rounded import RoundedWeights
+from mpconsole.backends.model.seeds import matrix_seed, sign_seeds
 from mpconsole.backends.model.windows import Windows
 from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
@@ -111,8 +113,10 @@ class _Damage(Observer):
         by_token: dict[tuple[int, int], Tensor] = {}
         slices = self._held.get((matrix, expert)) or self._slices(matrix, expert)
         for part, at_high, lower in slices:
+            seed = matrix_seed(matrix.weight.name, expert) + part.start
             for index, call in enumerate(calls):
-                for level, change in enumerate(_changes(call.inputs, high, levels, at_high, lower)):
+                changes = _changes(call.inputs, high, levels, at_high, lower, seed)
+                for level, change in enumerate(changes):
                     effects = (change * call.gradient[:, part]).float()
                     if _errs_by_token(levels[level]):
                         by_token[level, index] = effects.sum(1) + by_token.get((level, index), 0)
@@ -161,11 +165,15 @@ def _changes(
     levels: Sequence[Setting],
     high_values: Tensor | None,
     level_values: Sequence[Tensor],
+    seed: int,
 ) -> Iterator[Tensor]:
-    """In the outputs, from the first level to each other."""
+    """In the outputs, from the first level to each other. All meet the same noise."""
 
     def outputs(values: Tensor, setting: Setting) -> Tensor:
-        return multiply(inputs.float(), values.float(), setting.precision, setting.inputs_on)
+        rows, precision, on = inputs.float(), setting.precision, setting.inputs_on
+        if precision is None or not statistical.has_noise(precision):
+            return multiply(rows, values.float(), precision, on)
+        return statistical.multiply(rows, values.float(), precision, on, sign_seeds(rows) + seed)
 
     at_high = None if high_values is None else outputs(high_values, high)
     for level, values in zip(levels, level_values, strict=True):

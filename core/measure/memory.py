@@ -18,6 +18,7 @@ BATCH_TOKENS = 1024
 SCORING_TOKENS = 256  # in a batch, as a backward pass holds a block's activations
 IMAGE_TOKENS = 128  # what an image counts as
 LOGIT_ROWS = 128  # tokens whose logits are worked on at once
+COMPARED_LANES = 3  # configs whose logits are held at once, beside the reference's
 SLICE_ELEMENTS = 1 << 24  # of a matrix that is not held
 CURVATURE_SLAB = 2048  # outputs that are rounded together; those of a vocabulary would not fit
 
@@ -176,9 +177,9 @@ def _fixed(inventory: Inventory, setup: Setup) -> int:
     largest = max(w.sides[0] * w.sides[1] for w in inventory.weights)
     # A slice at two levels, with the change between them.
     reading = 4 * _FLOAT * min(SLICE_ELEMENTS, max(largest, _head_elements(inventory)))
-    return (
-        _LIBRARIES + reading + 6 * _FLOAT * LOGIT_ROWS * vocabulary + _batch_bytes(inventory, setup)
-    )
+    # Each lane's and the reference's, and two more for the copies that making one takes.
+    logits = (COMPARED_LANES + 3) * _FLOAT * LOGIT_ROWS * vocabulary
+    return _LIBRARIES + reading + logits + _batch_bytes(inventory, setup)
 
 
 def _least_spare(inventory: Inventory, setup: Setup, rounds: bool) -> int:

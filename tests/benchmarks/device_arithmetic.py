@@ -20,20 +20,28 @@ def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     cases = [case for case in recorded_matmuls() if case.k >= 256]
     print("Errors in %, on the Gaussian input with bfp8 weights.\n")
-    print("| precision | K | K-block | simulator | emulator |\n| --- | ---: | ---: | ---: | ---: |")
+    print("| precision | K | K-block | simulator | `matmul` | statistical |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
     for case in cases:
         if case.precision.dtypes == ("bfloat8_b", "bfloat16") and case.output == "bf16":
             theirs, ours = (
                 100 * case.errors(y)[0] for y in (case.y, case.emulated(k_block=case.k_block))
             )
             math = case.precision.short.partition(":")[0]
-            print(f"| `{math}` | {case.k} | {case.k_block} | {theirs:.2f} | {ours:.2f} |")
+            drawn = "" if case.precision.fp32 else f"{100 * case.errors(case.modelled())[0]:.2f}"
+            print(f"| `{math}` | {case.k} | {case.k_block} | {theirs:.2f} | {ours:.2f} | {drawn} |")
     summed = [case for case in cases if not case.precision.fp32]
     found = [ratio for case in summed for ratio in ratios(case, k_block=case.k_block)]
     print(
-        f"\nIn all {len(summed)} cases without fp32, on each input, the emulator's error is "
+        f"\nIn all {len(summed)} cases without fp32, on each input, the error of `matmul` is "
         f"{min(found):.2f} to {max(found):.2f} times the simulator's.\n"
     )
+    for number, name in enumerate(("Gaussian", "heavy-tailed")):
+        drawn = [c.errors(c.modelled())[number] / c.errors(c.y)[number] for c in summed]
+        print(
+            f"On the {name} input, that of the statistical model, whose K-block is always 64, is "
+            f"{min(drawn):.2f} to {max(drawn):.2f} times.\n"
+        )
     for case in summed:
         if case.precision.l1acc:
             figures = " and ".join(f"{ratio:.2f}" for ratio in ratios(case))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mpconsole.backends.formats import matmul, quantize
+from mpconsole.backends.formats import matmul, quantize, statistical
 from mpconsole.core.precision.formats import Precision
 
 
@@ -32,6 +32,15 @@ class RecordedMatmul:
     def emulated(self, **options):
         pairs = zip(self.x, self.w, strict=True)
         return torch.stack([matmul(x, w, self.precision.short, **options) for x, w in pairs])
+
+    def modelled(self):
+        """By the statistical model of the sums."""
+        seeds = 5000 * torch.arange(self.x.shape[1])
+        matrices = quantize(self.w.float(), self.precision.weights).mT
+        pairs = zip(self.x.float(), matrices, strict=True)
+        return torch.stack(
+            [statistical.multiply(x, w, self.precision, "host", seeds) for x, w in pairs]
+        )
 
     def errors(self, products, against=None):
         """For each input, relative to the exact products of the cast operands."""

@@ -120,7 +120,9 @@ def test_activations_are_cast_along_their_features(dtype):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_large_product_keeps_float32(transposed):
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_a_large_product_keeps_float32(monkeypatch, onednn, transposed):
+    monkeypatch.setattr(products, "_USES_ONEDNN", onednn)
     inputs, matrix = noise(512, 256), noise(256, 512).T if transposed else noise(512, 256).flip(0)
     expected = (inputs.double() @ matrix.double().T).float()
     torch.testing.assert_close(multiply(inputs, matrix), expected, atol=2e-4, rtol=0)

@@ -139,6 +139,17 @@ def test_other_tasks(within, tiny, kind):
     assert_all_budgets_agree(within, replace(tiny(kind), convolutions=True))
 
 
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_the_noise_of_products_is_the_same_within_any_budget(within, tiny, monkeypatch, kind):
+    monkeypatch.setattr(matrices, "SLICE_ELEMENTS", 1)
+    setup, kls = replace(tiny(kind), windows=40), []
+    for name in BUDGETS:
+        emulator = within(name)
+        noisy = dict.fromkeys(emulator.model(setup).matmuls, "HiFi2+l1acc")
+        kls.append(emulator.handle(Measure(setup, noisy)).kl)
+    assert kls[1:] == [pytest.approx(kls[0], rel=0.02)] * 2
+
+
 def test_a_matrix_that_feeds_every_layer_gets_its_whole_gradient(within, tiny, tmp_path):
     source = save_architecture(tmp_path, "gemma4", num_kv_shared_layers=0)
     setup = replace(tiny("llama"), model=str(source))

@@ -44,14 +44,16 @@ def test_rounded_weights_pass_through_the_devices_cast(tmp_path, reorders_heads)
     assert tiny.kl(folder) == on_host < tiny.kl() / 2
 
 
-def test_a_models_matmuls_are_the_public_one(emulator, tiny):
-    setup, label = replace(tiny("llama"), **ON_DEVICE), "HiFi2+l1acc:w=bfp4:a=bfp4"
+@pytest.mark.parametrize(("math", "apart"), [("HiFi2+fp32", 0), ("HiFi2+l1acc", 0.01)])
+def test_a_models_matmuls_are_the_public_one_but_for_the_noise(emulator, tiny, math, apart):
+    setup, label = replace(tiny("llama"), **ON_DEVICE), f"{math}:w=bfp4:a=bfp4"
     model, seen = emulator.model(setup), []
     with model.wired(tap=lambda matrix, _, *operands: seen.append((matrix, *operands[:2]))):
         emulator.handle(Measure(setup, dict.fromkeys(model.matrices, label)))
     for matrix, inputs, outputs in seen[-7:]:
         original = model.network.get_parameter(matrix.weight.name).read()
-        assert torch.equal(outputs, matmul(inputs, original.T, label, on="device"))
+        expected = matmul(inputs, original.T, label, on="device")
+        assert (outputs - expected).norm() <= apart * expected.norm()
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])

@@ -14,7 +14,8 @@ from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
-from mpconsole.core.measure.protocol import Measure
+from mpconsole.core.measure.protocol import Measure, MeasureAll
+from mpconsole.core.precision.formats import Precision
 from mpconsole.core.streams.parser import parse_file
 from support import tiny_models
 from support.plain_models import assert_agrees, plain_network, values_of
@@ -57,7 +58,7 @@ def test_a_tied_head_is_rounded_without_its_embedding(emulator, tiny):
 def test_a_tie_is_no_agreement_and_top5_looks_in_the_reference():
     expected = torch.tensor([[4.0, 3, 2, 1, 5, 0, -1]]).expand(3, -1)
     tied, far, sixth = [9.0, 0, 0, 0, 9, 0, 0], [1.0, 1, 1, 9, 0, 1, 1], [0.0, 0, 0, 0, 8, 9, 0]
-    figures = comparing._compare(torch.tensor([tied, far, sixth]), expected)
+    figures = comparing._compare([torch.tensor([tied, far, sixth])], expected)[0]
     assert figures[:, :2].tolist() == [[0, 1], [0, 1], [0, 0]]
 
 
@@ -197,6 +198,46 @@ def test_ranges_join_up_and_share_their_references(emulator, tiny, capsys, kind)
     for figure in ("top1", "top5", "kl", "pcc"):
         joined = [value for part in parts for value in getattr(part, figure)]
         assert joined == pytest.approx(getattr(whole, figure), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "bert", "resnet"])
+def test_a_windows_noise_is_the_same_in_any_range(emulator, tiny, kind):
+    setup = replace(tiny(kind), convolutions=True)
+    noisy = dict.fromkeys(emulator.model(setup).matmuls, "HiFi2+l1acc")
+    whole = emulator.handle(Measure(setup, noisy))
+    part = emulator.handle(Measure(setup, noisy, start=3))
+    assert part.kl == pytest.approx(whole.kl[3:], rel=0.02)
+    assert Emulator().handle(Measure(setup, noisy)) == whole
+
+
+def test_two_configs_meet_the_same_noise(emulator, tiny):
+    setup = tiny("llama")
+    model, (batch,) = emulator.model(setup), emulator.splits(setup).measured[:8].batches()
+
+    name = "model.layers.1.mlp.up_proj.weight"
+
+    def outputs(label):
+        seen = {}
+        model.apply(model.config({name: Precision.parse(label)}, setup))
+        with model.wired(tap=lambda m, _e, _i, out, _t: seen.update({m.weight.name: out.clone()})):
+            model.run(batch, model.stages)
+        return seen[name].flatten()
+
+    one, other = (outputs(f"HiFi2:w={w}") - outputs(f"HiFi2+fp32:w={w}") for w in ("bf16", "bfp8"))
+    assert torch.cosine_similarity(one, other, dim=0) > 0.98
+
+
+def test_lanes_share_the_references_logits_unless_their_heads_differ(emulator, tiny, monkeypatch):
+    setup = tiny("llama")
+    configs = [everything(emulator, setup, label) for label in (HIGH, LOW, "LoFi")]
+    configs.insert(1, {"lm_head.weight": LOW})
+    requests = tuple(Measure(setup, config) for config in configs)
+    alone = [emulator.handle(request) for request in requests]
+    head, made = emulator.model(setup).unrounded_head, []
+    products = head.products
+    monkeypatch.setattr(head, "products", lambda *a, **k: made.append(a) or products(*a, **k))
+    assert emulator.handle(MeasureAll(requests)) == alone
+    assert len(made) == 2
 
 
 def test_later_windows_leave_the_first_ones_kept(emulator, tiny):

@@ -34,7 +34,7 @@ def predicted(emulator, setup, scores, names):
     ],
 )
 def test_scores_predict_the_added_kl(emulator, tiny, kind, part, low):
-    setup = replace(tiny(kind), windows=32, score_windows=32)
+    setup = replace(tiny(kind), windows=64, score_windows=64, calibration_windows=64)
     scores = emulator.handle(Score(setup, HIGH, low)).scores
     names = [name for name in scores if part in name]
     measured = fmean(emulator.handle(Measure(setup, dict.fromkeys(names, low))).kl)
