@@ -26,7 +26,7 @@ from mpconsole.core.runs import control, results
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.evaluation import EvalSpec
+from mpconsole.core.search.spec import EvalSpec
 
 _PROGRAM = CONFIGS.parent / "backends" / "self_test" / "program.py"
 _MODEL = {"model": "./tiny", "windows": 16, "window_tokens": 64, "scored_tokens": 32}

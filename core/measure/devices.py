@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
-from msgspec.structs import replace
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.figures import SPEED, Reading, emulated_figures, percentages
-from mpconsole.core.measure.protocol import Measurement, Rounding, runs_at
-from mpconsole.core.precision.levels import at_math, seconds
+from mpconsole.core.measure.figures import SPEED
+from mpconsole.core.measure.protocol import Measurement, Rounding
+from mpconsole.core.measure.reading import Reading, Windows
+from mpconsole.core.measure.speed import estimated_speed
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.attempt import Report, Watch
 from mpconsole.core.runs.journal import Trial
@@ -31,33 +31,6 @@ class Candidate:
         plan = self.plan
         return cache.digest(plan.labels, *([plan.target.kv_cache] if plan.chosen_levels else []))
 
-    def reading(self, figures: dict[str, float], deciding: str) -> Reading:
-        return Reading(
-            accuracy=figures[deciding],
-            figures=figures,
-            lowered_weights=len(self.plan.lowered),
-            lowered_share=self.plan.lowered_share,
-            saving=self.plan.saving,
-            config=self.digest,
-            model_bytes=self.plan.model_bytes,
-        )
-
-    def emulated(self, measurement: Measurement, needed: Sequence[str]) -> Reading:
-        """The first of the `needed` figures decides. A speed is estimated only if it is needed."""
-        figures = emulated_figures(measurement)
-        if SPEED in needed:
-            figures[SPEED] = estimated_speed(self.plan)
-        reading = self.reading(figures, needed[0])
-        return replace(reading, kl=measurement.kl, unrounded=percentages(measurement))
-
-
-def estimated_speed(plan: Plan) -> float:
-    """Steps a second on a nominal card, counting nothing but the matmuls."""
-    inventory, math = plan.inventory, runs_at(plan.target)
-    matmuls = [(weight, plan.precisions[weight.name]) for weight in inventory.weights]
-    matmuls += [(inventory.tied_head, plan.head)] if inventory.tied_head else []
-    return 1 / sum(seconds(at_math(own, math), weight.elements) for weight, own in matmuls)
-
 
 def reused_trial(candidate: Candidate, reading: Reading) -> Trial:
     return Trial(
@@ -73,13 +46,20 @@ def reused_trial(candidate: Candidate, reading: Reading) -> Trial:
 class EmulatedDevice:
     run: Run
     emulator: EmulatorClient
-    needed: tuple[str, ...]
     rounding: Rounding | None
+    estimates_speed: bool
 
-    async def measure(self, candidate: Candidate) -> Trial:
-        request = self.emulator.measure_request(candidate.plan, self.rounding)
+    @property
+    def source(self) -> str:
+        """As in Reading."""
+        return self.emulator.key
+
+    async def measure(self, candidate: Candidate, stops: Sequence[int]) -> Trial:
+        """On the windows up to the last of `stops`. The ranges before it are most often cached."""
+        *earlier, request = self.emulator.measure_requests(candidate.plan, self.rounding, stops)
+        parts = await self.emulator.measure(candidate.label, *earlier)
         if known := self.emulator.recall(request, Measurement):
-            reading = candidate.emulated(known, self.needed)
+            reading = self._reading(candidate, [*parts, known])
             return self.run.add_trial(reused_trial(candidate, reading))
 
         def judge(report: Report) -> Reading | None:
@@ -89,10 +69,27 @@ class EmulatedDevice:
                 return None
             measurement = msgspec.convert(report.exit.reply, Measurement)
             self.emulator.remember(request, measurement)
-            return candidate.emulated(measurement, self.needed)
+            return self._reading(candidate, [*parts, measurement])
 
         await self.emulator.ready()
         job = self.emulator.job(candidate.label, request)
         # The first trial shows its own progress. From then on, its pace times the whole search.
         watch = Watch(moves_bar=not self.run.state.trials)
-        return await self.run.trial(job, candidate.point, judge, watch)
+        trial = await self.run.trial(job, candidate.point, judge, watch)
+        if not trial.measured:
+            raise RunError(
+                f"the trial of {trial.label} gave no result ({trial.detail}); "
+                f"`mpconsole resume {self.run.state.id}` tries it again"
+            )
+        return trial
+
+    def _reading(self, candidate: Candidate, parts: Sequence[Measurement]) -> Reading:
+        for note in parts[-1].notes:
+            self.run.warn(note)
+        windows = Windows.joined(parts, self.emulator.setup.scored_tokens)
+        figures = windows.figures()
+        if self.estimates_speed:
+            figures[SPEED] = estimated_speed(candidate.plan)
+        return Reading(
+            figures=figures, windows=windows, config=candidate.digest, source=self.source
+        )

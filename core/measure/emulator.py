@@ -3,8 +3,9 @@
 import asyncio
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,29 +44,45 @@ class EmulatorClient:
         self, run: Run, setup: Setup, *, rounds: bool = False, effort: protocol.Effort = "normal"
     ) -> None:
         self._run, self._rounds, self._effort = run, rounds, effort
-        self._setup = setup
+        self.setup = setup
         self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
         self._ready: asyncio.Future[None] | None = None
         # A CPU and a GPU round their sums differently, so the place is part of the key.
         place = [socket.gethostname(), *map(run.state.values.get, ("devices", *REMOTE_SETTINGS))]
-        self._key = cache.digest(setup_key(setup), place)
+        self.key = cache.digest(setup_key(setup), place)
 
     def measure_request(
-        self, plan: Plan, rounding: Rounding | None = None, split: Split = "search"
+        self, plan: Plan, rounding: Rounding | None = None, split: Split = "measured"
     ) -> protocol.Measure:
-        math = protocol.runs_at(plan.target) if self._setup.products == "device" else None
-        return self._request(plan, rounding, split, math)
+        """Of the split's first `Setup.windows`."""
+        math = protocol.runs_at(plan.target) if self.setup.products == "device" else None
 
-    def as_device_request(self, plan: Plan, rounding: Rounding | None = None) -> protocol.Measure:
-        """With the products that the toolchain really runs, which trials may use anyway."""
-        return self._request(plan, rounding, "search", protocol.runs_at(plan.target))
+        def label(planned: str) -> str:
+            return at_math(Precision.parse(planned), math).label
+
+        return protocol.Measure(
+            self.setup.for_target(plan.target),  # a plan may move the KV cache
+            {name: label(planned) for name, planned in plan.labels.items()},
+            split,
+            rounded=rounding.folder if rounding else None,
+            routers=label(plan.rest.label) if plan.target.casts_routers else None,
+            stop=self.setup.windows,
+        )
+
+    def measure_requests(
+        self, plan: Plan, rounding: Rounding | None, stops: Sequence[int]
+    ) -> list[protocol.Measure]:
+        """Of consecutive ranges of windows, which end at these stops."""
+        first = self.measure_request(plan, rounding)
+        ranges = pairwise([0, *stops])
+        return [msgspec.structs.replace(first, start=start, stop=stop) for start, stop in ranges]
 
     def job(self, label: str, request: Request) -> Job:
         return Job(
             label=label,
             argv=module_command(protocol.WORKER),
             request=request,
-            attachments=tuple(filter(os.path.isabs, (self._setup.corpus, self._setup.model))),
+            attachments=tuple(filter(os.path.isabs, (self.setup.corpus, self.setup.model))),
         )
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
@@ -80,7 +97,7 @@ class EmulatorClient:
         await self._ready
 
     async def _prepare(self) -> None:
-        job = self.job("estimating", protocol.Prepare(self._setup, self._rounds, self._effort))
+        job = self.job("estimating", protocol.Prepare(self.setup, self._rounds, self._effort))
         estimate = await self._run.call(job, Estimate)
         self._run.note("estimate", estimate)
         self._run.note(OUTLOOK, _outlook(estimate))
@@ -89,9 +106,9 @@ class EmulatorClient:
         if estimate.trial_seconds > (timeout := self._run.state.values["timeout"]):
             self._run.warn(f"a trial may take longer than the --timeout of {timeout:g} s")
         # Apart from the trials, so that a slow link does not time one out.
-        folder = local_folder(self._setup.model, self._setup.revision)
+        folder = local_folder(self.setup.model, self.setup.revision)
         if folder is None or weight_bytes(folder) is None:
-            job = self.job("download", protocol.Download(self._setup))
+            job = self.job("download", protocol.Download(self.setup))
             await self._run.call(job, protocol.Downloaded)
 
     async def measure(self, label: str, *requests: protocol.Measure) -> list[Measurement]:
@@ -119,7 +136,7 @@ class EmulatorClient:
 
     async def scores(self, levels: Levels, kv_caches: Iterable[str] = ()) -> protocol.Scores:
         high, *middle, low = (level.label for level in levels)
-        request = protocol.Score(self._setup, high, low, None, tuple(middle), tuple(kv_caches))
+        request = protocol.Score(self.setup, high, low, None, tuple(middle), tuple(kv_caches))
         if (scores := self.recall(request, protocol.Scores)) is None:
             await self.ready()
             scores = await self._run.call(self.job("scoring", request), protocol.Scores)
@@ -131,11 +148,11 @@ class EmulatorClient:
         high, *middle, low = (level.label for level in plan.levels)
         weights, reorders = tuple(w.name for w in plan.weights), plan.target.reorders_heads
         request = protocol.Round(
-            self._setup, high, low, weights, reorders, tuple(middle), self._effort
+            self.setup, high, low, weights, reorders, tuple(middle), self._effort
         )
         await self.ready()
         rounding = await self._run.call(self.job("rounding", request), Rounding)
-        self._key = cache.digest(self._key, rounding.digest)  # one made anew may differ
+        self.key = cache.digest(self.key, rounding.digest)  # one made anew may differ
         return rounding
 
     async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> Checkpoint:
@@ -144,11 +161,11 @@ class EmulatorClient:
             return await self.pack(plan, rounding, folder)
         lowered = tuple(weight.name for weight in plan.at_last_level)
         return await self._write(
-            protocol.WriteCheckpoint(self._setup, rounding.folder, lowered, str(folder))
+            protocol.WriteCheckpoint(self.setup, rounding.folder, lowered, str(folder))
         )
 
     async def write_decoy(self, folder: Path) -> Checkpoint:
-        return await self._write(protocol.WriteDecoy(self._setup, str(folder)))
+        return await self._write(protocol.WriteDecoy(self.setup, str(folder)))
 
     async def pack(self, plan: Plan, rounding: Rounding | None, folder: Path) -> Checkpoint:
         by_dtypes, ignore = vllm.schemes(plan)
@@ -174,26 +191,10 @@ class EmulatorClient:
         self.wrote_a_copy = written.folder != request.folder
         return msgspec.structs.replace(written, folder=request.folder)
 
-    def _request(
-        self, plan: Plan, rounding: Rounding | None, split: Split, math: Precision | None
-    ) -> protocol.Measure:
-        """With `math`, every matmul has its fidelity and flags."""
-
-        def label(planned: str) -> str:
-            return at_math(Precision.parse(planned), math).label
-
-        return protocol.Measure(
-            self._setup.for_target(plan.target),  # a plan may move the KV cache
-            {name: label(planned) for name, planned in plan.labels.items()},
-            split,
-            rounded=rounding.folder if rounding else None,
-            routers=label(plan.rest.label) if plan.target.casts_routers else None,
-        )
-
     def _entry(self, request: Request, reply: type) -> str:
         # The key has the setup's content instead, but for what a plan can change.
         asked = msgspec.to_builtins(request) | {"setup": request.setup.kv_cache}
-        return cache.digest(self._key, asked, reply.__name__)
+        return cache.digest(self.key, asked, reply.__name__)
 
 
 def _outlook(estimate: Estimate) -> str:

@@ -1,15 +1,14 @@
 """Figures: the named numbers that a trial gives, and how finely they tell configs apart."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
-from mpconsole.core.measure.protocol import Measurement
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.streams.accuracy import STATISTICS, Accuracy
 
@@ -45,12 +44,16 @@ class Figure(msgspec.Struct, frozen=True):
             return self.name[:4].upper() + self.name[4:].replace("_", " ")
         return self.name.upper() if self.name in ("kl", "pcc") else self.name
 
+    def printed(self, value: float) -> float:
+        """A percentage is judged and shown as a device prints it, with two decimals."""
+        return round(value, 2) if self.percent else value
+
     def text(self, value: float) -> str:
         if self.name == SIZE:
             return byte_size(value)
         if self.name == SHARE:
             return f"{100 * value:.1f} %"
-        return figure_text(value) if self.percent or self.name == PATTERN else f"{value:.6g}"
+        return f"{value:.2f}" if self.percent else f"{value:.6g}"
 
 
 class _Entry(Figure, frozen=True, forbid_unknown_fields=True):
@@ -66,49 +69,18 @@ def known_figure(name: str) -> Figure | None:
     return None
 
 
-def figure_named(name: str) -> Figure:
-    return known_figure(name) or Figure(name)
+def figure_named(name: str, own: Collection[str] = ()) -> Figure:
+    """The user's `own` figures have the user's own units, whatever they are called."""
+    figure = known_figure(name) or Figure(name)
+    if name in own and figure.percent:
+        return replace(figure, percent=False, top=None)
+    return figure
 
 
 @cache
 def _entries() -> list[_Entry]:
     path = CONFIGS / "figures.yaml"
     return convert(read_yaml(path), list[_Entry], path)
-
-
-class Reading(msgspec.Struct, frozen=True, kw_only=True):
-    """A measured trial's result. This is a stored format."""
-
-    accuracy: float  # the goal's figure
-    figures: dict[str, float]  # all that the device printed, by name
-    kl: float | None = None  # only the emulator knows it
-    lowered_weights: int
-    lowered_share: float
-    saving: float
-    config: str  # a digest of every weight's precision
-    applied: bool = False  # whether the log proves that the device loaded that config
-    model_bytes: int | None = None
-    rejected: str = ""  # how the test failed the config, after it had printed the figures
-    unrounded: dict[str, float] = {}  # the emulator's percentages, which are judged as printed
-
-    @property
-    def values(self) -> dict[str, float]:
-        """Every figure that a goal can name."""
-        sized = {} if self.model_bytes is None else {SIZE: self.model_bytes}
-        return {SHARE: self.lowered_share, **sized, **self.figures}
-
-
-def passes(accuracy: float, threshold: float | None) -> bool:
-    """As printed. A percentage of 90.62 may be 90.625, so it meets that threshold too."""
-    if threshold is None:
-        return True
-    return accuracy >= round(threshold, 12) or 1 < accuracy == round(threshold, 2)
-
-
-def figure_text(value: float) -> str:
-    """With all the decimals that it was printed or typed with, and at least two."""
-    digits = f"{value:.10f}".rstrip("0")
-    return f"{value:.2f}" if len(digits.partition(".")[2]) <= 2 else digits
 
 
 def top_figures(top1: Accuracy | None, top5: Accuracy | None) -> dict[str, float]:
@@ -121,43 +93,14 @@ def top_figures(top1: Accuracy | None, top5: Accuracy | None) -> dict[str, float
     return figures
 
 
-def percentages(measurement: Measurement) -> dict[str, float]:
-    ranks = {"top1": measurement.top1, "top5": measurement.top5}
-    return {
-        f"{rank}_{n}": getattr(summary, n) for rank, summary in ranks.items() for n in STATISTICS
-    }
-
-
-def emulated_figures(measurement: Measurement) -> dict[str, float]:
-    """With the percentages as a device would print them."""
-    printed = {name: round(value, 2) for name, value in percentages(measurement).items()}
-    pcc = {} if measurement.pcc is None else {"pcc": measurement.pcc}
-    return {**printed, "kl": measurement.kl, **pcc}
-
-
-@dataclass(frozen=True)
-class Scale:
-    """Between a figure and points of TOP1, in which the forecast and the checks reason."""
-
-    top: float = 100.0
-    factor: float = 1.0
-
-    @staticmethod
-    def of_fraction(kept: float) -> "Scale":
-        """PCC moves far less than TOP1, so the loss that it is allowed counts as ten points."""
-        return Scale(1.0, 10 / min(max(1 - kept, 0.01), 0.1))
-
-    def points(self, figure: float) -> float:
-        return figure if self.factor == 1 else 100 - (self.top - figure) * self.factor
-
-    def figure(self, points: float) -> float:
-        return round(self.top - (100 - points) / self.factor, 2 if self.factor == 1 else 6)
-
-
-def metric_step(accuracies: Iterable[float], tokens: int) -> float:
-    """One token's worth, if all answers are whole numbers of `tokens` or of twice as many."""
-    seen = list(accuracies)
+def metric_step(values: Iterable[float], tokens: int) -> float:
+    """One token's worth in percent, if all values are whole numbers of `tokens` or of twice as
+    many. Otherwise 0: the figure moves smoothly."""
+    seen = list(values)
     for step in (100 / tokens, 50 / tokens):
-        if all(abs(value - step * round(value / step)) < 0.6 * PRINTED_STEP for value in seen):
-            return max(step, PRINTED_STEP)
-    return PRINTED_STEP
+        on_steps = all(
+            abs(value - step * round(value / step)) < 0.6 * PRINTED_STEP for value in seen
+        )
+        if on_steps and step > PRINTED_STEP and max(seen, default=0) > 1:
+            return step
+    return 0.0

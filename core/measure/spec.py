@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -14,7 +14,7 @@ from mpconsole.core.measure.figures import PLAN_FIGURES
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
 from mpconsole.core.measure.preflight import inspect_model, preflight
-from mpconsole.core.measure.protocol import Count, Products, Protocol, Setup
+from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Products, Protocol, Setup
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan
@@ -41,7 +41,12 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         About("Your own text, JSONL, FASTA or images for the emulator.", "PATH", "default text"),
     ] = None
     windows: Annotated[
-        Count, About("How many windows (stretches of text) each trial measures.", "N")
+        Count,
+        About(
+            "How many windows (stretches of text) a trial measures; "
+            f"up to {WINDOWS_FACTOR} times as many for a close decision.",
+            "N",
+        ),
     ] = _DEFAULTS.windows
     window_tokens: Annotated[Count, About("Tokens in a window.", "N")] = _DEFAULTS.window_tokens
     scored_tokens: Annotated[Count, About("How many of a window's last tokens count.", "N")] = (
@@ -62,9 +67,9 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         ),
     ] = None
     trust_remote_code: Annotated[bool, About("Run the code that comes with the model.")] = False
-    products: Annotated[
-        Products, About("Emulate trials with exact products, or slowly with the device's.")
-    ] = _DEFAULTS.products
+    products: Annotated[Products, About("Multiply as the target's device does, or exactly.")] = (
+        _DEFAULTS.products
+    )
     protocol: Annotated[
         Protocol, About("Emulate trials on many windows, or on the one of tt-xla's own test.")
     ] = _DEFAULTS.protocol
@@ -76,11 +81,6 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
     def model_name(self) -> str:
         """The last part of the model's name, as default paths use it."""
         return self.path(self.model).name
-
-    @property
-    def measured_windows(self) -> int:
-        """Those of an emulated trial. The hold-out always has `windows`."""
-        return 1 if self.protocol == "tt-xla" else self.windows
 
     def setup(self, target: Target, revision: str = "") -> Setup:
         return Setup(
@@ -194,6 +194,18 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     devices_per_trial: Annotated[
         Count, About("How many of the --devices each trial takes.", "N")
     ] = 1
+    confirm: Annotated[
+        bool, About("Measure the result again, to learn how noisy your test is.")
+    ] = True
+    trust: Annotated[
+        tuple[Literal["config", "baseline", "reference"], ...],
+        About(
+            "Believe that the test loads our config, a baseline that looks broken, or that its "
+            "reference is not made from our checkpoint.",
+            "config|baseline|reference",
+            "none",
+        ),
+    ] = ()
 
     @property
     def model_name(self) -> str:
@@ -210,7 +222,7 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     def unused(self) -> Iterator[str]:
         yield from super().unused()
         if self.emulated:
-            yield from ("figure", "env_prefix", "linger", "devices_per_trial")
+            yield from ("figure", "env_prefix", "linger", "devices_per_trial", "confirm", "trust")
             yield from () if self.remote else ("python",)
         else:
             yield from ("products", "protocol")

@@ -4,26 +4,27 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.devices import Candidate
 from mpconsole.core.measure.figures import (
     PATTERN,
     SPEED,
     TOP_FIGURES,
-    Reading,
     figure_named,
     top_figures,
 )
+from mpconsole.core.measure.reading import Fault, Reading
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.runs.attempt import Report, Watch
-from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.streams.accuracy import Top1, Top5, Unusable
 from mpconsole.core.streams.events import Recogniser
-from mpconsole.core.streams.failures import Asserted, FailureRecogniser, NotRun, OutOfMemory
+from mpconsole.core.streams.failures import (
+    Asserted,
+    FailureRecogniser,
+    MarkedFailed,
+    NotRun,
+    OutOfMemory,
+)
 from mpconsole.core.streams.figures import (
     FigureRecogniser,
     Matched,
@@ -33,12 +34,7 @@ from mpconsole.core.streams.figures import (
 )
 
 _PYTEST_FOUND_NOTHING = (4, 5)
-_OUT_OF_MEMORY = "it ran out of memory"
 _BEFORE_TOP1 = (SPEED, "ttft_ms")  # tt-xla prints them first
-
-
-def ran_out_of_memory(trial: Trial) -> bool:
-    return trial.detail.startswith(_OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class TrialOutput:
     spec: TrialSpec
     needed: tuple[str, ...]  # figures, of which the first decides. With none, any will do
     pattern: str | None = None
-    strict: bool = False  # whether a test that prints its result and then crashes has failed
+    strict: bool = False  # whether an error after the result fails the config, as in a gate
 
     @property
     def wants_top1(self) -> bool:
@@ -58,9 +54,10 @@ class TrialOutput:
         settled_by = (last,) if self._ends_with_top1 else ()
         return Watch(self._recognisers, settled_by=settled_by, linger=self.spec.linger)
 
-    def result(self, report: Report, candidate: Candidate) -> Reading | Failure | None:
+    def result(self, report: Report) -> Reading | Failure | None:
         """None leaves the cause to the engine, which knows crashes and timeouts."""
-        printed, rejected = self.printed(report), self._rejection(report)
+        printed, fault = self.printed(report), self._fault(report)
+        rejected = fault is not None and fault.cause == "rejected"
         figures = {name: value for name, value in printed.items() if math.isfinite(value)}
         needed = self.needed or tuple(figures)[:1]
         # An assertion cuts the output short, and the config has failed whatever was to follow.
@@ -72,12 +69,9 @@ class TrialOutput:
         for own in report.all(OwnFigures):
             for name in sorted(set(own.varying).intersection(needed)):
                 self.run.warn(f"a trial printed several values of {name}, and the last one counts")
-        if self.strict and not (report.ok or rejected or report.stopped):
-            rejected = report.failure()[1]
-        if not (report.ok or rejected):
-            ending = "hung" if report.stopped else "failed"
-            self.run.warn(f"a trial {ending} after printing its result, which still counts")
-        return replace(candidate.reading(figures, needed[0]), rejected=rejected)
+        if self.strict and fault and fault.cause == "crashed":
+            fault = Fault("rejected", fault.detail)
+        return Reading(figures=figures, fault=fault)
 
     @property
     def _standard(self) -> list[str]:
@@ -106,16 +100,28 @@ class TrialOutput:
             figures[PATTERN] = matched.value
         return figures | last_values(report.events)
 
-    def _rejection(self, report: Report) -> str:
-        """How the test itself has failed the config, if that is why it did not end well."""
-        code = report.exit.code or 0
-        if report.stopped or code <= 0:
-            return ""
+    def _fault(self, report: Report) -> Fault | None:
+        """How the test ended, unless it ended well."""
+        code = report.exit.code
+        if report.ok and code == 0:
+            return None
         if assertions := report.all(Asserted):
-            return assertions[0].line
-        outcome = report.failure()[1]
-        plain_refusal = code == 1 and outcome == describe_exit(code) and not report.all(OutOfMemory)
-        return outcome if plain_refusal and not self._ends_with_top1 else ""
+            return Fault("rejected", assertions[0].line)
+        explained = not report.stopped and code is not None and code > 0
+        if report.all(MarkedFailed) and not explained:
+            return Fault("rejected", "pytest marked it FAILED")
+        if report.ok:  # a log that outlived its runner, with no sign of a failure
+            return None
+        detail = report.failure()[1]
+        if report.stopped:
+            return Fault("hung", detail)
+        if code is not None and code < 0:
+            return Fault("signal", detail, code)
+        # A script that checks its own figures says no more than `sys.exit(1)`.
+        silent = code == 1 and not (report.error_line or report.all(OutOfMemory))
+        if silent and not self._ends_with_top1:
+            return Fault("rejected", detail)
+        return Fault("crashed", detail, code)
 
     def _failure(
         self, report: Report, printed: dict[str, float], missing: list[str]
@@ -132,7 +138,8 @@ class TrialOutput:
             how, reason = not_run[-1].how, not_run[-1].reason or "it gives no reason"
             return Failure(f"the test {'was ' if how == 'skipped' else ''}{how}: {reason}")
         if not report.ok and (lines := report.all(OutOfMemory)):
-            return Failure(f"{_OUT_OF_MEMORY}: {lines[-1].line}", "crashed")
+            fault = Fault("out_of_memory", f"it ran out of memory: {lines[-1].line}")
+            return Failure(fault.detail, "crashed", Reading(fault=fault))
         if self.spec.test and report.exit.code in _PYTEST_FOUND_NOTHING:
             causes = [f"it was skipped: {event.reason}" for event in report.all(NotRun)]
             cause = causes[-1] if causes else report.failure()[1]

@@ -15,7 +15,7 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.devices import Candidate
-from mpconsole.core.measure.figures import Reading
+from mpconsole.core.measure.reading import Reading
 from mpconsole.core.measure.spec import CHECKPOINT, CONFIG, KV_CACHE, TrialSpec
 from mpconsole.core.measure.trial_checkpoint import Load, Loading, TrialCheckpoint
 from mpconsole.core.measure.trial_output import TrialOutput
@@ -49,6 +49,11 @@ class CommandDevice:
         return self.spec.has_private_config(self.target)
 
     @property
+    def source(self) -> str:
+        """As in Reading. The text and the arithmetic are the user's, and unknown to us."""
+        return self.checkpoint.rounding.digest if self.checkpoint else ""
+
+    @property
     def shared_file(self) -> str | None:
         """What all trials load, if anything, so that only one can run at a time."""
         if self.checkpoint:
@@ -77,10 +82,11 @@ class CommandDevice:
 
         def judge(report: Report) -> Reading | Failure | None:
             applied = self._check_config_was_loaded(report, files[0].text)
-            result = self.output.result(report, candidate)
-            if isinstance(result, Reading):
-                loading.check(loading.loads(report))
-            return replace(result, applied=applied) if isinstance(result, Reading) else result
+            result = self.output.result(report)
+            if not isinstance(result, Reading):
+                return result
+            loading.check(loading.loads(report))
+            return replace(result, config=candidate.digest, source=self.source, applied=applied)
 
         job = self._job(candidate.label, candidate.plan, files, loading)
         return await self.run.trial(job, candidate.point, judge, self.output.watch())
@@ -145,7 +151,8 @@ class CommandDevice:
     def _env(self, plan: Plan) -> dict[str, str]:
         inherited = {**os.environ, **self.spec.env}
         # pytest gives the reason for a skip, and tt-xla the name of its config, only when asked.
-        env = {"PYTEST_ADDOPTS": f"-rfEsx {inherited.get('PYTEST_ADDOPTS', '')}".strip()}
+        # With -v it marks a failed test at once, which a hang or an abort in teardown cannot hide.
+        env = {"PYTEST_ADDOPTS": f"-v -rfEsx {inherited.get('PYTEST_ADDOPTS', '')}".strip()}
         chosen = _LOG_LEVEL in self.spec.env or inherited.get(_LOG_LEVEL) in ("DEBUG", "VERBOSE")
         if plan.target.export == DEFAULT_TARGET and not chosen:
             env[_LOG_LEVEL] = "INFO"
@@ -155,7 +162,10 @@ class CommandDevice:
         if self.target.config_variable:
             env[self.target.config_variable] = self._private_config
         if self.spec.env_prefix:
-            env[environment_variable(self.spec.env_prefix)] = as_policy(plan, globs=True).text
+            variable, ours = environment_variable(self.spec.env_prefix), as_policy(plan, globs=True)
+            # The user's own rules still hold for the modules that are not on the list.
+            theirs = inherited.get(variable, "") if self.spec.modules else ""
+            env[variable] = ";".join(filter(None, (ours.text, theirs)))
         return env
 
     def _check_config_was_loaded(self, report: Report, config: str) -> bool:

@@ -67,9 +67,14 @@ class Report:
             return "crashed", printable(self.exit.error.strip().partition("\n")[0])[:500]
         if not self.exit.code:
             return "no_result", "it printed no result"
-        errors = [line for line in last_lines(self.log, 60) if _ERROR_LINE.search(line)]
-        cause = f": {errors[-1].strip()}" if errors else ""
+        cause = f": {line}" if (line := self.error_line) else ""
         return "crashed", describe_exit(self.exit.code) + cause
+
+    @property
+    def error_line(self) -> str:
+        """The last line near the log's end that tells of an error, if there is one."""
+        errors = [line for line in last_lines(self.log, 60) if _ERROR_LINE.search(line)]
+        return errors[-1].strip() if errors else ""
 
 
 class _Reader:

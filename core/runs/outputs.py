@@ -59,7 +59,7 @@ def changed_outputs(state: RunState) -> list[Changed]:
         with suppress(OSError):
             if str(path) in stamps:
                 differs = _differs(path, stamps[str(path)], copy)
-            else:  # a run that was killed, or one of the first release
+            else:  # it has no copy, as after a kill
                 last = max((file.stat().st_mtime for file in _files(path)), default=0.0)
                 differs = state.status == "done" and last > state.updated + _CLOCK_SLACK
             if differs:

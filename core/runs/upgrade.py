@@ -29,6 +29,9 @@ FORMAT = 3  # of journals and of spec files
 
 Data = dict[str, Any]
 
+_STATISTICS = ("min", "p5", "median", "mean", "max")
+_EVAL_POINTS = {"config": {"step": 1}, "baseline": {"step": 0, "role": "baseline"}}
+
 
 @dataclass
 class OldRun:
@@ -50,17 +53,6 @@ class OldRun:
             if record["record"] == "note" and record["name"] == name:
                 return record["value"]
         return None
-
-
-# By kind of run, in the order in which they apply. None may change the data that it is given.
-
-# Each returns the spec. A person may have written it: then any setting but `kind` may be missing,
-# and a value may be text or a list.
-_SPEC_MIGRATIONS: dict[str, tuple[Callable[[Data], Data], ...]] = {}
-
-# Each returns the records that take one's place: none, itself, or several. A new one needs an `at`.
-# They get every record but `created`, whose spec takes the migrations above.
-_RECORD_MIGRATIONS: dict[str, tuple[Callable[[Data, OldRun], list[Data]], ...]] = {}
 
 
 def upgraded_spec(spec: Data) -> Data:
@@ -127,3 +119,102 @@ def _restore_masked_fact(record: Data, run: OldRun) -> Data:
     escaped_name = msgspec.json.encode(run.lost_name)[1:-1]
     value = msgspec.json.encode(record["value"]).replace(MASK.encode(), escaped_name)
     return record | {"value": msgspec.json.decode(value)}
+
+
+def _follow_new_defaults(spec: Data) -> Data:
+    """A stored spec lists every setting, so these two defaults look like choices.
+
+    Kept, they would let a resume or a rerun end with a result that does not hold.
+    """
+    old_defaults = {"products": "exact", "confirm": False}
+    return {
+        name: value
+        for name, value in spec.items()
+        if name not in old_defaults or value != old_defaults[name]
+    }
+
+
+def _one_reading(record: Data, run: OldRun) -> list[Data]:
+    """A reading had figures in several fields, and a failure's cause only in its prose."""
+    if record["record"] != "trial":
+        return [record]
+    if record["outcome"] == "measured":
+        return [record | {"result": _reading(record["result"], run)}]
+    if record["detail"].startswith("it ran out of memory"):
+        fault = {"cause": "out_of_memory", "detail": record["detail"]}
+        return [record | {"result": {"fault": fault}}]
+    return [record]
+
+
+def _reading(old: Data, run: OldRun) -> Data:
+    figures = old["figures"] | old.get("unrounded", {})
+    if "model_bytes" not in old:  # format 1, whose TOP1 figures were named by their statistics
+        figures = {f"top1_{n}" if n in _STATISTICS else n: value for n, value in figures.items()}
+        if run.spec.get("pattern"):
+            figures = {"accuracy": old["accuracy"]}
+    if old.get("kl") is not None:
+        figures["kl"] = old["kl"]
+    reading = {"figures": figures, "config": old["config"], "applied": old.get("applied", False)}
+    if old.get("rejected"):
+        reading["fault"] = {"cause": "rejected", "detail": old["rejected"]}
+    if run.spec.get("test") or run.spec.get("command"):
+        reading["source"] = run.fact("rounding") or ""
+    return reading
+
+
+def _eval_points(record: Data, run: OldRun) -> list[Data]:
+    """An eval named its two points, which are now steps of a ladder."""
+    if isinstance(point := record.get("point"), str):
+        return [record | {"point": _EVAL_POINTS[point]}]
+    return [record]
+
+
+def _emulated_eval_trials(record: Data, run: OldRun) -> list[Data]:
+    """An emulated eval made no trials, and kept its measurements as facts."""
+    if record["record"] != "note":
+        return [record]
+
+    def trial(label: str, reading: Data) -> Data:
+        point = _EVAL_POINTS[label]
+        made = {"label": label, "point": point, "outcome": "measured", "result": reading}
+        return {"record": "trial", "at": record["at"], **made}
+
+    name, value = record["name"], record["value"]
+    if name == "evaluation":
+        return [trial("config", {"figures": _measured_figures(value["measurement"])})]
+    if name == "baseline":
+        return [trial("baseline", _reading(value, run))]
+    if name == "as_device":
+        figures = _measured_figures(value["measurement"])
+        top1 = {each: round(figures[each], 2) for each in ("top1_p5", "top1_mean")}
+        fact = {"math": value["math"], "accuracy": top1["top1_p5"], **top1, "kl": figures["kl"]}
+        return [record | {"value": fact}]
+    return [record]
+
+
+def _measured_figures(measurement: Data) -> Data:
+    figures = {
+        f"{rank}_{name}": measurement[rank][name]
+        for rank in ("top1", "top5")
+        for name in _STATISTICS
+    }
+    others = {name: measurement.get(name) for name in ("kl", "pcc")}
+    return figures | {name: value for name, value in others.items() if value is not None}
+
+
+# By kind of run, in the order in which they apply. None may change the data that it is given.
+
+# Each returns the spec. A person may have written it: then any setting but `kind` may be missing,
+# and a value may be text or a list.
+_SPEC_MIGRATIONS: dict[str, tuple[Callable[[Data], Data], ...]] = {
+    "search": (_follow_new_defaults,),
+    "eval": (_follow_new_defaults,),
+    "score": (_follow_new_defaults,),
+}
+
+# Each returns the records that take one's place: none, itself, or several. A new one needs an `at`.
+# They get every record but `created`, whose spec takes the migrations above.
+_RECORD_MIGRATIONS: dict[str, tuple[Callable[[Data, OldRun], list[Data]], ...]] = {
+    "search": (_one_reading,),
+    "eval": (_one_reading, _eval_points, _emulated_eval_trials),
+}

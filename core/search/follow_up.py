@@ -10,13 +10,14 @@ from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.models import is_folder, local_revision
 from mpconsole.core.measure.protocol import Count, Rounding
 from mpconsole.core.measure.spec import TrialSpec
-from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.kind import read_spec
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About, settings_of
 from mpconsole.core.runs.spec import REMOTE_SETTINGS, RunSpec
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search import facts
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import BOUND, SearchSpec
 
@@ -66,7 +67,7 @@ class Source:
             return EmulatorClient(run, setup), None
         emulator = EmulatorClient(run, setup, rounds=True, effort=spec.effort)
         rounding = await emulator.round(start)
-        if rounding.digest != self.state.fact("rounding", str):
+        if rounding.digest != facts.ROUNDING.of(self.state):
             run.warn(
                 f"the weights of run {self.state.id} had to be rounded again, "
                 "so these are not quite the ones that it measured"
@@ -87,12 +88,12 @@ def _plan(state: RunState, spec: TrialSpec, trial: int | None) -> Plan:
     if not isinstance(spec, SearchSpec):
         if trial:
             raise InputError(f"only a search has trials to choose from, and run {state.id} is none")
-        if stored := state.fact("plan", StoredPlan):
+        if stored := facts.PLAN.of(state):
             return stored.plan()
     else:
         results = SearchResults(state)
         if trial and trial > len(results.rows):
             raise InputError(f"run {state.id} has {len(results.rows)} trials, so no trial {trial}")
-        if row := results.rows[trial - 1] if trial else results.best:
-            return results.plan(row.point)
+        if chosen := results.rows[trial - 1] if trial else results.best:
+            return results.plan(chosen.point)
     raise InputError(f"run {state.id} is {state.status}, with no config yet")

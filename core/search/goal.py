@@ -4,12 +4,11 @@ import dataclasses
 import math
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
 
-import msgspec
 from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError, located, unknown
@@ -23,19 +22,19 @@ from mpconsole.core.measure.figures import (
     SIZE,
     SPEED,
     Figure,
-    Reading,
     figure_named,
-    figure_text,
-    passes,
+    known_figure,
 )
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.quantities import fraction, number, size_in_bytes
-from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import field_name
 from mpconsole.core.streams.accuracy import STATISTICS
 
+DEFAULT_RELATIVE = 0.9
 SHARE_SLACK = 1e-9  # sums of shares are not exact
+
+Values = Mapping[str, float]  # a config's figures, by name
 
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _REQUIREMENT = re.compile(r"\s*([^<>=]+?)\s*([<>]=?)\s*([^<>=]+?)\s*")
@@ -73,46 +72,56 @@ class Requirement:
                 "in a shell, put it in quotes: 'pcc>=0.99'"
             )
         name, sign, typed = found.groups()
-        figure = replace(figure_named(figure_name(name, own)), higher=sign[0] == ">")
+        figure = replace(figure_named(figure_name(name, own), own), higher=sign[0] == ">")
         with located(f"--require {text.strip()}"):
             if typed[-1] in "xX×":
                 return Requirement(figure, sign, number(typed[:-1], "the factor"), relative=True)
             return Requirement(figure, sign, _bound(typed, figure))
 
-    def bound(self, baseline: Reading | None) -> float | None:
+    def bound(self, baseline: Values | None) -> float | None:
         """None while the baseline that it depends on is to come."""
         if not self.relative:
             return self.value
-        start = baseline.values.get(self.figure.name) if baseline else None
-        if start is None:
+        if baseline is None or self.figure.name not in baseline:
             return None
-        return start * (self.value if start >= 0 else 2 - self.value)  # 0.9x is always a tenth less
+        start = self.figure.printed(baseline[self.figure.name])
+        return float(f"{start * self.factor(start):.14g}")  # 0.9 x 0.99 is 0.891
 
-    def holds(self, reading: Reading, baseline: Reading | None) -> bool:
-        value = reading.values.get(self.figure.name)
+    def factor(self, start: float) -> float:
+        """On the baseline's figure. 0.9x is a tenth less, even of a negative one."""
+        return self.value if start >= 0 else 2 - self.value
+
+    def holds(self, values: Values, baseline: Values | None) -> bool:
+        """At face value, with no thought of noise."""
+        value = values.get(self.figure.name)
         return value is not None and self.allows(value, self.bound(baseline))
 
     def allows(self, value: float, bound: float | None) -> bool:
         if bound is None:
             return False
-        if self.operator == ">=" and (self.figure.percent or self.figure.name == PATTERN):
-            return passes(value, bound)
+        value = self.figure.printed(value)
+        if self.operator == ">=" and self.figure.percent and value == self.figure.printed(bound):
+            return True  # 90.62 may be 90.625
         slack = SHARE_SLACK if self.figure.name == SHARE else 0
-        bound = float(f"{bound:.14g}") if self.relative else bound  # 0.9 x 0.99 is 0.891
         return bool(_OPERATORS[self.operator](value + slack, bound))
 
-    def miss(self, reading: Reading, baseline: Reading | None) -> str:
-        """A sentence on a reading for which it does not hold."""
-        figure, bound = self.figure, self.bound(baseline)
-        if (value := reading.values.get(figure.name)) is None or bound is None:
-            return f"there is no {figure.label} for {self}"
-        shown = round(bound, 2) if figure.percent else bound
-        of_baseline = f" ({figure.text(shown)})" if self.relative else ""
-        return f"{figure.label} is {figure.text(value)}, which misses {self}{of_baseline}"
+    def miss(self, values: Values, baseline: Values | None) -> str:
+        """A sentence on figures for which it does not hold."""
+        if self.figure.name not in values or self.bound(baseline) is None:
+            return f"there is no {self.figure.label} for {self}"
+        value = self.figure.text(values[self.figure.name])
+        return f"{self.figure.label} is {value}, which misses {self.text(baseline)}"
 
-    def shortfall(self, reading: Reading, baseline: Reading | None) -> float:
+    def text(self, baseline: Values | None) -> str:
+        """With the bound that a relative one comes to."""
+        bound = self.bound(baseline)
+        if not self.relative or bound is None:
+            return str(self)
+        return f"{self} ({self.figure.text(bound)})"
+
+    def shortfall(self, values: Values, baseline: Values | None) -> float:
         """As a share of the bound."""
-        value, bound = reading.values.get(self.figure.name), self.bound(baseline)
+        value, bound = values.get(self.figure.name), self.bound(baseline)
         if value is None or bound is None:
             return math.inf
         return max(self.figure.sign * (bound - value), 0) / (abs(bound) or 1)
@@ -131,7 +140,8 @@ class Requirement:
     def __str__(self) -> str:
         sized = self.figure.name == SIZE and not self.relative
         value = self.figure.text(self.value) if sized else f"{self.value:.10g}"
-        return f"{self.figure.name}{self.operator}{value}{'x' * self.relative}"
+        suffix = "x" if self.relative else ""
+        return f"{self.figure.name}{self.operator}{value}{suffix}"
 
 
 def _bound(typed: str, figure: Figure) -> float:
@@ -177,6 +187,56 @@ class Goal:
     objective: Figure
     figure: Figure  # the accuracy that is shown for each trial
 
+    @staticmethod
+    def of_search(
+        *,
+        metric: str,
+        threshold: float | None,
+        relative: float | None,
+        share: float | None,
+        fit: int | None,
+        require: Sequence[str],
+        maximize: str | None,
+        minimize: str | None,
+        own: Collection[str],
+    ) -> "Goal":
+        """`threshold`, `relative`, `share` and `fit` are spellings of requirements."""
+        usual = figure_named(figure_name(metric), own)
+        required = []
+        if threshold is not None:
+            required.append(Requirement(usual, ">=", threshold))
+        if relative is not None:
+            required.append(Requirement(usual, ">=", relative, relative=True))
+        if share is not None:
+            required.append(Requirement(figure_named(SHARE), ">=", share))
+        if fit is not None:
+            required.append(Requirement(figure_named(SIZE), "<=", fit))
+        required += [Requirement.parse(text, own) for text in require]
+        kept = [each.figure for each in required if not each.figure.cost]
+        accuracy = kept[0] if kept else usual
+
+        if typed := maximize or minimize:
+            name = figure_name(typed, own)
+            objective = replace(figure_named(name, own), higher=bool(maximize))
+            if not known_figure(name):  # it is then whatever the requirements are not
+                objective = replace(objective, cost=bool(kept) or not required)
+        elif share is not None or fit is not None:
+            objective = accuracy
+        else:
+            objective = figure_named(SIZE)
+
+        if not objective.cost:
+            return Goal(tuple(required), objective, objective)
+        if not kept:
+            required.insert(0, Requirement(usual, ">=", DEFAULT_RELATIVE, relative=True))
+        return Goal(tuple(required), objective, accuracy)
+
+    @staticmethod
+    def of_gate(require: Sequence[str], own: Collection[str]) -> "Goal":
+        required = tuple(Requirement.parse(text, own) for text in require)
+        kept = [each.figure for each in required if not each.figure.cost]
+        return Goal(required, figure_named(SIZE), kept[0] if kept else figure_named("top1_p5"))
+
     @cached_property
     def accuracy(self) -> list[Requirement]:
         return [each for each in self.requirements if not each.figure.cost]
@@ -195,8 +255,10 @@ class Goal:
 
     @property
     def needed(self) -> tuple[str, ...]:
-        """What each trial must give."""
-        return tuple(figure.name for figure in self.figures if figure.name not in PLAN_FIGURES)
+        """What each trial must give. A gate may ask for no accuracy, and take what it gets."""
+        asked = {self.objective.name, *(each.figure.name for each in self.requirements)}
+        names = (figure.name for figure in self.figures if figure.name in asked)
+        return tuple(name for name in names if name not in PLAN_FIGURES)
 
     @property
     def timed(self) -> list[Figure]:
@@ -209,54 +271,23 @@ class Goal:
         return not any(each.relative for each in self.requirements)
 
     @property
-    def has_curve(self) -> bool:
-        """Whether `figure` is a percentage or a fraction, whose fall the forecast knows."""
-        return self.figure.higher and (self.figure.percent or self.figure.name == PATTERN)
-
-    @property
     def leading(self) -> Requirement | None:
         """The first requirement on `figure`."""
         return next((each for each in self.accuracy if each.figure == self.figure), None)
 
-    def threshold(self, baseline: Reading | None) -> float | None:
+    def threshold(self, baseline: Values | None) -> float | None:
         return self.leading.bound(baseline) if self.leading else None
-
-    def keeps(self, reading: Reading, baseline: Reading | None) -> bool:
-        """Whether the accuracy is enough, for us and for the user's test."""
-        return not reading.rejected and all(r.holds(reading, baseline) for r in self.accuracy)
-
-    def met(self, reading: Reading, baseline: Reading | None) -> bool:
-        return self.keeps(reading, baseline) and all(r.holds(reading, baseline) for r in self.costs)
-
-    def misses(self, reading: Reading, baseline: Reading | None) -> list[str]:
-        return misses(self.requirements, reading, baseline)
-
-    def read(self, trial: Trial) -> Reading:
-        """A measured trial's reading, for this goal. Format 1 has other names for the figures."""
-        reading = msgspec.convert(trial.result, Reading)
-        if "model_bytes" not in trial.result:
-            figures = {_SPELLINGS.get(name, name): value for name, value in reading.figures.items()}
-            figures |= {} if reading.kl is None else {"kl": reading.kl}
-            by_pattern = self.figure.name == PATTERN
-            reading = replace(
-                reading, figures={PATTERN: reading.accuracy} if by_pattern else figures
-            )
-        return replace(reading, accuracy=reading.figures.get(self.figure.name, reading.accuracy))
-
-
-def misses(
-    requirements: Sequence[Requirement], reading: Reading, baseline: Reading | None
-) -> list[str]:
-    missed = [r.miss(reading, baseline) for r in requirements if not r.holds(reading, baseline)]
-    return missed + [f"the test failed: {reading.rejected}"] * bool(reading.rejected)
 
 
 def check_percentages(typed: Sequence[str], own: Collection[str]) -> None:
     """Beside `pcc>=0.99`, `top1_p5>=0.9` is an easy slip, and one that anything passes."""
     for text in typed:
         each = Requirement.parse(text, own)
-        ours = each.figure.percent and each.figure.name not in own
-        if ours and 0 < each.value <= 1 and not (each.relative or text.endswith("%")):
+        if (
+            each.figure.percent
+            and 0 < each.value <= 1
+            and not (each.relative or text.endswith("%"))
+        ):
             raise InputError(
                 f"{each}: {each.figure.label} is in percent, so write {100 * each.value:g}, "
                 f"or {each.value:g}x for a share of the baseline"
@@ -268,7 +299,7 @@ def check_figures(
 ) -> None:
     """Refuse a figure that no trial could give."""
     given = EMULATED_FIGURES if spec.emulated else (*PRINTED_FIGURES, *spec.figure)
-    known = [*given, *PLAN_FIGURES, *[PATTERN] * by_pattern]
+    known = [*given, *PLAN_FIGURES, PATTERN] if by_pattern else [*given, *PLAN_FIGURES]
     figures = (*others, *(each.figure for each in requirements))
     for name in (figure.name for figure in figures):
         if name == "kl" and name not in known:
@@ -287,6 +318,6 @@ def check_figures(
             )
         ours = figure.name not in spec.figure and not each.relative
         if ours and figure.top is not None and each.value > figure.top:
-            raise InputError(f"{each}: {figure.label} is at most {figure_text(figure.top)}")
+            raise InputError(f"{each}: {figure.label} is at most {figure.top:g}")
         if figure.name == SIZE and spec.modules:
             raise InputError("a list of --modules does not say their sizes: give --model")

@@ -22,24 +22,26 @@ from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind, NeedsRerun
 from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.cautions import cache_cautions
-from mpconsole.core.search.comparison import changed_weights, search_curves, search_outcome
+from mpconsole.core.search import facts
+from mpconsole.core.search.comparison import changed_weights, config_outcome, search_curves
+from mpconsole.core.search.facts import Paths
 from mpconsole.core.search.follow_up import changes_for_target
 from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percentages
 from mpconsole.core.search.packing import pack_spec
 from mpconsole.core.search.paths import (
     PACKED,
-    Paths,
     config_files,
     experiment_config,
     packed_format,
     search_paths,
 )
-from mpconsole.core.search.report import report_text
+from mpconsole.core.search.report.cautions import cache_cautions
+from mpconsole.core.search.report.document import search_document
+from mpconsole.core.search.report.markdown import report_text
+from mpconsole.core.search.report.text import next_step, search_lines, trial_line
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.space import SearchSpace, scores_file, search_space
 from mpconsole.core.search.spec import EXCLUSIVE_GOALS, SearchSpec
-from mpconsole.core.search.summary import next_step, search_document, summary_lines, trial_line
 from mpconsole.core.streams.figures import PatternRecogniser
 
 if TYPE_CHECKING:
@@ -77,7 +79,7 @@ class SearchKind(Kind[SearchSpec]):
         return search_document(SearchResults(state))
 
     def summary(self, state: RunState) -> list[str]:
-        return list(summary_lines(SearchResults(state)))
+        return list(search_lines(SearchResults(state)))
 
     def files(self, state: RunState) -> dict[str, Path]:
         written = SearchResults(state).written
@@ -88,21 +90,20 @@ class SearchKind(Kind[SearchSpec]):
         return next_step(SearchResults(state))
 
     def outcome(self, state: RunState) -> list[Quantity]:
-        return list(search_outcome(SearchResults(state)))
+        return [*config_outcome(SearchResults(state)), Quantity("trials", len(state.trials))]
 
     def compare(self, states: Sequence[RunState]) -> Comparison:
         searches = [SearchResults(state) for state in states]
         plans = [each.plan(each.best.point) if each.best else None for each in searches]
         goal = Line("goal", [each.spec.goal_text for each in searches])  # a default one too
-        parts = {"settings": [goal] * goal.differs, "weights": changed_weights(plans)}
+        parts = {"settings": [goal] if goal.differs else [], "weights": changed_weights(plans)}
         return Comparison(parts, search_curves(searches))
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
-        results = SearchResults(state)
-        return trial_line(results, next(row for row in results.rows if row.trial == trial))
+        return trial_line(SearchResults(state), trial)
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        results, paths = SearchResults(state), state.fact("paths", Paths)
+        results, paths = SearchResults(state), facts.PATHS.of(state)
         if not (results.best and paths):
             return {}
         return _config_formats(results) | {_REPORT: Path(paths.report)}
@@ -113,7 +114,7 @@ class SearchKind(Kind[SearchSpec]):
         return pack_spec(state, format, to, trial)
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
-        results, paths = SearchResults(state), state.fact("paths", Paths)
+        results, paths = SearchResults(state), facts.PATHS.of(state)
         assert results.best and paths
         if state.active and to == Path(paths.config):
             raise InputError(f"run {state.id} is still using {to}: export to another file")
@@ -143,15 +144,16 @@ class SearchKind(Kind[SearchSpec]):
         row = results.rows[number - 1]
         if state.active and to == _config_formats(results)[format]:
             raise InputError(f"run {state.id} is still using {to}: export to another file")
-        if results.spec.round and row.point != (results.best and results.best.point):
+        config = results.study.config(row.point)
+        if results.spec.round and config is not results.best:
             raise InputError(
                 f"trial {number} needs a checkpoint of its own: rerun with a goal that it meets"
             )
         files = _exported(results, results.plan(row.point), to, format)
         files = noted(files, list(cache_cautions(results, row.point)))
-        if row.void or not row.reading:
+        if row.void or config is None or not config.measured:
             return noted(files, [f"trial {number} has no reading that stands"])
-        misses = results.goal.misses(row.reading, results.reference) if row.passed is False else []
+        misses = [] if results.passed(row) is None else results.misses(config)
         return noted(files, [f"in trial {number}, {miss}" for miss in misses])
 
 
@@ -171,7 +173,7 @@ def _exported(results: SearchResults, plan: Plan, to: Path, format: str) -> list
 
 
 def _config_formats(results: SearchResults) -> dict[str, Path]:
-    paths = results.state.fact("paths", Paths)
+    paths = facts.PATHS.of(results.state)
     assert results.start and paths
     own = {results.start.target.export: Path(paths.config)}
     names = export_formats() if results.start.inventory.sized else results.start.target.exports

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from mpconsole.core.measure.figures import SHARE, SIZE
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.levels import Levels, noise, seconds, work
 from mpconsole.core.precision.plan import Plan
@@ -74,6 +75,13 @@ class Ladder(msgspec.Struct, frozen=True):
 
     def share(self, point: LadderPoint) -> float:
         return self.start_share + sum(self.rungs[index].share for index in point.rungs)
+
+    def sizes(self, point: LadderPoint) -> dict[str, float]:
+        """The figures that are known without a trial."""
+        sizes = {SHARE: self.share(point)}
+        if self.bytes is not None:
+            sizes[SIZE] = round(self.bytes - sum(self.rungs[index].bytes for index in point.rungs))
+        return sizes
 
     def weights(self, point: LadderPoint) -> list[str]:
         return [name for index in point.rungs for name in self.rungs[index].weights]

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
+from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer
-from mpconsole.core.measure.protocol import Checkpoint
-from mpconsole.core.measure.validation import Validation, validation
+from mpconsole.core.measure.reading import Windows
 from mpconsole.core.precision.exports.convert import render
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended
@@ -17,6 +17,7 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search import facts
 from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_target
 from mpconsole.core.search.paths import PACKED, packed_format
 
@@ -46,43 +47,46 @@ class PackKind(Kind[PackSpec]):
         return source.settled(spec)
 
     async def drive(self, spec: PackSpec, run: Run) -> Ended:
+        from mpconsole.core.measure.resampling import validation  # only the runner pays for NumPy
+
         source, folder = Source.of(spec), spec.path(spec.to)
         await run.lock_file(folder)
         if source.state.status not in ("done", "unmet"):
             run.warn(f"run {spec.run} is unfinished, so it may yet find a better config")
         emulator, rounding = await source.emulator(run)
         written = await emulator.pack(source.plan, rounding, folder)
-        request = emulator.measure_request(source.plan, rounding, "holdout")
-        (measured,) = await emulator.measure("holdout", request)
-        run.note("validation", validation(measured, "kl", None))
-        run.note("checkpoint", written)
+        measured = await emulator.measure(
+            "measuring", emulator.measure_request(source.plan, rounding)
+        )
+        windows = Windows.joined(measured, source.spec.scored_tokens)
+        facts.VALIDATION.note(run, validation(windows, figure_named("kl")))
+        facts.CHECKPOINT.note(run, written)
         return Ended(status="done")
 
     def title(self, spec: PackSpec) -> str:
         return f"run {spec.run} as {PACKED}"
 
     def document(self, state: RunState) -> dict[str, Any]:
-        written = state.fact("checkpoint", Checkpoint)
+        written = facts.CHECKPOINT.of(state)
         return {
             "source": state.values["run"],
             "files": [written.folder] if written else [],
             "checkpoint": written and written.folder,
-            "bytes": written and written.bytes,
             "emulated": True,
-            "holdout": state.fact("validation", Validation),
+            "holdout": facts.VALIDATION.of(state),
         }
 
     def summary(self, state: RunState) -> list[str]:
         written, held_out = (
-            state.fact("checkpoint", Checkpoint),
-            state.fact("validation", Validation),
+            facts.CHECKPOINT.of(state),
+            facts.VALIDATION.of(state),
         )
         if not (written and held_out):
             return []
-        return [f"{byte_size(written.bytes)} packed; hold-out, emulated: KL {held_out.kl_text}"]
+        return [f"{byte_size(written.bytes)} packed; KL {held_out.kl_text}, emulated"]
 
     def files(self, state: RunState) -> dict[str, Path]:
-        written = state.fact("checkpoint", Checkpoint)
+        written = facts.CHECKPOINT.of(state)
         return {"checkpoint": Path(written.folder)} if written else {}
 
     def command(self, spec: PackSpec) -> str:

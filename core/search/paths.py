@@ -4,32 +4,22 @@ import glob
 import re
 from pathlib import Path
 
-import msgspec
-
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.reading import read_bytes
+from mpconsole.core.files.reading import read_bytes, read_text
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.spec import CHECKPOINT, TrialSpec
-from mpconsole.core.precision.exports.convert import export_formats, render
+from mpconsole.core.precision.exports.convert import export_formats, is_toolchains, render
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target
+from mpconsole.core.search.facts import Paths
 from mpconsole.core.search.scores import EXPERIMENTS
-from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.spec import EvalSpec, SearchSpec
 
 PACKED = "compressed-tensors"
 
 _MODEL_ZOO = "third_party/tt_forge_models"
 _CONFIGS = "mixed_precision_configs"
-
-
-class Paths(msgspec.Struct, frozen=True):
-    """All absolute."""
-
-    config: str
-    report: str
-    logs: str | None = None
-    checkpoint: str | None = None
 
 
 def search_paths(spec: SearchSpec, target: Target) -> Paths:
@@ -113,3 +103,18 @@ def config_files(
         stats_config=str(spec.path(spec.stats_config)) if spec.stats_config else "",
     )
     return render(plan, export or plan.target.export, to, options)
+
+
+def eval_config(spec: EvalSpec, target: Target) -> Path:
+    """Where the user's test reads an eval's config."""
+    return spec.file(spec.output) if spec.output else default_config(spec, target)
+
+
+def eval_files(spec: EvalSpec, plan: Plan, to: Path, *, verbatim: bool) -> list[ExportFile]:
+    """With `verbatim`, a config in the toolchain's own format reaches the test as it is."""
+    export = plan.target.export
+    if verbatim and spec.config and export != "ttnn" and is_toolchains(spec.path(spec.config)):
+        return [ExportFile(to, read_text(spec.path(spec.config)))]
+    return render(
+        plan, export, to, ExportOptions(env_prefix=spec.env_prefix or "", may_be_empty=True)
+    )

@@ -1,148 +1,94 @@
-"""Whether a device's readings can be true.
+"""Whether a device's readings can be true, by bounds that hold for any model."""
 
-Some bounds hold for any model. Within them, the forecast decides: a fault is suspected when it
-explains the readings far better than any curve does.
-"""
-
-import math
-from collections.abc import Iterable, Mapping
-from functools import cached_property
-
-from mpconsole.core.measure.figures import Reading, metric_step
-from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.strategies.base import SearchStrategy
-from mpconsole.core.search.strategies.forecast import log_evidence
+from mpconsole.core.measure.figures import metric_step
+from mpconsole.core.search.study import Row, Study
 
 # Baselines, over the figure's top. The lowest real TOP1 that we know of is 68.75 %.
 _LOW_BASELINE = 0.5
-_IMPOSSIBLE_TOP1 = 0.2
-_IMPOSSIBLE_OWN_FIGURE = 0.02  # a hard task's score may be low
+_COLLAPSED = 0.2  # of the top, or of the baseline: what a card that returns garbage reads
+_NEXT_TO_NOTHING = 0.02  # a hard task's score may be low, but not this low, in percent or not
 
-_WIDEST_TOLERANCE = 5.0  # points
 _USUAL_LOSS = 0.05  # of the baseline, where the goal sets no threshold
-# How much better a fault must explain the readings to be checked. A false alarm costs two trials
-# for a stray reading, and one for a drift.
-_STRAY_ODDS = 10.0
-_DRIFT_ODDS = 3.0
-_DRIFTS = (-8.0, -4.0, -2.0, 2.0, 4.0, 8.0)  # points a trial
+_WIDEST_TOLERANCE = 0.05  # of the baseline, however loose the goal
+_FAR_SHORT = 0.1  # of the threshold
 
 
 class Plausibility:
-    """Of the readings that a strategy holds now, for a figure of any range and direction."""
+    """For a figure of any range and direction. Its name matters only where it tells its top."""
 
-    def __init__(self, strategy: SearchStrategy) -> None:
-        self._strategy, self._figure = strategy, strategy.goal.figure
+    def __init__(self, study: Study, scored_tokens: int) -> None:
+        self._study, self._figure = study, study.figure
+        values = (self.value(row) for row in study.standing if row.measured)
+        self._step = metric_step(values, scored_tokens)
+        self._baseline = self.value(study.baseline.measured[0]) if study.baseline else None
 
-    @staticmethod
-    def of(strategy: SearchStrategy) -> "Plausibility":
-        return (_OfPercentage if strategy.goal.has_curve else Plausibility)(strategy)
+    def value(self, row: Row) -> float:
+        return row.reading.figures.get(self._figure.name, 0.0)
 
-    def agree(self, one: float, other: float) -> bool:
+    def agree(self, one: Row, other: Row) -> bool:
         """Within half the loss that the goal allows, or a quarter of their own."""
-        baseline, threshold = self._strategy.baseline, self._strategy.threshold
-        start = one if baseline is None else baseline
-        allowed = _USUAL_LOSS * abs(start) if threshold is None else abs(start - threshold)
-        return abs(one - other) <= max(allowed / 2, min(abs(one - start), abs(other - start)) / 4)
+        if not (one.measured and other.measured):
+            return False
+        if self._figure.cost:  # a test that prints only times gives us nothing to hold it to
+            return True
+        first, second = self.value(one), self.value(other)
+        if self._is_perfect(first) != self._is_perfect(second):
+            return False
+        start = first if self._baseline is None else self._baseline
+        own_loss = min(abs(first - start), abs(second - start))
+        return abs(first - second) <= max(self.tolerance(start), own_loss / 4)
 
-    def odd_baseline(self, reading: Reading) -> bool:
+    def tolerance(self, start: float) -> float:
+        """Never less than two tokens, where the figure moves by whole ones."""
+        threshold = self._study.threshold
+        allowed = _USUAL_LOSS * abs(start) if threshold is None else abs(start - threshold) / 2
+        if self._figure.higher and start > 0:
+            allowed = min(allowed, _WIDEST_TOLERANCE * start)
+        return max(allowed, 2.1 * self._step)
+
+    def is_odd_baseline(self, row: Row) -> bool:
         """Every verdict rests on the baseline, so one that is unusual is measured again."""
-        return reading.accuracy < _LOW_BASELINE * (self._figure.top or -math.inf)
+        figure, value = self._figure, self.value(row)
+        if figure.cost:
+            return False
+        threshold = self._study.goal.threshold(None)
+        if threshold and figure.sign * (threshold - value) > _FAR_SHORT * abs(threshold):
+            return True
+        is_low = figure.top is not None and self._height(row) < _LOW_BASELINE * figure.top
+        return is_low or self._is_perfect(value) or self.is_impossible_baseline(row)
 
-    def impossible_baseline(self, reading: Reading) -> bool:
-        return reading.accuracy < _IMPOSSIBLE_TOP1 * (self._figure.top or -math.inf)
+    def is_impossible_baseline(self, row: Row) -> bool:
+        figure = self._figure
+        if figure.top is not None:
+            return self._height(row) < _COLLAPSED * figure.top
+        return figure.higher and 0 <= self.value(row) < _NEXT_TO_NOTHING
 
-    def extreme(self, accuracy: float) -> bool:
+    def is_extreme(self, row: Row) -> bool:
         """What a broken device prints: next to nothing, or better than the baseline."""
-        if (baseline := self._strategy.baseline) is None:
+        if self._figure.cost:
             return False
-        better = self._figure.sign * (accuracy - baseline) > 0 and not self.agree(
-            accuracy, baseline
-        )
-        return better or self.collapsed(accuracy)
+        if (baseline := self._study.baseline) is None:
+            return self.is_impossible_baseline(row) or self._is_perfect(self.value(row))
+        first = baseline.measured[0]
+        is_better = self._figure.sign * (self.value(row) - self.value(first)) > 0
+        return (is_better and not self.agree(first, row)) or self.has_collapsed(row)
 
-    def collapsed(self, accuracy: float) -> bool:
-        bounded = self._figure.top is not None or self._strategy.goal.has_curve
-        return bounded and accuracy < _IMPOSSIBLE_TOP1 * (self._strategy.baseline or -math.inf)
+    def is_broken(self, row: Row) -> bool:
+        """What no noise makes of a baseline that was neither."""
+        return self.has_collapsed(row) or self._is_perfect(self.value(row))
 
-    def most_surprising(self, points: Iterable[LadderPoint]) -> LadderPoint | None:
-        """The one, if any, whose reading a random figure explains far better than the others do."""
-        return None
-
-    def drifting(self, trial_numbers: Mapping[int, int]) -> bool:
-        """Whether a steady slide explains the readings better. The numbers are by step."""
-        return False
-
-
-class _OfPercentage(Plausibility):
-    """Or of a fraction. The forecast knows how those fall."""
-
-    def __init__(self, strategy: SearchStrategy) -> None:
-        super().__init__(strategy)
-        self._scale = strategy.scale
-        self._points = strategy.points
-        readings = map(self._scale.points, strategy.measured.values())
-        self._resolution = metric_step(readings, strategy.spec.scored_tokens)
-
-    @cached_property
-    def _tolerance(self) -> float:
-        """In points: half the loss that the goal allows, but never less than two tokens."""
-        baseline, threshold = self._strategy.baseline, self._strategy.threshold
-        if baseline is None or threshold is None:
-            return _WIDEST_TOLERANCE
-        allowed = abs(self._scale.points(baseline) - self._scale.points(threshold))
-        return min(max(allowed / 2, 2.1 * self._resolution, 0.5), _WIDEST_TOLERANCE)
-
-    def agree(self, one: float, other: float) -> bool:
-        near = abs(self._scale.points(one) - self._scale.points(other)) <= self._tolerance
-        return near and self._perfect(one) == self._perfect(other)
-
-    def odd_baseline(self, reading: Reading) -> bool:
-        threshold = self._strategy.goal.threshold(None) or 0
-        far_short = self._scale.points(threshold) - self._scale.points(reading.accuracy) > 10
-        return self._height(reading) < _LOW_BASELINE or far_short or self._perfect(reading.accuracy)
-
-    def impossible_baseline(self, reading: Reading) -> bool:
-        floor = _IMPOSSIBLE_OWN_FIGURE if self._figure.top is None else _IMPOSSIBLE_TOP1
-        return self._height(reading) < floor
-
-    def extreme(self, accuracy: float) -> bool:
-        if self._strategy.baseline is None:
-            return accuracy < _IMPOSSIBLE_TOP1 * self._scale.top or self._perfect(accuracy)
-        return super().extreme(accuracy)
-
-    def most_surprising(self, points: Iterable[LadderPoint]) -> LadderPoint | None:
-        steps = {p.step: p for p in points if not p.extra and p.step in self._points}
-        if not steps or len(self._points) < 2:
-            return None
-        without = {
-            step: self._evidence({s: value for s, value in self._points.items() if s != step})
-            for step in steps
-        }
-        step = max(without, key=without.__getitem__)
-        return steps[step] if self._better(without[step] - math.log(100), _STRAY_ODDS) else None
-
-    def drifting(self, trial_numbers: Mapping[int, int]) -> bool:
-        if len(self._points) < 3:
+    def has_collapsed(self, row: Row) -> bool:
+        if self._baseline is None or self._baseline <= 0 or not self._figure.higher:
             return False
-        undone = (
-            {step: value - drift * trial_numbers[step] for step, value in self._points.items()}
-            for drift in _DRIFTS
-        )
-        return self._better(max(map(self._evidence, undone)), _DRIFT_ODDS)
+        return self.value(row) < _COLLAPSED * self._baseline
 
-    def _better(self, evidence: float, odds: float) -> bool:
-        return evidence - self._evidence(self._points) > math.log(odds)
-
-    def _perfect(self, accuracy: float) -> bool:
+    def _is_perfect(self, value: float) -> bool:
         """As a test that compares the reference with itself would be. TOP5 often is."""
-        metric = self._figure.name
-        return accuracy >= self._scale.top and not ("top5" in metric or "max" in metric)
+        name = self._figure.name
+        return value == self._figure.top and not ("top5" in name or "max" in name)
 
-    def _height(self, reading: Reading) -> float:
+    def _height(self, row: Row) -> float:
         """One unlucky user can have a low minimum on a sound device."""
-        unlucky = self._figure.name.endswith("min")
-        figure = reading.figures.get("top1_p5", reading.accuracy) if unlucky else reading.accuracy
-        return figure / self._scale.top
-
-    def _evidence(self, points: Mapping[int, float]) -> float:
-        return log_evidence(self._strategy.ladder, points, self._resolution)
+        if self._figure.name.endswith("_min"):
+            return row.reading.figures.get("top1_p5", self.value(row))
+        return self.value(row)

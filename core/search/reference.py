@@ -17,13 +17,12 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 
-_LOST_SHARE = (
-    0.25  # of an accuracy. Noise for weights takes nearly all, and a device's own far less
-)
+# Of an accuracy. Noise for weights takes nearly all, and a device's own far less.
+_LOST_SHARE = 0.25
 
 
 async def check_reference(
-    run: Run, spec: SearchSpec, device: CommandDevice, plan: Plan, start: Plan
+    run: Run, spec: SearchSpec, device: CommandDevice, start: Plan, plan: Plan
 ) -> None:
     """Before each trial. Only the first that needs a checkpoint has anything to wait for."""
     checkpoint, figure = device.checkpoint, spec.goal.figure
@@ -33,7 +32,7 @@ async def check_reference(
         return
     results = SearchResults(run.state)
     own = (row for row in results.rows if not (row.point.rungs or row.trial.reused))
-    before = next((row.reading.accuracy for row in own if row.reading), None)
+    before = next((row.reading.figures.get(figure.name) for row in own if row.measured), None)
     if before is None or not checkpoint.is_original(start):
         loading = checkpoint.original()
         before, loads, failure = await device.figure("original", start, loading, figure.name)

@@ -1,156 +1,184 @@
-"""A search as its journal tells it."""
+"""A search or an eval as its journal tells it."""
 
-import operator
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
-import msgspec
-
-from mpconsole.core.measure.figures import (
-    SHARE,
-    SIZE,
-    SPEED,
-    Figure,
-    Reading,
-    figure_named,
-    figure_text,
-)
+from mpconsole.core.measure.figures import SHARE, SIZE, SPEED, Figure, figure_named
+from mpconsole.core.measure.speed import estimated_speed
 from mpconsole.core.measure.validation import AsDevice, Validation
 from mpconsole.core.precision.levels import wider_levels
-from mpconsole.core.precision.plan import Plan, StoredPlan
-from mpconsole.core.runs.journal import Trial
+from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.goal import Goal
+from mpconsole.core.search import facts
+from mpconsole.core.search.facts import Confidence, Paths, Predicted
+from mpconsole.core.search.goal import Values
 from mpconsole.core.search.ladder import Ladder, LadderPoint
-from mpconsole.core.search.paths import Paths
-from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.spec import EvalSpec, SearchSpec
+from mpconsole.core.search.study import Config, Row, Study, frontier
 
 
-class Predicted(msgspec.Struct, frozen=True, array_like=True):
-    """A point of the forecast. `rerun --set share=...` measures and exports it."""
-
-    share: float
-    accuracy: float
-    spread: float  # one standard deviation
-
-
-@dataclass(frozen=True)
-class TrialRow:
-    trial: Trial
-    point: LadderPoint
-    reading: Reading | None
-    passed: bool | None  # None without a reading, or without a threshold
-    void: bool = False  # a check disproved it
-    number: int = 0  # from 1
-    accurate: bool = True  # it may still miss a requirement on its cost
-
-    @property
-    def verdict(self) -> str:
-        if self.void:
-            return "void"
-        if self.reading is None:
-            return self.trial.outcome.replace("_", " ")
-        if self.point.role == "baseline" and self.accurate:
-            return "base"
-        return {True: "PASS", False: "FAIL", None: ""}[self.passed]
-
-
-def trial_that_counts(trials: Sequence[Trial], goal: Goal, baseline: Reading | None) -> int:
-    """Which of one config's trials: the baseline's first reading, and any other config's worst."""
-    readings = {place: goal.read(trial) for place, trial in enumerate(trials) if trial.measured}
-    if readings and not msgspec.convert(trials[0].point, LadderPoint).rungs:
-        return min(readings)
-    if not trials[-1].measured:
-        return len(trials) - 1
-
-    def merit(place: int) -> tuple[bool, float]:
-        return goal.met(readings[place], baseline), goal.figure.sign * readings[place].accuracy
-
-    return min(readings, key=merit)
-
-
-class SearchResults:
+class Results(ABC):
     """A snapshot: make a new one when the state changes. Each part is decoded on first use."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, spec: SearchSpec | EvalSpec) -> None:
         self.state = state
-        self.spec = state.spec(SearchSpec)
-        self.goal = self.spec.goal
+        self.spec = spec
+        self.goal = spec.goal
 
     @cached_property
-    def void(self) -> set[float]:
-        """The trials that a check disproved, by their times."""
-        return self.state.fact("void", set[float]) or set()
+    @abstractmethod
+    def start(self) -> Plan | None:
+        """The baseline's."""
 
     @cached_property
-    def reference(self) -> Reading | None:
-        """The baseline's reading."""
-        for trial in self.state.trials:
-            stands = trial.measured and trial.at not in self.void
-            if stands and not msgspec.convert(trial.point, LadderPoint).rungs:
-                return self.goal.read(trial)
-        return None
+    @abstractmethod
+    def ladder(self) -> Ladder | None:
+        """None until the trials can begin."""
+
+    @cached_property
+    @abstractmethod
+    def best(self) -> Config | None:
+        """The result or, while a search goes on, the best config so far."""
+
+    @abstractmethod
+    def plan(self, point: LadderPoint) -> Plan: ...
+
+    @cached_property
+    def study(self) -> Study:
+        void = facts.VOID.of(self.state) or ()
+        return Study(self.goal, self.ladder or Ladder(()), self.state.trials, void, 0, self._known)
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.study.rows
 
     @property
     def baseline(self) -> float | None:
-        return self.reference.accuracy if self.reference else None
+        """Its accuracy."""
+        return self.accuracy(self.study.baseline_values or {})
+
+    def accuracy(self, figures: Values) -> float | None:
+        figure = self.goal.figure
+        return figure.printed(figures[figure.name]) if figure.name in figures else None
 
     @property
     def threshold(self) -> float | None:
-        return self.goal.threshold(self.reference)
+        """As it was typed, or else about as fine as the baseline's figure."""
+        threshold, leading = self.study.threshold, self.goal.leading
+        if threshold is None or not (leading and leading.relative):
+            return threshold
+        return float(f"{leading.figure.printed(threshold):.6g}")
+
+    def values(self, row: Row) -> Values:
+        """Of that one trial."""
+        return {**self._known(row.point), **row.reading.figures}
+
+    def _known(self, point: LadderPoint) -> Values:
+        """With several levels, the share is of all that they can save."""
+        assert self.ladder
+        known = self.ladder.sizes(point)
+        if SIZE not in known and (size := self.plan(point).model_bytes):
+            known[SIZE] = size
+        if self.estimated:
+            known[SPEED] = estimated_speed(self.plan(point))
+        return known
+
+    def passed(self, row: Row) -> bool | None:
+        """At face value. None where there is nothing to judge, or nothing yet to judge it by."""
+        if row.void or not row.measured:
+            return None
+        if row.rejected:
+            return False
+        requirements = (each for each in self.goal.requirements if each.figure.name != SHARE)
+        bounds = [each.bound(self.study.baseline_values) for each in requirements]
+        return not self.study.missed(self.values(row)) if bounds and None not in bounds else None
+
+    def verdict(self, row: Row) -> str:
+        if row.void:
+            return "void"
+        if not row.trial.measured:
+            return row.trial.outcome.replace("_", " ")
+        if row.fault and not row.measured:
+            return row.fault.cause
+        passed = self.passed(row)
+        if row.point.role == "baseline":
+            inaccurate = any(not each.figure.cost for each in self.study.missed(self.values(row)))
+            return "FAIL" if passed is False and (inaccurate or row.rejected) else "base"
+        return {True: "PASS", False: "FAIL", None: ""}[passed]
 
     @cached_property
-    def fractional(self) -> bool:
-        """Whether the figure runs up to 1, as PCC does, and not up to 100."""
-        return self.spec.is_fraction(row.reading.accuracy for row in self.rows if row.reading)
+    def confidence(self) -> Confidence:
+        return facts.CONFIDENCE.of(self.state) or Confidence({}, [])
 
     @property
-    def shown_threshold(self) -> float | None:
-        """As it was typed, or else about as fine as the baseline was printed."""
-        threshold = self.threshold
-        if threshold is None or not (self.goal.leading and self.goal.leading.relative):
-            return threshold
-        if not self.goal.has_curve:
-            return float(f"{threshold:.6g}")
-        printed = len(figure_text(self.baseline or 0).partition(".")[2])
-        return round(threshold, printed if threshold > 1 else printed + 2)
+    def is_settled(self) -> bool:
+        """Whether its configs have had their verdicts."""
+        return facts.CONFIDENCE.of(self.state) is not None
+
+    def is_unproven(self, config: Config) -> bool:
+        return any(point.rungs == config.point.rungs for point in self.confidence.unproven)
+
+    def misses(self, config: Config) -> list[str]:
+        """Why it is not known to meet the goal, in sentences."""
+        if (missed := self.study.misses(config)) or not self.is_unproven(config):
+            return missed
+        figures = (each for each in self.goal.figures if each.name in self.goal.needed)
+        said = ", ".join(f"{f.label} is {f.text(config.values[f.name])}" for f in figures)
+        bounds = ", ".join(r.text(self.study.baseline_values) for r in self.goal.requirements)
+        return [f"{said} on {basis(config)}, too near {bounds} to be 95 % sure of it"]
+
+    @property
+    def estimated(self) -> list[str]:
+        """The figures that nothing measured."""
+        return [SPEED] if self.spec.emulated and SPEED in self.goal.needed else []
+
+    @property
+    def shown(self) -> list[Figure]:
+        """Those that each trial is listed with."""
+        figures = [each for each in self.goal.figures if each.name in self.goal.needed]
+        return list(dict.fromkeys([self.study.figure, *figures]))
+
+    def label(self, figure: Figure) -> str:
+        return f"{figure.label} (estimated)" if figure.name in self.estimated else figure.label
+
+    @property
+    def validation(self) -> Validation | None:
+        """Only the emulator has it."""
+        return facts.VALIDATION.of(self.state)
+
+    @property
+    def as_device(self) -> AsDevice | None:
+        return facts.AS_DEVICE.of(self.state)
+
+
+class SearchResults(Results):
+    spec: SearchSpec
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state, state.spec(SearchSpec))
 
     @cached_property
-    def rows(self) -> list[TrialRow]:
-        return [self._row(number, trial) for number, trial in enumerate(self.state.trials, 1)]
-
-    def _row(self, number: int, trial: Trial) -> TrialRow:
-        goal, reference, void = self.goal, self.reference, trial.at in self.void
-        point = msgspec.convert(trial.point, LadderPoint)
-        if not trial.measured:
-            return TrialRow(trial, point, None, None, void, number)
-        reading = goal.read(trial)
-        bounds = [r.bound(reference) for r in goal.requirements if r.figure.name != SHARE]
-        judged = not void and (reading.rejected or (bounds and None not in bounds))
-        passed = goal.met(reading, reference) if judged else None
-        accurate = not judged or goal.keeps(reading, reference)
-        return TrialRow(trial, point, reading, passed, void, number, accurate)
+    def start(self) -> Plan | None:
+        stored = facts.START.of(self.state)
+        return stored.plan() if stored else None
 
     @cached_property
-    def counted(self) -> list[TrialRow]:
-        """For each config with a reading, the trial that stands for it."""
-        configs: dict[tuple[int, ...], list[TrialRow]] = {}
-        for row in self.rows:
-            if not row.void:
-                configs.setdefault(row.point.rungs, []).append(row)
-        rows = (
-            rows[trial_that_counts([row.trial for row in rows], self.goal, self.reference)]
-            for rows in configs.values()
-        )
-        return [row for row in rows if row.reading]
+    def ladder(self) -> Ladder | None:
+        """A group that is not on it is pinned."""
+        return facts.LADDER.of(self.state)
+
+    def plan(self, point: LadderPoint) -> Plan:
+        assert self.start and self.ladder
+        return self.ladder.plan(self.start, point)
 
     @cached_property
-    def best(self) -> TrialRow | None:
-        """The result or, while the search goes on, the best pass so far."""
-        point = self.state.fact("best", LadderPoint)
-        rows = (row for row in self.counted if point and row.point.rungs == point.rungs)
-        return next((row for row in rows if row.passed is not False), None)
+    def best(self) -> Config | None:
+        point = facts.BEST.of(self.state)
+        config = self.study.config(point) if point else None
+        if config is None or not config.measured or self.state.status == "unmet":
+            return None
+        return None if self.study.misses(config) else config
 
     @cached_property
     def costs(self) -> list[Figure]:
@@ -165,89 +193,47 @@ class SearchResults:
         )
         return list(dict.fromkeys(named))
 
-    def value(self, row: TrialRow, figure: Figure) -> float | None:
-        """With several levels, the share is of all that they can save."""
-        if figure.name == SHARE and self.ladder:
-            return self.ladder.share(row.point)
-        if figure.name == SIZE and row.reading and row.reading.model_bytes is None:
-            return self.plan(row.point).model_bytes  # format 1 did not store it
-        return row.reading.values.get(figure.name) if row.reading else None
-
     @cached_property
-    def frontier(self) -> list[TrialRow]:
+    def frontier(self) -> list[Config]:
         """The measured configs that no other beats on accuracy and cost, least accurate last."""
         figures = [*(each for each in self.goal.figures if not each.cost), *self.costs]
         merits = {}
-        for row in self.counted:
-            values = [(figure.sign, self.value(row, figure)) for figure in figures]
-            if len(known := [sign * value for sign, value in values if value is not None]) == len(
-                values
-            ):
-                merits[row.number] = known
-
-        def beaten(own: list[float]) -> bool:
-            return any(
-                other != own and all(map(operator.ge, other, own)) for other in merits.values()
-            )
-
-        numbers = sorted(merits, key=merits.__getitem__, reverse=True)
-        return [self.rows[number - 1] for number in numbers if not beaten(merits[number])]
-
-    @property
-    def estimated(self) -> list[str]:
-        """The figures that nothing measured."""
-        return [SPEED] if self.spec.emulated and SPEED in self.goal.needed else []
-
-    @property
-    def shown(self) -> list[Figure]:
-        """Those that each trial is listed with."""
-        return [each for each in self.goal.figures if each.name in self.goal.needed]
-
-    def texts(self, row: TrialRow, figures: Sequence[Figure]) -> list[str]:
-        values = ((figure, self.value(row, figure)) for figure in figures)
-        return ["" if value is None else figure.text(value) for figure, value in values]
-
-    def label(self, figure: Figure) -> str:
-        return figure.label + " (estimated)" * (figure.name in self.estimated)
+        for config in self.study.measured:
+            values = config.values
+            if all(figure.name in values for figure in figures):
+                merits[config] = [each.sign * each.printed(values[each.name]) for each in figures]
+        return frontier(merits)
 
     @property
     def wider_levels(self) -> str | None:
         """Those of a search that starts higher, if this one's baseline is not accurate enough."""
-        reference, start = self.reference, self.start
-        if not (reference and start) or self.goal.keeps(reference, reference):
+        baseline, start = self.study.baseline, self.start
+        if not (baseline and start):
+            return None
+        if self.study.looks_accurate(baseline) and not self.is_unproven(baseline):
             return None
         return wider_levels(start.levels, start.target)
-
-    @cached_property
-    def start(self) -> Plan | None:
-        """Every weight's precision before the search lowers any."""
-        stored = self.state.fact("start", StoredPlan)
-        return stored.plan() if stored else None
-
-    @cached_property
-    def ladder(self) -> Ladder | None:
-        """None until the model is scored. A group that is not on it is pinned."""
-        return self.state.fact("ladder", Ladder)
-
-    def plan(self, point: LadderPoint) -> Plan:
-        assert self.start and self.ladder
-        return self.ladder.plan(self.start, point)
 
     @property
     def curve(self) -> list[Predicted]:
         """The latest forecast, by rising share."""
-        return self.state.fact("curve", list[Predicted]) or []
-
-    @property
-    def validation(self) -> Validation | None:
-        """The winner on text that the search never saw. Only the emulator has it."""
-        return self.state.fact("validation", Validation)
-
-    @property
-    def as_device(self) -> AsDevice | None:
-        return self.state.fact("as_device", AsDevice)
+        return facts.CURVE.of(self.state) or []
 
     @property
     def written(self) -> Paths | None:
         """The files of a search that has ended with a result."""
-        return self.state.fact("paths", Paths) if self.state.status == "done" else None
+        return facts.PATHS.of(self.state) if self.state.status == "done" else None
+
+
+def basis(config: Config) -> str:
+    """What its figures rest on: `96 windows`, or `4 readings`."""
+    if windows := config.windows:
+        count, unit = len(windows), "image" if windows.pooled else "window"
+    else:
+        count, unit = len(config.measured), "reading"
+    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
+
+
+def texts(values: Values, figures: Sequence[Figure]) -> list[str]:
+    """Empty for a figure that is missing."""
+    return [each.text(values[each.name]) if each.name in values else "" for each in figures]

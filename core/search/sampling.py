@@ -31,7 +31,7 @@ class SampleSpec(FollowUpSpec, frozen=True, kw_only=True, tag="sample"):
     raw: Annotated[bool, About("Carry the prompt on as text, with no chat template.")] = False
     tokens: Annotated[Count, About("The most that each writes.", "N")] = 64
     passages: Annotated[
-        int, msgspec.Meta(ge=0), About("Hold-out passages where they disagree most.", "N")
+        int, msgspec.Meta(ge=0), About("Passages of the text where they disagree most.", "N")
     ] = 3
 
 
@@ -49,7 +49,7 @@ class SampleKind(Kind[SampleSpec]):
     async def drive(self, spec: SampleSpec, run: Run) -> Ended:
         source = Source.of(spec)
         emulator, rounding = await source.emulator(run)
-        measure = emulator.measure_request(source.plan, rounding, "holdout")
+        measure = emulator.measure_request(source.plan, rounding)
         prompts = spec.prompt or openings().prompts
         request = Sample(measure, prompts, spec.tokens, spec.passages, chat=not spec.raw)
         run.note("samples", await emulator.sample(request))
@@ -95,7 +95,7 @@ def sample_lines(samples: Samples, width: int) -> Iterator[str]:
         texts = (each.shared + mark + own for own in (each.original, each.lowered))
         yield from _side_by_side(*texts, width=width)
     for number, passage in enumerate(samples.passages, 1):
-        yield from ("", f"hold-out passage {number}, KL {passage.kl:.2f} at {MARK}")
+        yield from ("", f"passage {number}, KL {passage.kl:.2f} at {MARK}")
         text = f"…{' '.join(passage.before.split())}{MARK}"
         yield from (f"> {line}" for line in _wrapped(text, width - 2))
         yield from _side_by_side(*_choices(passage), width=width)

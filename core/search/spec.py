@@ -1,22 +1,19 @@
-"""What a search is asked."""
+"""What a search or an eval is asked."""
 
-from collections.abc import Iterable, Iterator
-from typing import Annotated, ClassVar, Literal
-
-from msgspec.structs import replace
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
 from mpconsole.core.errors import unknown
-from mpconsole.core.measure.figures import PATTERN, SHARE, SIZE, Figure, figure_named, known_figure
+from mpconsole.core.measure.figures import PATTERN, SIZE, TOP_FIGURES
 from mpconsole.core.measure.protocol import Count, Effort
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.targets import DEFAULT_TARGET
 from mpconsole.core.quantities import byte_size, fraction, percentage, size_in_bytes
 from mpconsole.core.runs.settings import About, comma_separated
 from mpconsole.core.runs.spec import field_name
-from mpconsole.core.search.goal import Goal, Requirement, Requirements, figure_name
-from mpconsole.core.streams.accuracy import STATISTICS
+from mpconsole.core.search.goal import DEFAULT_RELATIVE, Goal, Requirements, figure_name
+from mpconsole.core.search.options import Options
 
-DEFAULT_RELATIVE = 0.9
 # Settings of which a search takes one at most.
 EXCLUSIVE_GOALS = (("threshold", "relative", "share"), ("share", "fit"), ("maximize", "minimize"))
 # Those that change what is tried and what passes, but not what a trial measures.
@@ -31,10 +28,10 @@ GOALS = (
     "effort",
     "max_trials",
     "memory",
+    "confirm",
 )
 # Those that fit one model or one target, and so do not outlive it.
 BOUND = ("pin", "scores", "output", "results", "checkpoint")
-METRICS = (*STATISTICS, *(f"top5_{name}" for name in STATISTICS))
 
 TargetName = Annotated[str, About("The toolchain to export for: see `mpconsole targets`.", "NAME")]
 LevelList = Annotated[
@@ -50,11 +47,9 @@ LevelList = Annotated[
 
 
 def _metric(value: object, name: str) -> str:
-    typed = field_name(value).replace(" ", "_")
-    metric = {"top1": "mean", "top5": "top5_mean"}.get(typed, typed.removeprefix("top1_"))
-    if metric not in METRICS:
-        raise unknown(name, str(value), METRICS)
-    return metric
+    if figure_name(str(value)) not in TOP_FIGURES:
+        raise unknown(name, str(value), TOP_FIGURES)
+    return field_name(value)
 
 
 class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
@@ -145,18 +140,6 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
     pattern: Annotated[
         str | None, About("Your own result line, with a group for the figure.", "REGEX")
     ] = None
-    confirm: Annotated[
-        bool, About("Always end by measuring the winner and the baseline again.")
-    ] = False
-    trust: Annotated[
-        tuple[Literal["config", "baseline", "reference"], ...],
-        About(
-            "Believe that the test loads our config, a baseline that looks broken, or that its "
-            "reference is not made from our checkpoint.",
-            "config|baseline|reference",
-            "none",
-        ),
-    ] = ()
 
     output: Annotated[str | None, About("The config to write.", "PATH", "tt-xla's path")] = None
     results: Annotated[str | None, About("The Markdown report to write.", "PATH")] = None
@@ -173,31 +156,32 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
 
     @property
     def goal(self) -> Goal:
-        """`threshold`, `relative`, `share` and `fit` are spellings of requirements."""
-        metric = figure_named(PATTERN if self.pattern else figure_name(self.metric))
-        spelt = (
-            Requirement(metric, ">=", self.threshold) if self.threshold is not None else None,
-            Requirement(metric, ">=", self.relative, True) if self.relative is not None else None,
-            Requirement(figure_named(SHARE), ">=", self.share) if self.share is not None else None,
-            Requirement(figure_named(SIZE), "<=", self.fit) if self.fit is not None else None,
+        return Goal.of_search(
+            metric=PATTERN if self.pattern else self.metric,
+            threshold=self.threshold,
+            relative=self.relative,
+            share=self.share,
+            fit=self.fit,
+            require=self.require,
+            maximize=self.maximize,
+            minimize=self.minimize,
+            own=self.figure,
         )
-        required = [
-            *filter(None, spelt),
-            *(Requirement.parse(r, self.figure) for r in self.require),
-        ]
-        kept = [each.figure for each in required if not each.figure.cost]
-        objective = self._named_objective(costs_alone=bool(required) and not kept)
-        if objective is None:
-            least_loss = self.share is not None or self.fit is not None
-            objective = [*kept, metric][0] if least_loss else figure_named(SIZE)
-        if objective.cost and not kept:
-            required.insert(0, Requirement(metric, ">=", DEFAULT_RELATIVE, relative=True))
-        return Goal(tuple(required), objective, [*kept, metric][0] if objective.cost else objective)
+
+    @property
+    def options(self) -> Options:
+        return Options(
+            bisects=self.strategy == "bisect",
+            effort=self.effort,
+            max_configs=self.max_trials,
+            skip_baselines=self.skip_baselines,
+            **_measuring(self),
+        )
 
     def unused(self) -> Iterator[str]:
         yield from super().unused()
         if self.emulated:
-            yield from ("pattern", "confirm", "trust")
+            yield "pattern"
         if self.modules:
             yield from ("round", "fit")
         if self.pattern:
@@ -208,14 +192,6 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
             yield "kv_tokens"
         if self.target != "bionemo":
             yield from ("stats_prefix", "stats_config")
-
-    def _named_objective(self, *, costs_alone: bool) -> Figure | None:
-        """One whose name says nothing is what the requirements are not: a cost, or an accuracy."""
-        if not (typed := self.maximize or self.minimize):
-            return None
-        name = figure_name(typed, self.figure)
-        figure = known_figure(name) or Figure(name, cost=not costs_alone)
-        return replace(figure, higher=bool(self.maximize))
 
     @property
     def metric_name(self) -> str:
@@ -246,7 +222,43 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         """The share of the baseline to keep, where no other goal is set."""
         return DEFAULT_RELATIVE if self.relative is None else self.relative
 
-    def is_fraction(self, readings: Iterable[float] = ()) -> bool:
-        """Whether the figure of `pattern` runs up to 1, as far as is known."""
-        goal = self.goal
-        return goal.figure.name == PATTERN and max([goal.threshold(None) or 0, *readings]) <= 1
+
+class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("config", "rules"),
+        ("test", "command"),
+        ("model", "modules"),
+    )
+
+    config: Annotated[
+        str | None, About("A tt-xla config, a policy file or any export of ours.", "PATH")
+    ] = None
+    rules: Annotated[
+        str | None, About("In place of --config: a policy's rules or name.", "TEXT")
+    ] = None
+    require: Requirements = ()
+    target: Annotated[
+        str | None, About("The toolchain: see `mpconsole targets`.", "NAME", "the config's")
+    ] = None
+    levels: LevelList = None
+    kv_cache: Annotated[
+        str | None, About("The KV cache's format, which few configs say.", "DTYPE", "the target's")
+    ] = None
+    output: Annotated[
+        str | None,
+        About("Where your test reads its config; it is put back.", "PATH", "tt-xla's path"),
+    ] = None
+
+    @property
+    def goal(self) -> Goal:
+        return Goal.of_gate(self.require, self.figure)
+
+    @property
+    def options(self) -> Options:
+        return Options(given=True, **_measuring(self))
+
+
+def _measuring(spec: TrialSpec) -> dict[str, Any]:
+    """The options that a search and an eval share."""
+    names = ("windows", "scored_tokens", "confirm", "retries", "trust")
+    return {name: getattr(spec, name) for name in names}

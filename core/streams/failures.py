@@ -16,12 +16,18 @@ _COUNTED = re.compile(r"[= ]*\d+ (skipped|xfailed)\b.* in [\d.]+s\b")
 _ASSERTION = re.compile(
     r"(?:E\s+|FAILED \S.* - )(?:assert |Failed: (?!Timeout))|(?:E\s+|.*: )?AssertionError\b"
 )
+# With -v, pytest says so as soon as a test has failed, and why only after every teardown.
+_FAILED = re.compile(r"(?:\S+::\S.* )?FAILED(?! \S+(?:::|\.py))")
 
 
 class Asserted(Event, frozen=True, tag="asserted"):
     """One of the test's own assertions has failed."""
 
     line: str
+
+
+class MarkedFailed(Event, frozen=True, tag="marked_failed"):
+    """pytest has marked a test as failed, and has yet to say why."""
 
 
 class OutOfMemory(Event, frozen=True, tag="out_of_memory"):
@@ -39,7 +45,7 @@ class FailureRecogniser(Recogniser):
     triggers = (
         *(b"emory", b"MEMORY", b"RESOURCE_EXHAUSTED", b"bad_alloc"),
         *(b"SKIPPED", b"XFAIL", b" skipped", b" xfailed"),
-        *(b"AssertionError", b"assert ", b"Failed: "),
+        *(b"AssertionError", b"assert ", b"Failed: ", b"FAILED"),
     )
 
     def __init__(self) -> None:
@@ -54,5 +60,7 @@ class FailureRecogniser(Recogniser):
             yield NotRun(counted[1])
         if _ASSERTION.match(line):
             yield Asserted(line.removeprefix("E ").strip()[:200])
+        if _FAILED.match(line):
+            yield MarkedFailed()
         if found := _OUT_OF_MEMORY.search(line):
             yield OutOfMemory(line[max(0, found.start() - 40) :].strip()[:200])

@@ -17,9 +17,8 @@ from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.settings import Setting, assignments, grouped_settings, typed
 from mpconsole.core.runs.spec import RunSpec, build_spec
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.evaluation import EvalSpec
 from mpconsole.core.search.scores import ScoreSpec
-from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.spec import EvalSpec, SearchSpec
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
 from mpconsole.tui.completion import pytest_ids
 
@@ -96,6 +95,10 @@ def _option(setting: Setting, group: str, requires: bool) -> Callable[[Any], Any
     option = partial(click.option, setting.flag, cls=_SettingOption, group=group)
     if default is False:
         return option(is_flag=True, help=about.help)
+    if default is True:
+        both = f"{setting.flag}/--no-{setting.flag.removeprefix('--')}"
+        text = f"{about.help}  [default: on]"
+        return click.option(both, cls=_SettingOption, group=group, default=True, help=text)
     required = requires and default is msgspec.NODEFAULT
     shown = typed(default) if isinstance(default, str | int | float) else about.unset
     return option(

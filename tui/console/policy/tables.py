@@ -15,8 +15,7 @@ from mpconsole.core.precision.policy import Policy, reach, rule_warnings
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.evaluation import EvalSpec
-from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.spec import EvalSpec, SearchSpec
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.table import Rows

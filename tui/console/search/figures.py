@@ -9,13 +9,15 @@ from mpconsole.core.measure.figures import PATTERN, SHARE, SIZE, SPEED, Figure, 
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.search.goal import SHARE_SLACK
 from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.results import SearchResults, TrialRow
+from mpconsole.core.search.results import SearchResults, texts
+from mpconsole.core.search.study import Row
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.plot import Chart, ChartAxis, Dot, Level, Series
 
 _BEYOND = 1.2
 _VERDICT_STYLES = {
+    "BEST": f"bold {look.GOOD}",
     "PASS": look.GOOD,
     "FAIL": look.BAD,
     "base": look.ACCENT,
@@ -31,14 +33,8 @@ class TrialLine:
     number: int
     config: LadderPoint
     share: float | None
-    row: TrialRow | None = None
-    best: bool = False
-
-    @property
-    def verdict(self) -> str:
-        if not self.row:
-            return "…"
-        return "BEST" if self.best else self.row.verdict
+    row: Row | None = None
+    verdict: str = "…"
 
 
 @dataclass(frozen=True)
@@ -56,12 +52,11 @@ def percent(share: float) -> str:
 
 def lines_of(results: SearchResults) -> list[TrialLine]:
     ladder = results.ladder
-    lines = [
-        TrialLine(
-            number, row.point, ladder.share(row.point) if ladder else None, row, row is results.best
-        )
-        for number, row in enumerate(results.rows, 1)
-    ]
+    lines = []
+    for row in results.rows:
+        verdict = "BEST" if results.best and row is results.best.row else results.verdict(row)
+        share = ladder.share(row.point) if ladder else None
+        lines.append(TrialLine(row.number, row.point, share, row, verdict))
     for job in results.state.running.values():
         if job.point is not None and ladder:
             config = msgspec.convert(job.point, LadderPoint)
@@ -70,7 +65,7 @@ def lines_of(results: SearchResults) -> list[TrialLine]:
 
 
 def _verdict_style(line: TrialLine) -> str:
-    return f"bold {look.GOOD}" if line.best else _VERDICT_STYLES.get(line.verdict, look.WARNING)
+    return _VERDICT_STYLES.get(line.verdict, look.WARNING)
 
 
 def _took(line: TrialLine) -> str:
@@ -92,7 +87,8 @@ def _share_name(results: SearchResults) -> str:
 
 def _heading(figure: Figure, results: SearchResults) -> str:
     short = {SHARE: _share_name(results), SIZE: "size", SPEED: "tok/s", PATTERN: "figure"}
-    return "est. " * (figure.name in results.estimated) + short.get(figure.name, figure.label)
+    heading = short.get(figure.name, figure.label)
+    return f"est. {heading}" if figure.name in results.estimated else heading
 
 
 def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
@@ -100,24 +96,26 @@ def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
         def value(line: TrialLine) -> float | None:
             if figure.name == SHARE:
                 return line.share
-            return results.value(line.row, figure) if line.row and line.row.reading else None
+            return results.values(line.row).get(figure.name) if line.row else None
 
         return Column(_heading(figure, results), value, figure.text, right=True, optional=optional)
 
     def weights(line: TrialLine) -> int | None:
-        return line.row.reading.lowered_weights if line.row and line.row.reading else None
+        return len(set(results.ladder.weights(line.config))) if results.ladder else None
+
+    def windows(line: TrialLine) -> int | None:
+        return len(line.row.reading.windows or ()) or None if line.row else None
 
     first = [_across(results), results.goal.figure]
-    printed = (
-        name
-        for name in (SPEED, "ttft_ms", "pcc", "kl")
-        if results.reference and name in results.reference.figures
-    )
+    baseline = results.study.baseline_values or {}
+    printed = (name for name in (SPEED, "ttft_ms", "pcc", "kl") if name in baseline)
+    sampled = [Column("windows", windows, right=True, optional=True)]
     others = {f.name: f for f in (*map(figure_named, printed), *results.costs, *results.shown)}
     return [
         Column("#", lambda line: line.number, style=look.MUTED, right=True),
         *map(column, first),
         Column("", lambda line: line.verdict, style=_verdict_style),
+        *(sampled if results.spec.emulated else []),
         Column("time", _took, style=look.MUTED, right=True, optional=True),
         *(column(f, optional=True) for f in reversed(others.values()) if f not in first),
         Column("weights", weights, right=True, optional=True),
@@ -127,22 +125,28 @@ def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
 def chart_of(results: SearchResults) -> Chart:
     across, figure = _across(results), results.goal.figure
     scale = 100 if across.name == SHARE else 1
-    frontier = {row.number for row in results.frontier}
+    frontier = {config.row.number for config in results.frontier}
     groups: dict[str, list[Dot]] = {"pass": [], "fail": [], "best": [], "beaten": []}
-    for row in results.counted:
-        if results.ladder and row.reading and (x := results.value(row, across)) is not None:
-            sizes = [each for each in results.costs if each != across]
-            label = f"{across.text(x)}: {figure.text(row.reading.accuracy)}"
-            label = " · ".join([label, *filter(None, results.texts(row, sizes))])
-            pick = Pick(row.point, results.ladder.share(row.point), row.number)
-            group = "fail" if row.passed is False else "pass"
-            group = "best" if row is results.best else group if row.number in frontier else "beaten"
-            groups[group].append(Dot(scale * x, row.reading.accuracy, label, pick))
+    sizes = [each for each in results.costs if each != across]
+    for config in results.study.measured:
+        x, y = config.values.get(across.name), config.values.get(figure.name)
+        if x is None or y is None:
+            continue
+        said = [f"{across.text(x)}: {figure.text(y)}", *filter(None, texts(config.values, sizes))]
+        pick = Pick(config.point, config.values[SHARE], config.row.number)
+        if config is results.best:
+            group = "best"
+        elif config.row.number not in frontier:
+            group = "beaten"
+        else:
+            judged = results.passed(config.row) is not None
+            group = "fail" if judged and results.misses(config) else "pass"
+        groups[group].append(Dot(scale * x, y, " · ".join(said), pick))
     # Far beyond the trials the forecast is a guess, and would squeeze them into a corner.
     furthest = max((dot.x for dots in groups.values() for dot in dots), default=0)
     forecast = _forecast(results, _BEYOND * furthest or 100) if across.name == SHARE else []
     edge = [dot for dots in groups.values() for dot in dots if dot.payload.number in frontier]
-    judged = any(row.passed is not None for row in results.rows)
+    judged = any(results.passed(row) is not None for row in results.rows)
     series = [
         Series("predicted", forecast, "blue", marker="", line=True),
         Series(
@@ -166,7 +170,7 @@ def chart_of(results: SearchResults) -> Chart:
 
 def _forecast(results: SearchResults, reach: float) -> list[Dot]:
     shares = results.ladder.shares() if results.ladder else []
-    form = ".4f" if results.fractional else ".1f"
+    form = ".1f" if abs(results.baseline or 100) > 10 else ".4f"
     return [
         Dot(
             100 * predicted.share,

@@ -35,7 +35,7 @@ def _nudged(spec: SearchSpec, up: int) -> dict[str, object]:
         return {"share": round(min(1, max(0, spec.share - 0.05 * up)), 4)}
     if spec.fit is not None:
         return {"fit": float(f"{spec.fit * 1.02**up:.3g}")}
-    if spec.threshold is not None and spec.is_fraction():
+    if spec.threshold is not None and spec.pattern and spec.threshold <= 1:
         return {"threshold": round(min(1, max(0, spec.threshold + 0.001 * up)), 10)}
     if spec.threshold is not None:
         return {"threshold": round(min(100, max(0, spec.threshold + up)), 2)}
@@ -137,7 +137,7 @@ class SearchView(KindView):
             self.plot.show(figures.chart_of(results))
             at_end = self.trials.cursor == len(self.trials.rows) - 1
             if results.best and not results.state.active and at_end:
-                self.trials.go_to(results.best.number)
+                self.trials.go_to(results.best.row.number)
         self._show_map()
 
     def _open(self, results: SearchResults | None) -> None:

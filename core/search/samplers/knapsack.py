@@ -1,4 +1,9 @@
-"""What each possible next trial of an adaptive search is worth, as a share of the best cost yet."""
+"""Candidates that leave the ladder, and what each is worth, as a share of the best cost yet.
+
+Each is one of two kinds. An *attempt* is the knapsack's answer, and is worth its chance to pass
+times its gain. A *probe* lowers a part of the name hierarchy, as in group testing, and is worth
+what its reading would add to the knapsack's value.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from mpconsole.core.search.strategies.damage import PARTICLES, Devices
-from mpconsole.core.search.strategies.moves import Array, Indices, Moves
-from mpconsole.core.search.strategies.timing import Savings
+from mpconsole.core.search.model.damage import PARTICLES, DamageModel, normal_chance
+from mpconsole.core.search.model.moves import Array, Indices, Moves
+from mpconsole.core.search.model.timing import Savings
 
 _FATAL = 4.0  # budgets that a fatal spike counts as, since no share of one can be afforded
 _OUTCOMES = 4  # of a probe, that are told apart
@@ -27,9 +32,10 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Knapsack:
     moves: Moves
-    devices: Devices
+    model: DamageModel
+    scored: bool
     limits: Array  # the most loss that passes or, without an objective, that is better than `best`
     objective: Savings | None  # None to lose least
     needs: list[Need]
@@ -58,11 +64,11 @@ class Outlook:
 
     @cached_property
     def _background(self) -> Array:
-        return self.devices.background()
+        return self.model.background()
 
     @cached_property
     def _spikes(self) -> Array:
-        return self.devices.spikes()
+        return self.model.spikes()
 
     @cached_property
     def _damage(self) -> Array:
@@ -108,14 +114,14 @@ class Outlook:
         chance = np.ones(len(taken))
         for need in self.needs:
             margin = taken @ need.savings.mean - need.least + 1e-12
-            chance *= 0.5 + 0.5 * np.tanh(0.85 * margin / (need.savings.spread(taken) + 1e-15))
+            chance *= normal_chance(margin / (need.savings.spread(taken) + 1e-15))
         if self.objective is None:
             if self.best is None:  # something must pass first, and the less damage the better
                 return chance * (1 + 0.1 / (1 + np.median(damage, axis=0)))
             own = (self._damage @ self._taken_by_best)[:, None] + 1e-9
             better: Array = np.maximum(1 - damage / own, 0).mean(axis=0)
-            return chance * np.minimum(better, self.devices.chance_to_pass(damage, self.limits))
-        chance *= self.devices.chance_to_pass(damage, self.limits)
+            return chance * np.minimum(better, self.model.chance_within(damage, self.limits))
+        chance *= self.model.chance_within(damage, self.limits)
         saved = (taken - self._taken_by_best) @ self.objective.mean / self._cost
         return chance * np.maximum(saved + (self.best is None), 0)
 
@@ -209,7 +215,7 @@ class Outlook:
     def _knowledge(self, probes: Indices) -> Array:
         """What knowing each probe's figures would add to the knapsack's value."""
         taken = self.moves.taken(probes)
-        ranks = self.devices.readings(self._damage @ taken.T).argsort(axis=0).argsort(axis=0)
+        ranks = self.model.readings(self._damage @ taken.T).argsort(axis=0).argsort(axis=0)
         outcomes = np.eye(_OUTCOMES)[ranks * _OUTCOMES // PARTICLES] * (_OUTCOMES / PARTICLES)
         # Any split of a sample seems to teach something, so a shuffled one is the zero.
         shuffled = outcomes[np.random.default_rng(0).permutation(PARTICLES)]
@@ -246,7 +252,7 @@ class Outlook:
         now = self._value(expected, saving)[0]
         # Without scores, how much each role suffers is as open as the spikes are.
         by_role = (self._background @ members / (usual @ members))[:, roles]
-        damage = usual * (1 if self.devices.scored else by_role) + self._risks
+        damage = usual * (1 if self.scored else by_role) + self._risks
         if self._value(damage, saving).mean() - now > bar * np.log2(2 * moves.groups):
             return True
         if savings.covariance is None:
@@ -283,7 +289,7 @@ class Outlook:
         if not (len(self.pending) and len(configs)):
             return np.ones(len(configs))
         damage = self._damage @ self.moves.taken(np.vstack([self.pending, configs])).T
-        alike = np.atleast_2d(np.corrcoef(self.devices.readings(damage).T))[
+        alike = np.atleast_2d(np.corrcoef(self.model.readings(damage).T))[
             : len(self.pending), len(self.pending) :
         ]
         novelty: Array = (1 - np.nan_to_num(alike) ** 2).min(axis=0)

@@ -12,12 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpconsole.core.search.strategies.moves import Array, Moves
+from mpconsole.core.search.model import priors
+from mpconsole.core.search.model.moves import Array, Moves
 
-_USUAL_SAVING = 0.4  # of the time, with everything at the last level
-_NOISES = {0.003: 0.2, 0.01: 0.5, 0.03: 0.25, 0.1: 0.05}  # of one timing, with prior weights
-_SCATTERS = {0.15: 0.5, 0.4: 0.3, 1.0: 0.2}  # of single groups and layers around their role
-_IDLE = 0.4  # that some part saves nothing, as where its time goes elsewhere than to its weights
 _NEGLIGIBLE = 1e-3
 _REAL = 2.5  # standard deviations
 _OUTLIER = 4.0  # standard deviations from what the other trials predict
@@ -65,7 +62,7 @@ def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) ->
     """`times` are over the baseline's, for the configs in the rows of `taken`."""
     # An estimate can be nothing, as for the KV cache, where a device may still gain.
     prior = np.maximum(estimates, 0.05 * np.abs(estimates).mean() + 1e-30)
-    prior = prior * _USUAL_SAVING / prior.sum()
+    prior = prior * priors.USUAL_SAVING / prior.sum()
 
     def alike(ids: np.ndarray) -> Array:
         same: Array = (ids[:, None] == ids[None, :]).astype(float)
@@ -74,15 +71,18 @@ def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) ->
     part, role, layer = (
         alike(ids[moves.group_of]) for ids in (moves.part, moves.role, moves.layer)
     )
-    shared = 0.5**2 + 0.8**2 * part + 0.4**2 * role + 0.3**2 * alike(moves.level)
+    sharing = (np.ones_like(part), part, role, alike(moves.level))
+    shared = np.tensordot(np.square(priors.SHARED_SAVINGS), sharing, axes=1)
     single = alike(moves.group_of) + 0.25 * layer
     fits = []
-    for (usual, one), (scatter, other) in product(_views(moves, prior), _SCATTERS.items()):
+    for (usual, one), (scatter, other) in product(
+        _views(moves, prior), priors.TIMING_SCATTERS.items()
+    ):
         # An idle part may still save a little.
         scale = np.maximum(usual, 0.1 * prior)
         covariance = np.outer(scale, scale) * (shared + scatter**2 * single)
         across, residuals = covariance @ taken.T, 1 - times - taken @ usual
-        for noise, third in _NOISES.items():
+        for noise, third in priors.TIMING_NOISES.items():
             # The constant is the error of the baseline, by which every time was divided.
             among = taken @ across + 0.05**2 + np.diag((noise * times) ** 2)
             among, evidence = _without_outliers(among, residuals)
@@ -106,9 +106,9 @@ def _views(moves: Moves, prior: Array) -> Iterator[tuple[Array, float]]:
     parts = moves.part[moves.group_of]
     shares = np.bincount(parts, prior) / prior.sum()
     large = np.flatnonzero((shares > 0.15) & (shares < 0.85))
-    yield prior, 1 - _IDLE
+    yield prior, 1 - priors.IDLE
     for part in large:
-        yield prior * (parts != part) / (1 - shares[part]), _IDLE / len(large)
+        yield prior * (parts != part) / (1 - shares[part]), priors.IDLE / len(large)
 
 
 def _without_outliers(among: Array, residuals: Array) -> tuple[Array, float]:

@@ -1,24 +1,23 @@
-"""A search's result for people: the Markdown report, and the logs of `--save-logs`."""
+"""A search's result for people to keep: the Markdown report."""
 
 import json
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
-from pathlib import Path
 
+from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.models import AUTO_CLASSES
-from mpconsole.core.measure.protocol import Checkpoint
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.results import repeat_command
 from mpconsole.core.runs.secrets import masked
-from mpconsole.core.runs.user_files import replace_file
-from mpconsole.core.search.paths import Paths
-from mpconsole.core.search.results import SearchResults, TrialRow
-from mpconsole.core.search.summary import model_size, smaller
+from mpconsole.core.search import facts
+from mpconsole.core.search.report.reasons import why_not_the_best_looking
+from mpconsole.core.search.report.text import assurance, model_size, smaller, with_interval
+from mpconsole.core.search.results import SearchResults, texts
+from mpconsole.core.search.study import Config, Row
 
 
 def report_text(results: SearchResults) -> str:
@@ -31,7 +30,7 @@ def report_text(results: SearchResults) -> str:
         f"## Result{emulated}": _result(results, results.best, plan),
         "## To deploy it": _deployment(results, plan),
         "## Warnings": (f"- {warning}" for warning in results.state.warnings),
-        f"## Hold-out{emulated}": _holdout(results),
+        f"## Other figures{emulated}": _other_figures(results),
         "## Weights by level": _levels(plan),
         "## Weights by dtype": _dtypes(plan),
         f"## Frontier{emulated}": _frontier(results),
@@ -62,70 +61,62 @@ def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
         yield f"- Test: the emulator, on the images in `{spec.corpus}`"
     elif spec.emulated:
         yield (
-            f"- Test: the emulator, on {spec.windows} windows of "
+            "- Test: the emulator, on windows of "
             f"{f'`{spec.corpus}`' if spec.corpus else 'the default text'}. Each has its own text, "
             "so this p5 is harsher than that of a device test with one prompt: do not compare them"
         )
     else:
         yield f"- Test: `{spec.device_name}`"
     yield f"- Goal: {spec.goal_text}"
-    if (threshold := results.shown_threshold) is not None:
+    if (threshold := results.threshold) is not None:
         side = "at least" if results.goal.figure.higher else "at most"
         yield f"- Threshold: {spec.metric_name} {side} {_figure(results, threshold)}"
-    formats = " to ".join(_level_names(plan))
+    formats = " to ".join(toolchain_level_names(plan))
     rounding = "compensated" if spec.round else "plain"
     yield f"- Target: {target.name}, {formats}, {rounding} rounding"
-    if tokens := results.state.fact("fitted_tokens", int):
+    if tokens := facts.FITTED_TOKENS.of(results.state):
         yield f"- The rounding was fitted to {tokens:,} tokens"
     if spec.shards > 1:
         yield f"- Tensor-parallel shards: {spec.shards}"
     if options := [f"`{name}={json.dumps(value)}`" for name, value in target.assumes.items()]:
         yield f"- The config assumes these options: {', '.join(options)}"
     yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
-    scored_by = results.state.fact("scored_by", str)
+    scored_by = facts.SCORED_BY.of(results.state)
     scores = f"with scores from {scored_by}" if scored_by else "without scores"
     yield f"- Strategy: {spec.strategy}, {scores}"
 
 
-def _level_names(plan: Plan) -> list[str]:
+def toolchain_level_names(plan: Plan) -> list[str]:
     dtypes = [dtype_name(level.weights) for level in plan.levels]
     return dtypes if len(set(dtypes)) == len(dtypes) else level_names(plan.levels)
 
 
-def _result(results: SearchResults, best: TrialRow, plan: Plan) -> Iterator[str]:
-    assert best.reading is not None
+def _result(results: SearchResults, best: Config, plan: Plan) -> Iterator[str]:
     counted = "elements" if plan.inventory.sized else "modules"
     share = f"{100 * plan.lowered_share:.1f} % of the {counted}"
     yield f"- Best k: {len(plan.lowered)} weights, {share}"
-    yield f"- {results.spec.metric_name}: {_figure(results, best.reading.accuracy)}"
-    for figure in results.shown[1:]:
-        if (value := results.value(best, figure)) is not None:
-            yield f"- {results.label(figure)}: {figure.text(value)}"
-    if best.reading.kl is not None and "kl" not in results.goal.needed:
-        yield f"- KL: {best.reading.kl:.4f}"
+    for figure in results.shown:
+        if figure.name in best.figures:
+            yield f"- {results.label(figure)}: {with_interval(results, figure)}"
+    for sentence in filter(None, (assurance(results), why_not_the_best_looking(results))):
+        yield f"- {sentence[0].upper()}{sentence[1:]}"
     if real := results.as_device:
-        baseline = "" if real.baseline is None else f" (baseline {_figure(results, real.baseline)})"
-        yield (
-            f"- With the device's products, {real.math}, in place of exact ones: "
-            f"{results.spec.metric_name} {_figure(results, real.accuracy)}{baseline}, "
-            f"KL {real.kl:.4f}"
-        )
+        yield f"- The device's products: {real.math}"
     if plan.chosen_levels and plan.target.kv_cache and plan.inventory.kv_elements:
         yield f"- KV cache: {plan.target.kv_cache}"
     if size := model_size(results, plan):
         yield f"- The whole model: {size}, {smaller(results, plan)}"
         yield (
             f"- Of the weights that can be lowered: {100 * plan.saving:.1f} % less than "
-            f"all-{_level_names(plan)[0]}, from {byte_size(plan.high_bytes)} "
+            f"all-{toolchain_level_names(plan)[0]}, from {byte_size(plan.high_bytes)} "
             f"to {byte_size(plan.bytes)}"
         )
 
 
 def _deployment(results: SearchResults, plan: Plan) -> Iterator[str]:
     state, target = results.state, plan.target
-    if not (
-        (paths := state.fact("paths", Paths)) and (written := state.fact("checkpoint", Checkpoint))
-    ):
+    paths, written = facts.PATHS.of(state), facts.CHECKPOINT.of(state)
+    if not (paths and written):
         return
     folder = shlex.quote(written.folder)
     if target.packs_rounded(plan.levels[-1].weights):
@@ -147,17 +138,19 @@ def _deployment(results: SearchResults, plan: Plan) -> Iterator[str]:
 
 def _figure(results: SearchResults, value: float) -> str:
     figure = results.goal.figure
-    return figure.text(value) + " %" * figure.percent
+    return f"{figure.text(value)} %" if figure.percent else figure.text(value)
 
 
-def _holdout(results: SearchResults) -> Iterator[str]:
-    if held_out := results.validation:
-        yield f"On {held_out.windows} unseen windows, with 95 % confidence intervals:\n"
-        yield f"- TOP1 mean: {held_out.top1_mean}"
-        yield f"- TOP1 p5: {held_out.top1_p5}"
-        yield f"- KL: {held_out.kl_text}"
-        if held_out.general_kl is not None:
-            yield f"- KL on the general text: {held_out.general_kl:.4f}"
+def _other_figures(results: SearchResults) -> Iterator[str]:
+    if not (found := results.validation):
+        return
+    yield f"On {found.windows} windows that no score has seen, with 95 % confidence intervals:\n"
+    lines = {"top1_mean": found.top1_mean, "top1_p5": found.top1_p5, "kl": found.kl_text}
+    for name, text in lines.items():
+        if name not in results.confidence.intervals:
+            yield f"- {figure_named(name).label}: {text}"
+    if found.general_kl is not None:
+        yield f"- KL on the general text: {found.general_kl:.4f}"
 
 
 def _levels(plan: Plan) -> Iterator[str]:
@@ -173,8 +166,21 @@ def _frontier(results: SearchResults) -> Iterator[str]:
     yield f"No other measured config beats these. `{export}` writes one.\n"
     yield from _table(
         ("N", *map(results.label, figures), "verdict"),
-        ((row.number, *results.texts(row, figures), row.verdict) for row in results.frontier),
+        (
+            (config.row.number, *texts(config.values, figures), _verdict(results, config))
+            for config in results.frontier
+        ),
     )
+
+
+def _verdict(results: SearchResults, config: Config) -> str:
+    """Of all its trials."""
+    verdict = results.verdict(config.row)
+    if verdict not in ("PASS", "FAIL"):
+        return verdict
+    if results.is_unproven(config):
+        return "too near"
+    return "FAIL" if results.misses(config) else "PASS"
 
 
 def _dtypes(plan: Plan) -> Iterator[str]:
@@ -193,7 +199,8 @@ def _dtypes(plan: Plan) -> Iterator[str]:
     )
 
 
-def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
+def _trials(results: SearchResults, rows: list[Row]) -> Iterator[str]:
+    on_windows = any(row.reading.windows for row in rows)
     return _table(
         (
             "N",
@@ -201,6 +208,7 @@ def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
             "weights lowered",
             "share",
             *map(results.label, results.shown),
+            *(["windows"] if on_windows else []),
             "verdict",
             "time",
         ),
@@ -210,8 +218,9 @@ def _trials(results: SearchResults, rows: list[TrialRow]) -> Iterator[str]:
                 row.trial.label,
                 len(plan.lowered),
                 f"{100 * plan.lowered_share:.1f} %",
-                *results.texts(row, results.shown),
-                row.verdict,
+                *texts(row.reading.figures, results.shown),
+                *([len(row.reading.windows or ()) or ""] if on_windows else []),
+                results.verdict(row),
                 "reused" if row.trial.reused else clock(row.trial.seconds),
             )
             for row, plan in ((row, results.plan(row.point)) for row in rows)
@@ -238,20 +247,3 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
     if body := list(rows):
         for row in (header, ["---"] * len(header), *body):
             yield f"| {' | '.join(map(str, row))} |"
-
-
-def save_logs(results: SearchResults, folder: Path) -> None:
-    assert results.start is not None
-    run_folder = results.state.folder
-    high, *_, low = _level_names(results.start)
-    baselines = {"baseline": f"all_{high}", "mlp": f"mlp_{low}", "all": f"all_{low}"}
-    iterations, times = count(1), Counter[str]()
-    for row in results.rows:
-        if row.point.role in baselines:
-            times[role := row.point.role] += 1
-            name = f"baseline_{baselines[role]}{f'_{times[role]}' * (times[role] > 1)}.log"
-        else:
-            name = f"iter_{next(iterations):03d}_k{len(results.plan(row.point).lowered)}.log"
-        if row.trial.job is not None:
-            log = run_folder.log(row.trial.job).read_bytes()
-            replace_file(run_folder, folder / name, masked(log.decode(errors="replace")))

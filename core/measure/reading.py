@@ -1,0 +1,105 @@
+"""A reading: all that one trial found out about one config. This is a stored format."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from mpconsole.core.measure.protocol import Measurement
+from mpconsole.core.runs.journal import Trial
+
+Cause = Literal[
+    "rejected",  # the test printed its figures, and then failed the config itself
+    "signal",  # it printed them, and then died by a signal
+    "crashed",  # it printed them, and then exited with an error
+    "hung",  # it printed them, and then had to be stopped
+    "out_of_memory",
+    "no_result",
+]
+
+
+class Fault(msgspec.Struct, frozen=True):
+    """Why a trial did not end well."""
+
+    cause: Cause
+    detail: str = ""  # for people
+    exit_code: int | None = None
+
+    def is_like(self, other: "Fault | None") -> bool:
+        return other is not None and (self.cause, self.exit_code) == (other.cause, other.exit_code)
+
+
+class Windows(msgspec.Struct, frozen=True):
+    """The emulator's figures on each window, from which their uncertainty follows."""
+
+    top1: tuple[float, ...]
+    top5: tuple[float, ...]
+    kl: tuple[float, ...]
+    pcc: tuple[float, ...]
+    available: int  # how many the text has, measured or not
+    step: float  # what one token, or one image, is worth in `top1` and `top5`
+    pooled: bool = False  # an image agrees or it does not, so only means of images say anything
+
+    @staticmethod
+    def joined(parts: Sequence[Measurement], scored_tokens: int) -> "Windows":
+        """From measurements of consecutive ranges of windows."""
+        last = parts[-1]
+        return Windows(
+            top1=tuple(value for part in parts for value in part.top1),
+            top5=tuple(value for part in parts for value in part.top5),
+            kl=tuple(value for part in parts for value in part.kl),
+            pcc=tuple(value for part in parts for value in part.pcc),
+            available=last.available,
+            step=100 if last.pooled else 100 / scored_tokens,
+            pooled=last.pooled,
+        )
+
+    def __len__(self) -> int:
+        return len(self.top1)
+
+    def column(self, figure: str) -> tuple[Sequence[float], str] | None:
+        """The values behind a figure, and which statistic of them it is."""
+        name, _, statistic = figure.partition("_")
+        if name not in ("top1", "top5", "kl", "pcc"):
+            return None
+        return getattr(self, name), "mean" if self.pooled else statistic or "mean"
+
+    def is_percentile(self, figure: str) -> bool:
+        column = self.column(figure)
+        return column is not None and column[1] != "mean"
+
+    def figures(self) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        for name, values in (("top1", self.top1), ("top5", self.top5)):
+            ordered = [statistics.fmean(values)] if self.pooled else sorted(values)
+            figures |= {
+                f"{name}_min": ordered[0],
+                f"{name}_p5": _fifth_percentile(ordered),
+                f"{name}_median": statistics.median(ordered),
+                f"{name}_mean": statistics.fmean(ordered),
+                f"{name}_max": ordered[-1],
+            }
+        return figures | {"kl": statistics.fmean(self.kl), "pcc": statistics.fmean(self.pcc)}
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    figures: dict[str, float] = {}  # by name; none if the trial gave no result
+    windows: Windows | None = None  # a device's uncertainty follows from its repeats instead
+    config: str = ""  # a digest of every weight's precision
+    source: str = ""  # a digest of the text, weights and arithmetic that we supplied
+    applied: bool = False  # whether the log proves that the device loaded that config
+    fault: Fault | None = None
+
+    @staticmethod
+    def of(trial: Trial) -> "Reading":
+        if trial.result is None:
+            return Reading(fault=Fault("no_result", trial.detail))
+        return msgspec.convert(trial.result, Reading)
+
+
+def _fifth_percentile(values: Sequence[float]) -> float:
+    """Interpolated, as NumPy and tt-xla have it."""
+    if len(values) == 1:
+        return values[0]
+    return statistics.quantiles(values, n=20, method="inclusive")[0]

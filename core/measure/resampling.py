@@ -1,0 +1,86 @@
+"""How a figure would vary on other windows like those that were measured: a bootstrap."""
+
+import math
+from functools import lru_cache
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpconsole.core.measure.figures import Figure
+from mpconsole.core.measure.reading import Windows
+from mpconsole.core.measure.validation import Interval, Validation
+
+Array = NDArray[np.float64]
+
+_RESAMPLES = 1000
+_SKEWED = 3.0  # standard errors of the skewness, which normal values seldom reach
+
+
+def resampled(windows: Windows, figure: str, count: int) -> Array:
+    """The figure on the first `count` windows, and then on each resample of them.
+
+    Every call resamples alike, so the figures of two configs pair up window by window.
+    """
+    column = windows.column(figure)
+    assert column is not None
+    values, statistic = column
+    samples = np.array(values[:count])[_resamples(count)]
+    if statistic == "mean":
+        means: Array = samples.mean(axis=1)
+        return means
+    level = percentile_level(statistic, count)
+    # Misses are counts, so on one kind of text their square root is near to normal.
+    roots = np.sqrt(100 - samples + windows.step)
+    if count == 1 or _is_skewed(roots[0]):
+        plain: Array = np.quantile(samples, level, axis=1)
+        return plain
+    # A percentile from all the windows is far steadier than one from the few in the tail.
+    root = roots.mean(axis=1) - NormalDist().inv_cdf(level) * roots.std(axis=1, ddof=1)
+    smooth: Array = np.clip(100 + windows.step - np.maximum(root, 0) ** 2, 0, 100)
+    return smooth
+
+
+def percentile_level(statistic: str, count: int) -> float:
+    """The share of all such windows that lie below this statistic of so many."""
+    return {"min": 1 / (count + 1), "p5": 0.05, "median": 0.5, "max": count / (count + 1)}[
+        statistic
+    ]
+
+
+def interval(windows: Windows, figure: str) -> tuple[float, float]:
+    """With 95 % confidence. It always holds the figure as it was measured."""
+    low, high = np.percentile(resampled(windows, figure, len(windows)), [2.5, 97.5]).tolist()
+    measured = windows.figures()[figure]
+    return min(low, measured), max(high, measured)
+
+
+def validation(windows: Windows, figure: Figure, general_kl: float | None = None) -> Validation:
+    figures = windows.figures()
+
+    def percentage(name: str) -> Interval:
+        return Interval(*(round(each, 2) for each in (figures[name], *interval(windows, name))))
+
+    return Validation(
+        accuracy=figure.printed(figures[figure.name]),
+        top1_mean=percentage("top1_mean"),
+        top1_p5=percentage("top1_p5"),
+        kl=figures["kl"],
+        windows=len(windows),
+        general_kl=general_kl,
+        kl_interval=interval(windows, "kl"),
+    )
+
+
+def _is_skewed(values: Array) -> bool:
+    """Beyond chance, as where a small part of a corpus fares far worse than the rest."""
+    centred = values - values.mean()
+    skewness = (centred**3).mean() / (values.var() ** 1.5 or 1)
+    return bool(abs(skewness) > _SKEWED * math.sqrt(6 / len(values)))
+
+
+@lru_cache(maxsize=8)
+def _resamples(count: int) -> NDArray[np.int64]:
+    """Whole windows are drawn, since the tokens of one are not independent."""
+    drawn = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    return np.vstack([np.arange(count), drawn])

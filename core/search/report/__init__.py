@@ -1,0 +1,1 @@
+"""A result for people and for scripts: as text, as Markdown, and as JSON."""
