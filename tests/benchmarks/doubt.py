@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support.searching import Doubted, in_tokens, made_up_model, root_law, search, won_share
+from support.searching import Search, in_tokens, made_up_model, root_law, search
 
 GOALS = ({}, {"relative": 0.95}, {"threshold": 80}, {"threshold": 72})
 
@@ -55,17 +55,17 @@ def healthy(models):
         plain, doubted = [], []
         for seed, (ladder, truth) in enumerate(models):
             for goal in GOALS:
-                plain.append(len(search(ladder, make(truth, seed), **goal).measured))
+                plain.append(len(search(ladder, make(truth, seed), **goal).trials))
                 device = make(truth, seed)
-                doubted.append(Doubted(ladder, lambda point, _, d=device: d(point), goal))
+                doubted.append(Search(ladder, lambda point, _, d=device: d(point), **goal))
         trials = statistics.fmean(len(run.trials) for run in doubted)
         more, refused = trials - statistics.fmean(plain), sum(bool(run.error) for run in doubted)
         print(f"| {name} | {trials:.1f} | {more:.2f} | {refused} of {len(doubted)} |", flush=True)
 
 
-def faulty(models, confirm):
+def faulty(models):
     kinds = ("right", "refused", "a tenth smaller", "false pass")
-    print(f"\n| fault{', with --confirm' * confirm} | {' | '.join(kinds)} |\n{'| --- ' * 5}|")
+    print(f"\n| fault | {' | '.join(kinds)} |\n{'| --- ' * 5}|")
     for name, fault in FAULTS.items():
         counts = Counter()
         for seed, (ladder, truth) in enumerate(models):
@@ -76,13 +76,13 @@ def faulty(models, confirm):
                 def device(point, call, fault=fault, true=true, at=at):
                     return fault(true(point), call, at)
 
-                run = Doubted(ladder, device, goal | {"confirm": confirm})
-                if run.error:
+                run = Search(ladder, device, **goal)
+                if run.winner is None:
                     counts["refused"] += 1
-                elif true(run.winner) < right.threshold:
+                elif true(run.winner) < right.study.threshold:
                     counts["false pass"] += 1
                 else:
-                    smaller = won_share(run.strategy) < 0.9 * won_share(right)
+                    smaller = run.share < 0.9 * right.share
                     counts["a tenth smaller" if smaller else "right"] += 1
         print(f"| {name} | {' | '.join(str(counts[kind]) for kind in kinds)} |", flush=True)
 
@@ -92,5 +92,4 @@ if __name__ == "__main__":
     parser.add_argument("--models", type=int, default=10)
     made_up = [made_up_model(seed) for seed in range(parser.parse_args().models)]
     healthy(made_up)
-    faulty(made_up, confirm=False)
-    faulty(made_up, confirm=True)
+    faulty(made_up)

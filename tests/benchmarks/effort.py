@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support.searching import in_tokens, made_up_model, search, won_share
+from support.searching import in_tokens, made_up_model, search
 
 THRESHOLDS = (75, 80, 85, 88, 91)
 LAWS = {
@@ -54,8 +54,8 @@ def main():
                     search(ladder, device(truth, *law, seed), threshold=threshold, **each)
                     for each in (settings, SETTINGS["bisect"])
                 )
-                trials.append(len(ours.measured))
-                ratios.append(100 * won_share(ours) / won_share(bisected))
+                trials.append(len(ours.trials))
+                ratios.append(100 * ours.share / bisected.share)
             mean = statistics.fmean
             cells.append(f"{mean(trials):.1f}: {mean(ratios):.0f} % ({min(ratios):.0f})")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -24,6 +24,8 @@ CASES = {
     "levels, scores blind to the four": (partial(three_levels, scored="blind"), 0.03, 8),
     "speed": (idle_attention, 0.02, 10),
     "speed, in tokens": (partial(idle_attention, step=TOKEN), 0.02, 10),
+    "speed, attention seems harmless": (partial(idle_attention, harm=0.2, layers=12), 0.02, 10),
+    "speed, uneven savings": (partial(idle_attention, uneven=0.5, layers=12), 0.02, 10),
     "24 modules, 3 sensitive": (partial(sensitive_modules, count=24, sensitive=3), 0.05, 24),
     "100 modules, 5 sensitive": (partial(sensitive_modules, count=100, sensitive=5), 0.05, 45),
     "100 modules, 5 sensitive, all harm": (
@@ -36,9 +38,9 @@ CASES = {
 
 def outcome(problem, **settings):
     """How far the winner's true size or speed is from the best that passes, and the trials."""
-    strategy, trials = problem.solve(**settings)
-    ratio = problem.truth(strategy.winner)[1] / problem.least_cost()
-    return (1 - 1 / ratio if "maximize" in problem.settings else ratio - 1), len(trials)
+    search = problem.solve(**settings)
+    ratio = problem.truth(search.winner)[1] / problem.least_cost()
+    return (1 - 1 / ratio if "maximize" in problem.settings else ratio - 1), len(search.trials)
 
 
 def main():

@@ -23,7 +23,8 @@ def score(model, work):
     import torch
 
     network, splits = plain_model.load(model), plain_model.splits(model)
-    answers = plain_model.predictions(network, splits.search.tokens)
+    measured = splits.measured[:32].tokens
+    answers = plain_model.predictions(network, measured)
     modules = plain_model.matrices(network)
     weights = [module.weight.requires_grad_() for module in modules.values()]
     fishers = [torch.zeros_like(weight) for weight in weights]
@@ -39,7 +40,7 @@ def score(model, work):
     work.mkdir(parents=True, exist_ok=True)
     sizes = {name: module.weight.numel() for name, module in modules.items()}
     _write(work / "sizes.json", sizes)
-    _write(work / "answers.json", [splits.search.tokens.tolist(), answers.tolist()])
+    _write(work / "answers.json", [measured.tolist(), answers.tolist()])
     _write(work / "scores.json", dict(sorted(scores.items(), key=lambda item: -item[1])))
 
 

@@ -16,6 +16,7 @@ import sys
 from itertools import product
 from pathlib import Path
 
+import numpy
 from msgspec.structs import replace
 
 from mpconsole.backends.model.worker import Emulator
@@ -28,7 +29,7 @@ from mpconsole.core.search.ladder import build_ladder
 from mpconsole.core.search.scores import read_scores
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support.searching import Doubted, in_tokens, search, won_share
+from support.searching import Search, in_tokens, search
 
 
 class Bench:
@@ -64,7 +65,7 @@ class Bench:
 
         def accuracy(names):
             request = protocol.Measure(setup, self.start.lowering(names).as_run().labels)
-            return round(self.ask(request, lambda reply: reply.top1.p5), 2)
+            return round(self.ask(request, lambda reply: float(numpy.percentile(reply.top1, 5))), 2)
 
         return accuracy
 
@@ -83,8 +84,8 @@ class Bench:
     def outcome(self, ladder, device, **settings):
         """Trials spent, and the share that the device really runs lowered."""
         done = search(ladder, lambda point: device(ladder.weights(point)), **settings)
-        names = ladder.weights(done.winner) if won_share(done) else []
-        return len(done.measured), self.start.lowering(names).as_run().lowered_share
+        names = ladder.weights(done.winner) if done.winner else []
+        return len(done.trials), self.start.lowering(names).as_run().lowered_share
 
 
 def compare(bench, name, devices, ladders, thresholds):
@@ -111,11 +112,9 @@ def cost_of_checks(ladder, devices, thresholds):
         def reading(point, _call=0, device=device):
             return device(ladder.weights(point))
 
-        doubted = Doubted(ladder, reading, {"threshold": threshold})
+        doubted = Search(ladder, reading, threshold=threshold)
         assert not doubted.error, doubted.error
-        more.append(
-            len(doubted.trials) - len(search(ladder, reading, threshold=threshold).measured)
-        )
+        more.append(len(doubted.trials) - len(search(ladder, reading, threshold=threshold).trials))
     return statistics.fmean(more)
 
 

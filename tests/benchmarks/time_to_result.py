@@ -20,18 +20,18 @@ def main():
     model, work = options.model, side_by_side.work_folder(options)
     home = work / "cold-home"
     shutil.rmtree(home, ignore_errors=True)
-    holdout = plain_model.splits(model).holdout.tokens
-    reference = list(plain_model.log_probabilities(plain_model.load(model), holdout))
+    text = plain_model.splits(model).measured[-32:].tokens
+    reference = list(plain_model.log_probabilities(plain_model.load(model), text))
 
     def report(label, run):
         network, share, _ = plain_model.load_on_device(model, run.document["config"])
-        kl = plain_model.window_kl(reference, network, holdout).mean()
+        kl = plain_model.window_kl(reference, network, text).mean()
         cost = (f"{run.seconds:.1f}", run.document["trials"], f"{run.peak_bytes / 2**30:.2f}")
         print_row(label, *cost, f"{share:.1%}", f"{kl:.4f}")
         return share
 
     print(f"{model}\n")
-    print_heading("method", "seconds", "trials", "peak GiB", "lowered", "hold-out KL")
+    print_heading("method", "seconds", "trials", "peak GiB", "lowered", "KL")
     first = mpconsole(home, "search", "--model", model)
     report("mpconsole, first result", first)
     second = mpconsole(home, "rerun", "last", "--set", f"relative={options.second}")

@@ -4,28 +4,20 @@ A device has its own true damage and time for each group and level. Where a sear
 they are those damages seen through a random error, so the answers do not follow from them.
 """
 
-import itertools
 import math
 import random
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec import to_builtins
-from msgspec.structs import replace
 
-from mpconsole.core.measure.devices import Candidate
+from mpconsole.core.measure.reading import Fault, Reading
 from mpconsole.core.precision.inventory import Inventory, Weight
 from mpconsole.core.precision.levels import parse_levels
 from mpconsole.core.precision.targets import load_target
-from mpconsole.core.runs.journal import Trial
-from mpconsole.core.search.doubt import Doubting, Voice
 from mpconsole.core.search.ladder import build_ladder
 from mpconsole.core.search.space import starting_plan
-from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies.choice import strategy_for
 from support.inventories import decoder
-
-_CLOCK = itertools.count()
+from support.searching import Search
 
 
 @dataclass
@@ -60,25 +52,14 @@ class Problem:
             ]
         return sums[-1, 1]
 
-    def trial(self, point, spec):
+    def reading(self, point, call):
         figures = dict(self.figures(*self.truth(point)))
         rejected = figures.pop("rejected", "")
-        candidate = Candidate(point, "", self.ladder.plan(self.start, point))
-        reading = replace(candidate.reading(figures, spec.goal.figure.name), rejected=rejected)
-        result = to_builtins(reading)
-        return Trial(label="", point=point, outcome="measured", result=result, at=next(_CLOCK))
+        return Reading(figures=figures, fault=Fault("rejected", rejected) if rejected else None)
 
     def solve(self, width=1, **settings):
-        """The strategy at its end and every trial, with the checks that a real device gets."""
-        spec = SearchSpec(model="model", command="test", **self.settings | settings)
-        strategy, trials = strategy_for(self.ladder, spec), []
-        doubting = Doubting(strategy, (), Voice(lambda warning: None, "1", ""))
-        while points := [p for _ in range(width) if (p := doubting.ask()) is not None]:
-            for point in points:
-                trials.append(self.trial(point, spec))
-                doubting.tell(point, trials[-1])
-            assert len(trials) < 150
-        return strategy, trials
+        """With the checks that a real device gets."""
+        return Search(self.ladder, self.reading, width, command="test", **self.settings | settings)
 
 
 def top1(damage, power=0.5, step=0.01):
@@ -124,13 +105,16 @@ def three_levels(seed, layers=24, error=0.4, power=0.5, step=0.01, scored="every
     return Problem(start, ladder, {"threshold": 87.5}, damage, sizes, 0.0, figures)
 
 
-def idle_attention(seed, layers=24, error=0.4, noise=0.01, step=0.01):
-    """Lowering attention buys no speed, and lowering an MLP buys time in step with its bytes."""
+def idle_attention(seed, layers=24, error=0.4, noise=0.01, step=0.01, harm=1.0, uneven=0.0):
+    """Lowering attention buys no speed, and does `harm` times the usual damage. Lowering an MLP
+    buys time in step with its bytes, give or take a factor of e**uneven."""
     draw = random.Random(seed)
     start, low = _llm(draw, layers, ())
-    low *= draw.uniform(2, 6)
+    low *= [1 if "mlp" in group.name else harm for group in start.groups]
+    low *= draw.uniform(2, 6) / low.sum()
     ladder = build_ladder(start, start.groups, _scores(draw, start, low, error))
     mlp = np.array([group.elements * ("mlp" in group.name) for group in start.groups])
+    mlp = mlp * np.random.default_rng(seed).lognormal(0, uneven, len(mlp))
     times = np.outer(mlp / mlp.sum(), [0.7, 0.7 * 4.5 / 8.5])
     settings = {"threshold": 87.5, "maximize": "tokens_per_second"}
 

@@ -1,84 +1,107 @@
-"""Search strategies driven in memory, against devices that are plain functions."""
+"""Searches driven in memory, against devices that are plain functions."""
 
 import itertools
 import math
 import random
-from dataclasses import dataclass
+
+from msgspec import to_builtins
 
 from mpconsole.core.errors import RunError
+from mpconsole.core.measure.reading import Fault, Reading
 from mpconsole.core.runs.journal import Trial
-from mpconsole.core.search.doubt import Doubting, Voice
+from mpconsole.core.search.checks import Advice
 from mpconsole.core.search.ladder import Ladder, Rung
-from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies.choice import strategy_for
+from mpconsole.core.search.spec import EvalSpec, SearchSpec
+from mpconsole.core.search.strategy import SearchStrategy
 
 TOKEN = 100 / 64
 _CLOCK = itertools.count()
 
 
-def search(ladder, device, width=1, **settings):
-    """The strategy after it has asked `device(point)` for all the accuracies that it wants."""
-    strategy = strategy_for(ladder, SearchSpec(model="model", **settings))
-    while points := [point for _ in range(width) if (point := strategy.ask()) is not None]:
-        for point in points:
-            assert point not in strategy.measured
-            strategy.tell(point, measured(point, device(point)))
-    return strategy
+class Search:
+    """`device(point, call)` gives the goal's figure, all figures, a Reading, or a bare Fault."""
 
+    spec_type = SearchSpec
 
-def measured(point, accuracy, applied=False):
-    reading = {"accuracy": accuracy, "figures": {"p5": accuracy}, "applied": applied, "config": ""}
-    share = {"lowered_weights": len(point.rungs), "lowered_share": 0.0, "saving": 0.0}
-    label, at = f"{len(point.rungs)} weights", next(_CLOCK)
-    return Trial(label=label, point=point, outcome="measured", result=reading | share, at=at)
-
-
-@dataclass
-class Doubted:
-    """A search with its checks. `device(point, call)` gives an accuracy, or a failure's cause."""
-
-    ladder: Ladder
-    device: object
-    settings: dict
-    width: int = 1
-    applied: bool = False
-
-    def __post_init__(self):
+    def __init__(self, ladder, device, width=1, checked=True, applied=False, **settings):
+        self.ladder, self.device, self.width = ladder, device, width
+        self.checked, self.applied = checked, applied
+        self.spec = self.spec_type(model="model", **settings)
         self.trials, self.warnings, self.void = [], [], set()
         self.resume()
 
     def resume(self):
-        self.strategy = strategy_for(self.ladder, SearchSpec(model="model", **self.settings))
-        doubting = Doubting(self.strategy, self.void, Voice(self.warnings.append, "1", ""))
-        self.void, self.error = doubting.void, ""
-        for trial in self.trials:
-            if trial.measured:  # as the engine resumes a failed run
-                doubting.tell(trial.point, trial)
+        kept = [trial for trial in self.trials if trial.measured]  # as the engine resumes
+        self.strategy = SearchStrategy(
+            self.ladder,
+            self.spec.goal,
+            self.spec.options,
+            Advice("1", "") if self.checked else None,
+            self.warnings.append,
+            void=self.void,
+            earlier_jobs=len(self.trials),
+        )
+        self.void, self.error = self.strategy.void, ""
+        for trial in kept:
+            self.strategy.tell(trial.point, trial)
         try:
-            while points := [p for _ in range(self.width) if (p := doubting.ask()) is not None]:
+            while points := [p for _ in range(self.width) if (p := self.strategy.ask())]:
                 for point in points:
                     self.trials.append(self._trial(point))
-                    doubting.tell(point, self.trials[-1])
-                assert len(self.trials) < 100
+                    self.strategy.tell(point, self.trials[-1])
+                assert len(self.trials) < 200
         except RunError as error:
             self.error = str(error)
         return self
 
     @property
+    def study(self):
+        return self.strategy.study
+
+    @property
     def winner(self):
-        return None if self.error else self.strategy.winner
+        winner = None if self.error else self.strategy.winner
+        return winner and winner.point
+
+    @property
+    def share(self):
+        return self.ladder.share(self.winner) if self.winner else 0.0
 
     def _trial(self, point):
         answer = self.device(point, len(self.trials) + 1)
-        if isinstance(answer, str):
-            return Trial(label="", point=point, outcome="crashed", detail=answer, at=next(_CLOCK))
-        trial = measured(point, answer, self.applied)
-        trial.result["lowered_share"] = self.ladder.share(point)
-        return trial
+        if isinstance(answer, int | float):
+            answer = {self.spec.goal.figure.name: answer}
+        if isinstance(answer, dict):
+            answer = Reading(figures=answer, applied=self.applied)
+        return _trial_of(point, answer, job=len(self.trials) + 1)
 
 
-def won_share(strategy):
-    return strategy.ladder.share(strategy.winner) if strategy.winner else 0.0
+class Gate(Search):
+    """An eval of the config that `device` knows as step 1. Step 2 has everything lowered."""
+
+    spec_type = EvalSpec
+
+    def __init__(self, device, **settings):
+        rungs = (Rung("config", (), 0.5, 0.0), Rung("rest", (), 0.5, 0.0))
+        super().__init__(Ladder(rungs), device, **settings)
+
+
+def _trial_of(point, answer, job):
+    common = {
+        "label": f"{len(point.rungs)} weights",
+        "point": point,
+        "at": next(_CLOCK),
+        "job": job,
+    }
+    if isinstance(answer, Fault):
+        result = to_builtins(Reading(fault=answer))
+        return Trial(outcome="crashed", detail=answer.detail, result=result, **common)
+    return Trial(outcome="measured", result=to_builtins(answer), **common)
+
+
+def search(ladder, device, width=1, **settings):
+    """With no checks, on a `device(point)` that always says the same."""
+    return Search(ladder, lambda point, _: device(point), width, checked=False, **settings)
 
 
 def in_tokens(accuracy):

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.measure.figures import TOP_FIGURES
 from mpconsole.core.runs import control, results, upgrade
 from mpconsole.core.runs.journal import JournalWriter, Trial
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
@@ -30,6 +31,21 @@ MODEL_TIME_NS = 1_700_000_000 * 10**9
 
 def expected_of(name):
     return json.loads((GOLDEN / "runs" / name / "expected.json").read_text())
+
+
+def still_promised(document):
+    """Less the fields that no manual showed."""
+    dropped = {"metric", "bytes", *TOP_FIGURES} - {"top1_p5", "top1_mean"}
+    return {field: value for field, value in document.items() if field not in dropped}
+
+
+def within(shown, expected):
+    """What is shown in the places that a release had. Later ones may add fields."""
+    if isinstance(shown, dict) and isinstance(expected, dict):
+        return {name: within(shown[name], expected[name]) for name in expected if name in shown}
+    if isinstance(shown, list) and isinstance(expected, list) and len(shown) == len(expected):
+        return list(map(within, shown, expected))
+    return shown
 
 
 def install(name, home, project="/project"):
@@ -82,13 +98,16 @@ def test_a_stored_run_opens_whole(name, private_home, tmp_path):
 
     printed = mpconsole("show", run, "--json").stdout
     shown = json.loads(printed.replace(str(private_home), "/state"))
-    assert {field: shown[field] for field in expected["document"]} == expected["document"]
+    assert within(shown, expected["document"]) == still_promised(expected["document"])
 
     state = control.open_run(run)
     assert read_spec(state.folder.spec) == state.spec(kind_named(state.kind).spec_type)
     if export := expected["export"]:
         file, *_ = results.plan_export(state, export["format"], tmp_path / export["name"])
-        assert file.text == export["text"]
+        text = export["text"]
+        if state.values.get("modules"):  # a default would reach the modules that were not listed
+            text = text.replace("default: HiFi4\n", "")
+        assert file.text == text
 
 
 def test_a_stopped_search_through_a_command_resumes(project_with_model, private_home):
@@ -102,7 +121,11 @@ def test_a_stopped_search_through_a_command_resumes(project_with_model, private_
 
 def test_a_stopped_emulated_search_resumes(project_with_model, private_home):
     run = install("v2-search-emulated-stopped", private_home, project_with_model)
-    assert document("resume", run)["status"] == "done"
+    earlier, result = len(control.open_run(run).trials), document("resume", run)
+    assert result["status"] == "done"
+    # They were measured on another text, with exact products, and say nothing of their windows.
+    assert earlier and all(trial.get("void") for trial in result["history"][:earlier])
+    assert result["windows"] and result["as_device"]["math"] == "HiFi2+l1acc"
 
 
 def test_a_stopped_eval_resumes(project_with_model, private_home):

@@ -107,7 +107,7 @@ def test_a_fit_is_of_the_whole_model(checkout):
     size = round(whole - inventory.elements / 4)
     run = checkout.search("--command", COMMAND, "--fit", f"{size / 1000}kB")
     lowered = {w.elements for w in inventory.weights if w.name in checkout.calls[-1]["lowered"]}
-    assert (run["baseline_bytes"], run["trials"]) == (whole, 2)
+    assert (run["baseline_bytes"], run["trials"]) == (whole, 3)
     assert size - max(lowered) / 2 < run["model_bytes"] <= size
     smaller = f"{100 * (1 - run['model_bytes'] / whole):.1f} % smaller"
     assert smaller in mpconsole("show", run["run"]).stdout
@@ -130,7 +130,7 @@ def test_three_levels_and_the_kv_cache_on_the_emulator(checkout):
     option = {"bf16": "none", "bfp8": "bfp_bf8"}[run["kv_cache"]]
     assert f'kv-cache-dtype="{option}"' in Path(run["report"]).read_text()
     exported = document("export", run["run"], "--trial", 1)
-    assert "give eval --kv-cache bf16" in exported["warnings"][0]
+    assert "the KV cache at bf16" in exported["warnings"][0]
     again = ("--config", exported["files"][0], "--kv-cache", "bf16", *SMALL_OPTIONS)
     gate = document("eval", "--model", checkout.inventory.model, *again)
     assert gate["kl"] == run["baseline_figures"]["kl"]
@@ -152,7 +152,7 @@ def test_eval_is_a_gate(checkout):
         return document(*gate, *arguments, code=code, cwd=checkout.folder)
 
     run = evaluate("--test", TEST, "--require", "top1_p5>=0.9x")
-    assert [call["lowered"] for call in checkout.calls] == [["*.mlp.*"], []]
+    assert [call["lowered"] for call in checkout.calls] == [[], ["*.mlp.*"], ["*.mlp.*"]]
     assert (run["figures"]["top1_p5"], run["emulated"]) == (95.31, False)
     assert run["model_bytes"] < run["baseline_bytes"]
     assert checkout.config.read_text() == USERS_CONFIG
@@ -180,8 +180,8 @@ def test_a_relative_gate_takes_its_baseline_from_the_levels(ported):
     gate = ("eval", *PORT, *RUN, "--rules", "*=HiFi2", "--require", "tokens_per_second>=1.5x")
     run = document(*gate, *FIDELITIES)
     assert (run["baseline_figures"]["tokens_per_second"], run["lowered_share"]) == (1000 / 24, 1)
-    assert "the baseline, all HiFi4" in mpconsole("show", "last").stdout
-    assert "--levels names another baseline" in mpconsole(*gate, code=3).stderr
+    assert "the baseline, at HiFi4" in mpconsole("show", "last").stdout
+    assert "misses tokens_per_second>=1.5x" in mpconsole(*gate, code=3).stderr
 
 
 def printing(text, then=""):
@@ -209,3 +209,11 @@ def test_an_unmet_goal_names_the_nearest_trial_and_a_misread_name(ported):
     reason = document(*search, *rate, code=3)["reason"]
     assert "rate counts as an accuracy" in reason
     assert "rerun" not in reason
+
+
+def test_the_users_own_rules_still_reach_modules_that_are_not_listed(ported):
+    own = ("--env", "PORT_PRECISION=head=HiFi2", "--trust", "config")
+    showing = printing("PCC: 0.999", "import os; print(os.environ['PORT_PRECISION'])")
+    run = document("eval", *PORT, *showing, *own, "--rules", "*.mlp=LoFi;*=HiFi4")
+    policy = load_policy(Path(run["folder"], "logs/0001.log").read_text().splitlines()[-1])
+    assert [policy.resolve(m).fidelity for m in ("blocks.0.mlp", "head")] == ["LoFi", "HiFi2"]

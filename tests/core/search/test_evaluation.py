@@ -9,7 +9,7 @@ from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Target, load_target
 from mpconsole.core.runs import control
-from mpconsole.core.search.evaluation import EvalSpec
+from mpconsole.core.search.spec import EvalSpec
 from support.checkout import SMALL_OPTIONS
 from support.commands import document, mpconsole, refusal
 
@@ -22,20 +22,12 @@ def evaluate(checkout, *arguments, run=document):
     return run("eval", "--model", model, *SMALL_OPTIONS, *arguments, cwd=checkout.folder)
 
 
-def test_it_also_measures_with_the_devices_products(checkout):
-    exact = evaluate(checkout)
-    real = exact["as_device"]
-    assert real["math"] == "HiFi2+l1acc"
-    assert real["kl"] > exact["kl"] > 0
-    shown = mpconsole("show", exact["run"]).stdout
-    assert f"HiFi2+l1acc: TOP1 p5 {real['top1_p5']:.2f}, mean {real['top1_mean']:.2f}" in shown
-
-    slow = evaluate(checkout, "--products", "device")
-    assert (
-        slow["as_device"]
-        == real
-        == {"math": real["math"]} | {name: slow[name] for name in ("top1_p5", "top1_mean", "kl")}
-    )
+def test_it_measures_with_the_devices_products(checkout):
+    run, exact = evaluate(checkout), evaluate(checkout, "--products", "exact")
+    real = run["as_device"]
+    assert (real["math"], exact["as_device"]) == ("HiFi2+l1acc", None)
+    assert real["kl"] == run["kl"] > exact["kl"] > 0
+    assert "with exact products" in mpconsole("show", exact["run"]).stdout
 
 
 def test_bfp4_that_the_device_casts_is_warned_of(checkout):
@@ -50,8 +42,8 @@ def test_tt_xlas_protocol_reads_the_checkouts_book(checkout):
     checkout.write(BOOK, "")
     (checkout.folder / BOOK).write_bytes(bz2.compress(b"It was no time at all, and so they left."))
     run = evaluate(checkout, "--protocol", "tt-xla")
-    assert run["top1_min"] == run["top1_max"]
-    assert control.open_run(run["run"]).spec(EvalSpec).measured_windows == 1
+    assert run["figures"]["top1_min"] == run["figures"]["top1_max"]
+    assert (run["windows"], run["intervals"]) == (1, {})
 
 
 def test_a_target_that_a_release_stored_asks_for_nothing_new(checkout):

@@ -74,7 +74,7 @@ def test_texts_stand_side_by_side_with_their_first_difference_marked():
         " four.              │",
         " End: here          │",
         "",
-        "hold-out passage 1, KL 1.50 at ▶",
+        "passage 1, KL 1.50 at ▶",
         "> …It was the▶",
         " original ──────────┬─lowered ──────────",
         "  90% ' best'       │  25% ' end'",

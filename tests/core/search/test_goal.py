@@ -3,19 +3,13 @@
 import pytest
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.figures import Reading
 from mpconsole.core.runs.spec import build_spec, revised
-from mpconsole.core.search.goal import Requirement
+from mpconsole.core.search.goal import Requirement, check_percentages
 from mpconsole.core.search.spec import SearchSpec
 
 
 def spec(**values):
     return build_spec(SearchSpec, {"model": "model", **values})
-
-
-def reading(**figures):
-    plain = {"lowered_weights": 0, "lowered_share": 0, "saving": 0, "config": ""}
-    return Reading(accuracy=0, figures=figures, **plain)
 
 
 @pytest.mark.parametrize(
@@ -55,16 +49,18 @@ def test_each_option_spells_a_goal(values, requirements, objective, shown):
         ("ppl<=1.1x", 1.089, 1.09),
         ("bleu>=12.344", 12.344, 12.34),  # only a percentage is taken to be rounded
         ("top1_p5>=90.625", 90.62, 90.61),
+        ("top1_p5>=84.38", 84.375, 84.37),
+        ("top1_acc>=0.813", 0.813, 0.8129),
         ("gain<=-3", -3, -2.9),
     ],
 )
 def test_a_requirement_holds_up_to_its_bound(text, passing, failing):
     requirement = Requirement.parse(text)
     name = requirement.figure.name
-    baseline = reading(**{name: 0.99})
-    assert requirement.holds(reading(**{name: passing}), baseline)
-    assert not requirement.holds(reading(**{name: failing}), baseline)
-    assert not requirement.holds(reading(), baseline)
+    baseline = {name: 0.99}
+    assert requirement.holds({name: passing}, baseline)
+    assert not requirement.holds({name: failing}, baseline)
+    assert not requirement.holds({}, baseline)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +93,8 @@ def test_a_rerun_takes_what_a_form_shows():
 
 
 def test_a_share_of_a_negative_baseline_is_below_it():
-    assert Requirement.parse("logp>=0.95x").bound(reading(logp=-2)) == pytest.approx(-2.1)
-    assert Requirement.parse("loss<=1.1x").bound(reading(loss=-2)) == pytest.approx(-1.8)
+    assert Requirement.parse("logp>=0.95x").bound({"logp": -2}) == pytest.approx(-2.1)
+    assert Requirement.parse("loss<=1.1x").bound({"loss": -2}) == pytest.approx(-1.8)
 
 
 def test_a_spec_file_may_map_figures_to_bounds():
@@ -108,3 +104,12 @@ def test_a_spec_file_may_map_figures_to_bounds():
     )
     with pytest.raises(InputError, match="has no direction"):
         spec(require={"pcc": 0.99})
+
+
+@pytest.mark.parametrize("name", ["top1_acc", "top1_mean"])
+def test_a_figure_of_the_users_own_is_never_taken_for_a_percentage(name):
+    asked = spec(figure=f"{name}=(.*)", require=f"{name}>=0.813")
+    check_percentages(asked.require, asked.figure)
+    (requirement,) = asked.goal.requirements
+    assert not requirement.holds({name: 0.8129}, None)
+    assert requirement.figure.text(0.8129) == "0.8129"

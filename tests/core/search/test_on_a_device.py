@@ -61,7 +61,7 @@ def test_q_k_and_v_are_lowered_together(checkout):
 
 def test_when_everything_passes_only_what_was_lowered_counts(checkout):
     run = checkout.search("--command", COMMAND, "--threshold", "10%", *BISECT)
-    assert (run["trials"], run["lowered_share"]) == (3, 1)
+    assert (run["trials"], run["lowered_share"]) == (4, 1)
     assert run["saving"] == pytest.approx(1 - 4.5 / 8.5)
     assert lowered_in(run["config"]) == {weight.name for weight in checkout.inventory.weights}
     assert "| `lm_head.weight` | tied to" in Path(run["report"]).read_text()
@@ -86,7 +86,7 @@ def test_crashes_hangs_and_bad_bytes_cost_only_a_retry(checkout):
 def test_a_hang_in_teardown_keeps_the_result(checkout):
     checkout.mishaps({"*": "teardown"})
     run = checkout.search("--test", TEST, "--share", 1, "--linger", 0.2)
-    assert (run["top1_p5"], run["trials"], len(checkout.calls)) == (64.06, 2, 2)
+    assert (run["top1_p5"], run["trials"], len(checkout.calls)) == (64.06, 3, 3)
     assert "hung after printing" in run["warnings"][0]
 
 
@@ -193,16 +193,16 @@ def test_only_a_rerun_at_another_threshold_reuses_trials(checkout):
     second = document("rerun", first["run"], "--set", "threshold=80")
     assert (second["top1_p5"], second["reused_trials"]) == (81.25, first["trials"])
     tried = [tuple(call["lowered"]) for call in checkout.calls]
-    assert len(tried) == len(set(tried)) == second["trials"]
+    assert len(tried) == second["trials"] == len(set(tried)) + 2  # each confirms its winner
 
     for changes in ([], ["--set", "threshold=85", "--set", "timeout=50"]):
         assert document("rerun", second["run"], *changes)["reused_trials"] == 0
 
 
-def test_a_rerun_reuses_no_trial_that_other_source_made(checkout):
+def test_a_rerun_reuses_no_trial_of_other_weights(checkout):
     first = checkout.search("--command", COMMAND)
-    with Path(first["folder"], "journal.jsonl").open("a") as journal:
-        journal.write('{"record": "note", "name": "software", "value": "an earlier key"}\n')
+    journal = Path(first["folder"], "journal.jsonl")
+    journal.write_text(journal.read_text().replace('"result":{', '"result":{"source":"other",'))
     assert document("rerun", first["run"], "--set", "threshold=80")["reused_trials"] == 0
 
 

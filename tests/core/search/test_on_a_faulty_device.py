@@ -130,7 +130,7 @@ def test_a_ttnn_trial_gets_its_policy_in_a_variable(checkout):
     )
     options = ("--target", "ttnn", "--env-prefix", "PORT", "--scores", checkout.scores)
     run = checkout.search("--command", "python3 port.py", *options, "--share", 0.5)
-    _, lowered = (checkout.folder / "policies").read_text().splitlines()
+    *_, lowered = (checkout.folder / "policies").read_text().splitlines()
     modules = [weight.module for weight in checkout.inventory.weights]
     low = [m for m in modules if load_policy(lowered).resolve(m).weights == "bfloat4_b"]
     assert len(low) == run["lowered_weights"] > 0

@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 from mpconsole.core.measure.memory import least_memory
-from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import Setup
-from mpconsole.core.runs import control
 from support.checkout import COMMAND, SMALL_OPTIONS, USERS_CONFIG, lowered_in
 from support.commands import document, refusal
 from support.vendor_tools import NVIDIA, install_tool
@@ -24,22 +22,21 @@ def test_score_search_eval_and_a_cached_rerun(checkout):
 
     run = checkout.search(*SMALL_OPTIONS, "--share", "50%")
     assert run["emulated"]
-    assert control.open_run(run["run"]).fact("software", str) == software_key()
     assert 0.5 <= run["lowered_share"] < 0.6
     held_out = run["holdout"]["top1_mean"]
     assert held_out["low"] <= held_out["value"] <= held_out["high"]
-    assert "## Hold-out (emulated)" in Path(run["report"]).read_text()
-    assert "With the device's products, HiFi2+l1acc" in Path(run["report"]).read_text()
+    assert "## Other figures (emulated)" in Path(run["report"]).read_text()
+    assert "The device's products: HiFi2+l1acc" in Path(run["report"]).read_text()
     assert checkout.config.read_text() == USERS_CONFIG  # only their own test writes there
 
     measured = document("eval", *model, "--config", run["config"], **here)
     assert (measured["top1_p5"], measured["kl"]) == (run["top1_p5"], pytest.approx(run["kl"]))
     assert run["as_device"]["kl"] == pytest.approx(measured["as_device"]["kl"])
-    assert run["as_device"]["kl"] != pytest.approx(run["kl"])
     assert document("rerun", run["run"])["reused_trials"] == run["trials"] == 2
 
-    slowly = document("rerun", run["run"], "--set", "products=device")
-    assert (slowly["kl"], slowly["as_device"]) == (pytest.approx(run["as_device"]["kl"]), None)
+    exact = document("rerun", run["run"], "--set", "products=exact")
+    assert (exact["reused_trials"], exact["as_device"]) == (0, None)
+    assert exact["kl"] != pytest.approx(run["kl"])
 
 
 def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):

@@ -45,7 +45,8 @@ def test_searches_compare_in_units_with_the_layers_that_changed(tmp_path):
     assert "● run 1  ○ run 2" in text
     shown = document("compare", "1", "2")
     assert shown["results"][0]["values"] == [strict.model_bytes, loose.model_bytes]
-    assert [len(points) for points in shown["curves"]["points"]] == [len(s.trials) for s in states]
+    configs = [len(SearchResults(state).study.configs) for state in states]
+    assert [len(points) for points in shown["curves"]["points"]] == configs
 
 
 def test_tunings_compare_by_their_winners_and_kinds_do_not_mix(tmp_path):

@@ -38,7 +38,7 @@ async def test_one_key_gives_a_result_and_rings_the_bell(workdir, monkeypatch):
         assert "MB before" in text or "kB before" in text
         assert "next: e exports it" in text
         await driven.press("6")
-        assert f"{record.best.reading.accuracy:.2f}  BEST" in await driven.shows("PASS")
+        assert f"{record.best.figures['top1_p5']:.2f}  BEST" in await driven.shows("PASS")
         await driven.press("8")
         text = await driven.shows("85.5 ┤╌")
         assert len(re.findall("□+", text)) == len(record.best.point.rungs) + 1  # and the legend's
@@ -79,9 +79,9 @@ async def test_a_point_of_the_predicted_curve_is_measured_and_exported(finished)
         await driven.shows("Weights · predicted")
         await driven.press("enter", "y")
         record = await finish(driven, "2")
-        assert record.best.reading.lowered_share == pytest.approx(picked.share)
+        assert record.plan(record.best.point).lowered_share == pytest.approx(picked.share)
         dtypes = list(json.loads(Path(record.written.config).read_text()).values())
-        assert dtypes.count("bfp_bf4") == record.best.reading.lowered_weights
+        assert dtypes.count("bfp_bf4") == len(record.plan(record.best.point).lowered)
 
 
 async def test_weights_pinned_on_the_map_stay_high(finished):
@@ -125,7 +125,7 @@ async def test_it_opens_on_a_running_run_which_cancels_and_resumes(workdir):
         (workdir / "hold").unlink()
         await driven.press("c")
         record = await finish(driven, "1")
-        assert [row.point.role for row in record.rows].count("baseline") == 1
+        assert [row.void for row in record.rows if not row.point.rungs] == [False, False]
 
 
 async def test_a_failure_shows_its_cause_and_last_lines_and_can_be_edited(workdir):
@@ -150,7 +150,7 @@ async def test_a_baseline_that_misses_is_searched_again_from_bf16(workdir):
         await driven.press("b")
         record = await finish(driven, "2")
         assert (record.spec.levels, record.threshold) == ("bf16,bfp8,bfp4", 96)
-        assert record.best.reading.accuracy >= 96
+        assert record.best.figures["top1_p5"] >= 96
         await driven.press("8")
         await driven.shows("■ bf16  ◧ bfp8  □ bfp4")
         await driven.press("b")

@@ -1,11 +1,10 @@
 import pytest
 
-from mpconsole.core.measure.figures import metric_step, passes
+from mpconsole.core.measure.figures import metric_step
 from mpconsole.core.search.ladder import Ladder, LadderPoint, Rung
-from mpconsole.core.search.spec import SearchSpec
-from mpconsole.core.search.strategies.choice import strategy_for
-from mpconsole.core.search.strategies.fixed import cheapest_point
-from support.searching import in_tokens, made_up_model, measured, root_law, search, won_share
+from mpconsole.core.search.samplers.fixed import cheapest_point
+from support.cards import LAWS, true_accuracy
+from support.searching import Search, in_tokens, made_up_model, root_law, search
 
 every_strategy = pytest.mark.parametrize("strategy", ["bisect", "guided"])
 
@@ -19,7 +18,7 @@ def test_the_winner_was_measured_and_passed(strategy, width, skip_baselines):
     done = search(
         ladder, device, width, threshold=82, strategy=strategy, skip_baselines=skip_baselines
     )
-    assert done.measured[done.winner] == device(done.winner) >= 82
+    assert done.strategy.winner.figures["top1_p5"] == device(done.winner) >= 82
     assert done.winner.step > 0
 
 
@@ -43,11 +42,9 @@ def test_a_ladder_of_one_rung(strategy):
 def test_a_resumed_strategy_goes_the_same_way(strategy):
     ladder, truth = made_up_model(3, groups=40)
     whole = search(ladder, root_law(truth), strategy=strategy)
-    trials = list(whole.measured.items())
-    resumed = strategy_for(ladder, SearchSpec(model="model", strategy=strategy))
-    for point, accuracy in trials[:2]:
-        resumed.tell(point, measured(point, accuracy))
-    assert resumed.ask() == trials[2][0]
+    points = [trial.point for trial in whole.trials]
+    del whole.trials[3:]
+    assert [trial.point for trial in whole.resume().trials] == points
 
 
 def test_bisection_finds_the_exact_edge():
@@ -68,10 +65,10 @@ def test_guided_nearly_matches_bisection_in_far_fewer_trials(scores):
         [search(ladder, root_law(truth), threshold=t, strategy=strategy) for t in range(75, 93, 2)]
         for strategy in ("guided", "bisect")
     )
-    assert sum(len(done.measured) for done in guided) <= 0.7 * sum(
-        len(done.measured) for done in bisected
+    assert sum(len(done.trials) for done in guided) <= 0.7 * sum(
+        len(done.trials) for done in bisected
     )
-    assert sum(map(won_share, guided)) >= 0.97 * sum(map(won_share, bisected))
+    assert sum(done.share for done in guided) >= 0.97 * sum(done.share for done in bisected)
 
 
 def test_more_effort_closes_the_gap_on_a_stepped_metric():
@@ -81,9 +78,9 @@ def test_more_effort_closes_the_gap_on_a_stepped_metric():
             search(ladder, root_law(truth), threshold=threshold, **settings)
             for settings in ({"effort": "quick"}, {"effort": "thorough"}, {"strategy": "bisect"})
         )
-        assert len(quick.measured) < len(thorough.measured)
-        assert won_share(quick) <= won_share(thorough) >= 0.98 * won_share(bisected)
-    assert len(search(ladder, root_law(truth), effort="thorough", max_trials=3).measured) == 3
+        assert len(quick.trials) < len(thorough.trials)
+        assert quick.share <= thorough.share >= 0.98 * bisected.share
+    assert len(search(ladder, root_law(truth), effort="thorough", max_trials=3).trials) == 3
 
 
 def test_guided_copes_with_a_cliff():
@@ -101,13 +98,34 @@ def test_a_share_is_reached_with_the_least_damage():
     assert cheapest_point(ladder, 1) == LadderPoint(4)
 
 
-def test_figures_are_compared_as_printed():
-    assert passes(84.38, 0.9 * 93.75)
-    assert passes(90.62, 90.625)
-    assert not passes(84.375, 84.38)
-    assert not passes(0.9852, 0.99)
-    assert not passes(0.99, 0.994)
-    assert passes(0.891, 0.9 * 0.99)
-    assert not passes(84.37, 84.38)
+def test_a_figure_that_moves_by_whole_tokens_is_told_apart():
     assert metric_step([68.75, 85.94, 92.19], 64) == 100 / 64
-    assert metric_step([68.75, 91.2], 64) == 0.01
+    assert metric_step([68.75, 91.2], 64) == metric_step([0.0], 64) == 0
+
+
+@pytest.mark.parametrize("law", LAWS)
+def test_guided_copes_with_laws_that_its_priors_do_not_hold(law):
+    ladder, truth = made_up_model(8, groups=60)
+    accuracy = true_accuracy(truth, law)
+    guided, bisected = (
+        [search(ladder, accuracy, threshold=t, strategy=strategy) for t in (80, 85, 90)]
+        for strategy in ("guided", "bisect")
+    )
+    assert sum(done.share for done in guided) >= 0.95 * sum(done.share for done in bisected)
+    assert sum(len(done.trials) for done in guided) < sum(len(done.trials) for done in bisected)
+
+
+def test_how_a_goal_is_spelt_changes_no_trial():
+    ladder, truth = made_up_model(9, groups=60)
+    device = root_law(truth)
+    spellings = [
+        {"pattern": "(.*)", "threshold": 85},
+        {"figure": {"accuracy": "(.*)"}, "require": ("accuracy>=85",)},
+        {"figure": {"acc": "(.*)"}, "require": ("acc>=85",)},
+        {"figure": {"top1_acc": "(.*)"}, "require": ("top1_acc>=85", "top1_acc>=80")},
+        {"threshold": 85},
+    ]
+    runs = [Search(ladder, lambda point, _: device(point), **each) for each in spellings]
+    assert len({tuple(trial.point for trial in run.trials) for run in runs}) == 1
+    curves = [run.strategy.posterior.curve()[0][:30].tolist() for run in runs]
+    assert all(curve == pytest.approx(curves[0], abs=0.5) for curve in curves)
