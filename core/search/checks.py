@@ -89,8 +89,8 @@ class Checks:
             last = config.rows[-1]
             if config.point.rungs and not last.measured and config not in study.too_large:
                 yield (
-                    f"the trial of {config.rows[0].trial.label} gave {self._device.said(last)} on a "
-                    "device that works, so that config counts as failed"
+                    f"the trial of {config.rows[0].trial.label} gave {self._device.said(last)} "
+                    "on a device that works, so that config counts as failed"
                 )
         for row in study.standing:
             if row.reading.fault and not row.fault:
@@ -119,8 +119,8 @@ class Checks:
                 return Disprove(before, "")  # it may be noise, so the others can still guide us
             return Disprove(
                 [row for row in self._study.standing if row.earlier],
-                f"{old.trial.label} gave {self._device.said(old)} before, and now {self._device.said(new)}, so "
-                "the test or the device has changed: the earlier trials are void",
+                f"{self._device.change(old, new)}, so the test or the device has changed: "
+                "the earlier trials are void",
             )
         return None
 
@@ -160,8 +160,8 @@ class Checks:
         if plausible.is_impossible_baseline(first):
             return Refuse(
                 self._study.standing,
-                f"{said} again {self._device.said(again[0])}, which no working model does: check the "
-                f"card and the test, then {self._advice.resume}. If it is right, "
+                f"{said} again {self._device.said(again[0])}, which no working model does: "
+                f"check the card and the test, then {self._advice.resume}. If it is right, "
                 "add --trust baseline",
             )
         return None
@@ -311,8 +311,8 @@ class Checks:
         return Refuse(
             study.standing,
             f"the test seems to ignore our config: it gave {self._device.said(first)} with nothing "
-            f"lowered, and {self._device.said(top.row)} with everything. {self._advice.why_ignored} "
-            "If it does load it, add --trust config",
+            f"lowered, and {self._device.said(top.row)} with everything. "
+            f"{self._advice.why_ignored} If it does load it, add --trust config",
         )
 
     def _ending_is_sound(self, leader: Config | None, *, surprised: bool) -> Action | None:
