@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from mpconsole.core.measure.protocol import Measurement
+from mpconsole.core.quantities import plural
 from mpconsole.core.runs.journal import Trial
 
 Cause = Literal[
@@ -57,6 +58,11 @@ class Windows(msgspec.Struct, frozen=True):
 
     def __len__(self) -> int:
         return len(self.top1)
+
+    @property
+    def text(self) -> str:
+        """`96 windows`, or `96 images`."""
+        return f"{len(self)} {plural('image' if self.pooled else 'window', len(self))}"
 
     def column(self, figure: str) -> tuple[Sequence[float], str] | None:
         """The values behind a figure, and which statistic of them it is."""

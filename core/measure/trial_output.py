@@ -61,7 +61,8 @@ class TrialOutput:
         figures = {name: value for name, value in printed.items() if math.isfinite(value)}
         needed = self.needed or tuple(figures)[:1]
         # An assertion cuts the output short, and the config has failed whatever was to follow.
-        missing = [name for name in needed[: 1 if rejected else None] if name not in figures]
+        expected = needed[:1] if rejected else needed
+        missing = [name for name in expected if name not in figures]
         if missing or not (needed and (report.ok or rejected or self._ends_with_top1)):
             return self._failure(report, printed, missing)
         if len(set(report.all(Top1))) > 1:

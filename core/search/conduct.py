@@ -1,23 +1,26 @@
 """How a device has behaved over a study: its controls, its repeats, and what they show."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from mpconsole.core.measure.figures import Figure, figure_named
+from mpconsole.core.search.evidence import EARLY_RISK, Estimate, Evidence
 from mpconsole.core.search.ladder import BASELINE, LadderPoint
 from mpconsole.core.search.plausibility import Plausibility
 from mpconsole.core.search.study import Config, Row, Study
 
-MOST_CONTROLS = 3  # in a row that are off, by when a shift can be told from noise
+MOST_CONTROLS = 4  # in a row that are off, by when a shift can be told from noise
 _SHIFT_OVER_SCATTER = 3.0  # a shift this many times the gaps between controls is no noise
 # Of the share: two steps this far apart never read alike, nor three a third as far apart.
 _WIDE_SPAN = 0.25
-_WIDE_SPEEDS = 0.1  # times this far apart are not noise
+WIDE_TIMES = 0.1  # times this far apart are not noise
 
 
 class Conduct:
-    def __init__(self, study: Study, plausible: Plausibility) -> None:
-        self._study, self._plausible = study, plausible
+    def __init__(self, study: Study, plausible: Plausibility, evidence: Evidence) -> None:
+        self._study, self._plausible, self._evidence = study, plausible, evidence
         self.control = self._choose_control()
         control = study.config(self.control)
         # The control's trials, from its first reading on.
@@ -34,9 +37,8 @@ class Conduct:
         scatter = max((abs(one - other) for one, other in pairwise(values)), default=0.0)
         if len(values) < 2 or (scatter and len(values) < MOST_CONTROLS):
             return False
-        if len(values) >= MOST_CONTROLS and self.is_sliding([first, *off]):
-            return True
-        if scatter and (gaps := self.gaps(self.others)):
+        # A drift widens the gaps between other repeats too, so there they are no measure of noise.
+        if scatter and not self.is_sliding([first, *off]) and (gaps := self._gaps(self.others)):
             scatter = max(scatter, statistics.median(gaps))
         shift = abs(statistics.fmean(values) - plausible.value(first))
         return shift > _SHIFT_OVER_SCATTER * scatter
@@ -64,12 +66,19 @@ class Conduct:
         first, second = (self._study.accuracies(row.reading.figures) for row in (one, other))
         return first == second and one.rejected == other.rejected
 
+    def time_changes(self, one: Row, other: Row, figures: Iterable[Figure]) -> float:
+        """The largest difference between two trials in these times, as a share."""
+        pairs = (
+            (one.reading.figures.get(f.name), other.reading.figures.get(f.name)) for f in figures
+        )
+        return max((abs(a - b) / max(abs(a), abs(b)) for a, b in pairs if a and b), default=0.0)
+
     def is_noisy_beside(self, excepted: Config | None) -> bool:
         others = (config for config in self._study.measured if config is not excepted)
         pairs = (pair for config in others for pair in pairwise(config.measured))
         return not all(self.are_identical(*pair) for pair in pairs)
 
-    def gaps(self, configs: Iterable[Config]) -> list[float]:
+    def _gaps(self, configs: Iterable[Config]) -> list[float]:
         """Between each repeat and the reading before it."""
         value = self._plausible.value
         pairs = (pair for config in configs for pair in pairwise(config.measured))
@@ -99,22 +108,37 @@ class Conduct:
             and study.baseline not in alike
         )
 
-    @property
-    def may_ignore_configs(self) -> bool:
-        """Whether nothing yet proves that the test loads our config."""
+    def has_felt_a_config(self) -> bool:
+        """Whether anything proves that the test loads our config."""
         study = self._study
-        if not study.lowered or study.figure.cost:
-            return False
         if any(row.reading.applied for row in study.standing):
-            return False
-        if any(config.fault for config in study.configs):
-            return False
+            return True
+        if any(map(_has_failed_of_itself, study.configs)):
+            return True
         # The baseline is left out, as it may have been slow only for being first.
-        for figure in study.goal.timed:
-            times = [c.figures[figure.name] for c in study.lowered if figure.name in c.figures]
-            if times and max(times) - min(times) > _WIDE_SPEEDS * abs(max(times)):
-                return False
-        return True
+        rows = [config.row for config in study.lowered]
+        if any(self.time_changes(rows[0], row, study.goal.timed) > WIDE_TIMES for row in rows):
+            return True
+        highest, *lower = sorted(study.measured, key=lambda config: len(config.point.rungs))
+        named = {figure.name: figure for figure in study.goal.figures}
+        figures = [named.get(n) or figure_named(n) for n in study.accuracies(highest.figures)]
+        return any(self._has_fallen(each, highest, other) for each in figures for other in lower)
+
+    def _has_fallen(self, figure: Figure, higher: Config, lower: Config) -> bool:
+        """Beyond the noise. On a card that is known to repeat itself, any change will do.
+
+        A figure in whole tokens can tie by chance, so that takes several readings to know.
+        """
+        if figure.name not in lower.figures:
+            return False
+        first, second = (self._evidence.estimate(config, figure) for config in (higher, lower))
+        fall = figure.sign * (first.value - second.value)
+        if error := math.hypot(first.error, second.error):
+            return fall > Estimate(fall, error, first.freedom).allowance(EARLY_RISK / 2)
+        step = self._evidence.step(figure)
+        if step and min(len(higher.measured), len(lower.measured)) < MOST_CONTROLS:
+            return fall > 1.5 * step
+        return fall != 0
 
     def said(self, row: Row) -> str:
         """What the device gave, for a sentence."""
@@ -124,3 +148,10 @@ class Conduct:
 
     def change(self, first: Row, later: Row) -> str:
         return f"{first.trial.label} gave {self.said(first)} at first, and later {self.said(later)}"
+
+
+def _has_failed_of_itself(config: Config) -> bool:
+    """One crash may be the card's."""
+    faults = [row.fault for row in config.rows if row.fault]
+    is_sure = len(faults) > 1 or any(f.cause in ("rejected", "out_of_memory") for f in faults)
+    return bool(config.fault) and is_sure

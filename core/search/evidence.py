@@ -23,6 +23,7 @@ EARLY_RISK = 0.004  # at each look but the last, which gets what is left
 
 _WINDOW_LOOKS = (1, 2, 4, WINDOWS_FACTOR)  # times --windows
 _SEARCH_LOOKS = (2, 3, 4, 6)  # a search that is still unsure can step back
+_UNTIED = 4  # equal readings: fewer than 1 noisy card in 20 gives so many on the wrong side
 _GATE_LOOKS = (2, 3, 4, 6, 8, 12, 16, 24)  # a gate cannot
 
 
@@ -80,7 +81,8 @@ class Evidence:
     def interval(self, config: Config, figure: Figure) -> tuple[float, float] | None:
         """With 95 % confidence. None where nothing has shown the figure to vary."""
         if config.windows:
-            return interval(config.windows, figure.name) if _is_sampled(config, figure) else None
+            varies = _is_sampled(config, figure) and len(config.windows) > 1
+            return interval(config.windows, figure.name) if varies else None
         estimate = self.estimate(config, figure)
         reach = estimate.allowance(RISK / 2)
         return (estimate.value - reach, estimate.value + reach) if reach else None
@@ -92,6 +94,19 @@ class Evidence:
         if figure.cost or self.noise(figure.name).deviation:
             return 0.0
         return metric_step(values, self._options.scored_tokens)
+
+    def may_be_a_tie(self, config: Config, requirement: Requirement) -> bool:
+        """Whether a gate's equal readings are too few to tell, a step from the bound.
+
+        A figure that moves in steps can repeat by chance. A search takes that risk, so that a
+        steady card pays only one trial; a gate's whole work is that verdict.
+        """
+        values = config.repeats(requirement.figure.name)
+        if config.windows or not (self._options.given and self._options.confirm and values):
+            return False
+        is_whole = all(value == round(value) for value in values)
+        step = self.step(requirement.figure) or (1.0 if is_whole else 0.0)
+        return abs(self.margin(config, requirement).value) < step and len(values) < _UNTIED
 
     def final_allowance(self, config: Config, requirement: Requirement) -> float:
         """The margin that its last look would call for, if its readings went on as they began."""

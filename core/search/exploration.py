@@ -167,17 +167,17 @@ class Exploration:
             if figure.name in leader.figures and (found := evidence.interval(leader, figure)):
                 intervals[figure.name] = found
         unproven = [
-            config.point
+            (config.point, place)
             for config in study.measured
-            if not study.misses(config) and verdicts.of(config) is not Verdict.PASS
+            for place, requirement in enumerate(self.goal.requirements)
+            if not study.misses(config) and verdicts.on(config, requirement) is not Verdict.PASS
         ]
         facts.CONFIDENCE.note(self.run, Confidence(intervals, unproven))
         wanted = WINDOWS_FACTOR * self.options.windows
         for windows in (config.windows for config in study.measured):
             if windows and 1 < len(windows) == windows.available < wanted:
-                unit = "images" if windows.pooled else "windows"
                 self.run.warn(
-                    f"the corpus leaves only {windows.available} {unit} to measure, of the "
+                    f"the corpus leaves only {windows.text} to measure, of the "
                     f"{wanted} that a close decision can use, so the bound is wider: "
                     "a longer corpus would let more pass"
                 )

@@ -51,7 +51,8 @@ class Confidence(msgspec.Struct, frozen=True):
     """How sure the result is. Readers take it from here, so that they need no statistics."""
 
     intervals: dict[str, tuple[float, float]]  # 95 %, of the result's figures that vary
-    unproven: list[LadderPoint]  # configs that pass at face value, but not with confidence
+    # Each a config that passes at face value, and the place of a requirement that it may yet miss.
+    unproven: list[tuple[LadderPoint, int]]
 
 
 class Borrowed(msgspec.Struct, frozen=True):

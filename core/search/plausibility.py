@@ -10,6 +10,7 @@ _NEXT_TO_NOTHING = 0.02  # a hard task's score may be low, but not this low, in 
 
 _USUAL_LOSS = 0.05  # of the baseline, where the goal sets no threshold
 _WIDEST_TOLERANCE = 0.05  # of the baseline, however loose the goal
+_NARROWEST_TOLERANCE = 0.005  # and however tight
 _FAR_SHORT = 0.1  # of the threshold
 
 
@@ -32,7 +33,8 @@ class Plausibility:
         if self._figure.cost:  # a test that prints only times gives us nothing to hold it to
             return True
         first, second = self.value(one), self.value(other)
-        if self._is_perfect(first) != self._is_perfect(second):
+        is_a_token_apart = abs(first - second) < 1.5 * self._step
+        if self._is_perfect(first) != self._is_perfect(second) and not is_a_token_apart:
             return False
         start = first if self._baseline is None else self._baseline
         own_loss = min(abs(first - start), abs(second - start))
@@ -44,7 +46,7 @@ class Plausibility:
         allowed = _USUAL_LOSS * abs(start) if threshold is None else abs(start - threshold) / 2
         if self._figure.higher and start > 0:
             allowed = min(allowed, _WIDEST_TOLERANCE * start)
-        return max(allowed, 2.1 * self._step)
+        return max(allowed, _NARROWEST_TOLERANCE * abs(start), 2.1 * self._step)
 
     def is_odd_baseline(self, row: Row) -> bool:
         """Every verdict rests on the baseline, so one that is unusual is measured again."""
@@ -64,18 +66,25 @@ class Plausibility:
         return figure.higher and 0 <= self.value(row) < _NEXT_TO_NOTHING
 
     def is_extreme(self, row: Row) -> bool:
-        """What a broken device prints: next to nothing, or better than the baseline."""
+        """What a broken device prints: next to nothing, perfection, or far above the baseline."""
         if self._figure.cost:
             return False
         if (baseline := self._study.baseline) is None:
             return self.is_impossible_baseline(row) or self._is_perfect(self.value(row))
         first = baseline.measured[0]
-        is_better = self._figure.sign * (self.value(row) - self.value(first)) > 0
-        return (is_better and not self.agree(first, row)) or self.has_collapsed(row)
+        gain = self._figure.sign * (self.value(row) - self.value(first))
+        is_far_better = gain > max(_WIDEST_TOLERANCE * abs(self.value(first)), 2.1 * self._step)
+        return (
+            is_far_better
+            or self.has_collapsed(row)
+            or (self.is_broken(row) and not self._is_perfect(self.value(first)))
+        )
 
     def is_broken(self, row: Row) -> bool:
         """What no noise makes of a baseline that was neither."""
-        return self.has_collapsed(row) or self._is_perfect(self.value(row))
+        value, start = self.value(row), self._baseline
+        is_in_reach = start is not None and abs(value - start) < 1.5 * self._step
+        return self.has_collapsed(row) or (self._is_perfect(value) and not is_in_reach)
 
     def has_collapsed(self, row: Row) -> bool:
         if self._baseline is None or self._baseline <= 0 or not self._figure.higher:

@@ -9,10 +9,11 @@ from mpconsole.core.measure.speed import estimated_speed
 from mpconsole.core.measure.validation import AsDevice, Validation
 from mpconsole.core.precision.levels import wider_levels
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.quantities import plural
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.facts import Confidence, Paths, Predicted
-from mpconsole.core.search.goal import Values
+from mpconsole.core.search.goal import Requirement, Values
 from mpconsole.core.search.ladder import Ladder, LadderPoint
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
 from mpconsole.core.search.study import Config, Row, Study, frontier
@@ -117,16 +118,22 @@ class Results(ABC):
         return facts.CONFIDENCE.of(self.state) is not None
 
     def is_unproven(self, config: Config) -> bool:
-        return any(point.rungs == config.point.rungs for point in self.confidence.unproven)
+        return bool(self._unproven(config))
+
+    def _unproven(self, config: Config) -> list[Requirement]:
+        unproven = self.confidence.unproven
+        places = (place for point, place in unproven if point.rungs == config.point.rungs)
+        return [self.goal.requirements[place] for place in places]
 
     def misses(self, config: Config) -> list[str]:
         """Why it is not known to meet the goal, in sentences."""
         if (missed := self.study.misses(config)) or not self.is_unproven(config):
             return missed
-        figures = (each for each in self.goal.figures if each.name in self.goal.needed)
-        said = ", ".join(f"{f.label} is {f.text(config.values[f.name])}" for f in figures)
-        bounds = ", ".join(r.text(self.study.baseline_values) for r in self.goal.requirements)
-        return [f"{said} on {basis(config)}, too near {bounds} to be 95 % sure of it"]
+        return [
+            f"{each.figure.label} is {each.figure.text(config.values[each.figure.name])} on "
+            f"{basis(config)}, too near {each.text(self.study.baseline_values)} to be 95 % sure"
+            for each in self._unproven(config)
+        ]
 
     @property
     def estimated(self) -> list[str]:
@@ -227,11 +234,8 @@ class SearchResults(Results):
 
 def basis(config: Config) -> str:
     """What its figures rest on: `96 windows`, or `4 readings`."""
-    if windows := config.windows:
-        count, unit = len(windows), "image" if windows.pooled else "window"
-    else:
-        count, unit = len(config.measured), "reading"
-    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
+    count = len(config.measured)
+    return config.windows.text if config.windows else f"{count} {plural('reading', count)}"
 
 
 def texts(values: Values, figures: Sequence[Figure]) -> list[str]:

@@ -110,7 +110,9 @@ class SearchStrategy:
         if self.posterior:
             self.posterior.update(self.study, evidence)
         self.verdicts = Verdicts(self.study, evidence, self.posterior if self._learns else None)
-        self._checks = Checks(self.study, self._options, self._advice) if self._advice else None
+        self._checks = (
+            Checks(self.study, evidence, self._options, self._advice) if self._advice else None
+        )
 
     def _new_point(self) -> LadderPoint | None:
         """The baseline comes first, and the search stops there if even that is not accurate."""

@@ -215,8 +215,11 @@ def _rows(trials: Sequence[Trial], void: Collection[float], earlier_jobs: int) -
     for place, (trial, point, reading) in enumerate(zip(trials, points, readings, strict=True)):
         fault = reading.fault
         if fault and trial.measured and fault.cause != "rejected":
-            as_usual = bool(usual_endings) and all(map(fault.is_like, usual_endings))
-            fault = None if as_usual or not point.rungs else fault
+            shared = [fault.is_like(ending) for ending in usual_endings]
+            if not point.rungs or (shared and all(shared)):
+                fault = None
+            elif any(shared):  # it comes and goes whatever the config, so it is worth a retry
+                fault = Fault("crashed", fault.detail, fault.exit_code)
         earlier = trial.job is None or trial.job <= earlier_jobs
         rows.append(Row(place + 1, trial, point, reading, fault, trial.at in void, earlier))
     return rows

@@ -56,7 +56,8 @@ class Verdicts:
         """The config itself, or the baseline where that is the less certain of the two."""
         baseline, size = self.study.baseline, self.evidence.size
         unsettled = (r for r in self.study.goal.requirements if self.on(config, r) is Verdict.OPEN)
-        if not (baseline and any(each.relative for each in unsettled)):
+        noisy = (each for each in unsettled if self.evidence.margin(config, each).error)
+        if not (baseline and any(each.relative for each in noisy)):
             return config.point
         # A config's windows say nothing until the baseline has the same ones to pair them with.
         lead = 1 if config.windows else 0
@@ -67,6 +68,8 @@ class Verdicts:
         looks_right = requirement.holds(config.values, study.baseline_values)
         margin = evidence.margin(config, requirement)
         if not margin.error:
+            if evidence.may_be_a_tie(config, requirement):
+                return Verdict.OPEN
             return Verdict.PASS if looks_right else Verdict.FAIL
         looks, size = evidence.looks(config), evidence.size(config)
         # A look waits for the baseline to catch up, or it would count as two.

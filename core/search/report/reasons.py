@@ -24,9 +24,10 @@ def why_unmet(results: SearchResults) -> str:
     if not study.measured or not (baseline or goal.costs or results.spec.max_trials):
         return f"{unmet} by any config that fits the device's memory"
 
-    def distance(config: Config) -> tuple[bool, float]:
+    def distance(config: Config) -> tuple[bool, bool, float]:
+        is_baseline = not config.point.rungs  # which is seldom what the user was after
         shortfalls = (r.shortfall(config.values, study.baseline_values) for r in goal.requirements)
-        return not study.looks_accurate(config), sum(shortfalls)
+        return is_baseline, not study.looks_accurate(config), sum(shortfalls)
 
     nearest = min(study.measured, key=distance)
     cause = " and ".join(results.misses(nearest))

@@ -82,7 +82,8 @@ def assurance(results: Results) -> str:
     if best is None or results.state.status == "unmet" or not results.is_settled:
         return ""
     baseline = results.study.baseline_values
-    measured = (each for each in results.goal.requirements if each.figure.name in best.figures)
+    names = best.figures.keys() - results.estimated
+    measured = (each for each in results.goal.requirements if each.figure.name in names)
     bounds = ", ".join(each.text(baseline) for each in measured)
     source = basis(best)
     if spec.emulated:
@@ -117,20 +118,18 @@ def trial_line(results: Results, trial: Trial) -> str:
     several = not results.study.ladder.has_two_levels
     marks = ["emulated"] if spec.emulated else []
     if windows := row.reading.windows:
-        marks[:0] = [f"{len(windows)} {'images' if windows.pooled else 'windows'}"]
+        marks.insert(0, windows.text)
     marks.append("reused" if trial.reused else f"{trial.seconds:.0f} s")
     if row.fault:
-        marks.append(
-            "the test's own check failed" if row.fault.cause == "rejected" else row.fault.detail
-        )
+        marks.append(f"the test failed: {row.fault.detail}")
     is_sized = SIZE in values and (
         several or any(r.figure.name == SIZE for r in results.goal.costs)
     )
-    width = 12 if spec.emulated and not several else 17
+    width = 11 if spec.emulated and not several else 16
     figures = zip(results.shown, texts(values, results.shown), strict=True)
     return "  ".join(
         [
-            f"{row.number:>2} {trial.label:<{width}}"
+            f"{row.number:>2} {trial.label:<{width}} "
             f"{100 * results.plan(row.point).lowered_share:5.1f} %",
             *([byte_size(values[SIZE])] if is_sized else []),
             *(f"{results.label(figure)} {text:>6}" for figure, text in figures if text),

@@ -108,7 +108,7 @@ def test_noise_that_outweighs_the_threshold_still_ends():
     problem.figures = lambda damage, cost: plain(damage * np.exp(draw.gauss(0, 0.3)), cost)
     run = problem.solve()
     assert problem.truth(run.winner)[0] <= 1
-    assert len(run.trials) < 30
+    assert len(run.trials) < 40
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -246,3 +246,37 @@ def test_a_test_that_was_edited_before_a_resume_counts_as_it_is_now(harm, goal):
     run.device = lambda point, _: edited(point)
     assert edited(run.resume().winner) >= goal.get("threshold", 0.9 * 95)
     assert run.share >= 0.85 * search(LADDER, edited, **goal).share
+
+
+def test_one_abort_does_not_prove_that_a_test_loads_the_config():
+    def device(point, call):
+        return Reading(figures={"top1_p5": 95.0}, fault=Fault("signal") if call == 3 else None)
+
+    assert "seems to ignore our config" in doubted(device).error
+
+
+def test_one_abort_of_the_baseline_excuses_no_other():
+    run = doubted(ending("signal", lambda point, call: call == 1 or point.step > 12), threshold=60)
+    assert 11 <= run.winner.step <= 12
+
+
+def test_a_speed_is_held_to_the_baselines_as_it_is_after_a_resume():
+    def card(start, gain):
+        return lambda p, _: {"top1_p5": true(p), "tokens_per_second": start + gain * len(p.rungs)}
+
+    run = doubted(card(100, 4), require=("top1_p5>=0.9x", "tokens_per_second>=1.5x"))
+    speed, rungs = run.strategy.winner.figures["tokens_per_second"], len(run.winner.rungs)
+    run.device = card(speed - rungs, 1)  # only the baseline and the others have changed
+    assert run.resume().winner is None
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [lambda p, _: 20.0 if p.rungs else true(p), ending("rejected", lambda p, _: p.step > 3)],
+    ids=["figures", "assertion"],
+)
+def test_a_failure_that_was_mended_before_a_resume_no_longer_bounds_the_search(broken):
+    run = doubted(broken)
+    assert run.winner.step <= 3
+    run.device = lambda point, _: true(point)
+    assert run.resume().share >= 0.95 * search(LADDER, true).share

@@ -86,7 +86,7 @@ def test_crashes_hangs_and_bad_bytes_cost_only_a_retry(checkout):
 def test_a_hang_in_teardown_keeps_the_result(checkout):
     checkout.mishaps({"*": "teardown"})
     run = checkout.search("--test", TEST, "--share", 1, "--linger", 0.2)
-    assert (run["top1_p5"], run["trials"], len(checkout.calls)) == (64.06, 3, 3)
+    assert (run["top1_p5"], run["trials"], len(checkout.calls)) == (64.06, 4, 4)
     assert "hung after printing" in run["warnings"][0]
 
 

@@ -66,10 +66,10 @@ def test_a_gate_repeats_until_its_verdict_is_clear(bound):
 
 
 def test_a_gate_on_a_card_that_repeats_itself():
-    run = Gate(lambda point, _: (96.9, 85.0, 60)[point.step], require=("top1_p5>=85",))
+    run = Gate(lambda point, _: (96.9, 85.1, 60)[point.step], require=("top1_p5>=85",))
     assert [trial.point.step for trial in run.trials] == [1, 1, 0]
     assert run.winner
-    proven = Gate(lambda point, _: 85.0, applied=True, require=("top1_p5>=85",))
+    proven = Gate(lambda point, _: 85.1, applied=True, require=("top1_p5>=85",))
     assert len(proven.trials) == 2
 
 
@@ -150,3 +150,29 @@ def test_a_corpus_of_which_a_small_part_fares_far_worse():
     figures = [true_figures(tables[run.winner.step])["top1_p5"] for run in runs if run.winner]
     assert len(figures) >= 15
     assert sum(figure < 65 for figure in figures) <= 1
+
+
+def test_two_equal_readings_in_tokens_do_not_pass_a_gate():
+    assert passes(gates(85, 100, "85.9", stepped=True)) <= 0.05
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+@pytest.mark.parametrize("bound", ["92", "0.97x", "0.9x"])
+def test_a_noisy_test_that_ignores_the_config_does_not_pass_its_gate(bound, stepped):
+    devices = (noisy(lambda _: 94.5, 1, seed, stepped=stepped) for seed in range(40))
+    assert passes(Gate(device, require=(f"top1_p5>={bound}",)) for device in devices) <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("by_step", "deviation", "bound", "stepped"),
+    [
+        ((95, 94, 92), 0.5, "0.9x", False),
+        ((90, 89.8, 70), 0.3, "0.99x", False),
+        ((95, 94.5, 70), 1, "0.98x", False),
+        ((99, 96, 70), 1, "0.9x", True),
+    ],
+)
+def test_a_healthy_noisy_card_is_seldom_refused(by_step, deviation, bound, stepped):
+    devices = (noisy(lambda p: by_step[p.step], deviation, n, stepped=stepped) for n in range(60))
+    runs = [Gate(device, require=(f"top1_p5>={bound}",)) for device in devices]
+    assert [run.error for run in runs if run.error][2:] == []
