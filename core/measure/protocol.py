@@ -14,7 +14,7 @@ WORKER = "mpconsole.backends.model"
 
 # A close decision may measure so many times `Setup.windows`. Its bound narrows only with the square
 # root of that, so more would buy little for the time and the text that they take.
-WINDOWS_FACTOR = 6
+WINDOWS_FACTOR = 5
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Index = Annotated[int, msgspec.Meta(ge=0)]

@@ -30,14 +30,15 @@ def resampled(windows: Windows, figure: str, count: int) -> Array:
         means: Array = samples.mean(axis=1)
         return means
     level = percentile_level(statistic, count)
-    # Misses are counts, so on one kind of text their square root is near to normal.
-    roots = np.sqrt(100 - samples + windows.step)
-    if count == 1 or _is_skewed(roots[0]):
+    # On one kind of text, the arcsine of the root of a share of misses is near to normal.
+    angles = np.arcsin(np.sqrt((100 - samples + windows.step / 2) / (100 + windows.step)))
+    if count == 1 or _has_a_long_tail(angles[0]):
         plain: Array = np.quantile(samples, level, axis=1)
         return plain
     # A percentile from all the windows is far steadier than one from the few in the tail.
-    root = roots.mean(axis=1) - NormalDist().inv_cdf(level) * roots.std(axis=1, ddof=1)
-    smooth: Array = np.clip(100 + windows.step - np.maximum(root, 0) ** 2, 0, 100)
+    angle = angles.mean(axis=1) - NormalDist().inv_cdf(level) * angles.std(axis=1, ddof=1)
+    misses = (100 + windows.step) * np.sin(angle.clip(0, np.pi / 2)) ** 2 - windows.step / 2
+    smooth: Array = np.clip(100 - misses, 0, 100)
     return smooth
 
 
@@ -72,11 +73,11 @@ def validation(windows: Windows, figure: Figure, general_kl: float | None = None
     )
 
 
-def _is_skewed(values: Array) -> bool:
-    """Beyond chance, as where a small part of a corpus fares far worse than the rest."""
+def _has_a_long_tail(values: Array) -> bool:
+    """Of high values, and beyond chance, as where a small part of a corpus fares far worse than the rest."""
     centred = values - values.mean()
     skewness = (centred**3).mean() / (values.var() ** 1.5 or 1)
-    return bool(abs(skewness) > _SKEWED * math.sqrt(6 / len(values)))
+    return bool(skewness > _SKEWED * math.sqrt(6 / len(values)))
 
 
 @lru_cache(maxsize=8)

@@ -21,7 +21,7 @@ from mpconsole.core.search.study import Config, Study
 RISK = 0.05  # that a requirement which is said to hold does not
 EARLY_RISK = 0.004  # at each look but the last, which gets what is left
 
-_WINDOW_LOOKS = (1, 2, 4, WINDOWS_FACTOR)  # times --windows
+_WINDOW_LOOKS = (1, 2, WINDOWS_FACTOR)  # times --windows
 _SEARCH_LOOKS = (2, 3, 4, 6)  # a search that is still unsure can step back
 _UNTIED = 4  # equal readings: fewer than 1 noisy card in 20 gives so many on the wrong side
 _GATE_LOOKS = (2, 3, 4, 6, 8, 12, 16, 24)  # a gate cannot

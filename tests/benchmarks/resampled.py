@@ -1,6 +1,6 @@
 """How often a search on the emulator truly misses its goal, and how much it lowers.
 
-    python tests/benchmarks/resampled.py record --model NAME --to FILE
+    python tests/benchmarks/resampled.py record --model NAME --to FILE [--shares PERCENT...]
     python tests/benchmarks/resampled.py search FILE... [--searches 40]
 
 `record` measures a real model on 240 windows at some steps of its ladder, with the device's

@@ -84,10 +84,10 @@ def _levels(plan: Plan) -> list[dict[str, Any]]:
 
 
 def _frontier_entry(results: SearchResults, config: Config) -> dict[str, Any]:
-    plan = results.plan(config.point)
+    plan, is_judged = results.plan(config.point), results.passed(config.row) is not None
     return {
         "trial": config.row.number,
-        "passed": None if results.passed(config.row) is None else not results.misses(config),
+        "passed": not results.study.misses(config) if is_judged else None,
         **_headline(results, config.figures, plan),
         "figures": config.figures,
         SIZE: plan.model_bytes,

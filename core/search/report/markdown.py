@@ -179,7 +179,7 @@ def _verdict(results: SearchResults, config: Config) -> str:
     if verdict not in ("PASS", "FAIL"):
         return verdict
     if results.is_unproven(config):
-        return "too near"
+        return "unproven"
     return "FAIL" if results.misses(config) else "PASS"
 
 

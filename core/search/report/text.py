@@ -83,11 +83,14 @@ def assurance(results: Results) -> str:
         return ""
     baseline = results.study.baseline_values
     names = best.figures.keys() - results.estimated
-    measured = (each for each in results.goal.requirements if each.figure.name in names)
-    bounds = ", ".join(each.text(baseline) for each in measured)
+    measured = [each for each in results.goal.requirements if each.figure.name in names]
+    # A paired bound is tighter than the figure's own interval, so its number would mislead.
+    is_paired = best.windows is not None and any(each.relative for each in measured)
+    bounds = ", ".join(str(each) if is_paired else each.text(baseline) for each in measured)
     source = basis(best)
     if spec.emulated:
-        source += " with exact products" if spec.products == "exact" else ""
+        source += " paired with the baseline's" if is_paired else ""
+        source += ", with exact products" if spec.products == "exact" else ""
     elif len(best.measured) == 1:
         source += ", unconfirmed"
     elif results.study.figure.name not in confidence.intervals:

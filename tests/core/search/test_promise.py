@@ -159,7 +159,7 @@ def test_two_equal_readings_in_tokens_do_not_pass_a_gate():
 @pytest.mark.parametrize("stepped", [False, True])
 @pytest.mark.parametrize("bound", ["92", "0.97x", "0.9x"])
 def test_a_noisy_test_that_ignores_the_config_does_not_pass_its_gate(bound, stepped):
-    devices = (noisy(lambda _: 94.5, 1, seed, stepped=stepped) for seed in range(40))
+    devices = (noisy(lambda _: 94.5, 1, seed, stepped=stepped) for seed in range(200))
     assert passes(Gate(device, require=(f"top1_p5>={bound}",)) for device in devices) <= 0.05
 
 

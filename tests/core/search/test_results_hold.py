@@ -155,4 +155,4 @@ def test_a_short_corpus_says_that_its_bound_is_wider(checkout):
     figure = gate(checkout, *SMALL_OPTIONS, *rules, "--windows", 4)["top1_mean"]
     run = gate(checkout, *SMALL_OPTIONS, *rules, "--require", f"top1_mean>={figure}", code=3)
     assert "so the bound is wider" in run["warnings"][0]
-    assert 8 <= run["windows"] < 24
+    assert 8 <= run["windows"] < 20

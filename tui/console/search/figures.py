@@ -140,7 +140,7 @@ def chart_of(results: SearchResults) -> Chart:
             group = "beaten"
         else:
             judged = results.passed(config.row) is not None
-            group = "fail" if judged and results.misses(config) else "pass"
+            group = "fail" if judged and results.study.misses(config) else "pass"
         groups[group].append(Dot(scale * x, y, " · ".join(said), pick))
     # Far beyond the trials the forecast is a guess, and would squeeze them into a corner.
     furthest = max((dot.x for dots in groups.values() for dot in dots), default=0)
