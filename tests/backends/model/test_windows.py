@@ -37,7 +37,7 @@ def test_splits_never_overlap(tiny, tmp_path, numbers):
 
 @pytest.mark.parametrize(
     ("pieces", "sizes"),
-    [(72, [64, 8]), (76, [68, 8]), (164, [114, 50]), (400, [192, 208]), (999, [192, 256])],
+    [(72, [64, 8]), (76, [68, 8]), (164, [114, 50]), (400, [160, 240]), (999, [160, 256])],
 )
 def test_a_short_text_is_shared_between_the_splits(pieces, sizes):
     tokens = torch.arange(pieces)[:, None]
