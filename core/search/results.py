@@ -91,9 +91,19 @@ class Results(ABC):
             return None
         if row.rejected:
             return False
-        requirements = (each for each in self.goal.requirements if each.figure.name != SHARE)
-        bounds = [each.bound(self.study.baseline_values) for each in requirements]
-        return not self.study.missed(self.values(row)) if bounds and None not in bounds else None
+        requirements, baseline = self.goal.requirements, self._baseline_beside(row)
+        bounds = [each.bound(baseline) for each in requirements if each.figure.name != SHARE]
+        if not bounds or None in bounds:
+            return None
+        return all(each.holds(self.values(row), baseline) for each in requirements)
+
+    def _baseline_beside(self, row: Row) -> Values | None:
+        """On the same windows, so that a trial's mark stays as later ones come in."""
+        baseline, windows = self.study.baseline, row.reading.windows
+        for other in baseline.measured if baseline and windows else ():
+            if len(other.reading.windows or ()) == len(windows or ()):
+                return self.values(other)
+        return self.study.baseline_values
 
     def verdict(self, row: Row) -> str:
         if row.void:

@@ -12,7 +12,7 @@ from mpconsole.core.search.study import Config, Study
 
 # The curve may lend its evidence once this many repeats have shown the noise. Its chances are only
 # as good as its priors, so it may take no more than half the risk.
-_LEAST_FREEDOM = 3
+_LEAST_FREEDOM = 4
 _CURVE_RISK = RISK / 2
 _HOPELESS = 0.5  # with less chance of a pass, a config is not worth measuring further
 
@@ -82,23 +82,26 @@ class Verdicts:
             else:
                 is_clear = is_due and size in looks and margin.value >= margin.allowance(EARLY_RISK)
                 is_shown = is_clear and evidence.has_shown_its_tail(config, requirement)
-            if is_shown or self._curve_shows(config, requirement):
+            if self._is_proved(config, requirement, by_itself=is_shown):
                 return Verdict.PASS
         if is_last or margin.value < -margin.allowance(EARLY_RISK):
             return Verdict.FAIL
         return Verdict.OPEN
 
-    def _curve_shows(self, config: Config, requirement: Requirement) -> bool:
-        """A noisy card's readings of nearby configs are evidence too, and trials there are dear.
+    def _is_proved(self, config: Config, requirement: Requirement, *, by_itself: bool) -> bool:
+        """A noisy card's readings of nearby configs are evidence too, for it or against it.
 
-        The emulator's are not: they come from the same windows.
+        The emulator's are not, since they come from the same windows. Nor are those of a test that
+        may have changed since.
         """
         posterior = self._curve_for(config, requirement)
         if posterior is None or config.windows or any(row.earlier for row in self.study.standing):
-            return False
+            return by_itself
+        chance = posterior.chance_to_hold(config)
         freedom = self.evidence.noise(requirement.figure.name).freedom
-        is_known = freedom >= _LEAST_FREEDOM and len(config.measured) > 1
-        return is_known and posterior.chance_to_hold(config) >= 1 - _CURVE_RISK
+        if freedom < _LEAST_FREEDOM:  # a few readings can lie close by luck, and hide the noise
+            return by_itself and chance >= 1 - EARLY_RISK
+        return len(config.measured) > 1 and chance >= 1 - (RISK if by_itself else _CURVE_RISK)
 
     def _may_meet(self, config: Config, requirements: Iterable[Requirement]) -> bool:
         unsettled = (each for each in requirements if self.on(config, each) is Verdict.OPEN)

@@ -246,7 +246,9 @@ class DamageModel:
         total: Array = each.sum(axis=1)
         if self.conditions.noise:
             ratio = self.conditions.noise / self._noise(link)[:, 0]
-            total += self.conditions.freedom * (np.log(ratio) - ratio**2 / 2)
+            total += (
+                priors.WORTH_OF_A_REPEAT * self.conditions.freedom * (np.log(ratio) - ratio**2 / 2)
+            )
         return total
 
     def _fit(self, observations: Sequence[Observation]) -> None:

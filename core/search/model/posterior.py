@@ -19,9 +19,9 @@ _LARGEST_LOSS = 1e4  # where the goal allows none, any loss is endless
 _SURPRISE = 0.005  # a loss with less chance than this may be the device's fault
 # Margins on a noisy card, over one reading's noise. A result must pass its own gate, which can
 # tell a config from its bound only at two standard errors of its 24 readings. And the search must
-# be sure of that, which takes two standard errors of about five.
+# be sure of that, which takes two standard errors of the three or so readings that it can afford.
 _GATE_MARGIN = 2 / math.sqrt(24)
-_NOISE_MARGIN = _GATE_MARGIN + 2 / math.sqrt(5)
+_NOISE_MARGIN = _GATE_MARGIN + 2 / math.sqrt(3)
 
 
 class Posterior:

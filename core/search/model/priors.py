@@ -52,6 +52,10 @@ LUCK = LogNormal(0.02, 1.3)  # a config's own, as single tokens flip: up to 2 po
 LEAST_LUCK = 0.005  # less would trap the particles, each on its own exact fit
 LUCK_BEYOND = 0.05  # more for each unit past the threshold, where the curve's shape is a guess
 READING_NOISE = LogNormal(0.1, 1.2)  # of a card whose repeats differ: a point of 10
+# Real noise has rare large drops, which a few repeats often miss. So each tells less of its size
+# than a Gaussian one would: a half where the tails are as heavy as those of Student's t with 7
+# degrees of freedom.
+WORTH_OF_A_REPEAT = 0.5
 WINDOW_CORRELATION = 0.5  # between two configs' errors on the same windows
 
 # Times. All by hand.

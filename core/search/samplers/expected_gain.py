@@ -21,6 +21,7 @@ _COST_GAIN = {"quick": 0.02, "normal": 0.005, "thorough": 0.001}
 _LEAST_SHARE = 0.06  # what counts as the share so far, while that is less
 _LOSS_FOR_COST = 10  # where the loss is what is minimised, the bar is so many times higher
 _LAST_ATTEMPTS = 2  # under --max-trials, as a probe pays only through a later attempt
+_USUAL_READINGS = 3  # that a config takes to be proved on a noisy card
 _USUAL_TRIALS = {"quick": 4, "normal": 5, "thorough": 8}
 
 
@@ -146,10 +147,11 @@ class AnyConfig(Sampler):
 
 def _invested(verdicts: Verdicts, leader: Config | None) -> float:
     """The trials that a rival would take to become the result. On the emulator that is all its
-    windows, on a noisy card the leader's readings, and on a steady card one."""
+    windows, on a noisy card some readings, and on a steady card one."""
     if leader is None or not leader.point.rungs:
         return 1.0
     evidence = verdicts.evidence
     if leader.windows:
         return evidence.looks(leader)[-1] / evidence.looks(leader)[0]
-    return evidence.size(leader) if evidence.noise(verdicts.study.figure.name).deviation else 1.0
+    is_noisy = evidence.noise(verdicts.study.figure.name).deviation > 0
+    return max(evidence.size(leader), _USUAL_READINGS) if is_noisy else 1.0
