@@ -74,7 +74,7 @@ def validation(windows: Windows, figure: Figure, general_kl: float | None = None
 
 
 def _has_a_long_tail(values: Array) -> bool:
-    """Of high values, and beyond chance, as where a small part of a corpus fares far worse than the rest."""
+    """Of high values, and beyond chance, as where a small part of a corpus fares far worse."""
     centred = values - values.mean()
     skewness = (centred**3).mean() / (values.var() ** 1.5 or 1)
     return bool(skewness > _SKEWED * math.sqrt(6 / len(values)))

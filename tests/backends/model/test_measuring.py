@@ -191,10 +191,10 @@ def test_ranges_join_up_and_share_their_references(emulator, tiny, capsys, kind)
     whole = emulator.handle(Measure(setup, low, stop=999))
     assert len(whole.kl) == whole.available == setup.most_windows
     capsys.readouterr()
-    edges = [0, 3, 8, 21, 48, 60]
+    edges = [0, 3, 8, 21, 40, 60]
     parts = [emulator.handle(Measure(setup, low, start=a, stop=b)) for a, b in pairwise(edges)]
     assert "with the reference" not in capsys.readouterr().out
-    assert [len(part.top1) for part in parts] == [3, 5, 13, 27, 0]
+    assert [len(part.top1) for part in parts] == [3, 5, 13, 19, 0]
     for figure in ("top1", "top5", "kl", "pcc"):
         joined = [value for part in parts for value in getattr(part, figure)]
         assert joined == pytest.approx(getattr(whole, figure), rel=1e-3)

@@ -28,7 +28,7 @@ def test_splits_never_overlap(tiny, tmp_path, numbers):
     setup = tiny("llama")
     splits = cut(setup, corpus=str(tmp_path / "numbers.txt"))
     parts = (splits.measured, splits.calibration)
-    assert list(map(len, parts)) == [48, 32]
+    assert list(map(len, parts)) == [40, 32]
     windows = tokenizer_of(setup).batch_decode(torch.cat([part.tokens[:, 1:] for part in parts]))
     starts = [text.index(window) for window in windows]
     assert torch.tensor(sorted(starts)).diff().min() >= 31  # after the BOS
@@ -51,7 +51,7 @@ def test_the_seed_alone_decides_the_windows(tiny):
     first = cut(tiny("llama")).measured
     assert torch.equal(first.tokens, cut(tiny("llama"), calibration_windows=9).measured.tokens)
     assert not torch.equal(first.tokens, cut(tiny("llama"), seed=1).measured.tokens)
-    assert first.scored.tolist() == [[False] * 16 + [True] * 16] * 48
+    assert first.scored.tolist() == [[False] * 16 + [True] * 16] * 40
 
 
 @pytest.mark.parametrize("rows_each", [1, 2])

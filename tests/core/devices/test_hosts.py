@@ -195,7 +195,7 @@ def test_python_in_a_trial_and_in_a_reset_is_the_hosts_own(private_home, tmp_pat
         "first = not os.path.exists('said')\n"
         "with open('said', 'a') as said:\n"
         "    print(sys.argv[1], sys.executable, file=said)\n"
-        "sys.exit('the card hung') if first else print('PCC: 1')\n"
+        "sys.exit('the card hung') if first else print('PCC: 0.95')\n"
     )
     document(
         *("eval", "--modules", "modules.txt", "--hosts", "box", "--figure", r"pcc=PCC: (\S+)"),
@@ -204,7 +204,7 @@ def test_python_in_a_trial_and_in_a_reset_is_the_hosts_own(private_home, tmp_pat
         cwd=tmp_path,
     )
     said = (tmp_path / "said").read_text().splitlines()
-    assert said == [f"{job} {python}" for job in ("trial", "reset", "trial")]
+    assert said == [f"{job} {python}" for job in ("trial", "reset", "trial", "trial")]
 
 
 def test_a_hosts_own_folder_and_files_come_first(private_home, tmp_path):

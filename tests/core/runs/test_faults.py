@@ -3,6 +3,7 @@
 `MPCONSOLE_TEST_FAULTS=100` runs all the moments. The default is a quick subset.
 """
 
+import json
 import os
 import pty
 import random
@@ -13,11 +14,13 @@ import threading
 import time
 from contextlib import contextmanager, nullcontext, suppress
 
+import msgspec
 import pytest
 
 from mpconsole.core.devices import locks
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.search.ladder import BASELINE
 from support import fault_scenes as scenes
 from support.commands import MPCONSOLE, wait_for
 from support.engine import alive, finished, lines, processes_of
@@ -87,8 +90,10 @@ def test_nothing_is_lost_repeated_or_left_behind(seed, tmp_path, private_home, r
     assert scene.outcome(results.document(state)) == expected
     assert state.trials[: len(at_kill.trials)] == at_kill.trials
     assert all(trial.measured for trial in state.trials)
+    # A search measures its winner again, and after a resume its baseline too.
+    confirmed = [state.fact("best", dict), json.loads(msgspec.json.encode(BASELINE))]
     points = [trial.point for trial in state.trials]
-    assert all(points.count(point) == 1 for point in points)
+    assert all(points.count(point) <= (3 if point in confirmed else 1) for point in points)
     in_flight = {"runner": len(at_kill.abandoned), "worker": 1, "console": 0}[victim]
     assert len(lines(folder / "calls")) <= len(state.trials) + in_flight
     assert processes_of(state.folder) == []

@@ -16,9 +16,11 @@ import pytest
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.figures import TOP_FIGURES
+from mpconsole.core.policies import load_policy
 from mpconsole.core.runs import control, results, upgrade
 from mpconsole.core.runs.journal import JournalWriter, Trial
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
+from mpconsole.core.search.results import SearchResults
 from support import tiny_models
 from support.commands import document, mpconsole, refusal
 
@@ -104,10 +106,18 @@ def test_a_stored_run_opens_whole(name, private_home, tmp_path):
     assert read_spec(state.folder.spec) == state.spec(kind_named(state.kind).spec_type)
     if export := expected["export"]:
         file, *_ = results.plan_export(state, export["format"], tmp_path / export["name"])
-        text = export["text"]
-        if state.values.get("modules"):  # a default would reach the modules that were not listed
-            text = text.replace("default: HiFi4\n", "")
-        assert file.text == text
+        if state.values.get("modules"):  # its globs and its default reached unlisted modules too
+            listed = [weight.module for weight in SearchResults(state).start.weights]
+            assert resolved(file.text, listed, tmp_path) == resolved(
+                export["text"], listed, tmp_path
+            )
+        else:
+            assert file.text == export["text"]
+
+
+def resolved(policy, modules, folder):
+    (folder / "policy.yaml").write_text(policy)
+    return list(map(load_policy(folder / "policy.yaml").resolve, modules))
 
 
 def test_a_stopped_search_through_a_command_resumes(project_with_model, private_home):

@@ -134,8 +134,9 @@ def test_three_levels_and_the_kv_cache_on_the_emulator(checkout):
     again = ("--config", exported["files"][0], "--kv-cache", "bf16", *SMALL_OPTIONS)
     gate = document("eval", "--model", checkout.inventory.model, *again)
     assert gate["kl"] == run["baseline_figures"]["kl"]
+    last_looks = {(t["label"], t["model_bytes"]): t for t in run["history"]}.values()
     for one in run["frontier"]:
-        others = (t for t in run["history"] if t["model_bytes"] < one["model_bytes"])
+        others = (t for t in last_looks if t["model_bytes"] < one["model_bytes"])
         assert all(other["kl"] > one["kl"] for other in others)
 
     fastest = document("rerun", run["run"], "--set", "maximize=tokens_per_second")
@@ -181,7 +182,7 @@ def test_a_relative_gate_takes_its_baseline_from_the_levels(ported):
     run = document(*gate, *FIDELITIES)
     assert (run["baseline_figures"]["tokens_per_second"], run["lowered_share"]) == (1000 / 24, 1)
     assert "the baseline, at HiFi4" in mpconsole("show", "last").stdout
-    assert "misses tokens_per_second>=1.5x" in mpconsole(*gate, code=3).stderr
+    assert "or --levels that start higher" in refusal(*gate)
 
 
 def printing(text, then=""):
