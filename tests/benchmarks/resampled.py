@@ -29,7 +29,8 @@ from support.searching import Search
 from support.windows import COLUMNS, TabledEmulator, true_figures
 
 POPULATION = 240
-SHARES = (0, 3, 8, 11, 14, 17, 20, 23, 26, 30, 34, 39, 45)  # in percent
+# In percent. A model whose accuracy falls slowly, such as distilgpt2, needs shares up to 100.
+SHARES = (0, 3, 8, 11, 14, 17, 20, 23, 26, 30, 34, 39, 45)
 GOALS = (0.95, 0.92, 0.9, 0.87, 0.85)  # of the baseline's TOP1 p5
 
 
