@@ -21,6 +21,7 @@ from mpconsole.core.measure.corpus import Chat, Corpus, read_corpus, read_verbat
 from mpconsole.core.measure.memory import BATCH_TOKENS, IMAGE_TOKENS
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.inventory import Objective
+from mpconsole.core.runs.intake import Intake
 
 T = TypeVar("T")
 
@@ -91,6 +92,7 @@ class Windows(Batch):
 class Splits:
     measured: Windows
     calibration: Windows
+    intake: Intake | None = None
 
 
 def windows_needed(setup: Setup) -> int:

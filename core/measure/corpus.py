@@ -112,6 +112,14 @@ def read_corpus(corpus: str) -> Corpus:
     return Corpus(str(path), (text,))
 
 
+def check_corpus(corpus: str, field: str = "") -> None:
+    read_corpus(corpus)
+
+
+def is_prose(corpus: str) -> bool:
+    return not read_corpus(corpus).sequences
+
+
 def read_verbatim(corpus: str) -> str:
     """All of a corpus with its byte-order mark, which tt-xla tokenises as part of the text."""
     text = "\n\n".join(map(str, read_corpus(corpus).documents))

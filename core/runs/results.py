@@ -5,12 +5,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, setting_lines
+from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.outputs import changed_outputs, keep_outputs
@@ -53,10 +56,12 @@ def trial_lines(state: RunState, trial: Trial) -> list[str]:
 
 
 def summary(state: RunState) -> tuple[list[str], list[str]]:
-    """The kind's summary with a line for each of the run's own files, and the warnings."""
+    """The kind's summary with what the run read and the files that it wrote; and the warnings."""
     kind, changed = kind_named(state.kind), changed_outputs(state)
     copies = {output.path: output.copy or "changed since" for output in changed}
     lines = list(kind.summary(state))
+    if intake := Intake.of(state):
+        lines.append(str(intake))
     for key, path in kind.files(state).items():
         name, _, _number = key.partition("#")
         lines.append(f"{name}: {copies.get(path, path)}")
@@ -112,6 +117,7 @@ def document(state: RunState) -> dict[str, Any]:
         "workdir": state.values["workdir"],
         "command": repeat_command(state),
         **({"outlook": state.outlook} if state.outlook else {}),
+        **({"corpus": msgspec.to_builtins(intake)} if (intake := Intake.of(state)) else {}),
         "warnings": state.warnings + [output.warning for output in changed],
         **_repointed(own, {output.path: output.copy for output in changed}),
     }
