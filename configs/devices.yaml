@@ -1,5 +1,6 @@
-# How cards are found and pinned. In a variable's value, {ids} is the job's cards, such as 0,1;
-# null removes the variable. Tools run without the `visible` variables, so they list every card.
+# How cards are found and pinned. In a variable's value, {ids} names the job's cards, and {places}
+# counts them from 0; null removes the variable.
+# Tools run without the `visible` variables, so they list every card.
 
 vendors:
   cuda:
@@ -7,8 +8,10 @@ vendors:
     aliases: [nvidia]
     # Each list narrows the cards that the one before left. Its first variable that is set counts.
     visible: [[CUDA_VISIBLE_DEVICES]]
-    # nvidia-smi numbers cards by bus, and CUDA by speed unless told otherwise.
-    pins: {CUDA_VISIBLE_DEVICES: "{ids}", CUDA_DEVICE_ORDER: PCI_BUS_ID}
+    pins: {CUDA_VISIBLE_DEVICES: "{ids}"}
+    # nvidia-smi numbers cards by bus address, and CUDA by speed unless told otherwise. UUIDs are
+    # used only where the user's own variable has them, since vLLM before 0.24 stops at one.
+    bus_order: {CUDA_DEVICE_ORDER: PCI_BUS_ID}
     own_locks: true  # under Slurm, each job's first card is number 0
     tools:
       - command: >-
@@ -21,8 +24,13 @@ vendors:
     model: AMD GPU
     aliases: [amd, hip]
     visible: [[ROCR_VISIBLE_DEVICES], [HIP_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES]]
-    # HIP's numbers count within ROCR's, so ROCR's go.
-    pins: {HIP_VISIBLE_DEVICES: "{ids}", CUDA_VISIBLE_DEVICES: "{ids}", ROCR_VISIBLE_DEVICES: null}
+    # HIP's numbers count within ROCR's cards.
+    pins:
+      ROCR_VISIBLE_DEVICES: "{ids}"
+      HIP_VISIBLE_DEVICES: "{places}"
+      CUDA_VISIBLE_DEVICES: "{places}"
+    pinned_by_serial: true
+    topology: /sys/class/kfd/kfd/topology/nodes/[0-9]*/properties
     own_locks: true
     serial_as: "GPU-{:016x}"
     tools:  # the first that answers is used
@@ -54,6 +62,7 @@ vendors:
     aliases: [tenstorrent]
     visible: [[TT_VISIBLE_DEVICES]]
     pins: {TT_VISIBLE_DEVICES: "{ids}"}
+    pinned_by_serial: true  # which is its bus address
     by_address: true  # a word such as 0000:c names every card that has it in its bus address
     nodes: /dev/tenstorrent/[0-9]*  # tt-smi often lives in an environment of its own
     node_address: /sys/class/tenstorrent/tenstorrent!{node}/device  # a link, to the bus address

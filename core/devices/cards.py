@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mpconsole.core.devices import slurm
 from mpconsole.core.devices.machine import HERE, Machine
+from mpconsole.core.devices.numbering import as_the_runtime_counts
 from mpconsole.core.devices.vendors import (
     CardReport,
     ToolError,
@@ -16,6 +18,8 @@ from mpconsole.core.devices.vendors import (
     read_cards,
 )
 from mpconsole.core.files import cache
+
+_SLICE = "MIG-"  # starts the UUID of a slice of a card, which the tool does not list
 
 # The answers of tools that report nothing that changes, by the tool's path.
 _settled: dict[tuple[Machine, str], list[CardReport]] = {}
@@ -32,17 +36,18 @@ class Card:
         return f"{self.vendor}:{self.reading.index}"
 
     @property
+    def number(self) -> str:
+        """As the vendor's tool takes it, which knows a MIG slice only by its UUID."""
+        return self.id if self.id.startswith(_SLICE) else str(self.reading.index)
+
+    @property
     def model(self) -> str:
         return self.reading.model or device_config().vendors[self.vendor].model
 
     @property
     def serial(self) -> str:
-        """As the vendor's variable takes it. A card that has none reports zero."""
-        serial, form = self.reading.serial, device_config().vendors[self.vendor].serial_as
-        if not form:
-            return serial
-        number = int(serial, 16) if re.fullmatch(r"0x[0-9a-fA-F]+", serial) else 0
-        return form.format(number) if number else ""
+        """As the vendor's variable takes it."""
+        return device_config().vendors[self.vendor].spelt(self.reading.serial)
 
     @property
     def lock(self) -> str:
@@ -56,11 +61,20 @@ class Cards:
     visible: list[Card] = field(default_factory=list)
     hidden: list[tuple[Card, str]] = field(default_factory=list)  # each with the setting to blame
     problems: list[str] = field(default_factory=list)
+    # Those of the hidden that are other jobs', and that no variable keeps a child from opening.
+    others: list[Card] = field(default_factory=list)
 
     @property
     def bare_host(self) -> bool:
         """No card, and no sign that there should be one."""
         return not (self.visible or self.hidden or self.problems)
+
+    def hide(self, cards: list[Card], shown: list[Card], cause: str) -> list[Card]:
+        """Note the cause for each of `cards` that is not among `shown`, and return those."""
+        kept = {card.reading for card in shown}
+        gone = [card for card in cards if card.reading not in kept]
+        self.hidden += [(card, cause) for card in gone]
+        return gone
 
 
 def find_cards(env: Mapping[str, str], machine: Machine = HERE) -> Cards:
@@ -68,16 +82,41 @@ def find_cards(env: Mapping[str, str], machine: Machine = HERE) -> Cards:
     found = Cards()
     for name, vendor in device_config().vendors.items():
         readings = _readings(vendor, machine, found.problems)
-        cards = [Card(name, str(each.index), each) for each in readings]
-        for variables in vendor.visible if cards else ():
-            if variable := next((variable for variable in variables if variable in env), None):
-                words = [word.strip() for word in env[variable].split(",")]
-                shown = _among(cards, words) if vendor.by_address else _listed(name, cards, words)
-                setting = f"{variable}={env[variable]}"
-                found.hidden += [(card, setting) for card in cards if card not in shown]
-                cards = shown
-        found.visible += cards
+        opened = as_the_runtime_counts(vendor, readings, machine)
+        cards = [Card(name, each.id, each.reading) for each in opened]
+        open_numbers = {card.reading.index for card in cards}
+        closed = [Card(name, "", each) for each in readings if each.index not in open_numbers]
+        found.hide(closed, [], "the kernel, which does not let this process open it")
+        if cards:
+            shown = _left_by_variables(cards, env, found)
+            found.visible += _left_by_slurm(cards, shown, env, machine, found)
     return found
+
+
+def _left_by_variables(cards: list[Card], env: Mapping[str, str], found: Cards) -> list[Card]:
+    name = cards[0].vendor
+    vendor = device_config().vendors[name]
+    for variable in vendor.narrowing(env):
+        words = [word.strip() for word in env[variable].split(",")]
+        shown = _among(cards, words) if vendor.by_address else _listed(name, cards, words)
+        found.hide(cards, shown, f"{variable}={env[variable]}")
+        cards = shown
+    return cards
+
+
+def _left_by_slurm(
+    cards: list[Card], shown: list[Card], env: Mapping[str, str], machine: Machine, found: Cards
+) -> list[Card]:
+    """Those of `shown` that the job was given. `cards` are all the node's."""
+    if (job := slurm.allocation(env)) is None:
+        return shown
+    listed = bool(device_config().vendors[cards[0].vendor].narrowing(env))
+    places = job.places(len(cards), listed=listed, node_cores=machine.cpu()[0])
+    others = {card.reading for place, card in enumerate(cards) if place not in places}
+    given = [card for card in shown if card.reading not in others]
+    cause = f"Slurm, which did not give it to job {job.job} (ask for cards with --gres)"
+    found.others += found.hide(shown, given, cause)
+    return given
 
 
 def has_tpu(env: Mapping[str, str]) -> bool:
@@ -112,7 +151,7 @@ def _readings(vendor: Vendor, machine: Machine, problems: list[str]) -> list[Car
     problems += failures
     if remembered or not vendor.nodes:
         return remembered or []
-    addresses = machine.addresses(vendor.nodes, vendor.node_address)
+    addresses = sorted(machine.addresses(vendor.nodes, vendor.node_address).values())
     return [CardReport(index, address) for index, address in enumerate(addresses)]
 
 
@@ -143,11 +182,11 @@ def _listed(vendor: str, cards: list[Card], words: list[str]) -> list[Card]:
         by_serial = [c for c in cards if word and c.serial.upper().startswith(word.upper())]
         if word.isdecimal():
             named = cards[int(word) : int(word) + 1]
-        elif word.startswith("MIG-"):  # a slice of a card, which the tool does not list
+        elif word.startswith(_SLICE):
             named = [Card(vendor, word, CardReport(len(shown), word, "MIG slice"))]
         else:
-            named = by_serial[:1]
-        if not named or named[0] in shown:
+            named = [replace(card, id=card.serial) for card in by_serial[:1]]
+        if not named or named[0].reading in (card.reading for card in shown):
             break
         shown += named
     return shown

@@ -63,11 +63,19 @@ class Machine:
                 self._abandon(command, process)
         return process.returncode, out.decode(errors="replace"), errors.decode(errors="replace")
 
-    def addresses(self, nodes: str, link: str) -> list[str]:
-        """For each device node that matches, the bus address that its link leads to."""
-        found = glob(nodes)  # noqa: PTH207 (the pattern is absolute)
-        links = (Path(link.format(node=Path(node).name)) for node in found)
-        return sorted(each.resolve().name if each.is_symlink() else "" for each in links)
+    def addresses(self, nodes: str, link: str) -> dict[str, str]:
+        """By the name of each device node that matches, the bus address that its link leads to."""
+        names = (Path(node).name for node in glob(nodes))  # noqa: PTH207 (the pattern is absolute)
+        links = {name: Path(link.format(node=name)) for name in names}
+        return {name: to.resolve().name if to.is_symlink() else "" for name, to in links.items()}
+
+    def read(self, pattern: str) -> dict[str, str]:
+        """The text of each file that matches, and that this process may read."""
+        texts = {}
+        for path in glob(pattern):  # noqa: PTH207
+            with suppress(OSError):
+                texts[path] = Path(path).read_text()
+        return texts
 
     def cores(self) -> int:
         """Those that this process may use."""

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from mpconsole.core.devices import slurm
 from mpconsole.core.devices.cards import Card, Cards, find_cards
 from mpconsole.core.devices.machine import HERE, Machine
-from mpconsole.core.devices.supervisor import Pins, Slot, hardware
+from mpconsole.core.devices.supervisor import Pins, Slot, hardware, pinned
 from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import span_of
@@ -32,7 +33,7 @@ def slots_for(devices: str | None, env: Mapping[str, str], machine: Machine = HE
     """`env` is what the children will get, so a variable that hides cards there is respected."""
     if (words := device_words(WHOLE_HOST if devices is None else devices)) == [WHOLE_HOST]:
         cards = find_cards(env, machine)
-        return Slots([_whole_host(cards.visible)], cards.problems)
+        return Slots([_whole_host(cards)], _warnings(cards))
     cpus = [_CPUS.fullmatch(word) for word in words]
     if all(cpus):
         count = sum(int(found[1] or found[2] or 1) for found in cpus if found)
@@ -44,7 +45,7 @@ def slots_for(devices: str | None, env: Mapping[str, str], machine: Machine = HE
 
 def inherited(machine: Machine) -> dict[str, str]:
     """Those of a host's variables that bear on its slots."""
-    return machine.variables([*device_config().hiding, "OMP_NUM_THREADS"])
+    return machine.variables([*device_config().hiding, *slurm.VARIABLES, "OMP_NUM_THREADS"])
 
 
 def names_cpu(devices: str | None) -> bool:
@@ -59,17 +60,35 @@ def device_words(devices: str) -> list[str]:
     raise InputError(f"--devices names no device: {_SPELLINGS}")
 
 
-def _whole_host(cards: list[Card]) -> Slot:
-    """Not pinned, since a user's test may open a whole mesh. So it takes every card."""
-    if not cards:
-        return Slot(CPU, "0", {CPU: CPU}, {})
-    return _slot(cards, {})
+def _whole_host(cards: Cards) -> Slot:
+    """It takes every card that is ours, since a user's test may open a whole mesh."""
+    pins: dict[str, str | None] = {}
+    for name, vendor in device_config().vendors.items():
+        if any(card.vendor == name for card, _ in cards.hidden):
+            pins |= vendor.bus_order  # so that the cards that it gets are those that we lock
+        if any(card.vendor == name for card in cards.others):
+            ours = ",".join(card.id for card in cards.visible if card.vendor == name)
+            pins |= pinned(vendor.pins, ours)
+    if not cards.visible:
+        return Slot(CPU, "0", {CPU: CPU}, pins)
+    return _slot(cards.visible, pins)
+
+
+def _warnings(cards: Cards) -> list[str]:
+    if cards.visible or not cards.others:
+        return cards.problems
+    return [*cards.problems, "Slurm gave this job no card, so it runs on the CPU: ask with --gres"]
 
 
 def _slot(cards: list[Card], pins: Pins) -> Slot:
-    name, ids = ",".join(card.name for card in cards), ",".join(card.id for card in cards)
-    locks = {card.lock: card.name for card in cards}
-    return Slot(name, ids, locks, pins, hardware(card.model for card in cards))
+    return Slot(
+        name=",".join(card.name for card in cards),
+        id=",".join(card.id for card in cards),
+        locks={card.lock: card.name for card in cards},
+        pins=pins,
+        hardware=hardware(card.model for card in cards),
+        number=",".join(card.number for card in cards),
+    )
 
 
 def _cpu_slots(count: int, env: Mapping[str, str], machine: Machine) -> list[Slot]:
@@ -86,7 +105,7 @@ def _card_slots(words: list[str], cards: Cards) -> Slots:
     if not cards.visible and any(word.startswith("gpu") for word in words):
         raise _absent("GPU", cards)
     if wanted == [(None, None)] and not (cards.visible or cards.problems):
-        return Slots([_whole_host([])], [])
+        return Slots([_whole_host(cards)], _warnings(cards))
     if cards.bare_host and all(vendor is None and index is not None for vendor, index in wanted):
         pins, names = device_config().stand_in_pins, {f"{STAND_IN}:{i}": str(i) for _, i in wanted}
         _refuse_repeats([str(index) for _, index in wanted])
@@ -99,7 +118,8 @@ def _card_slots(words: list[str], cards: Cards) -> Slots:
         raise InputError(
             f"--devices spans {' and '.join(vendors)} cards: say which, as {vendors[0]}:0"
         )
-    pins = device_config().vendors[vendors[0]].pins
+    vendor = device_config().vendors[vendors[0]]
+    pins = {**vendor.pins, **vendor.bus_order}
     return Slots([_slot([card], pins) for card in chosen], cards.problems)
 
 

@@ -16,7 +16,8 @@ from mpconsole.core.devices.workers import HUNG_UP, Channel, unanswered
 
 _LEAVING_SECONDS = 0.2
 
-# Variables for a child. `{ids}` stands for its cards, and None removes a variable.
+# Variables for a child. `{ids}` stands for its cards, and `{places}` counts them from 0.
+# None removes a variable.
 Pins = Mapping[str, Optional[str]]
 
 
@@ -27,10 +28,12 @@ class Slot:
     locks: Mapping[str, str]  # each with the device that it guards
     pins: Pins
     hardware: str = ""
+    number: str = ""  # as the vendor's tool has it, where `id` is a UUID or an address
 
 
 def pinned(pins: Pins, ids: str) -> Pins:
-    return {name: value and value.format(ids=ids) for name, value in pins.items()}
+    places = ",".join(str(place) for place, card in enumerate(ids.split(",")) if card)
+    return {name: value and value.format(ids=ids, places=places) for name, value in pins.items()}
 
 
 def hardware(models: Iterable[str]) -> str:
@@ -60,9 +63,10 @@ class Supervisors:
             await supervisor.close()
         if taken not in self._made:
             slots = [self._slots[index] for index in sorted(taken)]
-            ids = ",".join(slot.id for slot in slots)
+            pins = pinned(slots[0].pins, ",".join(slot.id for slot in slots))
+            numbers = ",".join(slot.number or slot.id for slot in slots)
             locks = sorted(self._locks[name] for name in locks_of(slots))
-            self._made[taken] = Supervisor(ids, slots[0].pins, locks, self._on_spawn)
+            self._made[taken] = Supervisor(numbers, pins, locks, self._on_spawn)
         return self._made[taken]
 
     async def close(self) -> None:
@@ -81,13 +85,13 @@ class _WarmWorker:
 
 
 class Supervisor:
-    """Its children are pinned to the cards with these `ids`, and inherit the `locks` on them."""
+    """Its children get the `pins` to the cards with these `numbers`, and the `locks` on them."""
 
     def __init__(
-        self, ids: str, pins: Pins, locks: Sequence[int], on_spawn: Callable[[ProcessId], None]
+        self, numbers: str, pins: Pins, locks: Sequence[int], on_spawn: Callable[[ProcessId], None]
     ) -> None:
-        self._ids = ids
-        self._pins = pinned(pins, ids)
+        self._numbers = numbers
+        self._pins = pins
         self._locks = locks
         self._on_spawn = on_spawn
         self._worker: _WarmWorker | None = None
@@ -101,7 +105,7 @@ class Supervisor:
         for name, content in job.inputs.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
-        job = job.rewritten({SCRATCH: str(scratch), DEVICE: self._ids})
+        job = job.rewritten({SCRATCH: str(scratch), DEVICE: self._numbers})
         try:
             if job.request is None:
                 return await self._run(job, log, stdin)
@@ -155,7 +159,12 @@ class Supervisor:
         return self._worker
 
     async def _spawn(self, job: Job, log: Path, stdin: int) -> Child:
-        env = {**job.env, **self._pins, **dict.fromkeys(job.unset), "MPCONSOLE_DEVICE": self._ids}
+        env = {
+            **job.env,
+            **self._pins,
+            **dict.fromkeys(job.unset),
+            "MPCONSOLE_DEVICE": self._numbers,
+        }
         try:
             child = await processes.spawn(
                 job.argv, cwd=job.cwd, env=env, log=log, locks=self._locks, stdin=stdin

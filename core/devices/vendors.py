@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -48,11 +49,26 @@ class Vendor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     visible: tuple[tuple[str, ...], ...]
     pins: Pins
     tools: tuple[Tool, ...]
+    bus_order: Pins = {}  # makes its runtime count cards as its tool does
+    pinned_by_serial: bool = False  # where every card has its own
     own_locks: bool = False  # named by a card's address or serial, and not by its number
     serial_as: str = ""  # how its variable spells a serial that the tool gives as a number
     by_address: bool = False
     nodes: str = ""
     node_address: str = ""
+    topology: str = ""  # the driver's description of each card, in the runtime's order
+
+    def narrowing(self, env: Mapping[str, str]) -> list[str]:
+        """The variables that count in this environment, in the order in which they narrow."""
+        firsts = (next((name for name in names if name in env), None) for names in self.visible)
+        return [name for name in firsts if name]
+
+    def spelt(self, serial: str) -> str:
+        """As its variable takes a serial. A card that has none reports zero."""
+        if not self.serial_as:
+            return serial
+        number = int(serial, 16) if re.fullmatch(r"0x[0-9a-fA-F]+", serial) else 0
+        return self.serial_as.format(number) if number else ""
 
 
 class Resource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

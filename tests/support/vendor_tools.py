@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -96,5 +97,5 @@ def hide_real_cards(monkeypatch, links):
                 if program.name not in tools:
                     (folders[place] / program.name).symlink_to(program)
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, folders)))
-    for name in [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]:
+    for name in [name for name in os.environ if re.search("_VISIBLE_DEVICES$|^SLURM_", name)]:
         monkeypatch.delenv(name)

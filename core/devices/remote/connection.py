@@ -45,8 +45,9 @@ class Connection:
         self._unsent: list[object] | None = []  # None once the node is there
         self._numbers = itertools.count()
         self._lock = threading.Lock()
+        env = route.environment(os.environ)
+        env.pop(RUN_MARKER, None)
         # With no terminal and no askpass, neither ssh nor a jump host's can prompt.
-        env = {k: v for k, v in os.environ.items() if k != RUN_MARKER}
         env["SSH_ASKPASS_REQUIRE"] = "never"
         try:
             self.process = subprocess.Popen(

@@ -4,12 +4,14 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import user_folder
@@ -66,6 +68,12 @@ class Route:
             return [*_SSH, "--", self.host.ssh, f"{launcher} {_SHELL}".strip()]
         program, *words = shlex.split(launcher)
         return [str(Path(program).expanduser()) if program[:1] == "~" else program, *words, _SHELL]
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """For its command. srun passes all on, but this host's cards are not its job's."""
+        schedules = Path(self.command()[0]).name == "srun"
+        left_out = device_config().hiding if schedules else set()
+        return {name: value for name, value in env.items() if name not in left_out}
 
     def check(self, workdir: str) -> None:
         program = self.command()[0]

@@ -31,11 +31,11 @@ def test_each_child_sees_its_own_card_and_doctor_names_the_holder(tmp_path, monk
     assert {trial.hardware for trial in state.trials} == {"NVIDIA H100 80GB HBM3", "NVIDIA GB10"}
 
 
-def test_an_amd_pin_does_not_count_within_rocr(tmp_path, monkeypatch):
+def test_an_amd_card_is_pinned_by_its_uuid(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", install_tool(tmp_path / "bin", "rocm-smi", ROCM))
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "2,3")
-    script = "echo result $HIP_VISIBLE_DEVICES ${ROCR_VISIBLE_DEVICES-unset}"
-    assert values(finished(start(script, devices="rocm:3"))) == ["3 unset"]
+    script = "echo result $HIP_VISIBLE_DEVICES $ROCR_VISIBLE_DEVICES $MPCONSOLE_DEVICE"
+    assert values(finished(start(script, devices="rocm:3"))) == ["0 GPU-0000000000abc003 3"]
 
 
 @pytest.mark.parametrize("reset", ["tt-smi -r {device}", "tt-smi -r"])
@@ -45,14 +45,15 @@ def test_a_job_on_several_cards_gets_and_resets_just_those(tmp_path, monkeypatch
     monkeypatch.setenv("TT_VISIBLE_DEVICES", "2,3")
     step = {"script": "echo result $TT_VISIBLE_DEVICES; exit 1", "slots": 2 if devices else 1}
     state = finished(start(step, devices=devices, reset_command=reset))
-    assert (values(state), state.trials[0].device) == (["2,3"], "tt:2,tt:3")
+    visible = "0000:c1:00.0,0000:c2:00.0" if devices else "2,3"
+    assert (values(state), state.trials[0].device) == ([visible], "tt:2,tt:3")
     assert lines(tmp_path / "was-reset") == ["0000:c1:00.0 0000:c2:00.0"]
 
 
 def test_jobs_of_two_cards_share_four_out(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", install_tt_smi(tmp_path / "bin"))
     meet = "echo >> met; until [ $(wc -l < met) -ge 2 ]; do sleep 0.05; done"
-    step = {"script": f"{meet}; echo result $TT_VISIBLE_DEVICES", "slots": 2}
+    step = {"script": f"{meet}; echo result $MPCONSOLE_DEVICE", "slots": 2}
     assert values(finished(start(step, step, devices="tt"))) == ["0,1", "2,3"]
 
 

@@ -82,7 +82,10 @@ def test_tt_smi_is_not_filtered_twice_and_locks_name_the_hosts_cards(tmp_path, m
     install_tt_smi(tmp_path / "bin")
     monkeypatch.setenv("TT_VISIBLE_DEVICES", listed)
     found = slots_for("all", os.environ)
-    assert [(slot.id, *slot.locks) for slot in found.slots] == [("2", "tt:2"), ("3", "tt:3")]
+    assert [(slot.id, *slot.locks) for slot in found.slots] == [
+        ("0000:c1:00.0", "tt:2"),
+        ("0000:c2:00.0", "tt:3"),
+    ]
     assert list(slots_for(None, os.environ).slots[0].locks) == ["tt:2", "tt:3"]
     assert found.warnings == []
 
@@ -94,14 +97,21 @@ def test_no_tool_is_told_which_cards_are_hidden(tool, monkeypatch):
     assert names("all", **os.environ) == ["rocm:3"]
 
 
-def test_without_their_tool_cards_get_their_addresses_from_the_kernel(tmp_path, monkeypatch):
-    for node, address in (("0", "0000:c1:00.0"), ("1", "0000:01:00.0")):
-        (tmp_path / node).symlink_to(tmp_path / address)
+@pytest.mark.parametrize(
+    ("addresses", "pinned_as"),
+    [(("0000:c1:00.0", "0000:01:00.0"), "0000:c1:00.0"), (("0000:01:00.0", "0000:c1:00.0"), "1")],
+)
+def test_a_tenstorrent_card_goes_by_number_only_where_every_runtime_agrees(
+    tmp_path, monkeypatch, addresses, pinned_as
+):
+    for node, address in enumerate(addresses):
+        (tmp_path / str(node)).symlink_to(tmp_path / address)
     vendors = device_config().vendors
     linked = msgspec.structs.replace(vendors["tt"], node_address=f"{tmp_path}/{{node}}")
     monkeypatch.setitem(vendors, "tt", linked)
     monkeypatch.setattr(machine, "glob", lambda pattern: ["0", "1"] if pattern else [])
-    assert names("all", TT_VISIBLE_DEVICES="0000:c1:00.0") == ["tt:1"]
+    (slot,) = slots_for("all", {"TT_VISIBLE_DEVICES": "0000:c1:00.0"}).slots
+    assert (slot.name, slot.id, slot.number) == ("tt:1", pinned_as, "1")
 
 
 def test_tenstorrent_cards_without_their_tool(monkeypatch):
@@ -154,7 +164,8 @@ def test_no_choice_is_one_unpinned_slot_that_locks_each_card_it_sees(tool):
     assert names(None) == names("all") == ["cpu"]
     tool("nvidia-smi", NVIDIA)
     (slot,) = slots_for(None, {"CUDA_VISIBLE_DEVICES": "1,2"}).slots
-    assert (slot.name, slot.pins) == ("cuda:1,cuda:2", {})
+    assert (slot.name, slot.pins) == ("cuda:1,cuda:2", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    assert slots_for(None, {}).slots[0].pins == {}
     assert list(slot.locks) == ["GPU-bbbb2222-0000", "GPU-cccc3333-0000"]
     assert slot.hardware == "NVIDIA GB10 + NVIDIA H100 80GB HBM3"
 
@@ -188,6 +199,49 @@ def test_amd_cards_are_named_by_uuid_and_locked_by_address(tool):
     tool("amd-smi", then=script)
     (slot,) = slots_for("all", {"ROCR_VISIBLE_DEVICES": "GPU-ce5d239fe548af74"}).slots
     assert (slot.name, *slot.locks) == ("rocm:1", "0000:03:00.0")
+
+
+def amd_driver(folder, monkeypatch, gpus):
+    """The driver's nodes: a CPU, and then each GPU's bus and unique id."""
+    cpu = "cpu_cores_count 64\nsimd_count 0\nlocation_id 0\n"
+    gpu = "simd_count 1216\nlocation_id {}\ndomain 0\nunique_id {}\n"
+    # From 8, so that the nodes' order is not that of their names.
+    for node, text in enumerate([cpu, *(gpu.format(bus << 8, uid) for bus, uid in gpus)], 8):
+        (folder / str(node)).mkdir()
+        (folder / str(node) / "properties").write_text(text)
+    files = list(map(str, folder.glob("*/properties")))
+    monkeypatch.setattr(machine, "glob", lambda pattern: files if "properties" in pattern else [])
+
+
+def test_amd_numbers_are_read_and_given_in_the_runtimes_order(tool, tmp_path, monkeypatch):
+    tool("rocm-smi", ROCM)
+    amd_driver(tmp_path, monkeypatch, [(0x2C, 0), (0x3C, 0), (0x0C, 0), (0x1C, 0)])
+    assert names("all", ROCR_VISIBLE_DEVICES="0") == ["rocm:2"]
+    (slot,) = slots_for("rocm:1", {}).slots
+    assert (slot.id, slot.number, *slot.locks) == ("3", "1", "0000:1c:00.0")
+
+
+def test_an_amd_card_is_pinned_by_the_uuid_that_its_runtime_knows(tool, tmp_path, monkeypatch):
+    tool("rocm-smi", ROCM)
+    amd_driver(tmp_path, monkeypatch, [(0x3C, 0xF3), (0x1C, 0xF1)])
+    assert [(slot.name, slot.id) for slot in slots_for("all", {}).slots] == [
+        ("rocm:3", "GPU-00000000000000f3"),
+        ("rocm:1", "GPU-00000000000000f1"),
+    ]
+    with pytest.raises(InputError, match="rocm:0 is hidden by the kernel"):
+        names("0")
+
+
+def test_partitions_that_share_a_uuid_are_not_pinned_by_it(tool, tmp_path, monkeypatch):
+    tool("rocm-smi", ROCM)
+    amd_driver(tmp_path, monkeypatch, [(0x1C, 7), (0x0C, 7)])
+    assert [slot.id for slot in slots_for("0,1", {}).slots] == ["1", "0"]
+
+
+def test_an_nvidia_card_that_the_user_names_by_uuid_is_pinned_by_it(tool):
+    tool("nvidia-smi", NVIDIA)
+    (slot,) = slots_for("all", {"CUDA_VISIBLE_DEVICES": "GPU-bbbb,1"}).slots
+    assert (slot.id, slot.number) == ("GPU-bbbb2222-0000", "1")
 
 
 def test_a_tpu_is_known_by_its_chip_and_googles_other_devices_are_not(tmp_path, monkeypatch):
