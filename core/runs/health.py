@@ -4,6 +4,7 @@ After a row of failures, a point that passed before is run again on the same slo
 passed yet, points from other parts of the sweep are.
 """
 
+import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -64,6 +65,27 @@ class HealthCheck(Generic[P]):
 
         return await self.run.trial(job, point, judge, then=then)
 
+    async def finish(self) -> None:
+        """Check the slots whose last trials failed, too few of them to have brought a check.
+
+        Raises RunError if one of them no longer works.
+        """
+        suspects = {
+            device: row
+            for device, row in self._failures.items()
+            if any(not _OWN_REASON.search(trial.detail) for trial in row)
+        }
+        probe = next(filter(None, map(self.probe, self._passed())), None)
+        if not suspects or probe is None:
+            return
+        job = replace(probe.job, label=f"device check: {probe.job.label}", retries=1)
+        # One for each slot at once, since a job cannot choose its slot.
+        checks = (self.run.check(job, probe.judge) for _ in range(self.run.width // job.slots))
+        for trial in await asyncio.gather(*checks):
+            if not trial.measured and trial.device in suspects:
+                proof = f"so does {probe.job.label}, which passed before"
+                raise self._stop(suspects[trial.device], proof)
+
     def in_doubt(self) -> list[P]:
         """The points that have failed on a device on which nothing has passed since."""
         return [self._point(trial) for row in self._failures.values() for trial in row]
@@ -77,8 +99,7 @@ class HealthCheck(Generic[P]):
 
     async def _check(self, row: list[Trial], job: Job, recheck: Recheck) -> None:
         last, trials = row[-1], self.run.state.trials
-        passed = (self._point(trial) for trial in reversed(trials) if trial.measured and trial.job)
-        if known := list(islice(self._probes(passed, job), 2)):
+        if known := list(islice(self._probes(self._passed(), job), 2)):
             # Two tries, so that one point that fails now and then stops nothing.
             if await self._all_fail((known[0], known[-1]), recheck):
                 raise self._stop(row, f"so does {known[0].job.label}, which passed before")
@@ -108,6 +129,11 @@ class HealthCheck(Generic[P]):
                 failed = True
         return failed
 
+    def _passed(self) -> Iterator[P]:
+        """The points that have passed on a device, the latest first."""
+        trials = reversed(self.run.state.trials)
+        return (self._point(trial) for trial in trials if trial.measured and trial.job)
+
     def _probes(self, points: Iterable[P], like: Job) -> Iterator[Probe]:
         probes = filter(None, map(self.probe, points))
         return (probe for probe in probes if probe.job.slots == like.slots)
@@ -122,8 +148,9 @@ class HealthCheck(Generic[P]):
             if state.values.get("reset_command")
             else "--reset-command resets it after each crash"
         )
+        failing = f"{len(row)} trials in a row fail" if len(row) > 1 else "the last trial fails"
         return RunError(
-            f"stopped: {len(row)} trials in a row fail on {row[-1].device} ({row[-1].detail}), and "
+            f"stopped: {failing} on {row[-1].device} ({row[-1].detail}), and "
             f"{proof}. If the device has hung, reset it, and `mpconsole resume {state.id}` tries "
             f"them again; {remedy}"
         )

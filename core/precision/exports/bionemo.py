@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.layer_plan import (
@@ -24,6 +24,7 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Target
 
 _BY_BITS: dict[int, LayerFormat] = {8: "fp8", 4: "fp4"}
+_PER_TENSOR_RECIPES = ("DelayedScaling", "Float8CurrentScaling")  # BioNeMo's default comes first
 
 
 class _BionemoSettings(msgspec.Struct):
@@ -52,14 +53,26 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
 
 def read(document: object, path: Path, inventory: Inventory, target: Target) -> Plan:
     layers, recipe = parse_hydra(document, path, inventory.layers)
-    by_recipe = {name: dtype for dtype, name in _recipes(target).items()}
-    dtypes = {"fp8": by_recipe.get(recipe, "fp8_tensor"), "fp4": "nvfp4", None: "bf16"}
+    dtypes = {"fp4": "nvfp4", None: "bf16"}
+    if layers.layers("fp8"):
+        with located(path):
+            dtypes["fp8"] = _fp8_dtype(recipe, target)
     precisions: dict[str, Precision] = {}
     for group in target.groups(inventory):
         dtype = dtypes[layers.layer_precision[group.layer or 0]]
         precision = target.high.replace(weights=dtype, activations=dtype)
         precisions |= dict.fromkeys(group.names, precision)
     return Plan.all_high(inventory, target).setting(precisions).warning(*layers.warnings)
+
+
+def _fp8_dtype(recipe: str, target: Target) -> str:
+    """By the class's own name, since Transformer Engine exports each from several modules."""
+    dtypes = dict.fromkeys(_PER_TENSOR_RECIPES, "fp8_tensor")
+    dtypes |= {name.rpartition(".")[2]: dtype for dtype, name in _recipes(target).items()}
+    name = recipe.rpartition(".")[2] or _PER_TENSOR_RECIPES[0]
+    if name not in dtypes:
+        raise unknown("FP8 recipe", name, dtypes)
+    return dtypes[name]
 
 
 def _training_recipe(inventory: Inventory) -> str:

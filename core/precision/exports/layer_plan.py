@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import convert
+from mpconsole.core.precision.exports.hydra_config import composed
 from mpconsole.core.quantities import Ranges, plural
 
 LayerFormat = Literal["fp8", "fp4"]
@@ -144,8 +145,9 @@ def hydra_overrides(
 
 
 def parse_hydra(document: object, source: Path, num_layers: int) -> tuple[LayerPlan, str]:
-    """The plan and the FP8 recipe of one config file. Its `defaults` list is not followed."""
-    config = convert(document, _HydraConfig, source)
+    """The plan and the FP8 recipe of a config file, and of those that its `defaults` name."""
+    whole = composed(document, source, _HydraConfig.__struct_fields__)
+    config = convert(whole, _HydraConfig, source)
     listed = (config.config_kwargs or _RecipeModel()).layer_precision
     if listed is None and replace(config, config_kwargs=None) == _HydraConfig():
         raise InputError(f"{source} has none of fp8_config, fp4_config, fp8_layers, fp4_layers")

@@ -16,6 +16,7 @@ from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.targets import Target
 
 _KV_CACHE = "KV_CACHE"
+_ACTIVATION = "ACTIVATION"
 _IF_MISSING = "BFP8"
 
 
@@ -71,6 +72,8 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     decoders = [given.get(layer, _Decoder()) for layer in range(inventory.layers)]
     dtypes = [_section(d.precision_cfg, settings.preset.precision_cfg) for d in decoders]
     fidelities = [_section(d.fidelity_cfg, settings.preset.fidelity_cfg) for d in decoders]
+    for layer, section in enumerate(dtypes):
+        _check_activations(section, f"{path}, decoder {layer}")
     with located(f"{path}, {_KV_CACHE}"):
         caches = {number_format(section.get(_KV_CACHE, _IF_MISSING)) for section in dtypes}
     cache = min(caches, key=lambda dtype: dtype.bits).short
@@ -93,6 +96,16 @@ def read(document: object, path: Path, inventory: Inventory, target: Target) -> 
     if len(caches) > 1:
         return plan.warning(f"{path} has several {_KV_CACHE} formats: all are read as {cache}")
     return plan
+
+
+def _check_activations(dtypes: dict[str, str], place: str) -> None:
+    """A plan has no room for that key, so neither a figure nor an export would show it."""
+    asked = dtypes.get(_ACTIVATION, "BF16")
+    if asked.upper() != "BF16":
+        raise InputError(
+            f"{place}: {_ACTIVATION} is {asked}, but only BF16 activations can be measured for "
+            "tt-transformers: leave the key out"
+        )
 
 
 def _section(given: dict[str, str] | None, preset: dict[str, str] | None) -> dict[str, str]:

@@ -53,3 +53,26 @@ def test_bad_lists_are_refused(text):
 def test_the_recipes_defaults_load(shared_data):
     path = shared_data / "te-configs" / "defaults.yaml"
     assert parse_hydra(read_yaml(path), path, 3)[0].layer_precision == (None,) * 3
+
+
+def plan_in(path, text):
+    path.write_text(text)
+    return parse_hydra(read_yaml(path), path, 3)[0].layer_precision
+
+
+def test_a_configs_defaults_are_merged_as_hydra_merges_them(tmp_path):
+    (tmp_path / "precision").mkdir()
+    (tmp_path / "precision" / "low.yaml").write_text("# @package _global_\nfp4_layers: [3]\n")
+    (tmp_path / "base.yaml").write_text(
+        "fp8_config: {enabled: true}\nfp4_config: {enabled: '${low}'}\nlow: false\n"
+        "steps: ???\nout: ${hydra:runtime.output_dir}\n"
+    )
+    own = "defaults: [base, {precision: low}, _self_]\nlow: true\n"
+    assert plan_in(tmp_path / "run.yaml", own) == ("fp8", "fp8", "fp4")
+    assert plan_in(tmp_path / "run.yaml", "defaults: [base]\nfp8_layers: [2]") == (
+        None,
+        "fp8",
+        None,
+    )
+    with pytest.raises(InputError, match=r"run\.yaml: Hydra cannot compose it: .*absent"):
+        plan_in(tmp_path / "run.yaml", "defaults: [absent]\nfp8_layers: [2]")

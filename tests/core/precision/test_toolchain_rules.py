@@ -212,3 +212,18 @@ def test_a_llama_config_is_read_by_its_layer_precision(tmp_path):
         read(tmp_path, "l.yaml", text, decoder(3))
     with pytest.raises(InputError, match="disagrees with the lists"):
         read(tmp_path, "l.yaml", text + "fp8_layers: [1]", decoder(2))
+
+
+def test_an_fp8_recipe_is_known_by_its_class_and_an_unknown_one_is_refused(tmp_path):
+    text = "fp8_config: {enabled: true, fp8_recipe: %s}"
+    plan = read(tmp_path, "l.yaml", text % "te.recipe.MXFP8BlockScaling", decoder(1))
+    assert plan.precisions[plan.weights[0].name].weights == "mxfp8"
+    with pytest.raises(InputError, match="unknown FP8 recipe 'CustomRecipe'"):
+        read(tmp_path, "l.yaml", text % "te.recipe.CustomRecipe", decoder(1))
+
+
+def test_a_decoders_narrow_activations_are_not_measured_as_bf16(tmp_path):
+    text = '{"decoders": {"1": {"precision_cfg": {"ACTIVATION": "%s"}}}}'
+    assert read(tmp_path, "d.json", text % "BF16", decoder(2)).target.name == "tt-transformers"
+    with pytest.raises(InputError, match="decoder 1: ACTIVATION is BFP8"):
+        read(tmp_path, "d.json", text % "BFP8", decoder(2))
