@@ -42,10 +42,10 @@ class Packed(Edit):
             self._modules(matrix, 0)
 
     def content(self, matrix: Matrix) -> object:
-        precision, cast, _, largest_input = self._settings[matrix]
-        assert precision and cast
-        rounded = cast.rounded and cast.rounded.checksum(matrix.weight)
-        return precision.dtypes, rounded, largest_input, "packed"
+        setting = self._settings[matrix]
+        assert setting.cast
+        rounded = setting.cast.rounded and setting.cast.rounded.checksum(matrix.weight)
+        return self._dtypes(matrix), rounded, setting.largest_input, "packed"
 
     def nbytes(self, tensors: list[Stored], matrices: list[Matrix]) -> float:
         packed = (number_format(self._dtypes(m)[0]).bytes_of(m.weight.elements) for m in matrices)
@@ -81,7 +81,7 @@ class Packed(Edit):
 
     def _tensors(self, matrix: Matrix, expert: int) -> Iterator[tuple[str, Tensor]]:
         """The values are the emulator's own, so packing them only finds their codes again."""
-        _, cast, _, largest_input = self._settings[matrix]
+        cast, largest_input = self._settings[matrix].cast, self._settings[matrix].largest_input
         assert cast
         weights, activations = self._dtypes(matrix)
         scheme = self._schemes[scheme_name(weights, activations)]

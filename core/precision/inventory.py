@@ -82,6 +82,7 @@ class Unlowerable(msgspec.Struct, frozen=True):
     elements: int
     bytes: int
     reason: str
+    linear: bool = False  # whether it is an nn.Linear's weight, which a recipe's `Linear` reaches
 
     @property
     def is_idle(self) -> bool:
@@ -109,6 +110,7 @@ class Inventory(msgspec.Struct, frozen=True, dict=True):
     unbuilt: str = ""  # why the model could not be built, so that its names are its checkpoint's
     routed_share: float = 1.0  # of a layer's experts, that one token goes through
     widest: int = 0  # the most elements that a matmul outside the head gives for one token
+    kv_heads: int = 0  # of its attention; 0 if unknown
 
     @cached_property
     def derived(self) -> dict[Hashable, Any]:

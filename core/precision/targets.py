@@ -26,6 +26,7 @@ _Place = tuple[str, str]  # a group's name and label
 # Compiler options that a target's own keys restate.
 _PERMUTE_FUSION = "experimental_enable_permute_matmul_fusion"
 _KV_CACHE = ("experimental-kv-cache-dtype", "experimental_kv_cache_dtype")  # compiler, vLLM plugin
+_VLLM_KV_CACHE = "kv_cache_dtype"
 
 # True of a toolchain, and so not of a target that extends it to export for another.
 _TOOLCHAIN_KEYS = (
@@ -206,6 +207,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def with_kv_cache(self, dtype: str) -> "Target":
         options = dict.fromkeys(self.assumes.keys() & _KV_CACHE, kv_cache_option(dtype))
         short = number_format(dtype).short
+        if _VLLM_KV_CACHE in self.assumes:
+            options[_VLLM_KV_CACHE] = "fp8" if number_format(dtype).bits < 16 else "auto"
         return msgspec.structs.replace(self, kv_cache=short, assumes=self.assumes | options)
 
     def format_misfit(self, precision: Precision) -> str | None:
