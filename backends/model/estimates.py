@@ -10,7 +10,8 @@ import torch
 
 from mpconsole.backends.formats.products import cast_weights, multiply
 from mpconsole.backends.model import hub, loading
-from mpconsole.core.devices.host import idle_gpu_warning, usable_host_memory
+from mpconsole.core.devices.host import idle_gpu_warning
+from mpconsole.core.devices.memory import usable_host_memory
 from mpconsole.core.files.home import private_folder
 from mpconsole.core.measure import memory
 from mpconsole.core.measure.preflight import check_space

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -62,16 +63,22 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
         for attribute, parameter in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".removeprefix(".")
             elements = parameter.numel()
+            keep = partial(
+                Unlowerable,
+                name,
+                elements,
+                linear=attribute == "weight" and isinstance(module, nn.Linear),
+            )
             layout = _layout(module, attribute, task) or (traced and traced.stacks.get(name))
             if (owner := owners.setdefault(id(parameter), name)) != name:
-                kept.append(Unlowerable(name, elements, 0, f"tied to {owner}"))
+                kept.append(keep(0, f"tied to {owner}"))
                 if module is head and layout:
                     tied_head = Weight(name, path, tuple(parameter.shape), layout, role="head")
             elif (reason := reason_to_keep(path, task)) or not layout:
                 reason = reason or _kind(module, attribute, parameter)
-                kept.append(Unlowerable(name, elements, parameter.nbytes, reason))
+                kept.append(keep(parameter.nbytes, reason))
             elif traced and task != "unknown" and _is_idle(path, name, traced):
-                kept.append(Unlowerable(name, elements, parameter.nbytes, NEVER_CALLED))
+                kept.append(keep(parameter.nbytes, NEVER_CALLED))
             else:
                 matched = name.removesuffix(".weight")
                 role = "head" if module is head else role_of(matched)
@@ -102,6 +109,7 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
         _kv_elements(network) if task == "causal" else 0,
         routed_share=_routed_share(network, weights),
         widest=traced.widest if traced else 0,
+        kv_heads=_kv_heads(network),
     )
 
 
@@ -117,6 +125,11 @@ def _kv_elements(network: Any) -> int:
         return kv_elements(network)
     except Exception:  # whatever a model raises whose cache needs a GPU's kernels
         return 0
+
+
+def _kv_heads(network: Any) -> int:
+    heads = network.config.get_text_config().to_dict().get("num_key_value_heads")
+    return heads if isinstance(heads, int) else 0
 
 
 def _routed_share(network: Any, weights: list[Weight]) -> float:

@@ -47,9 +47,9 @@ def inspect(question: Inspect) -> Findings:
     inventory = inventory_of(setup, folder, config)
     check_emulable(setup, folder, config, inventory)
     hub.missing_weights(setup.model, folder)
-    load_splits(setup, folder, config)
+    intake = load_splits(setup, folder, config).intake
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return Findings(inventory, max((gpu.total_memory for gpu in gpus), default=0))
+    return Findings(inventory, max((gpu.total_memory for gpu in gpus), default=0), intake)
 
 
 def _any_inventory(setup: Setup, folder: Path) -> Inventory:

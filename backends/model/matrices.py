@@ -15,14 +15,9 @@ from torch.nn.functional import pad
 from mpconsole.backends.formats import statistical
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.casts import Caster
-from mpconsole.backends.formats.grids import (
-    Grid,
-    Quantised,
-    packed_grid,
-    served_inputs,
-    spans_matrix,
-)
+from mpconsole.backends.formats.grids import Grid, Quantised, packed_grid, spans_matrix
 from mpconsole.backends.formats.products import cast_weights, multiply, rounds_inputs
+from mpconsole.backends.formats.served import Range, gridless_cast, served_inputs, with_headroom
 from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Recipe
 from mpconsole.backends.model.rounded import RoundedWeights
@@ -57,7 +52,12 @@ class Setting(NamedTuple):
     precision: Precision | None = None
     cast: Cast | None = None
     inputs_on: Caster = "host"
-    largest_input: float = 0.0  # in calibration, where a packed checkpoint needs that
+    input_range: Range = (0.0, 0.0)  # in calibration, where a fixed scale needs that
+
+    @property
+    def largest_input(self) -> float:
+        """That NVFP4's fixed scale must reach."""
+        return with_headroom(self.input_range)
 
 
 @dataclass
@@ -187,9 +187,9 @@ class Matrix:
         self, pieces: Sequence[Tensor], expert: int = 0, seeds: Sequence[Tensor] | None = None
     ) -> list[Tensor]:
         """Of several inputs, for one reading of the values. `seeds` are those of their rows."""
-        precision, cast, on, largest = self.setting
+        precision, cast, on, input_range = self.setting
         if precision and cast and cast.packed and rounds_inputs(precision):
-            pieces = [served_inputs(piece, precision.activations, largest) for piece in pieces]
+            pieces = [served_inputs(piece, precision.activations, input_range) for piece in pieces]
             precision = precision.replace(activations="float32")
 
         def each_product(values: Tensor, first_output: int) -> Iterator[Tensor]:
@@ -248,6 +248,9 @@ class Matrix:
             size = packed_grid(cast.dtype, self.inputs).size
             return lambda codes, place: Quantised(codes, scales[place]).values(size)
         if cast.packed:
+            modules = 2 if self.weight.fused and self.weight.role == "gate_up" else 1
+            if gridless := gridless_cast(source, cast.dtype, modules, lambda: self.largest(expert)):
+                return gridless
             grid = self.grid(cast.dtype, expert)
             return lambda rows, _: grid.cast(rows).values(grid.size)
         largest = _largest_of_each_input(source, cast)

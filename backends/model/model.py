@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from mpconsole.backends.formats.served import Range
 from mpconsole.backends.model import kv_cache
 from mpconsole.backends.model.deferred import Deferred, Rearrangement
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
@@ -29,7 +30,7 @@ from mpconsole.backends.model.seeds import token_seeds
 from mpconsole.backends.model.windows import Batch
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.measure.protocol import Setup
-from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory, Weight
 from mpconsole.core.precision.vllm_modules import merged_modules
 
@@ -57,6 +58,7 @@ class LoadedModel(ABC):
         self.inventory = inventory
         self.folder = folder  # holds the checkpoint, config and tokenizer
         self.device = device
+        self.corrections: dict[str, Any] = {}  # to its config, by the checkpoint's tensors
         self.wiring = Wiring(device)
         self.layers = find_layers(network)[1]
         self.stages = range(len(self.layers) + 1)
@@ -108,16 +110,16 @@ class LoadedModel(ABC):
         setup: Setup,
         rounded: RoundedWeights | None = None,
         routers: Precision | None = None,
-        largest_inputs: Mapping[str, float] | None = None,
+        input_ranges: Mapping[str, Range] | None = None,
     ) -> Config:
         """Matrices that are not named are unrounded."""
         self.check_names(precisions.keys())
         named = ((self.matmuls.get(name), own) for name, own in precisions.items())
         settings = {m: m.setting_for(own, setup, rounded) for m, own in named if m}
         for matrix, setting in settings.items():
-            if largest_inputs and setting.precision and setting.precision.activations == "nvfp4":
-                largest = largest_inputs[matrix.weight.name]
-                settings[matrix] = setting._replace(largest_input=largest)
+            name = matrix.weight.name
+            if input_ranges and number_format(precisions[name].activations).calibrated:
+                settings[matrix] = setting._replace(input_range=input_ranges[name])
         if routers:
             settings |= {router: router.setting_for(routers, setup) for router in self.routers}
         return Config(settings, kv_cache.narrowed(setup.kv_cache) if self.has_kv_cache else None)

@@ -11,12 +11,12 @@ from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.activations import Scratch
 from mpconsole.backends.model.blocks import Lane, Runner
-from mpconsole.backends.model.calibration import largest_inputs
 from mpconsole.backends.model.checkpoint import Decoy, Rounded, write_checkpoint
 from mpconsole.backends.model.estimates import allowed_memory, estimate, working_device
 from mpconsole.backends.model.kv_cache import narrowed
 from mpconsole.backends.model.measuring import Trial, measure, result_lines
 from mpconsole.backends.model.model import Config, LoadedModel
+from mpconsole.backends.model.ranges import input_ranges
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.samples import sample
@@ -27,7 +27,7 @@ from mpconsole.core.measure import memory, protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
 from mpconsole.core.measure.preflight import check_packer, setup_key, software_key
 from mpconsole.core.measure.protocol import Measure, Measurement, Setup, emulation_notes
-from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.formats import Precision, number_format
 
 _CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
 
@@ -133,11 +133,12 @@ class Emulator:
     def _config(self, request: Measure) -> Config:
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
         routers = Precision.parse(request.routers) if request.routers else None
-        setup, rounded, largest = request.setup, _rounded(request.rounded), None
-        if setup.packed and any(own.activations == "nvfp4" for own in precisions.values()):
+        setup, rounded, ranges = request.setup, _rounded(request.rounded), None
+        inputs = {own.activations for own in precisions.values()}
+        if setup.packed and any(number_format(dtype).calibrated for dtype in inputs):
             text = setup.for_calibration()
-            largest = largest_inputs(self.runner(setup), self.splits(text).calibration, text)
-        return self.model(setup).config(precisions, setup, rounded, routers, largest)
+            ranges = input_ranges(self.runner(setup), self.splits(text).calibration, text)
+        return self.model(setup).config(precisions, setup, rounded, routers, ranges)
 
 
 def _for_calibration(request: protocol.Round) -> protocol.Round:

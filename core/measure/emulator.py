@@ -15,7 +15,7 @@ from mpconsole.core.devices.jobs import Job, module_command
 from mpconsole.core.files import cache
 from mpconsole.core.measure import protocol
 from mpconsole.core.measure.models import local_folder, weight_bytes
-from mpconsole.core.measure.preflight import setup_key
+from mpconsole.core.measure.preflight import inspected, setup_key
 from mpconsole.core.measure.protocol import (
     Checkpoint,
     Estimate,
@@ -30,6 +30,7 @@ from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.levels import Levels, at_math
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size, clock
+from mpconsole.core.runs.intake import INTAKE, Intake
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import REMOTE_SETTINGS
 from mpconsole.core.runs.state import OUTLOOK
@@ -47,6 +48,7 @@ class EmulatorClient:
         self.setup = setup
         self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
         self._ready: asyncio.Future[None] | None = None
+        self._has_noted_intake = False
         # A CPU and a GPU round their sums differently, so the place is part of the key.
         place = [socket.gethostname(), *map(run.state.values.get, ("devices", *REMOTE_SETTINGS))]
         self.key = cache.digest(setup_key(setup), place)
@@ -86,6 +88,7 @@ class EmulatorClient:
         )
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
+        self._note_intake()
         return cache.load(_SECTION, self._entry(request, reply), reply)
 
     def remember(self, request: Request, reply: object) -> None:
@@ -93,8 +96,17 @@ class EmulatorClient:
 
     async def ready(self) -> None:
         """Before the first request that is not cached."""
+        self._note_intake()
         self._ready = self._ready or asyncio.ensure_future(self._prepare())
         await self._ready
+
+    def _note_intake(self) -> None:
+        """On first use: a search with scores of its own never reads the corpus."""
+        if not self._has_noted_intake:
+            self._has_noted_intake = True
+            intake = inspected(self.setup.for_inspection()).intake
+            if intake != Intake.of(self._run.state):
+                self._run.note(INTAKE, intake)
 
     async def _prepare(self) -> None:
         job = self.job("estimating", protocol.Prepare(self.setup, self._rounds, self._effort))

@@ -14,14 +14,14 @@ from tempfile import NamedTemporaryFile
 import msgspec
 from msgspec.structs import replace
 
-from mpconsole.core.devices.host import host_bytes
+from mpconsole.core.devices.memory import host_bytes
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.devices.workers import Worker
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.writing import check_writable
-from mpconsole.core.measure.corpus import corpus_digest, read_corpus
+from mpconsole.core.measure.corpus import check_corpus, corpus_digest
 from mpconsole.core.measure.memory import check_memory
 from mpconsole.core.measure.models import local_revision, model_source
 from mpconsole.core.measure.protocol import WORKER, Findings, Inspect, Setup
@@ -40,10 +40,12 @@ _EMULATOR_SOURCE = (
     "backends/formats/*.py",
     "core/measure/*.py",
     "core/precision/*.py",
+    "core/runs/intake.py",
     "core/streams/accuracy.py",
     "configs/formats.yaml",
     "configs/models.yaml",
     "configs/openings.yaml",
+    "configs/records.yaml",
     "configs/vllm-modules.yaml",
 )
 
@@ -113,19 +115,25 @@ def preflight(setup: Setup, *, runs_here: bool = True, rounds: bool = False) -> 
             f"cannot score {setup.scored_tokens} tokens of a window of {setup.window_tokens}: "
             "score fewer, or make the windows longer"
         )
+    findings = inspected(setup)
+    if runs_here or setup.memory:
+        most = setup.memory or max(findings.gpu_bytes, host_bytes())
+        check_memory(findings.inventory, setup, most, rounds=rounds)
+    return findings.inventory
+
+
+def inspected(setup: Setup) -> Findings:
+    """Of the model and the corpus. Blocks for some seconds the first time."""
     findings = cache.load(_PREFLIGHTS, _preflight_key(setup), Findings)
     if findings is None:
-        read_corpus(setup.corpus)  # a malformed one need not wait for the subprocess
+        check_corpus(setup.corpus, setup.corpus_field)  # a malformed one need not wait
         findings = ask_inspector(Inspect(setup, emulate=True))
         cache.store(
             _PREFLIGHTS,
             _preflight_key(replace(setup, revision=findings.inventory.revision)),
             findings,
         )
-    if runs_here or setup.memory:
-        most = setup.memory or max(findings.gpu_bytes, host_bytes())
-        check_memory(findings.inventory, setup, most, rounds=rounds)
-    return findings.inventory
+    return findings
 
 
 def setup_key(setup: Setup) -> str:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.targets import Target
+from mpconsole.core.runs.intake import Intake
 
 WORKER = "mpconsole.backends.model"
 
@@ -36,7 +37,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str  # Inventory.model
     revision: str = ""  # Inventory.revision; empty takes what is there
-    corpus: str = ""  # an absolute path, for images a folder's; empty is the default text
+    corpus: str = ""  # an absolute path, or a hub data set's name; empty is the default text
+    corpus_field: str = ""  # where its records hold their text; empty finds it by its name
     windows: Count = 32  # that a trial measures first; an image is one
     window_tokens: Count = 128
     scored_tokens: Count = 64  # a window's last; for a masked model, that many masked positions
@@ -86,7 +88,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self.for_inspection(), block_axis="output")
 
     def on_default_text(self) -> "Setup":
-        return replace(self, corpus="", protocol="windows")
+        return replace(self, corpus="", corpus_field="", protocol="windows")
 
     def for_calibration(self) -> "Setup":
         """Less what only trials depend on. tt-xla's protocol takes the corpus for its own."""
@@ -104,6 +106,7 @@ class Inspect(msgspec.Struct, frozen=True, tag=True):
 class Findings(msgspec.Struct, frozen=True):
     inventory: Inventory
     gpu_bytes: int = 0  # the memory of this host's largest GPU
+    intake: Intake | None = None  # of the corpus, if it was to be checked
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
