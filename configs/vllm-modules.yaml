@@ -58,3 +58,28 @@ renamed:
   - {from: experts.gate_up_proj, to: experts.routed_experts.w13_weight}
   - {from: experts.up_proj, to: experts.routed_experts.w13_weight}
   - {from: experts.down_proj, to: experts.routed_experts.w2_weight}
+
+# The rest is of vLLM 0.36, and `make vllm` holds it against that.
+
+# Parts of a module's name that vLLM spells otherwise when it looks for the module's format.
+matched_as: []
+
+# Modules, by how their names end, that vLLM builds with no format, or whose weight it reads itself.
+unquantised:
+  - {modules: [altup.*], in: [Gemma3n*]}
+
+# Models whose experts vLLM does not load from compressed-tensors' format.
+no_packed_experts: {in: [GptOss*]}
+
+# The activations that experts of a format must have. Other formats may have any.
+expert_activations:
+  fp8_tensor: [fp8_tensor]
+  fp8_row: [fp8_row]
+  fp8_block: [fp8_block]
+  mxfp8: [mxfp8] # it would load them with bf16 activations, but quantises those all the same
+
+# How tensor parallelism splits modules that have no role in configs/models.yaml.
+split:
+  output: [q_b_proj, kv_b_proj, g_proj, in_proj, in_proj_qkv, in_proj_z, in_proj_b, in_proj_a,
+           in_proj_qkvz, in_proj_ba, linear_left]
+  input: [linear_right]

@@ -20,7 +20,7 @@ Task = Objective | Literal["unknown"]
 # A convolution's kernel is "out_in" too, with its rows and columns as two more axes behind.
 Layout = Literal["out_in", "in_out"]
 
-_SPLIT_ALONG: dict[Role, str] = {
+SPLIT_ALONG: dict[Role, str] = {
     **dict.fromkeys(("q", "k", "v", "qkv", "gate", "up", "gate_up", "head"), "output"),
     **dict.fromkeys(("o", "down"), "input"),
 }
@@ -69,7 +69,7 @@ class Weight(msgspec.Struct, frozen=True):
 
     def shard(self, axis: Literal["output", "input"], shards: int) -> int:
         """The length along `axis` of a tensor-parallel shard, or 0 if it is not split that way."""
-        if shards == 1 or self.convolution or _SPLIT_ALONG.get(self.role) != axis:
+        if shards == 1 or self.convolution or SPLIT_ALONG.get(self.role) != axis:
             return 0
         halves = 2 if self.role == "gate_up" else 1  # each is split by itself
         return -(-self.sides[axis == "output"] // (shards * halves))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import msgspec
 
+from mpconsole.core.precision import vllm_limits
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import CONVOLUTION, NOT_EMULATED, Inventory, Weight
 from mpconsole.core.precision.levels import Levels, level_names, rank
@@ -65,8 +66,9 @@ class Plan:
         return replace(self, precisions={**self.precisions, **precisions})
 
     def lowering(self, names: Iterable[str]) -> "Plan":
-        """This plan with the named parameters at the last level."""
-        return self.setting(dict.fromkeys(names, self.levels[-1]))
+        """This plan with the named parameters at the last level, where they can run at it."""
+        runnable = (name for name in names if name not in self._barred[-1])
+        return self.setting(dict.fromkeys(runnable, self.levels[-1]))
 
     def caching(self, dtype: str) -> "Plan":
         """This plan with the KV cache in another format."""
@@ -99,7 +101,47 @@ class Plan:
                 f" it runs as {self.rest.short}"
             )
         changes |= dict.fromkeys((weight.name for weight in self.unreachable), self.rest)
-        return self.setting(changes).warning(*warnings)
+        plan = self.setting(changes)
+        if refusal := plan.refusal():
+            warnings.append(refusal)
+        return plan.warning(*warnings)
+
+    def refused(self, shards: int = 1) -> dict[Weight, str]:
+        """Weights that the toolchain cannot run in their formats, though it has those; and why."""
+        if not (self.target.serves_packed and self.inventory.sized):
+            return {}
+        return dict(vllm_limits.refusals(self.inventory, self.precisions, shards))
+
+    def in_refused_groups(self) -> set[str]:
+        refused = self.refused().keys()
+        groups = (group for group in self.groups if not refused.isdisjoint(group.weights))
+        return {name for group in groups for name in group.names} if refused else set()
+
+    def refusal(self, shards: int = 1) -> str | None:
+        if not (refused := self.refused(shards)):
+            return None
+        modules = some_of([weight.module for weight in refused])
+        return f"{self.target.name} cannot run {modules}: {next(iter(refused.values()))}"
+
+    def moves(self, group: Group) -> list[int]:
+        """The levels below its own at which the toolchain can run it."""
+        below = range(self.level_of(group.weights[0]) + 1, len(self.levels))
+        return [level for level in below if group.weights[0].name not in self._barred[level]]
+
+    def at_level(self, level: int, groups: Iterable[Group]) -> "Plan":
+        """With each of these at that level, or as near above it as it can move."""
+        precisions: dict[str, Precision] = {}
+        for group in groups:
+            if reached := [move for move in self.moves(group) if move <= level]:
+                precisions |= dict.fromkeys(group.names, self.levels[reached[-1]])
+        return self.setting(precisions)
+
+    def all_at(self, precision: Precision) -> "Plan":
+        return self.setting({weight.name: precision for weight in self.weights})
+
+    @cached_property
+    def _barred(self) -> list[set[str]]:
+        return [self.all_at(level).in_refused_groups() for level in self.levels]
 
     def split_groups(self) -> list[Group]:
         """The groups whose members differ."""

@@ -13,7 +13,7 @@ from mpconsole.core.files.home import named_files
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import CONVOLUTION, Inventory, Role, Weight
-from mpconsole.core.precision.vllm_modules import merged_modules
+from mpconsole.core.precision.vllm_modules import merged_modules, unquantised
 
 DEFAULT_TARGET = "tt-xla"
 SAME_AS_WEIGHTS = "same"
@@ -152,7 +152,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         One that is fused with a matmul out of reach, such as a router, is out of reach too.
         """
-        inventory, key = self.loaded(inventory), (self.groupings, self.alone, self.modules_alone)
+        inventory = self.loaded(inventory)
+        key = (self.groupings, self.alone, self.modules_alone, self.serves_packed)
         if key not in inventory.derived:
             inventory.derived[key] = self._groups(inventory)
         return list(inventory.derived[key])
@@ -161,6 +162,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.modules_alone and not inventory.sized:
             return [Group(weight.name, weight.role, (weight,)) for weight in inventory.weights]
         places = {weight.name: self._place(weight) for weight in inventory.weights}
+        if self.serves_packed:
+            places |= dict.fromkeys(unquantised(inventory))
         joined: dict[_Place | None, _Place | None] = {}
 
         def final(place: _Place | None) -> _Place | None:

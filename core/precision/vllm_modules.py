@@ -1,14 +1,17 @@
-"""A model as vLLM builds it: the modules that it merges, and the names that it gives them."""
+"""A model as vLLM builds it: the modules that it merges, splits and quantises, and their names."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import Literal
 
 import msgspec
 
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
-from mpconsole.core.precision.inventory import Inventory, Weight
+from mpconsole.core.precision.inventory import SPLIT_ALONG, Inventory, Weight
+
+Axis = Literal["output", "input"]
 
 
 class _Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -30,9 +33,18 @@ class _Renaming(_Entry, frozen=True):
     new: str = msgspec.field(name="to")
 
 
+class _Unquantised(_Entry, frozen=True):
+    modules: tuple[str, ...]
+
+
 class _ModulesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     merged: tuple[_Merge, ...]
     renamed: tuple[_Renaming, ...]
+    matched_as: tuple[_Renaming, ...]
+    unquantised: tuple[_Unquantised, ...]
+    no_packed_experts: _Entry
+    expert_activations: dict[str, tuple[str, ...]]
+    split: dict[Axis, frozenset[str]]
 
 
 def merged_modules(inventory: Inventory) -> dict[str, list[Weight]]:
@@ -58,6 +70,39 @@ def vllm_names(inventory: Inventory) -> dict[str, str]:
     renamings = [renaming for renaming in _table().renamed if renaming.applies_to(inventory)]
     root = ".language_model" if inventory.text_half else ""
     return {ours: _respelt(f"{root}.{name}.", renamings) for ours, name in names.items()}
+
+
+def matched_name(inventory: Inventory, module: str) -> str:
+    """By which vLLM looks a module up in a checkpoint's config, but for the model's root."""
+    renamings = [renaming for renaming in _table().matched_as if renaming.applies_to(inventory)]
+    return _respelt(f".{module}.", renamings)
+
+
+def unquantised(inventory: Inventory) -> set[str]:
+    """The weights that vLLM loads only as they are."""
+    entries = [entry for entry in _table().unquantised if entry.applies_to(inventory)]
+    globs = [f"*.{ending}" for entry in entries for ending in entry.modules]
+    return {
+        weight.name
+        for weight in inventory.weights
+        if any(fnmatchcase(f".{weight.module}", glob) for glob in globs)
+    }
+
+
+def has_packed_experts(inventory: Inventory) -> bool:
+    return not _table().no_packed_experts.applies_to(inventory)
+
+
+def expert_formats() -> dict[str, tuple[str, ...]]:
+    """For each format whose experts cannot have any activations, those that they can."""
+    return _table().expert_activations
+
+
+def split_axis(weight: Weight) -> str | None:
+    """Along which tensor parallelism splits it, if it does."""
+    leaf = weight.module.rpartition(".")[2]
+    listed = (axis for axis, leaves in _table().split.items() if leaf in leaves)
+    return next(listed, SPLIT_ALONG.get(weight.role))
 
 
 def _merges(inventory: Inventory) -> Iterator[tuple[str, list[Weight], _Merge]]:

@@ -40,7 +40,7 @@ BASELINE = LadderPoint(0, role="baseline")
 
 
 class Rung(msgspec.Struct, frozen=True):
-    """A move: one group, or the KV cache, goes down one level."""
+    """A move: one group, or the KV cache, goes down to its next level."""
 
     group: str
     weights: tuple[str, ...]
@@ -193,14 +193,14 @@ def _damages(
 def _chain(start: Plan, group: Group, damages: list[float], saved: list[float]) -> Iterator[Rung]:
     first, elements = group.weights[0], group.elements
     above = start.precisions[first.name]
-    for level in range(start.level_of(first) + 1, len(start.levels)):
+    for before, level in pairwise([start.level_of(first), *start.moves(group)]):
         below = start.levels[level]
         sizes = [number_format(each.weights).bytes_of(elements) for each in (above, below)]
         yield Rung(
             group=group.name,
             weights=tuple(group.names),
-            share=(saved[level] - saved[level - 1]) * elements,
-            damage=damages[level] - damages[level - 1],
+            share=(saved[level] - saved[before]) * elements,
+            damage=damages[level] - damages[before],
             level=level,
             bytes=sizes[0] - sizes[1],
             seconds=seconds(above, elements) - seconds(below, elements),

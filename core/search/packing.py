@@ -10,6 +10,9 @@ from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer
 from mpconsole.core.measure.reading import Windows
 from mpconsole.core.precision.exports.convert import render
+from mpconsole.core.precision.exports.vllm import split_merges
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.loaders import loader_warnings, serve_command
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind, NeedsRerun
@@ -20,6 +23,8 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_target
 from mpconsole.core.search.paths import PACKED, packed_format
+
+_SERVE = "serve_command"  # a run's fact
 
 
 class PackSpec(FollowUpSpec, frozen=True, kw_only=True, tag="pack"):
@@ -53,6 +58,8 @@ class PackKind(Kind[PackSpec]):
         await run.lock_file(folder)
         if source.state.status not in ("done", "unmet"):
             run.warn(f"run {spec.run} is unfinished, so it may yet find a better config")
+        for warning in loader_warnings(source.plan):
+            run.warn(warning)
         emulator, rounding = await source.emulator(run)
         written = await emulator.pack(source.plan, rounding, folder)
         measured = await emulator.measure(
@@ -61,6 +68,7 @@ class PackKind(Kind[PackSpec]):
         windows = Windows.joined(measured, source.spec.scored_tokens)
         facts.VALIDATION.note(run, validation(windows, figure_named("kl")))
         facts.CHECKPOINT.note(run, written)
+        run.note(_SERVE, serve_command(source.plan, written.folder, source.spec.shards))
         return Ended(status="done")
 
     def title(self, spec: PackSpec) -> str:
@@ -72,6 +80,7 @@ class PackKind(Kind[PackSpec]):
             "source": state.values["run"],
             "files": [written.folder] if written else [],
             "checkpoint": written and written.folder,
+            "serve": state.fact(_SERVE, str),
             "emulated": True,
             "holdout": facts.VALIDATION.of(state),
         }
@@ -83,7 +92,10 @@ class PackKind(Kind[PackSpec]):
         )
         if not (written and held_out):
             return []
-        return [f"{byte_size(written.bytes)} packed; KL {held_out.kl_text}, emulated"]
+        lines = [f"{byte_size(written.bytes)} packed; KL {held_out.kl_text}, emulated"]
+        if command := state.fact(_SERVE, str):
+            lines.append(f"`{command}` runs it as measured")
+        return lines
 
     def files(self, state: RunState) -> dict[str, Path]:
         written = facts.CHECKPOINT.of(state)
@@ -101,8 +113,14 @@ def _packable(spec: PackSpec) -> Source:
     if not plan.target.serves_packed:
         cause = f"run {source.state.id} is for {plan.target.name}, and {PACKED} is vLLM's"
         raise NeedsRerun(cause, source.state, changes_for_target(source.spec, "vllm"))
-    for note in render(plan, "vllm", Path("recipe"))[0].notes:
-        raise InputError(note)
+    render(plan, "vllm", Path("recipe"))  # what has no recipe has no checkpoint either
+    if split := split_merges(plan):
+        raise InputError(split[0])
+    if number_format(plan.target.kv_cache or "bf16").bits < 16:
+        raise InputError(
+            f"run {source.state.id} quantised the KV cache, and a packed checkpoint has no scales "
+            "for that: export the recipe, or measure again with a bf16 cache"
+        )
     return source
 
 

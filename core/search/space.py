@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import product
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.exports.convert import misfit
 from mpconsole.core.precision.exports.policy_file import load_policy
+from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.levels import Levels, cache_formats, parse_levels
 from mpconsole.core.precision.plan import Plan, some_of
@@ -34,7 +34,7 @@ class SearchSpace:
 
     @property
     def lowest(self) -> Plan:
-        return self.start.lowering(name for group in self.free for name in group.names)
+        return self.start.at_level(len(self.start.levels) - 1, self.free)
 
 
 def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
@@ -64,11 +64,12 @@ def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> Search
             f"{target.name} cannot set the format of {some_of(fixed)}, which shares leave out"
         )
     pinned = pinned_groups(spec.pin, plan.groups)
-    free = [
-        g
-        for g in start.free_groups
-        if g.name not in pinned and plan.level_of(g.weights[0]) < len(plan.levels) - 1
-    ]
+    free = [g for g in start.free_groups if g.name not in pinned and plan.moves(g)]
+    for number, level in enumerate(plan.levels):
+        spec.check_shards(plan.at_level(number, free))
+        if refusal := plan.all_at(level).refusal():
+            skipped = number_format(level.weights).short
+            plan = plan.warning(f"{refusal}; the search leaves out {skipped} for those")
     if inventory.text_half:
         plan = plan.warning(f"sizes are of {inventory.name}'s language model alone")
     sensitivity = read_scores(scores, plan) if scores else None
@@ -79,6 +80,8 @@ def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> Search
             names = some_of([group.name for group in unscored])
             plan = plan.warning(f"{scores} has no score for {names}: left unlowered")
     if not free:
+        if refusal := plan.all_at(plan.levels[-1]).refusal():
+            raise InputError(f"nothing is left to lower, as {refusal}")
         raise InputError("nothing is left to lower: every weight is pinned, or lowered already")
     caches = _cache_levels(spec, plan)
     return SearchSpace(
@@ -157,11 +160,14 @@ def starting_plan(
     start = _pinning(plan, policy) if policy else StartingPlan(plan, frozenset())
     if not (free := start.free_groups):
         raise InputError("the policy's rules pin every weight, so a search has nothing to lower")
+    unrunnable = start.plan.in_refused_groups() - start.pinned
+    start = replace(start, plan=start.plan.setting(dict.fromkeys(unrunnable, plan.rest)))
     # The least and the most that a search can lower show every format that its result may have.
-    for groups, level in product((free[:1], free), plan.levels[1:]):
-        names = (name for group in groups for name in group.names)
-        if reason := misfit(start.plan.setting(dict.fromkeys(names, level))):
-            raise InputError(reason)
+    for level in range(1, len(plan.levels)):
+        movable = [group for group in free if level in start.plan.moves(group)]
+        for groups in (movable[:1], movable) if movable else ():
+            if reason := misfit(start.plan.at_level(level, groups)):
+                raise InputError(reason)
     return start
 
 
