@@ -89,6 +89,17 @@ class Unlowerable(msgspec.Struct, frozen=True):
         return self.reason == NEVER_CALLED
 
 
+class Footprint(msgspec.Struct, frozen=True):
+    """In bytes, the float32 tensors that a model's own code makes between its matmuls."""
+
+    token: int = 0  # for each token, in the layer that makes most
+    widest: int = 0  # for each token, of the largest one
+    pair: int = 0  # for each pair of a window's tokens: attention's masks and scores
+    scan_pair: int = 0  # for each pair within a chunk of a recurrent layer's scan
+    chunk: int = 1  # the tokens in such a chunk
+    joined: int = 1  # the most layers that have to run as one block
+
+
 class Inventory(msgspec.Struct, frozen=True, dict=True):
     model: str  # a hub name, or an absolute folder
     revision: str  # the hub's commit, or a digest of a folder's file sizes and times
@@ -111,6 +122,7 @@ class Inventory(msgspec.Struct, frozen=True, dict=True):
     routed_share: float = 1.0  # of a layer's experts, that one token goes through
     widest: int = 0  # the most elements that a matmul outside the head gives for one token
     kv_heads: int = 0  # of its attention; 0 if unknown
+    footprint: Footprint = Footprint()  # of a language model that is to be emulated
 
     @cached_property
     def derived(self) -> dict[Hashable, Any]:
