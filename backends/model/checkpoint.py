@@ -4,13 +4,12 @@ A shard holds one layer and is named after all that decides its content. So a sh
 is right, and replacing the index switches from one whole checkpoint to the next.
 """
 
-import filecmp
 import json
 import os
 import re
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -32,8 +31,9 @@ from mpconsole.backends.model.shards import (
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.files.documents import read_json
-from mpconsole.core.files.writing import replacing, write_atomically
+from mpconsole.core.files.documents import convert, read_json
+from mpconsole.core.files.reading import read_text
+from mpconsole.core.measure.checkpoint_folder import rewriting, weights_digest
 from mpconsole.core.measure.models import CONFIG, SHARD_INDEX, holds_weights, weight_files
 from mpconsole.core.measure.preflight import (
     CHECKPOINT_MARKER,
@@ -135,27 +135,24 @@ def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint
     notes = hub.fetch_other_files(model.inventory.model, source)
     others = _other_files(source, folder, tensors.keys())
     files = {*shards, *others, SHARD_INDEX}
-    earlier = _claim(folder, files)
-    for done, (file, shard) in enumerate(missing.items()):
-        progress("writing the checkpoint", done, len(missing))
-        with replacing(folder / file) as temporary:
-            edit.write(temporary, *shard)
-    written = [one for file in shards for one in read_shard(folder / file).values()]
-    size = sum(one.nbytes for one in written)
-    index = {
-        "metadata": {"total_size": size},
-        "weight_map": {one.key: one.file.name for one in written},
-    }
-    for name in others:
-        if name == CONFIG and (was_quantised or quantisation):
-            write_atomically(folder / name, _config(source, quantisation))
-        elif not ((folder / name).is_file() and filecmp.cmp(source / name, folder / name, False)):
-            with replacing(folder / name) as temporary:
-                shutil.copyfile(source / name, temporary)
-    write_atomically(folder / SHARD_INDEX, json.dumps(index, indent=2, sort_keys=True))
-    _tidy(folder, earlier, files)
+    adapt_config = partial(_config, quantisation, model.corrections)
+    with rewriting(folder, files) as ours:
+        for done, (file, (stored, matrices)) in enumerate(shards.items()):
+            progress("writing the checkpoint", done, len(shards))
+            if not _is_whole(folder / file):
+                (folder / file).unlink(missing_ok=True)
+            ours.put_shard(file, partial(edit.write, tensors=stored, matrices=matrices))
+        written = [one for file in shards for one in read_shard(folder / file).values()]
+        size = sum(one.nbytes for one in written)
+        index = {
+            "metadata": {"total_size": size},
+            "weight_map": {one.key: one.file.name for one in written},
+        }
+        for name in others:
+            ours.put_file(name, source / name, adapt_config if name == CONFIG else None)
+        ours.put_index(json.dumps(index, indent=2, sort_keys=True))
     progress("writing the checkpoint", 1, 1)
-    return Checkpoint(str(folder), notes, cache.digest(sorted(shards))[:12], size)
+    return Checkpoint(str(folder), (*notes, *ours.notes), weights_digest(shards.keys()), size)
 
 
 def _shards(
@@ -214,33 +211,14 @@ def _repeats(file: Path, keys: Set[str]) -> bool:
     return is_shard and not keys.isdisjoint(read_shard(file))
 
 
-def _config(source: Path, quantisation: dict[str, Any] | None) -> str:
-    config = read_json(source / CONFIG)
-    for each in (config, config.get("text_config") or {}):
-        each.pop(QUANTISATION, None)
+def _config(quantisation: dict[str, Any] | None, corrections: Mapping[str, Any], file: Path) -> str:
+    """That in the file, but for what must be said otherwise of the weights that we write."""
+    config = convert(read_json(file), dict[str, Any], file)
+    parts = (config, config.get("text_config") or {})
+    if not (quantisation or corrections or any(QUANTISATION in part for part in parts)):
+        return read_text(file)
+    for part in parts:
+        part.pop(QUANTISATION, None)
+        part.update(corrections)
     config |= {QUANTISATION: quantisation} if quantisation else {}
     return json.dumps(config, indent=2) + "\n"
-
-
-def _claim(folder: Path, files: set[str]) -> set[str]:
-    """List these files as ours before any is written. Returns all that are listed."""
-    marker = folder / CHECKPOINT_MARKER
-    folder.mkdir(parents=True, exist_ok=True)
-    marker.touch()
-    listed = files | set(marker.read_text("utf-8", "replace").splitlines())
-    _list_in_marker(folder, listed)
-    return listed
-
-
-def _tidy(folder: Path, listed: set[str], kept: set[str]) -> None:
-    """Remove what we wrote and no longer need, with what a crash left half-written."""
-    halves = tuple(f".{Path(file).name}." for file in (*listed, CHECKPOINT_MARKER))
-    for path in list(folder.rglob("*")):
-        is_half = path.suffix == ".tmp" and path.name.startswith(halves)
-        if is_half or str(path.relative_to(folder)) in listed - kept:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-    _list_in_marker(folder, kept)
-
-
-def _list_in_marker(folder: Path, files: Iterable[str]) -> None:
-    write_atomically(folder / CHECKPOINT_MARKER, "".join(f"{file}\n" for file in sorted(files)))

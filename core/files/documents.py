@@ -47,10 +47,13 @@ def parse_json(text: str, source: str | Path) -> Any:
         raise InputError(f"{source}: nested too deeply, or holds an endless number") from None
 
 
-def parse_yaml(text: str, source: str | Path) -> Any:
-    """One YAML document. Aliases share objects, so treat the result as read-only."""
+def parse_yaml(text: str, source: str | Path, *, python_tags: bool = False) -> Any:
+    """One YAML document. Aliases share objects, so treat the result as read-only.
+
+    With `python_tags`, what PyYAML wrote for a Python object is read as plain data.
+    """
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _UntaggingLoader if python_tags else _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -144,3 +147,21 @@ for _side in (_Loader, _Dumper):
         re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"),
         list("-+0123456789."),
     )
+
+
+# Last, since a loader copies its parent's tables when it gets a constructor.
+class _UntaggingLoader(_Loader):
+    """It never imports or calls what a tag names."""
+
+
+def _untagged(loader: _Loader, tag: str, node: yaml.Node) -> object:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    if isinstance(node, yaml.SequenceNode):
+        items = loader.construct_sequence(node, deep=True)
+        # An enum's member is written as a call, with its value as the first argument.
+        return items[0] if tag.startswith("object/apply:") and items else items
+    return node.value or tag.partition(":")[2]
+
+
+_UntaggingLoader.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)

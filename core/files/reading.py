@@ -1,5 +1,6 @@
 """The paths that people type, and their text files as they save them."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -32,6 +33,11 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     if too_large or len(data) > limit:
         raise InputError(f"{path} is larger than the limit of {limit // MIB} MiB")
     return data
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def decode(data: bytes, source: str | Path) -> str:

@@ -1,10 +1,11 @@
 """Writes that either happen whole or not at all, and can be previewed first."""
 
 import difflib
+import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,21 @@ from pathlib import Path
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_text
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class ExportFolder:
+    path: Path
+    write: Callable[[], list[str]]  # returns what a person must be told of it
+
 
 @dataclass(frozen=True)
 class ExportFile:
     path: Path
     text: str
     notes: tuple[str, ...] = ()  # what a person must be told before relying on the file
+    checkpoint: ExportFolder | None = None  # the weights without which the file is of no use
 
     def difference(self) -> str:
         """A unified diff from the file that is there now; empty if nothing would change."""
@@ -38,20 +48,38 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
-        yield temporary
-        with temporary.open("rb") as written:
-            os.fsync(written.fileno())
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
+        with _blaming(path):
+            yield temporary
+            with temporary.open("rb") as written:
+                os.fsync(written.fileno())
+            if path.exists():
+                shutil.copymode(path, temporary)
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file, or the source of a copy. Have it name this one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is such as /dev/null or a pipe, which holds nothing that a write could replace."""
+    return path.is_char_device() or path.is_fifo()
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
-    if path.is_char_device() or path.is_fifo():  # a rename would replace /dev/null itself
-        path.write_bytes(data)
+    if is_stream(path):  # a rename would replace /dev/null itself
+        with _blaming(path):
+            path.write_bytes(data)
         return
     with replacing(path) as temporary:
         temporary.write_bytes(data)
@@ -71,7 +99,7 @@ def _probe(path: Path, folder: bool) -> None:
             raise InputError(f"cannot write {path}: it is {'not ' if folder else ''}a folder")
         if not os.access(path, os.W_OK):
             raise InputError(f"cannot write {path}: it is read-only")
-        if path.is_char_device() or path.is_fifo():
+        if is_stream(path):
             return
     nearest = path if path.is_dir() else next(p for p in path.parents if p.exists())
     if scheme := next((part for part in path.relative_to(nearest).parts if part[-1] == ":"), ""):
@@ -87,7 +115,7 @@ def _probe(path: Path, folder: bool) -> None:
 def append_line(path: Path, line: str) -> None:
     """One write, so that the lines of two runs never mix."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab+") as file:
+    with _blaming(path), path.open("ab+") as file:
         size = file.seek(0, os.SEEK_END)
         unfinished = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" * unfinished + line.encode())

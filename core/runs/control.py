@@ -5,8 +5,9 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -25,9 +26,11 @@ from mpconsole.core.runs.folder import (
     new_folder,
     unsettled_folders,
 )
+from mpconsole.core.runs.inputs import Input, check_destinations, never_lent, store_inputs
 from mpconsole.core.runs.journal import Created, Ended, JournalWriter
 from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from mpconsole.core.runs.recovery import CLEAN_UP_SECONDS, clean_up, recover, runner_of
+from mpconsole.core.runs.replaced import rescue_copies
 from mpconsole.core.runs.secret_forms import is_surely_secret
 from mpconsole.core.runs.secrets import stored_settings
 from mpconsole.core.runs.spec import RunSpec, check_common, revised
@@ -40,15 +43,21 @@ _CANCEL_SECONDS = 60.0
 _TAKE_OVER_SECONDS = 10.0
 
 
-def start(spec: RunSpec, *, name: str = "", parent: str | None = None) -> RunState:
+def start(
+    spec: RunSpec, *, name: str = "", parent: str | None = None, also_reads: Sequence[Input] = ()
+) -> RunState:
     """Check a spec, which may take seconds, and return once its runner is going."""
     spec = msgspec.structs.replace(spec, workdir=str(user_path(spec.workdir)))
     check_common(spec)
     _refuse_new_secrets(spec, parent)
     spec.placement.check()
-    spec = kind_named(spec.kind).check(spec)
+    kind = kind_named(spec.kind)
+    spec = kind.check(spec)
+    inputs = [*kind.inputs(spec), *also_reads]
+    check_destinations(kind.destinations(spec), never_lent(inputs))
     folder = new_folder()
     try:
+        store_inputs(folder, inputs)
         _fill(folder, spec, name, parent)
         return _launch(folder, spec)
     except (RunError, OSError):
@@ -140,20 +149,23 @@ def resume(state: RunState, *, force: bool = False) -> RunState:
     return _launch(folder, spec)
 
 
-def rerun(state: RunState, changes: Mapping[str, Any] | None = None) -> RunState:
+def rerun(state: RunState, changes: Mapping[str, Any] | None = None, name: str = "") -> RunState:
     """A new run with the same spec, but for the `changes`."""
-    return start(revised(read_spec(state.folder.spec), changes or {}), parent=state.id)
+    spec = revised(read_spec(state.folder.spec), changes or {})
+    return start(spec, name=name, parent=state.id)
 
 
-def delete(state: RunState) -> None:
-    """Remove a run's folder, with its logs and its copies of replaced files."""
+def delete(state: RunState) -> list[Path]:
+    """Remove a run's folder. Its copies of the user's files move to the paths that are returned."""
     refresh(state)
     if state.active:
         raise InputError(f"run {state.id} is {state.status}: cancel it first")
     _await_clean_up(state)
     if state.folder.unsettled_mark.exists():
         raise InputError(f"run {state.id} has files to give back: open it on the host that ran it")
+    rescued = rescue_copies(state.folder)
     shutil.rmtree(state.folder.path)
+    return rescued
 
 
 def clear_cache() -> None:

@@ -41,6 +41,16 @@ class RunFolder:
         return self.path / "replaced"
 
     @property
+    def replacements(self) -> Path:
+        """Which file each of those copies is of."""
+        return self.path / "replaced.jsonl"
+
+    @property
+    def inputs(self) -> Path:
+        """The list of the files that this run reads."""
+        return self.path / "inputs.json"
+
+    @property
     def outputs(self) -> Path:
         """Copies of the files that this run names as its result."""
         return self.path / "outputs"

@@ -12,6 +12,7 @@ from mpconsole.core.files.documents import read_yaml, to_yaml
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import whole_number
 from mpconsole.core.runs.comparison import Comparison, Quantity
+from mpconsole.core.runs.inputs import Input, named_destinations, named_inputs
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.settings import settings_of, typed
 from mpconsole.core.runs.spec import RunSpec, S, build_spec, field_name, spec_values
@@ -39,7 +40,7 @@ class NeedsRerun(InputError):
 
     def __init__(self, cause: str, state: RunState, changes: Mapping[str, str]) -> None:
         self.cause, self.changes = cause, changes
-        words = ["mpconsole", "rerun", state.id, *_option("--set", dict(changes))]
+        words = ["mpconsole", "rerun", state.id, *option_words("--set", dict(changes))]
         super().__init__(f"{cause}; `{shlex.join(words)}` gives one that fits")
 
 
@@ -55,6 +56,14 @@ class Kind(ABC, Generic[S]):
     def devices(self, spec: S) -> str | None:
         """Those to lock and use. It may block, as vendors' tools do."""
         return spec.devices
+
+    def inputs(self, spec: S) -> list[Input]:
+        """What the run reads. Neither it nor an export of it may write there."""
+        return named_inputs(spec)
+
+    def destinations(self, spec: S) -> list[Path]:
+        """All that the run is known to write, so that a clash with an input stops it at once."""
+        return list(dict.fromkeys([*named_destinations(spec), *self.outputs(spec).values()]))
 
     def outputs(self, spec: S) -> dict[str, Path]:
         """What the run would write, by the settings that can put it elsewhere."""
@@ -127,7 +136,7 @@ class Kind(ABC, Generic[S]):
         words = ["mpconsole", spec.kind]
         for name, setting in settings_of(type(spec)).items():
             if name != "workdir" and getattr(spec, name) != setting.default:
-                words += _option(setting.flag, getattr(spec, name))
+                words += option_words(setting.flag, getattr(spec, name))
         return shlex.join(words)
 
 
@@ -138,14 +147,14 @@ def kind_named(name: str) -> Kind[Any]:
     return kind
 
 
-def _option(flag: str, value: object) -> Iterator[str]:
+def option_words(flag: str, value: object) -> Iterator[str]:
     if isinstance(value, bool):
         yield flag if value else flag.replace("--", "--no-", 1)
     elif isinstance(value, dict):
-        yield from _option(flag, [f"{name}={item}" for name, item in value.items()])
+        yield from option_words(flag, [f"{name}={item}" for name, item in value.items()])
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _option(flag, item)
+            yield from option_words(flag, item)
     else:
         yield from (flag, typed(value))
 

@@ -35,12 +35,12 @@ def keep_outputs(state: RunState, only: Iterable[Path] | None = None) -> None:
     paths = set(_outputs(state).values())
     stamps = _stamps(state.folder)
     for path in filter(os.path.exists, paths if only is None else paths & set(only)):
-        files, copy = _files(path), _copy(state.folder, path)
-        stamps[str(path)] = {file.name: _stamp(file) for file in files}
+        files, copy = _files(path), copy_of(state.folder, path)
+        stamps[str(path)] = {name: _stamp(file) for name, file in files.items()}
         shutil.rmtree(copy.parent, ignore_errors=True)
         if sum(size for size, _ in stamps[str(path)].values()) <= _LARGEST_COPY:
-            for file in files:
-                write_atomically(copy / file.name if path.is_dir() else copy, file.read_bytes())
+            for name, file in files.items():
+                write_atomically(copy / name if path.is_dir() else copy, file.read_bytes())
     if stamps:
         write_atomically(_index(state.folder), msgspec.json.encode(stamps))
 
@@ -55,12 +55,12 @@ def changed_outputs(state: RunState) -> list[Changed]:
         return []
     stamps, changed = _stamps(state.folder), []
     for named, path in _outputs(state).items():
-        copy = _copy(state.folder, path)
+        copy = copy_of(state.folder, path)
         with suppress(OSError):
             if str(path) in stamps:
                 differs = _differs(path, stamps[str(path)], copy)
             else:  # it has no copy, as after a kill
-                last = max((file.stat().st_mtime for file in _files(path)), default=0.0)
+                last = max((file.stat().st_mtime for file in _files(path).values()), default=0.0)
                 differs = state.status == "done" and last > state.updated + _CLOCK_SLACK
             if differs:
                 kept = str(copy) if copy.exists() else None
@@ -100,8 +100,12 @@ def _differs(path: Path, stamps: _Stamps, copy: Path) -> bool:
     return not (path.exists() and all(map(same, stamps)))
 
 
-def _files(path: Path) -> list[Path]:
-    return list(filter(Path.is_file, path.iterdir() if path.is_dir() else [path]))
+def _files(path: Path) -> dict[str, Path]:
+    """By their names within a folder. What is in its hidden folders is no part of a result."""
+    if not path.is_dir():
+        return {path.name: path} if path.is_file() else {}
+    files = {str(file.relative_to(path)): file for file in path.rglob("*") if file.is_file()}
+    return {name: file for name, file in files.items() if not (name[0] == "." and "/" in name)}
 
 
 def _stamp(file: Path) -> tuple[int, int]:
@@ -109,7 +113,8 @@ def _stamp(file: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _copy(folder: RunFolder, path: Path) -> Path:
+def copy_of(folder: RunFolder, path: Path) -> Path:
+    """Where the run keeps its copy of an output, if that is not too large."""
     return folder.outputs / cache.digest(str(path))[:6] / path.name
 
 

@@ -13,10 +13,12 @@ from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, setting_lines
+from mpconsole.core.runs.inputs import check_destinations, stored_inputs
 from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.outputs import changed_outputs, keep_outputs
+from mpconsole.core.runs.outputs import Changed, changed_outputs, keep_outputs
+from mpconsole.core.runs.replaced import replaced_notice, replacements
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
@@ -28,7 +30,7 @@ _LINE_WIDTH = 300
 
 def title(state: RunState) -> str:
     kind = kind_named(state.kind)
-    return BY_FORM.mask(kind.title(state.spec(kind.spec_type)))
+    return " ".join(BY_FORM.mask(kind.title(state.spec(kind.spec_type))).splitlines())
 
 
 def caption(state: RunState) -> str:
@@ -65,7 +67,13 @@ def summary(state: RunState) -> tuple[list[str], list[str]]:
     for key, path in kind.files(state).items():
         name, _, _number = key.partition("#")
         lines.append(f"{name}: {copies.get(path, path)}")
-    return lines, state.warnings + [output.warning for output in changed]
+    return lines, _warnings(state, changed)
+
+
+def _warnings(state: RunState, changed: list[Changed]) -> list[str]:
+    """Those of the journal come first, since whoever followed the run has seen them."""
+    replaced = (replaced_notice(path, copy) for copy, path in replacements(state.folder).items())
+    return [*state.warnings, *replaced, *(output.warning for output in changed)]
 
 
 def next_step(state: RunState) -> str:
@@ -77,8 +85,8 @@ def outcome(state: RunState) -> list[Quantity]:
     return [*kind_named(state.kind).outcome(state), time]
 
 
-def compare(states: Sequence[RunState]) -> Comparison:
-    """Their results, the settings that differ, and then what their kind adds."""
+def compare(states: Sequence[RunState], own: Comparison | None = None) -> Comparison:
+    """Their results, the settings that differ, and then `own`, or else what their kind adds."""
     first = states[0]
     for other in (state for state in states if state.kind != first.kind):
         raise InputError(
@@ -86,7 +94,7 @@ def compare(states: Sequence[RunState]) -> Comparison:
             "only runs of one kind compare"
         )
     kind, statuses = kind_named(first.kind), [state.status for state in states]
-    own = kind.compare(states)
+    own = own or kind.compare(states)
     unfinished = [Line("status", statuses)] if set(statuses) != {"done"} else []
     parts = {
         "results": [*unfinished, *quantity_lines([outcome(state) for state in states])],
@@ -118,7 +126,7 @@ def document(state: RunState) -> dict[str, Any]:
         "command": repeat_command(state),
         **({"outlook": state.outlook} if state.outlook else {}),
         **({"corpus": msgspec.to_builtins(intake)} if (intake := Intake.of(state)) else {}),
-        "warnings": state.warnings + [output.warning for output in changed],
+        "warnings": _warnings(state, changed),
         **_repointed(own, {output.path: output.copy for output in changed}),
     }
 
@@ -167,9 +175,16 @@ def plan_export(
     path = user_path(to or suggested)
     if to and (str(to).endswith("/") or path.is_dir()) and suggested.suffix:
         path /= suggested.name
-    if trial is not None:
-        return kind.export_trial(state, trial, chosen, path)
-    return kind.export(state, chosen, path, force)
+    inputs = stored_inputs(state.folder) or kind.inputs(state.spec(kind.spec_type))
+    if not path.is_dir():  # first, since an export that extends a file would try to read it
+        check_destinations([path], inputs)
+    if trial is None:
+        files = kind.export(state, chosen, path, force)
+    else:
+        files = kind.export_trial(state, trial, chosen, path)
+    folders = [file.checkpoint.path for file in files if file.checkpoint]
+    check_destinations([*(file.path for file in files), *folders], inputs)
+    return files
 
 
 def export_warnings(state: RunState, files: list[ExportFile]) -> list[str]:
@@ -181,11 +196,13 @@ def export_warnings(state: RunState, files: list[ExportFile]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def write_export(state: RunState, files: list[ExportFile], trial: int | None = None) -> None:
-    """Write all files or none. Those that they replace are kept in the run's folder."""
+def write_export(state: RunState, files: list[ExportFile], trial: int | None = None) -> list[str]:
+    """Write all files or none. Returns a warning for each file of the user's that they replace."""
     for file in files:
         check_writable(file.path)
+    notices = [notice for file in files if file.checkpoint for notice in file.checkpoint.write()]
     for file in files:
-        replace_file(state.folder, file.path, file.text)
+        notices += replace_file(state.folder, file.path, file.text)
     if trial is None and not state.active:
         keep_outputs(state, [file.path for file in files])
+    return notices

@@ -4,6 +4,8 @@ import re
 import string
 from collections.abc import Iterator
 
+from mpconsole.core.runs.secret_urls import url_spans
+
 Span = tuple[int, int]
 
 # These end the name of a secret, whatever stands before them.
@@ -25,7 +27,9 @@ _ABOUT_A_SECRET = ("path", "file", "dir", "id", "ids", "limit", "credentials")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _LONGEST_NAME = 80
-_NAME_END = re.compile(r"(?:token|secret|pass|pwd|key|auth|credential|pat(?![a-z]))[\w-]*", re.I)
+_NAME_END = re.compile(
+    r"(?:token|secret|pass|pwd|key|auth|credential|hook|pat(?![a-z]))[\w-]*", re.I
+)
 _VALUE = r"""(?:(?P<quote>\\?["'])(?P<quoted>.+?)(?<!\\)(?P=quote)|["']?(?P<bare>[^\s"']+))"""
 _AFTER_A_FLAG = re.compile(rf"""(?:=|["'],\s*(?!["']--)|(?:[^\S\n]|\\\n)+(?!--|-\w\b)){_VALUE}""")
 _AFTER_A_NAME = re.compile(rf"""(?:=(?!=)| = |\\?["']: *|: +){_VALUE}""")
@@ -43,12 +47,13 @@ _FORMS = tuple(
             r"(?i)\bbearer +(?=[a-z]*[\d._-]\w)([\w.~+/=-]+)",
             r"""\bCookie: *([^\n"'\\]+)""",
             r"""\bcurl\b[^\n]{0,500}? (?:-u *|--user[= ])["']?[^\s:"']*:([^\s"']+)""",
-            r"""://[^\s"'/:@]{0,200}:(?!x-oauth-basic@)([^\s"'/]{1,500})@""",
-            r"""https?://(?!git@)([^\s"'/:@]{1,500})(?::(?:x-oauth-basic)?)?@""",
+            r"\b(xox[abeprs]-[\w-]{10,}|AIza[\w-]{35}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)",
         ),
     )
 )
-_ANY_HINT = re.compile(r"token|secret|pass|pwd|key|auth|cred|pat|bearer|cookie|curl|@|hf_|gh._|sk-")
+_ANY_HINT = re.compile(
+    r"token|secret|pass|pwd|key|auth|cred|pat|bearer|cookie|hook|curl|hf_|gh._|sk-|xox|aiza|eyj"
+)
 
 
 def _may_name_a_secret(name: str) -> bool:
@@ -65,7 +70,11 @@ def _may_name_a_secret(name: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether this setting is one. `BLOCK_KEY=64` and `next token: the` are not."""
-    if not value or _NO_VALUE.fullmatch(value) or not _may_name_a_secret(name):
+    if not value or _NO_VALUE.fullmatch(value):
+        return False
+    if _is_webhook(name, value):
+        return True
+    if not _may_name_a_secret(name):
         return False
     *before, last = _words(name)
     if last not in ("token", *_LIKELY) or _of_access(before) or name == "--token":
@@ -82,6 +91,8 @@ def is_surely_secret(variable: str, value: str) -> bool:
     words = _words(variable)
     if not words or words[-1] in _ABOUT_A_SECRET:
         return False
+    if _is_webhook(variable, value):
+        return True
     for place, word in enumerate(words):
         tells = word.endswith(_SURE) or word == "token"
         if tells or (word == "key" and _of_access(words[:place])):
@@ -99,6 +110,7 @@ def is_distinctive(value: str) -> bool:
 
 def secret_spans(text: str) -> Iterator[Span]:
     """In no order, and they may overlap."""
+    yield from (span for span in url_spans(text) if not _NO_VALUE.fullmatch(text[slice(*span)]))
     if not _ANY_HINT.search(text.lower()):
         return
     for form in _FORMS:
@@ -123,6 +135,11 @@ def _named_value(text: str, end: re.Match[str]) -> Span | None:
         value = value.partition("&")[0] if lead.endswith(("?", "&")) else value.rstrip(",;)}\\")
     start = found.start(group)
     return (start, start + len(value)) if is_secret(name, value) else None
+
+
+def _is_webhook(name: str, value: str) -> bool:
+    """Whoever has its address can post to it, however that address looks."""
+    return "hook" in name.lower() and bool(re.match(r"https?://[^/\s]+/[^\s*]", value))
 
 
 def _words(name: str) -> list[str]:

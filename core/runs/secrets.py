@@ -25,6 +25,7 @@ from mpconsole.core.runs.secret_forms import (
     is_surely_secret,
     secret_spans,
 )
+from mpconsole.core.runs.secret_urls import path_pieces, secret_pieces
 
 MASK = "***"
 # The settings that are passed on to other programs, and so may carry secrets. All others are names.
@@ -44,8 +45,13 @@ class Secrets:
         given = settings.get("env")
         variables = [*os.environ.items(), *(given.items() if isinstance(given, dict) else ())]
         values = {str(value) for name, value in variables if _holds_a_secret(name, str(value))}
-        for text in _strings([settings.get(name) for name in CARRIERS]):
+        passed_on = list(_strings([settings.get(name) for name in (*CARRIERS, "launcher")]))
+        for text in passed_on:
             values |= {text[start:end] for start, end in secret_spans(text)}
+        # Programs print a URL in pieces too: its path in an error, or its password among options.
+        values |= {piece for value in values for piece in path_pieces(value)}
+        for text in (*os.environ.values(), *passed_on):
+            values.update(secret_pieces(text))
         return cls(frozenset(filter(_can_be_sought, values)))
 
     def sparing(self, names: object) -> "Secrets":

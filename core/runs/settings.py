@@ -152,9 +152,11 @@ def comma_separated(value: object, name: str = "") -> str:
 
 
 def variables(value: object, name: str) -> dict[str, str]:
-    """A mapping, which may be text: `{A: 1, B: 2}`, or `A=1` as `--env` takes it."""
+    """A mapping, which may be text: `{A: 1, B: 2}`, or one or more of `A=1` as `--env` takes it."""
     if isinstance(value, str):
         value = assignment(value) or parse_yaml(value, name)
+    if isinstance(value, list):
+        value = assignments(map(str, value), "env")
     if not isinstance(value, dict):
         raise InputError("env takes NAME=VALUE, or a mapping such as {NAME: VALUE}")
     for variable, setting in value.items():

@@ -15,7 +15,14 @@ from mpconsole.core.devices.executors import Placement
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import convert
 from mpconsole.core.files.reading import user_file, user_path
-from mpconsole.core.runs.settings import About, assignment, comma_separated, settings_of, variables
+from mpconsole.core.runs.settings import (
+    About,
+    Setting,
+    assignment,
+    comma_separated,
+    settings_of,
+    variables,
+)
 
 REMOTE_SETTINGS = ("hosts", "launcher", "ray")
 
@@ -69,7 +76,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         About("Run on these hosts, over ssh: a,b or all.", "LIST", read=comma_separated),
     ] = None
     launcher: Annotated[
-        str | None, About("Run behind this prefix, such as 'srun -p tt'.", "COMMAND")
+        str | None, About("Run behind this prefix, such as 'srun --gres gpu:1'.", "COMMAND")
     ] = None
     ray: Annotated[str | None, About("Run on this Ray cluster.", "ADDRESS", "this host only")] = (
         None
@@ -148,7 +155,7 @@ def build_spec(kind: type[S], values: Mapping[str, Any], source: str | Path = "o
     settings = settings_of(kind)
     read: dict[str, Any] = {}
     for typed, value in values.items():
-        name = field_name(typed)
+        name, value = _affirmed(field_name(typed), value, settings)
         if name not in settings:
             raise InputError(f"{source}: {unknown('setting', str(typed), settings)}")
         if name in read:
@@ -160,7 +167,8 @@ def build_spec(kind: type[S], values: Mapping[str, Any], source: str | Path = "o
 
 def revised(spec: S, changes: Mapping[str, Any]) -> S:
     """The spec with some fields changed. Values may be text, as `rerun --set` gives them."""
-    changed = {field_name(name): _unless_blank(value) for name, value in changes.items()}
+    settings = settings_of(type(spec))
+    changed = dict(_affirmed(field_name(k), _unless_blank(v), settings) for k, v in changes.items())
     values = spec_values(spec)
     if one := assignment(changed.get("env")):
         changed["env"] = spec.env | one
@@ -190,7 +198,15 @@ def check_common(spec: RunSpec) -> None:
 
 
 def field_name(typed: object) -> str:
-    return str(typed).strip().lower().replace("-", "_")
+    return str(typed).strip().lower().removeprefix("--").replace("-", "_")
+
+
+def _affirmed(name: str, value: Any, settings: Mapping[str, Setting]) -> tuple[str, Any]:
+    """`no_confirm: true`, spelt as the command's option is, as `confirm: false`."""
+    setting = settings.get(name.removeprefix("no_"))
+    if name in settings or setting is None or not isinstance(setting.default, bool):
+        return name, value
+    return setting.name, None if value is None else not convert(setting.read(value), bool, name)
 
 
 def _unless_blank(value: object) -> object:

@@ -9,7 +9,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mpconsole.core.errors import InputError, located
+from mpconsole.core.files.documents import convert
 from mpconsole.core.runs.kind import Kind, kind_named, spec_document
 from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.spec import RunSpec, build_spec, field_name, revised
@@ -19,30 +22,67 @@ MAX_RUNS = 100  # each waits for its device in a process of its own
 Values = dict[str, Any]
 
 
+class StartOptions(msgspec.Struct, frozen=True):
+    """The options of every command that starts a run, which are no settings of the run."""
+
+    name: str = ""
+    json: bool = False
+    detach: bool = False
+
+
 @dataclass(frozen=True)
 class SpecList:
     specs: list[RunSpec]
+    names: list[str]  # of their runs; empty for one that has none
     listed: bool  # whether the file has a list, if only of one
+    options: StartOptions
 
 
 def read_spec_list(path: Path, changes: Mapping[str, Any]) -> SpecList:
     kind, values = spec_document(path)
+    written, values = split_options(values)
+    given, changes = split_options(changes)
+    options = convert(written | given, StartOptions, path)
     with located(path):
         shared, axes = _axes(kind, values)
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise InputError(f"{path} makes {count:,} runs, and {MAX_RUNS} is the most: split it")
     specs: list[RunSpec] = []
     labels: list[str] = []
+    names: list[str] = []
     for chosen in product(*axes):
         own = {name: value for each in chosen for name, value in each.items()}
         if len(own) < sum(map(len, chosen)):
             twice = Counter(name for each in chosen for name in each).most_common(1)[0][0]
             raise InputError(f"{path}: two of its lists set {twice}; keep one")
+        name = str(own.pop("name", None) or options.name)
         spec = revised(_spec(kind, shared, own, path), changes)
         if spec not in specs:
             specs.append(spec)
             labels.append(_label(own))
-    return SpecList(_set_apart(specs, labels) if specs[1:] else specs, bool(axes))
+            names.append(name)
+    if len(specs) == 1:
+        return SpecList(specs, names, bool(axes), options)
+    labels = [
+        label if label and labels.count(label) == 1 else f"{label}-{number}".lstrip("-")
+        for number, label in enumerate(labels, 1)
+    ]
+    names = [
+        f"{name}-{label}" if name and names.count(name) > 1 else name
+        for name, label in zip(names, labels, strict=True)
+    ]
+    return SpecList(_set_apart(specs, labels), names, True, options)
+
+
+def split_options(values: Mapping[str, Any]) -> tuple[Values, Values]:
+    """Those that are `StartOptions`, and the rest."""
+    options, rest = {}, {}
+    for typed, value in values.items():
+        if (name := field_name(typed)) not in StartOptions.__struct_fields__:
+            rest[typed] = value
+        elif value is not None:  # YAML takes a name such as 2027-01-02 for a date
+            options[name] = str(value) if name == "name" else value
+    return options, rest
 
 
 def _axes(kind: Kind[Any], values: Values) -> tuple[Values, list[list[Values]]]:
@@ -93,8 +133,7 @@ def _set_apart(specs: list[RunSpec], labels: list[str]) -> list[RunSpec]:
     outputs = [_outputs(spec) for spec in specs]
     writers = Counter(path for own in outputs for path in own.values())
     apart = []
-    for number, (spec, label, own) in enumerate(zip(specs, labels, outputs, strict=True), 1):
-        folder = label if label and labels.count(label) == 1 else f"{label}-{number}".lstrip("-")
+    for spec, folder, own in zip(specs, labels, outputs, strict=True):
         shared = {name: path for name, path in own.items() if writers[path] > 1}
         moved = {name: str(path.parent / folder / path.name) for name, path in shared.items()}
         here = f"{spec.path('')}/"

@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 
 from mpconsole.core.files.writing import ExportFile
-from mpconsole.core.measure.corpus import read_corpus
 from mpconsole.core.measure.devices import Candidate, EmulatedDevice
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import SPEED
@@ -18,6 +17,7 @@ from mpconsole.core.measure.trial_output import TrialOutput
 from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import spec_values
@@ -54,7 +54,7 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
             save_logs(SearchResults(run.state), Path(prepared.paths.logs))
     if strategy.winner is None:
         return Ended(status="unmet", reason=why_unmet(SearchResults(run.state)))
-    await exploration.validate(strategy, on_general_text=_may_be_overfitted(spec, prepared))
+    await exploration.validate(strategy, on_general_text=_may_be_overfitted(spec, run))
     await _write_result(spec, run, prepared, exploration.candidate(strategy.winner.point).plan)
     return Ended(status="done")
 
@@ -135,6 +135,8 @@ def _parent_study(run: Run) -> Study | None:
     state, parent = run.state, run.parent()
     if parent is None or parent.toolchain != state.toolchain:
         return None
+    if Intake.of(parent) not in (None, Intake.of(state)):
+        return None
     before, now = (spec_values(each.spec(SearchSpec)) for each in (parent, state))
     changed = {name for name, value in now.items() if before[name] != value}
     if not (changed and changed <= set(GOALS)):
@@ -144,12 +146,13 @@ def _parent_study(run: Run) -> Study | None:
     return theirs.study if same_model else None
 
 
-def _may_be_overfitted(spec: SearchSpec, prepared: Prepared) -> bool:
+def _may_be_overfitted(spec: SearchSpec, run: Run) -> bool:
     """Rounding that is fitted to the user's own text may do worse on other text."""
     if not (spec.emulated and spec.round and spec.corpus and spec.protocol == "windows"):
         return False
-    # A protein model cannot read the general text.
-    return not read_corpus(prepared.emulator.setup.corpus).sequences
+    # A model of proteins or images cannot read the general text.
+    intake = Intake.of(run.state)
+    return intake is not None and intake.unit == "record"
 
 
 async def _write_result(spec: SearchSpec, run: Run, prepared: Prepared, plan: Plan) -> None:

@@ -68,9 +68,9 @@ class Source:
         emulator = EmulatorClient(run, setup, rounds=True, effort=spec.effort)
         rounding = await emulator.round(start)
         if rounding.digest != facts.ROUNDING.of(self.state):
-            run.warn(
-                f"the weights of run {self.state.id} had to be rounded again, "
-                "so these are not quite the ones that it measured"
+            raise InputError(
+                f"the weights that run {self.state.id} measured have left the cache, and rounding "
+                f"again gives others: `mpconsole rerun {self.state.id}` measures those"
             )
         return emulator, rounding
 

@@ -18,6 +18,7 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity
+from mpconsole.core.runs.inputs import Input, command_files
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind, NeedsRerun
 from mpconsole.core.runs.spec import RunSpec, revised
@@ -29,7 +30,7 @@ from mpconsole.core.search.follow_up import changes_for_target
 from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percentages
 from mpconsole.core.search.packing import pack_spec
 from mpconsole.core.search.paths import (
-    PACKED,
+    check_clear_of_checkpoint,
     config_files,
     experiment_config,
     packed_format,
@@ -40,6 +41,7 @@ from mpconsole.core.search.report.document import search_document
 from mpconsole.core.search.report.markdown import report_text
 from mpconsole.core.search.report.text import next_step, search_lines, trial_line
 from mpconsole.core.search.results import SearchResults
+from mpconsole.core.search.rounded_export import with_weights
 from mpconsole.core.search.space import SearchSpace, scores_file, search_space
 from mpconsole.core.search.spec import EXCLUSIVE_GOALS, SearchSpec
 from mpconsole.core.streams.figures import PatternRecogniser
@@ -58,6 +60,24 @@ class SearchKind(Kind[SearchSpec]):
             spec = msgspec.structs.replace(spec, target="ttnn")
         check_search(spec)
         return spec
+
+    def inputs(self, spec: SearchSpec) -> list[Input]:
+        target = load_target(spec.target, spec.workdir)
+        inputs = super().inputs(spec)
+        if scores := scores_file(spec, target):
+            inputs.append(Input(scores, "the scores"))
+        # A test that is not told where its config is may well have that file on its command line.
+        config = None if spec.has_private_config(target) else search_paths(spec, target).config
+        stem = config and Path(config).resolve().with_suffix("")  # ttnn's has three forms
+        named = command_files(spec, spec.command or "")
+        others = (file for file in named if file.resolve().with_suffix("") != stem)
+        return [*inputs, *(Input(file, "--command") for file in others)]
+
+    def destinations(self, spec: SearchSpec) -> list[Path]:
+        target = load_target(spec.target, spec.workdir)
+        paths, lowest = search_paths(spec, target), search_space(spec, target).lowest
+        configs = [file.path for file in config_files(spec, lowest, Path(paths.config))]
+        return [*configs, *map(Path, filter(None, (paths.report, paths.logs, paths.checkpoint)))]
 
     def outputs(self, spec: SearchSpec) -> dict[str, Path]:
         target = load_target(spec.target, spec.workdir)
@@ -118,18 +138,18 @@ class SearchKind(Kind[SearchSpec]):
         assert results.best and paths
         if state.active and to == Path(paths.config):
             raise InputError(f"run {state.id} is still using {to}: export to another file")
+        if paths.checkpoint:
+            check_clear_of_checkpoint([to], Path(paths.checkpoint))
         if format == _REPORT:
             return [ExportFile(to, report_text(results))]
-        if results.spec.round and not (results.written or force):
-            raise InputError(
-                f"this config needs the checkpoint that run {state.id} writes at its end"
-            )
         plan = results.plan(results.best.point)
         files = _exported(results, plan, to, format)
+        if results.spec.round and (results.written or not force):
+            files = with_weights(results, files)
+        elif results.spec.round:
+            files = noted(files, ["this comes without the rounded weights that were measured"])
         if results.spec.round and plan.target.packs_rounded(plan.levels[-1].weights):
-            files = noted(
-                files, [f"this has the formats alone: --format {PACKED} has the rounding"]
-            )
+            files = noted(files, ["this has the formats alone: the checkpoint has the rounding"])
         return noted(files, list(cache_cautions(results, results.best.point)))
 
     def trial_formats(self, state: RunState, number: int) -> dict[str, Path]:
@@ -150,6 +170,8 @@ class SearchKind(Kind[SearchSpec]):
                 f"trial {number} needs a checkpoint of its own: rerun with a goal that it meets"
             )
         files = _exported(results, results.plan(row.point), to, format)
+        if results.spec.round:
+            files = with_weights(results, files)
         files = noted(files, list(cache_cautions(results, row.point)))
         if row.void or config is None or not config.measured:
             return noted(files, [f"trial {number} has no reading that stands"])
@@ -199,8 +221,6 @@ def check_search(spec: SearchSpec) -> None:
     _check_paths(paths)
     if scores := scores_file(spec, target):
         read_json(scores)  # a malformed file need not wait for the model's inspection
-        if str(scores) in (paths.config, paths.report):
-            raise InputError(f"{scores} holds the scores: name another file to write")
     space = search_space(spec, target)
     _check_reach(spec, space)
     spec.check_shards(space.lowest)
@@ -252,6 +272,7 @@ def _check_paths(paths: Paths) -> None:
         check_writable(Path(paths.logs), folder=True)
     if paths.checkpoint:
         check_checkpoint_folder(Path(paths.checkpoint))
+        check_clear_of_checkpoint(map(Path, (paths.config, paths.report)), Path(paths.checkpoint))
 
 
 def _check_reach(spec: SearchSpec, space: SearchSpace) -> None:

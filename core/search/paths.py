@@ -2,11 +2,13 @@
 
 import glob
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_bytes, read_text
 from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.measure.models import describes_model, holds_weights
 from mpconsole.core.measure.spec import CHECKPOINT, TrialSpec
 from mpconsole.core.precision.exports.convert import export_formats, is_toolchains, render
 from mpconsole.core.precision.exports.options import ExportOptions
@@ -44,8 +46,20 @@ def _default_checkpoint(spec: SearchSpec, target: Target, config: Path) -> Path:
     by_name = CHECKPOINT not in (spec.command or "")
     is_theirs = by_name and not spec.output and config.is_relative_to(spec.path(_MODEL_ZOO))
     beside = experiment_config(spec, target.export) if is_theirs else config
-    folder = beside.with_name(f"{config.stem}-checkpoint")
+    return checkpoint_beside(beside.with_name(config.name), spec, target)
+
+
+def checkpoint_beside(config: Path, spec: SearchSpec, target: Target) -> Path:
+    folder = config.with_name(f"{config.stem}-checkpoint")
     return folder / spec.model_name if target.model_variable else folder
+
+
+def check_clear_of_checkpoint(files: Iterable[Path], checkpoint: Path) -> None:
+    """A file may go in a checkpoint's folder, but not in the place of one that a loader reads."""
+    for file in (file for file in files if file.resolve().parent == checkpoint.resolve()):
+        name = file.resolve().name
+        if describes_model(name) or holds_weights(name):
+            raise InputError(f"cannot write {file}: it is part of the checkpoint; name another")
 
 
 def experiment_config(spec: TrialSpec, export: str) -> Path:

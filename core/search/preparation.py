@@ -43,7 +43,8 @@ async def prepare(spec: SearchSpec, run: Run) -> Prepared:
     target = before.start.target if before.start else load_target(spec.target, spec.workdir)
     paths = facts.PATHS.of(run.state) or search_paths(spec, target)
     facts.PATHS.note(run, paths)
-    await run.lock_file(Path(paths.config))
+    for path in filter(None, (paths.config, paths.checkpoint)):
+        await run.lock_file(Path(path))
 
     space = search_space(spec, target)
     start = before.start if before.start and before.ladder else space.start

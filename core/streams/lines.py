@@ -12,11 +12,12 @@ _ESCAPES = re.compile(
     r"|\x1b[ -/]*[0-~]"
     r"|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
 )
+_INNER_LINE_END = re.compile(r"(?<=\S)\n+(?=\S)")  # which must not join two words
 
 
 def printable(text: str) -> str:
     """One line of text that cannot move a cursor or change a colour."""
-    return text if text.isprintable() else _ESCAPES.sub("", text)
+    return text if text.isprintable() else _ESCAPES.sub("", _INNER_LINE_END.sub(" ", text))
 
 
 def log_encoding(start: bytes) -> str:

@@ -1,7 +1,6 @@
 """`mpconsole layers`."""
 
 import shlex
-from pathlib import Path
 from typing import Any
 
 import click
@@ -9,7 +8,7 @@ import click
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_yaml
 from mpconsole.core.files.reading import user_file, user_path
-from mpconsole.core.files.writing import check_writable, write_atomically
+from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.layer_plan import (
     DEFAULT_RECIPE,
     FORMATS,
@@ -24,6 +23,8 @@ from mpconsole.core.precision.exports.layer_plan import (
 )
 from mpconsole.core.precision.exports.layer_stats import stats_config
 from mpconsole.core.quantities import Ranges, whole_number
+from mpconsole.core.runs.inputs import Input
+from mpconsole.core.runs.user_files import write_files
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 
 _REST = "rest"
@@ -68,15 +69,17 @@ def layers(
     """Plan which layers, numbered from 1, run in FP8, FP4 or BF16."""
     plan = _plan(whole_number(num_layers, "--num-layers"), fp8, fp4, config)
     prefix = PREFIXES[recipe] if prefix is None else prefix
-    files = [(user_file(output), hydra_text(plan, recipe=recipe))] if output else []
+    files = [ExportFile(user_file(output), hydra_text(plan, recipe=recipe))] if output else []
     warnings = plan.warnings
     if template and not stats_output:
         raise InputError("--stats-config is never changed: add --stats-output PATH for the copy")
     if stats_output:
         stats = stats_config(plan, template, prefix=prefix, nvfp4_stats=nvfp4_stats)
-        files.append((user_file(stats_output), stats.text))
+        files.append(ExportFile(user_file(stats_output), stats.text))
         warnings += stats.warnings
-    _write(files, sources=[user_path(source) for source in (config, template) if source])
+    sources = {"--config": config, "--stats-config": template}
+    inputs = [Input(user_path(source), flag) for flag, source in sources.items() if source]
+    warnings += tuple(write_files(files, inputs))
     for warning in warnings:
         say(f"warning: {warning}")
     regexes = {name: layer_regex(plan.layers(name), prefix) for name in FORMATS}
@@ -86,14 +89,14 @@ def layers(
             {"layer_precision": plan.layer_precision}
             | {f"{name}_layers": plan.layers(name) for name in FORMATS}
             | {f"{name}_regex": regex for name, regex in regexes.items()}
-            | {"overrides": overrides, "files": [str(path) for path, _ in files]}
+            | {"overrides": overrides, "files": [str(file.path) for file in files]}
             | {"warnings": warnings}
         )
         return
     rows = [(name, str(Ranges.of(plan.layers(name))), regexes[name]) for name in FORMATS]
     all_rows = [*rows, ("bf16", str(Ranges.of(plan.layers(None))), "")]
     print_table(("format", "layers", "stats regex"), (row for row in all_rows if row[1]))
-    print_lines(["", shlex.join(overrides), *(f"wrote {path}" for path, _ in files)])
+    print_lines(["", shlex.join(overrides), *(f"wrote {file.path}" for file in files)])
 
 
 def _plan(count: int, fp8: str | None, fp4: str | None, config: str | None) -> LayerPlan:
@@ -109,14 +112,3 @@ def _plan(count: int, fp8: str | None, fp4: str | None, config: str | None) -> L
         fp8_layers=None if fp8 is None or fp8 == _REST else parse_layers(fp8, "--fp8"),
         fp4_layers=None if fp4 is None or fp4 == _REST else parse_layers(fp4, "--fp4"),
     )
-
-
-def _write(files: list[tuple[Path, str]], sources: list[Path]) -> None:
-    taken = {source.resolve() for source in sources}
-    for path, _ in files:
-        if path.resolve() in taken:
-            raise InputError(f"{path} is also an input or the other output: write to another path")
-        taken.add(path.resolve())
-        check_writable(path)
-    for path, text in files:
-        write_atomically(path, text)

@@ -28,12 +28,12 @@ _COMMANDS = {
         "cancel",
         "resume",
         "rerun",
-        "run",
         "name",
         "delete",
         "export",
         "sample",
     ),
+    "spec_file": ("run",),
     "doctor": ("doctor", "cache", "completion"),
 }
 

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.reading import user_file
-from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.files.reading import user_file, user_path
+from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.preflight import inspect_model
 from mpconsole.core.precision.exports.convert import (
     export_formats,
@@ -30,6 +30,8 @@ from mpconsole.core.precision.formats import number_formats
 from mpconsole.core.precision.policy import Policy, reach
 from mpconsole.core.precision.targets import load_target, target_names
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.inputs import Input
+from mpconsole.core.runs.user_files import write_files
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 from mpconsole.tui.cli.start import options
 
@@ -173,12 +175,7 @@ def convert(
     else:
         raise InputError(f"--format {format} needs --model: only tt-xla and policy do without")
     if to:
-        for file in files:
-            if file.path != path and file.path == policy_file(source):
-                raise InputError(f"this export would also replace {source}: give --to another name")
-            check_writable(file.path)
-        for file in files:
-            write_atomically(file.path, file.text)
+        _warn(write_files(files, _inputs(source, model, target)))
     paths = [str(file.path) for file in files] if to else []
     notes = tuple(note for file in files for note in file.notes)
     _warn(notes)
@@ -186,6 +183,20 @@ def convert(
         print_json({"files": paths, "text": files[0].text, "notes": notes})
     else:
         print_lines(paths or files[0].text.splitlines())
+
+
+def _inputs(source: str, model: str | None, target: str | None) -> list[Input]:
+    named = {
+        "SOURCE": policy_file(source),
+        "--model": model and user_path(model),
+        "--target": target and user_path(target),
+    }
+    # A target's name may by chance be a folder's too.
+    return [
+        Input(path, role)
+        for role, path in named.items()
+        if path and (role == "--model" or path.is_file())
+    ]
 
 
 def _assemble(source: str, rules: str, default: str | None, env_prefix: str | None) -> Policy:

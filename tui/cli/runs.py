@@ -6,16 +6,15 @@ from typing import Any, get_args
 import click
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.reading import user_path
 from mpconsole.core.quantities import clock, date_and_time
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.journal import RunStatus
 from mpconsole.core.runs.kind import KIND_NAMES, kind_named
+from mpconsole.core.runs.replaced import rescue_notice
 from mpconsole.core.runs.settings import assignments
-from mpconsole.core.runs.spec_lists import read_spec_list
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.sampling import SampleSpec
-from mpconsole.tui.cli.compare import conclude_all, start_all
+from mpconsole.tui.cli.compare import conclude_all
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 from mpconsole.tui.cli.start import (
     GroupedCommand,
@@ -23,6 +22,7 @@ from mpconsole.tui.cli.start import (
     conclude,
     follow_options,
     launch,
+    name_option,
     path_option,
     run_options,
 )
@@ -30,7 +30,7 @@ from mpconsole.tui.cli.start import (
 _one_of = partial(click.Choice, case_sensitive=False)
 
 run_argument = click.argument("reference", metavar="ID", shell_complete=complete_run)
-_set_option = click.option(
+set_option = click.option(
     "--set", "changes", metavar="KEY=VALUE", multiple=True, help="Change a setting of the spec."
 )
 
@@ -100,24 +100,17 @@ def resume(reference: str, force: bool, as_json: bool, detach: bool) -> None:
 
 @click.command()
 @run_argument
-@_set_option
+@set_option
+@name_option
 @follow_options
-def rerun(reference: str, changes: tuple[str, ...], as_json: bool, detach: bool) -> None:
+def rerun(
+    reference: str, changes: tuple[str, ...], name: str | None, as_json: bool, detach: bool
+) -> None:
     """Start a new run with the same spec, or a changed one."""
-    state = control.rerun(control.open_run(reference), assignments(changes, "--set"))
+    settings = assignments(changes, "--set")
+    name = settings.pop("name", name)
+    state = control.rerun(control.open_run(reference), settings, name or "")
     conclude(state, as_json=as_json, detach=detach)
-
-
-@click.command()
-@click.argument("spec_file", metavar="SPEC.yaml", type=click.Path())
-@_set_option
-@follow_options
-def run(spec_file: str, changes: tuple[str, ...], as_json: bool, detach: bool) -> None:
-    """Start the run that a spec file describes, or one for each model and goal that it lists."""
-    listing = read_spec_list(user_path(spec_file), assignments(changes, "--set"))
-    if listing.listed:
-        start_all(listing.specs, as_json=as_json, detach=detach)
-    conclude(control.start(listing.specs[0]), as_json=as_json, detach=detach)
 
 
 @click.command()
@@ -131,11 +124,13 @@ def name(reference: str, text: str) -> None:
 @click.command()
 @run_argument
 def delete(reference: str) -> None:
-    """Delete a run, with its logs and its copies of the files that it replaced."""
+    """Delete a run, with its logs. Its copies of the files of yours that it replaced are kept."""
     state = control.open_run(reference)
     named = f"{results.caption(state)}: {state.kind} {results.title(state)}"
-    control.delete(state)
+    kept = control.delete(state)
     say(f"deleted {named}")
+    for copy in kept:
+        say(rescue_notice(copy))
 
 
 def _row(state: RunState) -> tuple[str, ...]:
@@ -155,7 +150,8 @@ def _show(state: RunState, as_json: bool) -> None:
     summary, warnings = results.summary(state)
     print_lines([*summary, *(f"warning: {warning}" for warning in warnings)])
     print_lines(f"next: {step}" for step in [results.next_step(state)] if step)
-    print_lines([f"folder: {state.folder.path}", f"repeat: {results.repeat_command(state)}"])
+    command = f"repeat: {results.repeat_command(state)}"  # a script in it may have many lines
+    print_lines([f"folder: {state.folder.path}", *command.split("\n")])
 
 
 @click.command()
@@ -184,16 +180,17 @@ def export(
     files = results.plan_export(state, format, to or "", force=force, trial=trial)
     paths = [str(file.path) for file in files]
     changes = "\n".join(file.difference() for file in files) if diff else None
-    if not diff:
-        results.write_export(state, files, trial)
-    warnings = results.export_warnings(state, files)
+    checkpoints = [str(file.checkpoint.path) for file in files if file.checkpoint]
+    notices = [] if diff else results.write_export(state, files, trial)
+    warnings = [*results.export_warnings(state, files), *notices]
     for warning in warnings:
         say(f"warning: {warning}")
     if as_json:
         about = {"run": state.id, "status": state.status, "warnings": warnings}
-        print_json({**about, "files": paths, "diff": changes})
+        checkpoint = next(iter(checkpoints), None)
+        print_json({**about, "files": paths, "checkpoint": checkpoint, "diff": changes})
     else:
-        print_lines(paths if changes is None else changes.splitlines())
+        print_lines([*paths, *checkpoints] if changes is None else changes.splitlines())
 
 
 @click.command(cls=GroupedCommand)

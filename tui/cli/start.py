@@ -49,6 +49,9 @@ def not_blank(context: click.Context, parameter: click.Parameter, value: str | N
 
 path_option = partial(click.option, type=click.Path(), callback=not_blank)
 
+name_option = click.option(
+    "--name", metavar="TEXT", help="A name for the run, good wherever its id is."
+)
 follow_options = options(
     json_option, click.option("--detach", is_flag=True, help="Return at once; the run goes on.")
 )
@@ -84,7 +87,7 @@ def run_options(spec_type: type[RunSpec], *, requires: bool = True) -> Callable[
     groups = grouped_settings(spec_type).items()
     return options(
         *(_option(s, title, requires) for title, own in groups for s in own if s.about.option),
-        click.option("--name", metavar="TEXT", help="A name for the run, good wherever its id is."),
+        name_option,
         follow_options,
     )
 

@@ -22,6 +22,7 @@ from mpconsole.core.files.reading import read_text, user_path
 from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
 from mpconsole.core.precision.exports import tt_xla
 from mpconsole.core.precision.exports.options import ExportOptions
+from mpconsole.core.precision.exports.shell_file import shell_variables
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.globs import exact_globs, shadowing_globs, shortest_globs
 from mpconsole.core.precision.plan import Plan
@@ -35,7 +36,9 @@ from mpconsole.core.precision.policy import (
 VERSION = 1
 
 _BARE_STAR = re.compile(r"^[^#\n]*\bmatch: +\*", re.MULTILINE)
-_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?\w+_PRECISION=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"^[^#\n]*?\b\w+_PRECISION\+?=", re.MULTILINE)
+_BARE_ASSIGNMENT = re.compile(r"""\s*(?:export\s+)?\w+_PRECISION=([^\s'"$\\]*)\s*""")
+_COMMENT = re.compile(r"(?<![^\s;])#.*")
 
 _TTNN_SUFFIXES = (".yaml", ".txt", ".env")
 
@@ -124,7 +127,9 @@ def _read(path: Path) -> Policy:
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return tt_xla.to_policy(tt_xla.parse_config(parse_json(text, path), path))
     with located(path):
-        return _from_text(re.sub(r"(?m)^\s*#.*$", "", text))
+        if _ASSIGNMENT.search(text):
+            return _from_rules(_shell_rules(text))
+        return _from_rules(_COMMENT.sub("", text))
 
 
 def _from_yaml(text: str, path: Path) -> Policy:
@@ -147,11 +152,27 @@ def _from_yaml(text: str, path: Path) -> Policy:
 
 
 def _from_text(text: str) -> Policy:
-    if assignment := _ASSIGNMENT.fullmatch(text):
-        try:
-            text = " ".join(shlex.split(assignment[1]))
-        except ValueError:
-            raise InputError("the shell line opens a quote that it never closes") from None
+    if bare := _BARE_ASSIGNMENT.fullmatch(text):  # as `env` prints it, or a shell leaves it
+        return _from_rules(bare[1])
+    return _from_rules(_shell_rules(text) if _ASSIGNMENT.search(text) else text)
+
+
+def _shell_rules(text: str) -> str:
+    """The value of the PREFIX_PRECISION that a shell's lines set."""
+    named = {name: v for name, v in shell_variables(text).items() if name.endswith("_PRECISION")}
+    # Other programs have such variables too, as ACCELERATE_MIXED_PRECISION=bf16.
+    policies = {name: each for name, each in named.items() if "=" in each.value} or named
+    if not policies:
+        raise InputError("it leaves no PREFIX_PRECISION set")
+    if len({each.value for each in policies.values()}) > 1:
+        raise InputError(f"it sets {' and '.join(policies)}, and a file holds one policy")
+    name, variable = policies.popitem()
+    if variable.doubt:
+        raise InputError(f"{name}: {variable.doubt}")
+    return variable.value
+
+
+def _from_rules(text: str) -> Policy:
     policy = Policy(text)
     if policy.rules and policy.rules[-1].glob == EVERYTHING:
         return Policy(policy.rules[:-1], policy.rules[-1].precision)

@@ -3,20 +3,24 @@
 import json
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
+from mpconsole.core.files.markdown import code, code_block, plain, table
 from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.models import AUTO_CLASSES
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.levels import level_names
+from mpconsole.core.precision.loaders import serve_command
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.quantities import byte_size, clock
+from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.results import repeat_command
 from mpconsole.core.runs.secrets import masked
 from mpconsole.core.search import facts
 from mpconsole.core.search.report.reasons import why_not_the_best_looking
 from mpconsole.core.search.report.text import assurance, model_size, smaller, with_interval
 from mpconsole.core.search.results import SearchResults, texts
+from mpconsole.core.search.rounded_export import measured_weights
 from mpconsole.core.search.study import Config, Row
 
 
@@ -26,10 +30,10 @@ def report_text(results: SearchResults) -> str:
     emulated = " (emulated)" if results.spec.emulated else ""
     baselines = [row for row in results.rows if row.point.role != "search"]
     sections = {
-        f"# Lowering search: {results.spec.model_name}": _setting(results, plan),
+        f"# Lowering search: {_text(results.spec.model_name)}": _setting(results, plan),
         f"## Result{emulated}": _result(results, results.best, plan),
         "## To deploy it": _deployment(results, plan),
-        "## Warnings": (f"- {warning}" for warning in results.state.warnings),
+        "## Warnings": (f"- {_text(warning)}" for warning in results.state.warnings),
         f"## Other figures{emulated}": _other_figures(results),
         "## Weights by level": _levels(plan),
         "## Weights by dtype": _dtypes(plan),
@@ -37,10 +41,15 @@ def report_text(results: SearchResults) -> str:
         f"## Baselines{emulated}": _trials(results, baselines),
         f"## Trials{emulated}": _trials(results, [r for r in results.rows if r not in baselines]),
         "## What cannot be lowered": _unlowerable(plan),
-        "## To repeat it": [f"    {repeat_command(results.state)}"],
+        "## To repeat it": [code_block(repeat_command(results.state))],
     }
     bodies = {heading: "\n".join(lines) for heading, lines in sections.items()}
     return masked("\n".join(f"{heading}\n\n{body}\n" for heading, body in bodies.items() if body))
+
+
+def _text(words: str) -> str:
+    """Masked first, since a secret is no longer known once it is escaped."""
+    return plain(masked(words))
 
 
 def dtype_name(dtype: str) -> str:
@@ -52,37 +61,39 @@ def dtype_name(dtype: str) -> str:
 def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
     spec, target = results.spec, plan.target
     if spec.modules:
-        yield f"- Modules: `{spec.modules}`"
+        yield f"- Modules: {code(spec.modules)}"
     else:
-        yield f"- Model: `{spec.model}`, revision `{plan.inventory.revision[:12]}`"
+        yield f"- Model: {code(spec.model)}, revision {code(plan.inventory.revision[:12])}"
     if spec.emulated and spec.protocol == "tt-xla":
         yield "- Test: the emulator, on the one window of tt-xla's own test"
     elif spec.emulated and plan.inventory.task == "image":
-        yield f"- Test: the emulator, on the images in `{spec.corpus}`"
+        yield f"- Test: the emulator, on the images in {code(spec.corpus or '')}"
     elif spec.emulated:
         yield (
             "- Test: the emulator, on windows of "
-            f"{f'`{spec.corpus}`' if spec.corpus else 'the default text'}. Each has its own text, "
+            f"{code(spec.corpus) if spec.corpus else 'the default text'}. Each has its own text, "
             "so this p5 is harsher than that of a device test with one prompt: do not compare them"
         )
     else:
-        yield f"- Test: `{spec.device_name}`"
-    yield f"- Goal: {spec.goal_text}"
+        yield f"- Test: {code(masked(spec.device_name))}"
+    if intake := Intake.of(results.state):
+        yield f"- Corpus: {_text(str(intake))}"
+    yield f"- Goal: {_text(spec.goal_text)}"
     if (threshold := results.threshold) is not None:
         side = "at least" if results.goal.figure.higher else "at most"
-        yield f"- Threshold: {spec.metric_name} {side} {_figure(results, threshold)}"
+        yield f"- Threshold: {_text(spec.metric_name)} {side} {_figure(results, threshold)}"
     formats = " to ".join(toolchain_level_names(plan))
     rounding = "compensated" if spec.round else "plain"
-    yield f"- Target: {target.name}, {formats}, {rounding} rounding"
+    yield f"- Target: {_text(target.name)}, {formats}, {rounding} rounding"
     if tokens := facts.FITTED_TOKENS.of(results.state):
         yield f"- The rounding was fitted to {tokens:,} tokens"
     if spec.shards > 1:
         yield f"- Tensor-parallel shards: {spec.shards}"
-    if options := [f"`{name}={json.dumps(value)}`" for name, value in target.assumes.items()]:
+    if options := [code(f"{name}={json.dumps(value)}") for name, value in target.assumes.items()]:
         yield f"- The config assumes these options: {', '.join(options)}"
     yield f"- Weights: {len(plan.weights)}, in {len(plan.groups)} groups"
     scored_by = facts.SCORED_BY.of(results.state)
-    scores = f"with scores from {scored_by}" if scored_by else "without scores"
+    scores = f"with scores from {_text(scored_by)}" if scored_by else "without scores"
     yield f"- Strategy: {spec.strategy}, {scores}"
 
 
@@ -97,9 +108,9 @@ def _result(results: SearchResults, best: Config, plan: Plan) -> Iterator[str]:
     yield f"- Best k: {len(plan.lowered)} weights, {share}"
     for figure in results.shown:
         if figure.name in best.figures:
-            yield f"- {results.label(figure)}: {with_interval(results, figure)}"
+            yield f"- {_text(results.label(figure))}: {with_interval(results, figure)}"
     for sentence in filter(None, (assurance(results), why_not_the_best_looking(results))):
-        yield f"- {sentence[0].upper()}{sentence[1:]}"
+        yield f"- {_text(sentence[0].upper() + sentence[1:])}"
     if real := results.as_device:
         yield f"- The device's products: {real.math}"
     if plan.chosen_levels and plan.target.kv_cache and plan.inventory.kv_elements:
@@ -118,21 +129,25 @@ def _deployment(results: SearchResults, plan: Plan) -> Iterator[str]:
     paths, written = facts.PATHS.of(state), facts.CHECKPOINT.of(state)
     if not (paths and written):
         return
-    folder = shlex.quote(written.folder)
+    if not (weights := measured_weights(state)):
+        yield f"{code(written.folder)} no longer holds the weights that were measured."
+        yield f"`mpconsole rerun {state.id}` makes them again."
+        return
     if target.packs_rounded(plan.levels[-1].weights):
         yield "The checkpoint holds all that was measured. The recipe alone would round plainly.\n"
-        yield f"    vllm serve {folder}"
+        yield code_block(serve_command(plan, str(weights), results.spec.shards))
         return
-    yield f"Load the checkpoint in place of `{results.spec.model}`, and apply `{paths.config}`."
+    model, config = code(results.spec.model), code(paths.config)
+    yield f"Load the checkpoint in place of {model}, and apply {config}."
     yield "The gain needs both. Make any reference outputs from the original model.\n"
     if target.model_variable:
-        yield f"    export {target.model_variable}={folder}"
+        yield code_block(f"export {target.model_variable}={shlex.quote(str(weights))}")
     else:
         auto = AUTO_CLASSES[plan.inventory.task]
-        yield f"    {auto}.from_pretrained({json.dumps(written.folder, ensure_ascii=False)})"
+        yield code_block(f"{auto}.from_pretrained({json.dumps(str(weights), ensure_ascii=False)})")
     if target.weight_cache_variable:
         fresh = shlex.quote(f"{written.folder}-cache-{written.digest}")
-        yield f"    export {target.weight_cache_variable}={fresh}"
+        yield code_block(f"export {target.weight_cache_variable}={fresh}")
         yield "\nThat cache never notices other weights, so its name here follows the checkpoint's."
 
 
@@ -155,7 +170,7 @@ def _other_figures(results: SearchResults) -> Iterator[str]:
 
 def _levels(plan: Plan) -> Iterator[str]:
     levels = zip(plan.levels, plan.by_level().values(), strict=True) if plan.chosen_levels else ()
-    return _table(("level", "weights"), ((f"`{level.short}`", len(own)) for level, own in levels))
+    return table(("level", "weights"), ((code(level.short), len(own)) for level, own in levels))
 
 
 def _frontier(results: SearchResults) -> Iterator[str]:
@@ -164,8 +179,8 @@ def _frontier(results: SearchResults) -> Iterator[str]:
     figures = list(dict.fromkeys([*results.shown, *results.costs]))
     export = f"mpconsole export {results.state.id} --trial N"
     yield f"No other measured config beats these. `{export}` writes one.\n"
-    yield from _table(
-        ("N", *map(results.label, figures), "verdict"),
+    yield from table(
+        ("N", *map(_text, map(results.label, figures)), "verdict"),
         (
             (config.row.number, *texts(config.values, figures), _verdict(results, config))
             for config in results.frontier
@@ -177,14 +192,14 @@ def _verdict(results: SearchResults, config: Config) -> str:
     """Of all its trials."""
     verdict = results.verdict(config.row)
     if verdict not in ("PASS", "FAIL"):
-        return verdict
+        return _text(verdict)
     if results.is_unproven(config):
         return "unproven"
     return "FAIL" if results.misses(config) else "PASS"
 
 
 def _dtypes(plan: Plan) -> Iterator[str]:
-    return _table(
+    return table(
         ("dtype", "weights", "share of elements", "bytes"),
         (
             (
@@ -201,13 +216,13 @@ def _dtypes(plan: Plan) -> Iterator[str]:
 
 def _trials(results: SearchResults, rows: list[Row]) -> Iterator[str]:
     on_windows = any(row.reading.windows for row in rows)
-    return _table(
+    return table(
         (
             "N",
             "trial",
             "weights lowered",
             "share",
-            *map(results.label, results.shown),
+            *map(_text, map(results.label, results.shown)),
             *(["windows"] if on_windows else []),
             "verdict",
             "time",
@@ -220,7 +235,7 @@ def _trials(results: SearchResults, rows: list[Row]) -> Iterator[str]:
                 f"{100 * plan.lowered_share:.1f} %",
                 *texts(row.reading.figures, results.shown),
                 *([len(row.reading.windows or ()) or ""] if on_windows else []),
-                results.verdict(row),
+                _text(results.verdict(row)),
                 "reused" if row.trial.reused else clock(row.trial.seconds),
             )
             for row, plan in ((row, results.plan(row.point)) for row in rows)
@@ -234,16 +249,10 @@ def _unlowerable(plan: Plan) -> Iterator[str]:
         by_reason[other.reason][other.name] = other.bytes
     for weight in plan.unreachable:
         by_reason[f"out of {plan.target.name}'s reach"][weight.name] = plan.bytes_of(weight)
-    return _table(
+    return table(
         ("parameters", "reason", "bytes"),
         (
-            (some_of([f"`{name}`" for name in sizes]), reason, byte_size(sum(sizes.values())))
+            (some_of([code(name) for name in sizes]), _text(reason), byte_size(sum(sizes.values())))
             for reason, sizes in by_reason.items()
         ),
     )
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    if body := list(rows):
-        for row in (header, ["---"] * len(header), *body):
-            yield f"| {' | '.join(map(str, row))} |"

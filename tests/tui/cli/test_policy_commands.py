@@ -72,7 +72,7 @@ def test_show_and_convert_with_a_model(tmp_path):
     assert json.loads(to[1].read_text())["decoders"]["2"]["precision_cfg"]["FF2"] == "BFP4"
     (tmp_path / "p.txt").write_text("*=fast")
     beside = ["p.txt", *model, "--format", "ttnn", "--to", "p.yaml"]
-    assert "also replace p.txt" in refusal("policy", "convert", *beside, cwd=tmp_path)
+    assert "p.txt: it is an input" in refusal("policy", "convert", *beside, cwd=tmp_path)
 
 
 def test_layers_plans_and_writes(tmp_path):

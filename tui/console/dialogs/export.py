@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -64,6 +65,9 @@ def _preview(state: RunState, trial: int | None, format: str, to: str, force: bo
         path = shorter_paths(str(file.path))
         line = Text.assemble((f"{fate} ", style), path, (size, look.MUTED))
         preview.destinations.append(line)
+        if file.checkpoint:
+            weights = shorter_paths(str(file.checkpoint.path))
+            preview.destinations.append(Text.assemble(("with ", look.GOOD), weights))
         if len(files) > 1:
             preview.text.append(Text(f"── {file.path.name}", look.KEY))
         preview.text.extend(map(Text, _first_lines(file.text)))
@@ -183,9 +187,18 @@ class ExportDialog(Dialog[Mapping[str, str]]):
         files = results.plan_export(
             self._state, self._format, to, force=self._force, trial=self._trial
         )
-        results.write_export(self._state, files, self._trial)
+        app, write = self.app, partial(results.write_export, self._state, files, self._trial)
+
+        def written(notices: list[str]) -> None:
+            app.notify(shorter_paths(f"Wrote {', '.join(str(f.path) for f in files)}{remark}."))
+            for notice in notices:
+                app.notify(shorter_paths(notice), severity="warning")
+
+        if any(file.checkpoint for file in files):
+            app.in_background(write, written, saying="Copying the checkpoint…")
+        else:
+            written(write())
         self.dismiss(None)
-        self.notify(shorter_paths(f"Wrote {', '.join(str(file.path) for file in files)}{remark}."))
 
     @action("export.diff", "d", "diff", "Show the difference, or the text again", footer=True)
     def toggle_difference(self) -> None:

@@ -11,12 +11,15 @@ from textual.widgets import Input
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.home import user_folder
 from mpconsole.core.files.reading import user_path
-from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.measure.models import is_folder
 from mpconsole.core.precision.exports.convert import noted, render
 from mpconsole.core.precision.exports.policy_file import default_notes, load_policy, policy_text
 from mpconsole.core.precision.formats import FIDELITIES, FLAGS, PRESETS, Precision
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import Policy, Rule
+from mpconsole.core.runs import inputs
+from mpconsole.core.runs.user_files import write_files
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.dialogs.dialog import Prompt
@@ -70,11 +73,12 @@ class Draft:
             file = render(plan, "tt-xla", path)[0]
         else:
             file = ExportFile(path, policy_text(self.policy, path.suffix))
-        check_writable(path)
-        write_atomically(path, file.text)
+        model = plan.inventory.model if plan else ""
+        read = [inputs.Input(Path(model), "the model")] if is_folder(model) else []
+        notices = write_files([file], read)
         if not is_config or typed == self.source:
             self.source, self._stored = typed, self.policy
-        return noted([file], default_notes(self.policy) if is_config else ())[0]
+        return noted([file], [*notices, *(default_notes(self.policy) if is_config else ())])[0]
 
     def text_at(self, position: int) -> str:
         rules = self.policy.rules

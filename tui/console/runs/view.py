@@ -8,6 +8,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.home import private_folder
 from mpconsole.core.quantities import Ranges, byte_size, clock, date_and_time, plural
 from mpconsole.core.runs import control
+from mpconsole.core.runs.replaced import rescue_notice
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
@@ -161,15 +162,17 @@ class RunsView(RunView):
         lines, hidden = self.table.chosen, len(self.table.marked) - len(self.table.chosen)
         named = f"{plural('run', len(lines))} {Ranges.of(line.id for line in lines)}"
 
-        def delete() -> None:
-            for line in lines:
-                control.delete(control.open_run(str(line.id)))
+        def delete() -> list[str]:
+            states = (control.open_run(str(line.id)) for line in lines)
+            return [rescue_notice(copy) for state in states for copy in control.delete(state)]
 
-        def deleted(_: None) -> None:
+        def deleted(notices: list[str]) -> None:
             self.tick()
             self.notify(f"Deleted {named}.")
+            for notice in notices:
+                self.notify(notice, severity="warning")
 
-        question = f"Delete {named}, with the logs and the copies of replaced files? Exports stay."
+        question = f"Delete {named}, with the logs? Exports stay, as do copies of your own files."
         if hidden > 0:
             question += f" So does what is marked but hidden by the filter ({hidden})."
         listed = [f"{line.id}  {line.kind}  {_what(line)}" for line in lines]

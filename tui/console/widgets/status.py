@@ -76,6 +76,7 @@ def _details(state: RunState, result: list[str], told: list[str], step: list[Tex
     lines = [Text.assemble(("│ ", look.BAD), line.expandtabs(4)) for line in ending]
     summary = [Text(shorter_paths(printable(line))) for line in result]
     warnings = [Text(f"! {shorter_paths(printable(warning))}", look.WARNING) for warning in told]
-    command = Text(f"$ {printable(results.repeat_command(state))}", look.MUTED)
+    script = f"$ {results.repeat_command(state)}".split("\n")
+    command = [Text(printable(line), look.MUTED) for line in script]
     outlook = [Text(printable(state.outlook), look.MUTED)] if state.active and state.outlook else []
-    return [*lines, *summary[:1], *step, *warnings, *summary[1:], *outlook, command]
+    return [*lines, *summary[:1], *step, *warnings, *summary[1:], *outlook, *command]
