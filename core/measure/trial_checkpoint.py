@@ -15,7 +15,11 @@ from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.run import Run
 
-SITES = "load_sites"  # a run's fact: where its test loads the model that the device gets
+# A run's facts: where its test loads the weights that the device gets, and their config or index.
+SITES = "load_sites"
+CONFIG_SITES = "config_sites"
+
+_RESHARDED = ".resharded"  # where backends/injected/resharding.py copies a trial's checkpoint
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -25,6 +29,7 @@ class Load(msgspec.Struct, frozen=True):
     site: str
     is_model: bool
     redirected: bool
+    weights: bool = True  # or else only the config or the index
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,16 @@ class Loading:
     by_name: str = ""  # the model that it asks for, unless it is told a folder
     folder: Path | None = None  # what it gets instead
     sites: list[str] | None = None  # only there; None is everywhere
+    config_sites: tuple[str, ...] = ()  # with `sites`; a trial need not reach these
 
     @property
     def inputs(self) -> dict[str, bytes]:
         if not self.by_name:
             return {}
         folder = self.folder and str(self.folder)
-        settings = {"model": self.by_name, "folder": folder, "sites": self.sites}
-        return injected_files("redirect") | {"redirect.json": msgspec.json.encode(settings)}
+        sites = self.sites and [*self.sites, *self.config_sites]
+        settings = msgspec.json.encode({"model": self.by_name, "folder": folder, "sites": sites})
+        return injected_files("redirect", "resharding") | {"redirect.json": settings}
 
     def loads(self, report: Report) -> list[Load]:
         log = report.scratch / "loads.jsonl"
@@ -50,6 +57,7 @@ class Loading:
 
     def check(self, loads: list[Load]) -> None:
         """Raises unless they prove that the test got what it was to get."""
+        loads = [load for load in loads if load.weights]
         own = [load for load in loads if load.is_model]
         if not self.by_name or (own and not self.folder):
             return
@@ -63,8 +71,8 @@ class Loading:
             cause = f"it asks for {asked}, so give that as --model"
         else:
             cause = (
-                "it calls neither from_pretrained nor snapshot_download, or it drops PYTHONPATH, "
-                f"so use a --command that loads {CHECKPOINT}"
+                "it calls neither from_pretrained, vLLM nor the hub's downloads, or it drops "
+                f"PYTHONPATH, so use a --command that loads {CHECKPOINT}"
             )
         raise InputError(f"the test cannot be given the rounded {self.by_name}: {cause}")
 
@@ -112,4 +120,7 @@ class TrialCheckpoint:
         if variable := self.start.target.weight_cache_variable:
             shutil.rmtree(cache, ignore_errors=True)
             env[variable] = str(cache)
-        return Loading(env, self.start.inventory.model if self.by_name else "", folder, sites)
+        shutil.rmtree(self.parent / _RESHARDED, ignore_errors=True)
+        model = self.start.inventory.model if self.by_name else ""
+        config_sites = self.run.state.fact(CONFIG_SITES, list[str]) or ()
+        return Loading(env, model, folder, sites, tuple(config_sites))

@@ -10,7 +10,7 @@ import math
 from mpconsole.core.errors import RunError
 from mpconsole.core.measure.figures import Figure
 from mpconsole.core.measure.spec import CHECKPOINT
-from mpconsole.core.measure.trial_checkpoint import SITES
+from mpconsole.core.measure.trial_checkpoint import CONFIG_SITES, SITES
 from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.run import Run
@@ -56,7 +56,9 @@ async def check_reference(
             "it makes its reference from the weights that it loads, or never uses them: have it "
             f"keep its reference in a file, use a --command with {CHECKPOINT}, or --trust reference"
         )
-    run.note(SITES, sorted({load.site for load in loads if load.redirected}))
+    redirected = [load for load in loads if load.redirected]
+    run.note(CONFIG_SITES, sorted({load.site for load in redirected if not load.weights}))
+    run.note(SITES, sorted({load.site for load in redirected if load.weights}))
 
 
 def _is_ruined(figure: Figure, before: float, after: float) -> bool:

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.trial_checkpoint import Load, Loading
@@ -105,3 +107,79 @@ print(get('acme/Tiny', allow_patterns=['tokenizer.json']), get('acme/Other'))"""
 def test_a_trial_without_proof_stops_the_search(loads, cause):
     with pytest.raises(InputError, match=cause):
         Loading({}, "acme/Tiny", Path("/rounded"), ["a"]).check(loads)
+
+
+def test_a_config_alone_is_no_proof():
+    with pytest.raises(InputError, match="calls neither"):
+        Loading({}, "acme/Tiny", Path("/rounded")).check(
+            [Load("acme/Tiny", "a", True, True, False)]
+        )
+
+
+FETCHING = """
+import json, pathlib
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+
+def by_its_index():  # as vLLM does
+    index = HfApi().hf_hub_download("acme/Tiny", "model.safetensors.index.json")
+    shards = list(set(json.load(open(index))["weight_map"].values()))
+    folder = HfApi().snapshot_download("acme/Tiny", allow_patterns=shards)
+    return list(pathlib.Path(folder).glob("*.safetensors"))
+
+NAMES = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+found = {
+    "index": by_its_index(),
+    "snapshot": [f'{snapshot_download("acme/Tiny", allow_patterns=NAMES)}/{n}' for n in NAMES],
+    "files": [hf_hub_download("acme/Tiny", name) for name in NAMES],
+    "configs": [
+        hf_hub_download(repo_id="acme/Tiny", filename="config.json"),
+        try_to_load_from_cache("acme/Tiny", "config.json"),
+        snapshot_download("acme/Tiny", allow_patterns=["*.json"]) + "/config.json",
+    ],
+}
+print(json.dumps(found, default=str))
+"""
+
+
+def save_shards(folder, shards, **config):
+    folder.mkdir(parents=True)
+    for name, tensors in shards.items():
+        save_file({key: np.full(3, value) for key, value in tensors.items()}, folder / name)
+    places = {key: name for name, tensors in shards.items() for key in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_each_way_to_fetch_shards_and_a_config_gets_ours(tmp_path):
+    repository, ours = tmp_path / "hub/models--acme--Tiny", tmp_path / "trial/Tiny"
+    original = {
+        "model-00001-of-00002.safetensors": {"norm.weight": 0, "up.weight": 0},
+        "model-00002-of-00002.safetensors": {"o.weight": 0, "experts.down_proj": 0},
+    }
+    first = {"norm.weight": 1, "up.weight_packed": 2, "up.weight_scale": 3}
+    second = {"o.weight": 4, "o.weight_scale": 5, "experts.0.down_proj.weight_packed": 6}
+    save_shards(repository / "snapshots" / ("a" * 40), original)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    save_shards(ours, {"model-base-f00.safetensors": first | second}, quantization_config={"a": 1})
+    cached = contents(repository)
+
+    def fetched(loading):
+        for name, content in loading.inputs.items():
+            (tmp_path / "job" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "job" / name).write_bytes(content)
+        env = {"PYTHONPATH": str(tmp_path / "job"), "HF_HUB_CACHE": str(tmp_path / "hub")}
+        command = [sys.executable, "-c", FETCHING]
+        return json.loads(subprocess.check_output(command, env=env | {"HF_HUB_OFFLINE": "1"}))
+
+    def values(files):
+        return [{key: tensor[0] for key, tensor in load_file(file).items()} for file in files]
+
+    found = fetched(Loading({}, "acme/Tiny", ours))
+    assert values(found["index"]) == [first | second]
+    assert values(found["snapshot"]) == values(found["files"]) == [first, second]
+    assert set(found["configs"]) == {str(ours / "config.json")}
+    assert contents(repository) == cached
+
+    elsewhere = fetched(Loading({}, "acme/Tiny", ours, ["another site"]))
+    assert all(Path(file).is_relative_to(repository) for f in elsewhere.values() for file in f)
