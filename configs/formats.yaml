@@ -6,6 +6,8 @@
 #   ttnn:   whether ttnn has a dtype of the canonical name
 #   tt_xla: its name in a tt-xla config
 #   weights_only: whether no toolchain has it for activations
+#   calibrated: whether vLLM fixes a scale of such activations beforehand, from calibration text
+# Any other integer format is known by the form of its name: see docs/number-formats.md.
 float32: {bits: 32, error: 0, short: fp32, ttnn: true, about: IEEE single precision}
 bfloat16: {bits: 16, error: 0.0017, short: bf16, ttnn: true, tt_xla: bf16, about: brain float}
 bfloat8_b:
@@ -18,13 +20,19 @@ fp8_tensor:
   {bits: 8, error: 0.026, short: fp8, aliases: [fp8_e4m3], about: "E4M3, one scale a tensor"}
 fp8_row:
   {bits: 8, error: 0.026, short: fp8_row, aliases: [fp8_channel], about: "E4M3, one scale a row"}
+fp8_static:
+  {bits: 8, error: 0.026, short: fp8_static, calibrated: true,
+   about: "E4M3 activations, one scale from calibration"}
+fp8_rescaled:
+  {bits: 8, error: 0.026, short: fp8_rescaled, weights_only: true,
+   about: "fp8, cast again to the largest scale in a merged module"}
 fp8_block: {bits: 8, error: 0.026, short: fp8_block, about: "E4M3, one scale a 128 x 128 tile"}
 mxfp8:
   {bits: 8.25, error: 0.029, block: 32, short: mxfp8, about: "E4M3, a power-of-two scale a block"}
 mxfp4:
   {bits: 4.25, error: 0.115, block: 32, short: mxfp4, about: "E2M1, a power-of-two scale a block"}
 nvfp4:
-  {bits: 4.5, error: 0.095, block: 16, short: nvfp4,
+  {bits: 4.5, error: 0.095, block: 16, short: nvfp4, calibrated: true,
    about: "E2M1, an E4M3 scale a block and a tensor scale"}
 int4:
   {bits: 4.125, error: 0.111, block: 128, short: int4, aliases: [int4_g128], weights_only: true,

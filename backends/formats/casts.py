@@ -18,10 +18,11 @@ from mpconsole.backends.formats.blocks import (
     SMALLEST_NORMAL,
     by_blocks,
 )
-from mpconsole.backends.formats.grids import FP8_TILE, SMALLEST_TENSOR_SCALE, packed_grid
+from mpconsole.backends.formats.grids import FP8_TILE, SMALLEST_TENSOR_SCALE
+from mpconsole.backends.formats.integers import cast_to_integers
 from mpconsole.backends.formats.packer import device_bfp4, device_bfp8
 from mpconsole.core.errors import InputError, unknown
-from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.formats import IntegerFormat, number_format
 
 Caster = Literal["host", "device"]
 
@@ -36,7 +37,7 @@ def quantize(tensor: Tensor, name: str, on: Caster = "host") -> Tensor:
     """
     if on not in get_args(Caster):
         raise unknown("place to cast", str(on), get_args(Caster))
-    cast = (_DEVICE_CASTS if on == "device" else _CASTS)[number_format(name).name]
+    cast = _cast(number_format(name).name, on)
     if not tensor.is_floating_point():
         raise InputError(f"cannot quantize {tensor.dtype}: give a floating-point tensor")
     if tensor.numel() == 0:
@@ -44,6 +45,12 @@ def quantize(tensor: Tensor, name: str, on: Caster = "host") -> Tensor:
     rounded = cast(torch.atleast_1d(tensor.detach())).reshape(tensor.shape)
     shares_memory = rounded.data_ptr() == tensor.data_ptr()
     return rounded.to(tensor.dtype, copy=shares_memory)
+
+
+def _cast(dtype: str, on: Caster) -> Callable[[Tensor], Tensor]:
+    if integers := IntegerFormat.parse(dtype):
+        return partial(cast_to_integers, integers=integers)
+    return (_DEVICE_CASTS if on == "device" else _CASTS)[dtype]
 
 
 def fp8_tensor(values: Tensor) -> Tensor:
@@ -75,12 +82,6 @@ def nvfp4(values: Tensor) -> Tensor:
     return by_blocks(values.float(), _NVFP4_BLOCK, cast)
 
 
-def int4(values: Tensor, name: str) -> Tensor:
-    rows = values.reshape(-1, values.shape[-1])
-    grid = packed_grid(name, rows.shape[1])
-    return grid.cast(rows).values(grid.size).reshape(values.shape)
-
-
 def _fp8(values: Tensor, shared: tuple[int, ...]) -> Tensor:
     """E4M3 with one scale across the `shared` axes, worked out in the tensor's own dtype."""
     largest = values.abs().amax(shared, keepdim=True)
@@ -102,11 +103,12 @@ _CASTS: dict[str, Callable[[Tensor], Tensor]] = {
     "bfloat8_b": lambda values: SHARED_EXPONENT["bfloat8_b"].cast(values.bfloat16()),
     "bfloat4_b": lambda values: SHARED_EXPONENT["bfloat4_b"].cast(values.bfloat16()),
     "fp8_tensor": fp8_tensor,
+    "fp8_static": fp8_tensor,  # a tensor alone is its own calibration
+    "fp8_rescaled": fp8_tensor,  # and is merged with no other
     "fp8_row": fp8_row,
     "fp8_block": fp8_block,
     "mxfp8": SHARED_EXPONENT["mxfp8"].cast,
     "mxfp4": SHARED_EXPONENT["mxfp4"].cast,
     "nvfp4": nvfp4,
-    **{name: partial(int4, name=name) for name in ("int4", "int4_g64", "int4_g32")},
 }
 _DEVICE_CASTS = _CASTS | {"bfloat8_b": device_bfp8, "bfloat4_b": device_bfp4}

@@ -21,21 +21,21 @@ from mpconsole.backends.formats.blocks import (
     Minifloats,
     SharedExponent,
 )
-from mpconsole.core.precision.formats import number_format
+from mpconsole.core.errors import InputError
+from mpconsole.core.precision.formats import IntegerFormat, number_format
 
 FP8_TILE = 128
 # Low enough to touch only all-zero tensors, high enough that no reciprocal overflows.
 SMALLEST_TENSOR_SCALE = 2.0**-120
 
-_INT4 = Integers(7, twos_complement=True)
 _SMALLEST_E4M3 = 2.0**-9
 _MX_ROUNDS_UP_FROM = 1.75
 
 # A smaller scale clips a block's largest values, and gives all the others a finer step.
 _POWERS = (1.0, 0.5, 2.0)
 _E4M3_STEPS = tuple(2 ** (step / 8) for step in (0, -1, -2, 1, 2, 3, 4, 5))
-# A negative scale gives the code -8 to the positive side.
-_INT4_FACTORS = tuple(sign * (1 - step / 20) for step in range(8) for sign in (1, -1))
+# A negative scale gives the lowest code, such as -8, to the positive side.
+_INTEGER_FACTORS = tuple(sign * (1 - step / 20) for step in range(8) for sign in (1, -1))
 _FP8_FACTORS = tuple(2 ** (step / 4) for step in range(4))
 
 
@@ -90,6 +90,10 @@ def tensor_scale(largest: float) -> float:
     return max(largest / (E4M3.largest * E2M1.largest), SMALLEST_TENSOR_SCALE)
 
 
+def integer_codes(bits: int) -> Integers:
+    return Integers(2 ** (bits - 1) - 1, twos_complement=True)
+
+
 def packed_grid(dtype: str, columns: int, largest: float = 0.0) -> Grid:
     """`largest` is the magnitude that a scale of the whole matrix must reach."""
     size = number_format(dtype).block
@@ -106,19 +110,12 @@ def packed_grid(dtype: str, columns: int, largest: float = 0.0) -> Grid:
             return Grid(E4M3, FP8_TILE, _of_tiles)
         case "fp8_tensor":
             return Grid(E4M3, columns, partial(_fixed, largest / E4M3.largest))
-    return Grid(_INT4, size, partial(_reaching, _INT4.largest + 0.5), _INT4_FACTORS, _bfloat16)
-
-
-def served_inputs(inputs: Tensor, dtype: str, largest: float) -> Tensor:
-    """[tokens, in] as a packed checkpoint's matmul casts it. `largest` is from calibration."""
-    width = inputs.shape[1]
-    if dtype == "fp8_block":  # tokens share no scale
-        grid = Grid(E4M3, FP8_TILE, partial(_reaching, E4M3.largest))
-    elif dtype == "fp8_tensor":
-        grid = packed_grid(dtype, width, inputs.abs().amax().item())
-    else:
-        grid = packed_grid(dtype, width, largest)
-    return grid.cast(inputs).values(grid.size)
+    integers = IntegerFormat.parse(dtype)
+    if not (integers and integers.symmetric and integers.scope in ("group", "row")):
+        raise InputError(f"{dtype} can be measured, but not rounded to or packed")
+    codes = integer_codes(integers.bits)
+    usual = partial(_reaching, codes.largest + 0.5)
+    return Grid(codes, size or columns, usual, _INTEGER_FACTORS, _bfloat16)
 
 
 def _reaching(code: float, blocks: Tensor) -> Tensor:

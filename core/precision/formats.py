@@ -1,7 +1,8 @@
 """Number formats, and one matmul's precision: `FIDELITY[+flag...][:w=DTYPE][:a=DTYPE]`."""
 
+import re
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,6 +23,10 @@ _OPTIONS = {
     "act": "activations",
     "activations": "activations",
 }
+_INTEGER_NAME = re.compile(r"int([2-8])(_asym)?(?:_g([1-9][0-9]{0,5})|_(row|tensor|static))?")
+_USUAL_GROUP = 128
+_SCALE_BITS = 16
+_GAUSSIAN_STEP = 1.7  # about the error of a cast to integers, times their number of values
 
 
 class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,6 +40,7 @@ class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ttnn: bool = False
     tt_xla: str = ""
     weights_only: bool = False
+    calibrated: bool = False
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -45,18 +51,60 @@ class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return elements * self.bits / 8
 
 
+class IntegerFormat(NamedTuple):
+    """What a name of the form `intBITS[_asym][_gSIZE|_row|_tensor|_static]` says."""
+
+    bits: int
+    symmetric: bool
+    scope: str  # of one scale: a group, a row, the tensor, or `static` for one from calibration
+    group: int = 0
+
+    @staticmethod
+    def parse(name: str) -> "IntegerFormat | None":
+        if not (match := _INTEGER_NAME.fullmatch(name)):
+            return None
+        bits, asymmetric, group, scope = match.groups()
+        size = 0 if scope else int(group or _USUAL_GROUP)
+        return IntegerFormat(int(bits), not asymmetric, scope or "group", size)
+
+    @property
+    def name(self) -> str:
+        stem = f"int{self.bits}" if self.symmetric else f"int{self.bits}_asym"
+        if self.scope != "group":
+            return f"{stem}_{self.scope}"
+        return stem if self.group == _USUAL_GROUP else f"{stem}_g{self.group}"
+
+
 @cache
 def number_formats() -> tuple[NumberFormat, ...]:
+    """Those that are listed. `number_format` also knows every `IntegerFormat`."""
     path = CONFIGS / "formats.yaml"
     entries = read_yaml(path).items()
     return tuple(convert({"name": name, **entry}, NumberFormat, path) for name, entry in entries)
 
 
 def number_format(name: str) -> NumberFormat:
-    try:
-        return _by_spelling()[name.strip().lower()]
-    except KeyError:
-        raise unknown("dtype", name, _by_spelling()) from None
+    spelling = name.strip().lower()
+    if listed := _by_spelling().get(spelling):
+        return listed
+    if integers := IntegerFormat.parse(spelling):
+        return _unlisted(integers)
+    raise unknown("dtype", name, _by_spelling())
+
+
+@cache
+def _unlisted(integers: IntegerFormat) -> NumberFormat:
+    shared_bits = _SCALE_BITS if integers.symmetric else _SCALE_BITS + integers.bits
+    return NumberFormat(
+        integers.name,
+        bits=integers.bits + (shared_bits / integers.group if integers.group else 0),
+        error=_GAUSSIAN_STEP / 2**integers.bits,
+        short=integers.name,
+        about=f"integers of {integers.bits} bits",
+        block=integers.group,
+        weights_only=integers.scope == "group",
+        calibrated=integers.scope == "static",
+    )
 
 
 @cache

@@ -8,7 +8,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.protocol import has_exact_products, runs_at
 from mpconsole.core.measure.spec import CHECKPOINT
-from mpconsole.core.precision.exports.convert import export_formats, render
+from mpconsole.core.precision.exports.convert import export_formats, not_emulated, render
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.comparison import Comparison, Quantity
@@ -29,6 +29,9 @@ from mpconsole.core.search.spec import EvalSpec
 
 if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
+
+# The algorithms of a recipe that was emulated without them.
+NOT_EMULATED = facts.Fact("not_emulated", list[str])
 
 
 class EvalKind(Kind[EvalSpec]):
@@ -55,6 +58,9 @@ class EvalKind(Kind[EvalSpec]):
     async def drive(self, spec: EvalSpec, run: "Run") -> Ended:
         from mpconsole.core.search.driver import drive_eval  # only the runner pays for NumPy
 
+        config = spec.config if facts.PLAN.of(run.state) is None else None  # a resume has its plan
+        if spec.emulated and config and (left_out := not_emulated(spec.path(config))):
+            NOT_EMULATED.note(run, left_out)
         return await drive_eval(spec, run)
 
     def title(self, spec: EvalSpec) -> str:
@@ -62,10 +68,14 @@ class EvalKind(Kind[EvalSpec]):
         return f"{spec.model_name}, {measured[:60]}"
 
     def document(self, state: RunState) -> dict[str, Any]:
-        return eval_document(EvalResults(state))
+        return eval_document(EvalResults(state)) | {"not_emulated": NOT_EMULATED.of(state) or []}
 
     def summary(self, state: RunState) -> list[str]:
-        return list(eval_lines(EvalResults(state)))
+        lines = list(eval_lines(EvalResults(state)))
+        if lines and (left_out := NOT_EMULATED.of(state)):
+            without = " or ".join(left_out)
+            lines.insert(1, f"that is the recipe's formats with plain rounding, without {without}")
+        return lines
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return trial_line(EvalResults(state), trial)

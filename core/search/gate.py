@@ -69,7 +69,10 @@ class Gate:
 
     @cached_property
     def _lowest(self) -> Plan:
-        return self.plan.lowering(weight.name for weight in self.plan.weights)
+        plan = self.plan
+        if plan.target.format_misfit(plan.levels[-1]):  # a recipe's, which we cannot write
+            return plan
+        return plan.lowering(weight.name for weight in plan.weights)
 
 
 class EvalResults(Results):
@@ -142,6 +145,8 @@ def _search_of(spec: EvalSpec, inventory: Inventory) -> Gate | None:
             given = plan_from_file(spec.path(spec.config), start.inventory, start.target)
             if given.target.export != start.target.export:
                 continue
+            if given.target.serves_packed and given.target.kv_cache != start.target.kv_cache:
+                continue  # no search measured a recipe's KV cache
             for config in [search.best, *search.study.lowered] if search.best else ():
                 measured = search.plan(config.point)
                 if config.point.rungs and measured.precisions == given.precisions:
@@ -153,6 +158,9 @@ def _search_of(spec: EvalSpec, inventory: Inventory) -> Gate | None:
 def _baseline(spec: EvalSpec, plan: Plan) -> Plan:
     """As a search among the same levels has it. It is nowhere below the config."""
     target, levels = plan.target, plan.chosen_levels
+    if levels and spec.levels is None:  # a recipe's own, which start at the unquantised model
+        start = plan.setting(dict.fromkeys(plan.precisions, levels[0]))
+        return start.caching("bf16") if target.kv_cache else start
     if not levels and rank(plan.rest) > rank(target.high):  # the file's default is its first level
         levels = (plan.rest, target.high, target.low)
     if not levels:

@@ -231,7 +231,7 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     )
 
     config: Annotated[
-        str | None, About("A tt-xla config, a policy file or any export of ours.", "PATH")
+        str | None, About("A tt-xla config, a policy, a recipe or any export of ours.", "PATH")
     ] = None
     rules: Annotated[
         str | None, About("In place of --config: a policy's rules or name.", "TEXT")

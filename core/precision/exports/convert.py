@@ -8,7 +8,7 @@ from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import YAML_SUFFIXES, parse_json, parse_yaml
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.files.writing import ExportFile
-from mpconsole.core.precision.exports import bionemo, tt_transformers, tt_xla, vllm
+from mpconsole.core.precision.exports import bionemo, recipes, tt_transformers, tt_xla, vllm
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.exports.policy_file import (
     load_policy,
@@ -16,6 +16,7 @@ from mpconsole.core.precision.exports.policy_file import (
     render_for_ttnn,
     render_policy,
 )
+from mpconsole.core.precision.exports.recipe_file import is_recipe, may_be_recipe, parse_recipe
 from mpconsole.core.precision.formats import Precision, number_format, number_formats
 from mpconsole.core.precision.inventory import CONVOLUTION, Inventory
 from mpconsole.core.precision.plan import Plan, some_of
@@ -32,7 +33,6 @@ _READERS = {
     "fp8_config": ("bionemo", bionemo.read),
     "fp4_config": ("bionemo", bionemo.read),
     "config_kwargs": ("bionemo", bionemo.read),
-    "quant_stage": ("vllm", vllm.read),
 }
 
 
@@ -135,6 +135,8 @@ def _check_fit(plan: Plan) -> None:
     target = plan.target
     if not plan.groups:
         raise InputError(f"it can set the format of none of {plan.inventory.name}'s weights")
+    if target.serves_packed and target.unties_head:
+        raise InputError("it quantises a tied head, which only llm-compressor can untie")
     for weight in plan.weights:
         precision = plan.precisions[weight.name]
         if reason := target.format_misfit(precision):
@@ -175,7 +177,7 @@ def plan_from_source(source: str, inventory: Inventory, target: Target | None = 
 
 
 def plan_from_file(path: Path, inventory: Inventory, target: Target | None = None) -> Plan:
-    """What the device runs, given any file that we export. See the plan's warnings.
+    """What the device runs, given any file that we export, or a recipe. See the plan's warnings.
 
     With no target, or one that does not load this kind of file, the file's own is used.
     """
@@ -184,6 +186,8 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
         return target if target and target.export == export else load_target(export)
 
     document, is_json = _document(path)
+    if is_recipe(document):
+        return recipes.read(document, path, inventory, loading("vllm"))
     for key, (export, read) in _READERS.items():
         if isinstance(document, dict) and key in document:
             return read(document, path, inventory, loading(export)).as_run()
@@ -197,15 +201,25 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
 def is_toolchains(path: Path) -> bool:
     """Whether a file is a toolchain's own config, and not a policy."""
     document, is_json = _document(path)
-    return is_json or (isinstance(document, dict) and not _READERS.keys().isdisjoint(document))
+    has_key = isinstance(document, dict) and not _READERS.keys().isdisjoint(document)
+    return is_json or has_key or is_recipe(document)
+
+
+def not_emulated(path: Path) -> list[str]:
+    """The algorithms of a recipe, whose formats alone the emulator measures."""
+    document, _ = _document(path)
+    return parse_recipe(document, path).not_emulated if is_recipe(document) else []
 
 
 def _document(path: Path) -> tuple[object, bool]:
     """What the file holds if it may be a toolchain's, and whether it is JSON."""
     text = read_text(path, MAX_CONFIG_BYTES)
-    if path.suffix.lower() in YAML_SUFFIXES and any(key in text for key in _READERS):
-        return parse_yaml(text, path), False
+    is_yaml = path.suffix.lower() in YAML_SUFFIXES
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    if (is_yaml or not is_json) and may_be_recipe(text):
+        return parse_yaml(text, path, python_tags=True), False
+    if is_yaml and any(key in text for key in _READERS):
+        return parse_yaml(text, path), False
     return parse_json(text, path) if is_json else None, is_json
 
 

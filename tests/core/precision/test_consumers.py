@@ -19,16 +19,9 @@ LAYER_KEYS = {"fp8_layers": [2, 3, 5, 6], "fp4_layers": [1, 4]}
 def schemes_applied(plan, inventory):
     """By module, after compressed-tensors applies the recipe to linear modules of those names."""
     quantization = pytest.importorskip("compressed_tensors.quantization")
-    from torch import nn
+    from support.consumers import modules_of
 
-    model = nn.Module()
-    for weight in inventory.weights:
-        parent, (*path, leaf) = model, weight.module.split(".")
-        for part in path:
-            if not hasattr(parent, part):
-                parent.add_module(part, nn.Module())
-            parent = getattr(parent, part)
-        parent.add_module(leaf, nn.Linear(*reversed(weight.shape)))
+    model = modules_of(inventory)
     stage = yaml.safe_load(render(plan, "vllm", Path("x"))[0].text)["quant_stage"]
     config = quantization.QuantizationConfig(**stage["quant_modifiers"]["QuantizationModifier"])
     quantization.apply_quantization_config(model, config)

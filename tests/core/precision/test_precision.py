@@ -46,7 +46,7 @@ def test_both_spellings_parse_back(precision):
         ("HiFi5", "'HiFi5'"),
         ("LoFi+turbo", "flag 'turbo'"),
         ("LoFi:x=bf16", "option 'x'"),
-        ("LoFi:w=int3", "dtype 'int3'"),
+        ("LoFi:w=int9", "dtype 'int9'"),
         ("LoFi:bfp4", "as in w=bfp8"),
         ("bfp4", "HiFi2+fp32:w=bfp4"),
         ("LoFi:w=bfp4:weights=bfp8", "two dtypes"),
