@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mpconsole.backends.model.shards import Stored
 from mpconsole.core.errors import InputError
+from mpconsole.core.measure.memory import SLICE_ELEMENTS
 
 aten: Any = torch.ops.aten
 
@@ -30,6 +31,7 @@ _ALONG_AXES = {
     aten.split: (2,),
     aten.split_with_sizes: (2,),
 }
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm}
 _STEPS = {*_ALONG_AXES, *_RESHAPES, aten.t, aten.permute, aten.select, aten.squeeze, aten.unsqueeze}
 
 
@@ -75,6 +77,11 @@ class Deferred(Tensor):
         if kind is aten.select and own.ndim == 3 and args[1] == 0:
             one = Rearrangement(aten.select, (expert_of(own.recipe, args[2] % len(own)), 0, 0))
             return Deferred(one, own.shape[1:], own.dtype, own.device)
+        if kind is aten.expand and math.prod(args[1]) == own.numel():  # as a matmul's batch of one
+            return _record(aten.view.default, args[:2], own)
+        if kind in _PRODUCTS and not kwargs and _is_large(args[-1]):
+            *bias, inputs = tree_map_only(Deferred, Deferred.read, args[:-1])
+            return sum(bias, _product(inputs, args[-1]))
         if all(isinstance(each, Deferred) for each in tensors):
             if kind in _STEPS:
                 return _record(func, args, tensors[0])
@@ -87,6 +94,22 @@ class Deferred(Tensor):
             raise InputError("the model changes its own weights, which cannot be emulated")
         args, kwargs = tree_map_only(Deferred, Deferred.read, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    """Whether reading it whole would take much memory. What needs no cast is only mapped."""
+    if not isinstance(tensor, Deferred) or tensor.numel() <= SLICE_ELEMENTS:
+        return False
+    is_cast = any(one.torch_dtype != tensor.dtype for one in sources(tensor.recipe))
+    return is_cast or tensor.ndim == 3 or not tensor.is_cpu
+
+
+def _product(inputs: Tensor, matrix: Any) -> Tensor:
+    """Reads an expert, and a few of its columns, at a time."""
+    if matrix.ndim == 3:
+        return torch.stack([_product(rows, matrix[index]) for index, rows in enumerate(inputs)])
+    slices = read(matrix.recipe, matrix.device).split(max(1, SLICE_ELEMENTS // len(matrix)), 1)
+    return torch.cat([inputs @ each.to(matrix.device, matrix.dtype) for each in slices], 1)
 
 
 def _record(func: Any, args: Any, like: Tensor) -> Any:

@@ -44,7 +44,7 @@ def allowed_memory(setup: Setup, device: torch.device) -> int:
 def estimate(request: Prepare) -> Estimate:
     setup, rounds, device = request.setup, request.rounds, working_device()
     folder = hub.fetch_description(setup)
-    inventory = loading.inventory_of(setup, folder, loading.load_config(setup, folder))
+    inventory = loading.emulable_inventory(setup, folder, loading.load_config(setup, folder))
     budget = memory.budget(inventory, setup, allowed_memory(setup, device), rounds=rounds)
     download = sum(hub.missing_weights(setup.model, folder).values())
     scratch = memory.scratch_bytes(inventory, setup, budget, request.effort if rounds else None)

@@ -23,7 +23,7 @@ from mpconsole.backends.model.model import Config, Output, each_tensor
 from mpconsole.backends.model.windows import Batch
 from mpconsole.backends.serving import progress
 from mpconsole.core.files import cache
-from mpconsole.core.measure.memory import LOGIT_ROWS, graph_bytes, sweep_spacing
+from mpconsole.core.measure.memory import LOGIT_ROWS, layers_graph_bytes, sweep_spacing
 
 _FORWARD, _REVERSE = 1, 3  # a block's share of the time, for the progress bar
 
@@ -242,7 +242,9 @@ class _Sweep:
 
     def _graph(self, block: range) -> int:
         weights = [matrix.weight for matrix in self._model.matrices_of(block)]
-        return graph_bytes(self._model.inventory, weights, max(b.size for b in self._batches))
+        layers = len(self._model.layers[block.start : block.stop])
+        tokens, length = max(b.size for b in self._batches), self._batches[0].scored.shape[1]
+        return layers_graph_bytes(self._model.inventory, weights, layers, tokens, length)
 
     def _states(self, block: range) -> int:
         return sum(map(self._observer.nbytes, self._own(block)))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mpconsole.backends.model import hub
 from mpconsole.backends.model.shards import read_shard
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.models import SHARD_INDEX, SINGLE_FILE, is_folder, weight_files
+from mpconsole.core.measure.models import SINGLE_FILE, by_index, is_folder, weight_files, weight_map
 from mpconsole.core.measure.outlines import layer_count, with_layers
 from mpconsole.core.precision.inventory import (
     Inventory,
@@ -30,17 +30,11 @@ def read_headers(model: str, folder: Path) -> hub.Header:
     """Of all the checkpoint's files. Empty if it has none. No weights are downloaded."""
     is_here = is_folder(model) or all(map(Path.is_file, weight_files(folder)))
     present = [path.name for path in folder.glob(f"*{_SUFFIX}")]
-    tensors: hub.Header = {}
+    files: dict[str, hub.Header] = {}
     for file in _checkpoint_files(present if is_here else hub.listed_files(model, folder), folder):
         is_local = is_here or (folder / file).is_file()
-        header = _read(folder / file) if is_local else hub.read_header(model, folder, file)
-        if twice := header.keys() & tensors.keys():
-            raise InputError(
-                f"{model} holds {min(twice)} in {file} and in another file: "
-                "give a folder with one checkpoint"
-            )
-        tensors |= header
-    return tensors
+        files[file] = _read(folder / file) if is_local else hub.read_header(model, folder, file)
+    return by_index(model, files, folder)
 
 
 def inventory_of(tensors: hub.Header, model: str, revision: str, unbuilt: str) -> Inventory:
@@ -66,10 +60,11 @@ def inventory_of(tensors: hub.Header, model: str, revision: str, unbuilt: str) -
 
 def _checkpoint_files(names: list[str], folder: Path) -> list[str]:
     """The usual ones; or else all, less variants such as model.fp16.safetensors."""
-    if SINGLE_FILE in names:
+    indexed = sorted(set(weight_map(folder).values()))
+    if SINGLE_FILE in names and not (indexed and set(indexed) <= set(names)):
         return [SINGLE_FILE]
-    if (folder / SHARD_INDEX).is_file():
-        return [path.name for path in weight_files(folder)]
+    if indexed:
+        return indexed
     stems = {n.removesuffix(_SUFFIX) for n in names if n.endswith(_SUFFIX) and n[0] != "."}
     return [stem + _SUFFIX for stem in sorted(stems) if stem.rpartition(".")[0] not in stems]
 

@@ -5,7 +5,7 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
@@ -17,6 +17,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import MIB, read_text
+from mpconsole.core.measure.adapters import ADAPTER_CONFIG, adapter_notes, check_no_adapter
 from mpconsole.core.measure.models import (
     CONFIG,
     DESCRIPTION,
@@ -31,6 +32,7 @@ from mpconsole.core.measure.models import (
     local_revision,
     weight_bytes,
     weight_files,
+    weight_map,
 )
 from mpconsole.core.measure.preflight import GIB
 from mpconsole.core.measure.protocol import Setup
@@ -56,7 +58,7 @@ def fetch_description(setup: Setup) -> Path:
     if folder and _is_described(folder, setup.trust_remote_code):
         return folder
     revision = folder.name if folder else setup.revision or None
-    _check_reachable(setup.model, revision)
+    _fetch_adapter_configs(setup.model, revision)
     others = [glob for glob in DESCRIPTION if glob != CONFIG] + ["*.py"] * setup.trust_remote_code
     folder = _download(setup.model, revision, others)
     _download(setup.model, folder.name, [CONFIG])  # last, since it marks the folder as whole
@@ -73,7 +75,7 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
         return {}
     files: dict[str, int] = {}
     if not is_folder(model):
-        _check_reachable(model, folder.name)
+        names = _repository_files(model, folder.name)
         listed: Any = _asking(
             model,
             snapshot_download,
@@ -83,14 +85,16 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
             dry_run=True,
         )
         files = {file.filename: file.file_size or 0 for file in listed}
-        if SINGLE_FILE not in files:
+        if SHARD_INDEX in names:
             _download(model, folder.name, [SHARD_INDEX])
-    missing = [path.name for path in weight_files(folder) if not path.is_file()]
-    if absent := [name for name in missing if name not in files]:
+    missing = [name for name in _needed(model, folder, files) if not (folder / name).is_file()]
+    if SINGLE_FILE in missing and SINGLE_FILE not in files:
         raise InputError(
-            f"{model} has no {absent[0]}: only safetensors are loaded, as pickled weights can "
+            f"{model} has no {SINGLE_FILE}: only safetensors are loaded, as pickled weights can "
             "run code"
         )
+    if absent := [name for name in missing if name not in files]:
+        raise InputError(f"{model} has no {absent[0]}, which its {SHARD_INDEX} names")
     sizes = {name: files[name] for name in missing}
     needed, free = sum(sizes.values()), shutil.disk_usage(folder).free
     if needed > free:
@@ -99,6 +103,19 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
             f"{free / GIB:.1f} GiB free: make room, or set HF_HUB_CACHE"
         )
     return sizes
+
+
+def _needed(model: str, folder: Path, listed: Collection[str]) -> list[str]:
+    """The checkpoint's files, given those that the hub has."""
+    shards = sorted(set(weight_map(folder).values()))
+    if SINGLE_FILE not in listed or SINGLE_FILE in shards:
+        return [path.name for path in weight_files(folder)]
+    if shards and all(name in listed for name in shards):
+        raise InputError(
+            f"{model} has two checkpoints, {SINGLE_FILE} and the shards of {SHARD_INDEX}: "
+            "download the one that you mean, and give its folder"
+        )
+    return [SINGLE_FILE]
 
 
 def fetch_model(setup: Setup) -> Path:
@@ -112,19 +129,20 @@ def fetch_model(setup: Setup) -> Path:
 @cache
 def fetch_other_files(model: str, folder: Path) -> tuple[str, ...]:
     """Those that only a copy of the model needs, such as its processors. Gives any warning."""
+    notes = []
     try:
         if not is_folder(model):
-            _check_reachable(model, folder.name)
+            _fetch_adapter_configs(model, folder.name)
             _download(model, folder.name, ["*"], skipped=WEIGHTS)
     except InputError as error:
-        return (f"the checkpoint has only those of the model's files that are cached: {error}",)
-    return ()
+        notes.append(f"the checkpoint has only those of the model's files that are cached: {error}")
+    check_no_adapter(model, folder)  # what another program has cached may not have shown it
+    return (*notes, *adapter_notes(model, folder))
 
 
 def listed_files(model: str, folder: Path) -> list[str]:
     """Those at the top of the hub's repository. Any index of shards is fetched into `folder`."""
-    info = _asking(model, model_info, revision=folder.name, timeout=_TIMEOUT_SECONDS)
-    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    names = [name for name in _repository_files(model, folder.name) if "/" not in name]
     if SHARD_INDEX in names:
         _download(model, folder.name, [SHARD_INDEX])
     return names
@@ -137,9 +155,17 @@ def read_header(model: str, folder: Path, file: str) -> Header:
     return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 
-def _check_reachable(model: str, revision: str | None) -> None:
-    """`snapshot_download` waits on a silent hub for ever, and offline returns half a folder."""
-    _asking(model, model_info, revision=revision, timeout=_TIMEOUT_SECONDS)
+def _repository_files(model: str, revision: str | None) -> list[str]:
+    """Ask first: a download waits on a silent hub for ever, and offline gives half a folder."""
+    info = _asking(model, model_info, revision=revision, timeout=_TIMEOUT_SECONDS)
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _fetch_adapter_configs(model: str, revision: str | None) -> None:
+    """So that the cached folder shows which adapters the repository has."""
+    names = _repository_files(model, revision)
+    if configs := [name for name in names if Path(name).name == ADAPTER_CONFIG]:
+        _download(model, revision, configs, skipped=())
 
 
 def _download(

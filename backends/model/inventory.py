@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mpconsole.backends.model.convolutions import is_matmul
 from mpconsole.backends.model.experts import expert_projections
+from mpconsole.backends.model.linears import is_plain_product
 from mpconsole.backends.model.tracing import Trace, kv_elements, trace
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
@@ -88,7 +89,9 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
                     shape = (*shape[:2], 1, shape[2])
                 weights.append(Weight(name, matched, shape, layout, layer, role, is_expert(path)))
     if not weights:
-        raise InputError(f"{model} has no matrices whose format can be chosen")
+        foreign = next((other.name for other in kept if other.reason == NOT_EMULATED), None)
+        cause = f": {foreign}, for one, is {NOT_EMULATED}" if foreign else ""
+        raise InputError(f"{model} has no matrices whose format can be chosen{cause}")
     # It may have two stacks, as an encoder-decoder does.
     placed = with_layers(weights) if task == "unknown" else tuple(weights)
     dtype = str(network.dtype).removeprefix("torch.")
@@ -165,10 +168,10 @@ def _layout(module: Any, attribute: str, task: Task) -> Layout | None:
     if attribute == "weight" and isinstance(module, nn.Conv1d | nn.Conv2d):
         counts = module.groups == 1 if task == "unknown" else task == "image" and is_matmul(module)
         return "out_in" if counts else None
-    if attribute == "weight" and isinstance(module, nn.Linear):
-        return "out_in"
-    if attribute == "weight" and isinstance(module, Conv1D):
-        return "in_out"
+    if attribute == "weight" and isinstance(module, nn.Linear | Conv1D):
+        if task != "unknown" and not is_plain_product(module):
+            return None
+        return "out_in" if isinstance(module, nn.Linear) else "in_out"
     if attribute in expert_projections(module):
         return "in_out" if module.is_transposed else "out_in"
     return None

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig
 
 from mpconsole.backends.model.kv_cache import cast_states, casting_kv
+from mpconsole.backends.model.linears import Multiply, has_own_code, through
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import LoadedModel, Reached, replaced
 from mpconsole.backends.model.windows import Batch
@@ -50,13 +51,18 @@ class LanguageModel(LoadedModel):
         unrounded: bool = False,
     ) -> Iterator[Tensor]:
         head = self.unrounded_head if unrounded else self.head
+        if has_own_code(self._head):  # which may change its inputs, so each piece goes by itself
+            for number, piece in enumerate(head_inputs):
+                own_seeds = seeds and [seeds[number]]
+                yield self._through_head(piece, partial(_product, head, own_seeds))
+            return
         products = head.products(head_inputs, seeds=seeds)
         while products:
             bias, product = self._head.bias, products.pop(0)
             yield self._finished(product if bias is None else product.add_(bias))
 
     def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:
-        return self._finished(self.head.multiply(head_inputs, self._head.bias, 0, tokens))
+        return self._through_head(head_inputs, partial(self.head.multiply, tokens=tokens))
 
     def adding_to_inputs(self, origin: Tensor) -> RemovableHandle:
         embeddings: nn.Module = self.network.get_input_embeddings()
@@ -72,6 +78,11 @@ class LanguageModel(LoadedModel):
         def force(_tokens: Tensor, logits: Tensor) -> Tensor:
             if not len(chosen := choose(len(written), logits)):
                 raise Reached
+            if (highest := int(chosen.max())) >= logits.shape[1]:
+                raise InputError(
+                    f"a prompt has token {highest:,}, and the embedding of {self.inventory.model} "
+                    f"has only {logits.shape[1]:,} rows: its tokenizer or chat template is another's"
+                )
             written.append(chosen)
             return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)
 
@@ -79,8 +90,7 @@ class LanguageModel(LoadedModel):
         self.network.generation_config = GenerationConfig(max_length=length, pad_token_id=0)
         tokens = torch.stack(written, 1)
         with ExitStack() as stack, suppress(Reached):
-            head = partial(self.head.multiply, bias=self._head.bias)
-            stack.enter_context(replaced(self._head, head))
+            stack.enter_context(replaced(self._head, through(self._head, self.head.multiply)))
             if self.kv_cache:
                 stack.enter_context(
                     casting_kv(self.layers, partial(cast_states, name=self.kv_cache))
@@ -88,6 +98,10 @@ class LanguageModel(LoadedModel):
             mask = torch.ones_like(tokens)
             self.network.generate(tokens, attention_mask=mask, logits_processor=[force])
         return torch.stack(written, 1).cpu()
+
+    def _through_head(self, head_inputs: Tensor, multiply: Multiply) -> Tensor:
+        """The logits, with `multiply` for the head's product."""
+        return self._finished(through(self._head, multiply)(head_inputs[None])[0])
 
     def _finished(self, products: Tensor) -> Tensor:
         """Models scale, cap or shift their logits in their own ways, so the network's own code
@@ -134,3 +148,11 @@ class LanguageModel(LoadedModel):
                 self.cuts = self._sound_cuts(self.cuts, record)
                 return True
         return False
+
+
+def _product(
+    head: Matrix, seeds: Sequence[Tensor] | None, inputs: Tensor, bias: Tensor | None
+) -> Tensor:
+    (outputs,) = head.products([inputs.flatten(0, -2)], seeds=seeds)
+    outputs = outputs.view(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs.add_(bias)

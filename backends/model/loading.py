@@ -4,31 +4,40 @@ What would not work or fit is refused before any weight is downloaded.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 
-from mpconsole.backends.model import headers, hub
+from mpconsole.backends.model import fitting, headers, hub
 from mpconsole.backends.model.classifier import Classifier
 from mpconsole.backends.model.deferred import Deferred
+from mpconsole.backends.model.footprint import footprint
 from mpconsole.backends.model.images import cut_image_splits
 from mpconsole.backends.model.inventory import take_inventory
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.shards import QUANTISATION, Quantisation, read_checkpoint
+from mpconsole.backends.model.quantised import QUANTISATION
+from mpconsole.backends.model.sources import quantisation_of, read_checkpoint, stored_tensors
+from mpconsole.backends.model.vocabulary import check_tokenizer
 from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
-from mpconsole.core.errors import InputError
+from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.documents import convert, read_json
+from mpconsole.core.measure.adapters import check_no_adapter
 from mpconsole.core.measure.models import (
     AUTO_CLASSES,
     CONFIG,
     IMAGE_CLASSIFIER,
     IMAGE_PROCESSOR,
     LANGUAGE_MODEL,
+    SHARD_INDEX,
+    SINGLE_FILE,
 )
 from mpconsole.core.measure.protocol import Findings, Inspect, Setup
 from mpconsole.core.precision.inventory import Inventory, Objective
@@ -41,12 +50,14 @@ def inspect(question: Inspect) -> Findings:
     """Without the model's weights."""
     setup = question.setup
     folder = hub.fetch_description(setup)
+    if question.emulate or not (folder / CONFIG).is_file():
+        check_no_adapter(setup.model, folder)
     if not question.emulate:
         return Findings(_any_inventory(setup, folder))
     config = load_config(setup, folder)
-    inventory = inventory_of(setup, folder, config)
-    check_emulable(setup, folder, config, inventory)
-    hub.missing_weights(setup.model, folder)
+    inventory = emulable_inventory(setup, folder, config)
+    if not hub.missing_weights(setup.model, folder):
+        load_network(setup, folder, config, torch.float32)  # which refuses tensors that do not fit
     intake = load_splits(setup, folder, config).intake
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return Findings(inventory, max((gpu.total_memory for gpu in gpus), default=0), intake)
@@ -61,7 +72,7 @@ def _any_inventory(setup: Setup, folder: Path) -> Inventory:
             return inventory_of(setup, folder, config)
         if not hasattr(transformers, (config.architectures or [""])[0]):
             raise InputError(f"transformers has no class for {setup.model}")
-        with _explained(f"cannot build {setup.model}"), torch.device("meta"):
+        with explained(f"cannot build {setup.model}"), torch.device("meta"):
             network = getattr(transformers, config.architectures[0])(config)
             network.to(config.dtype or torch.float32).tie_weights()
         return take_inventory(network, setup.model, revision, "unknown")
@@ -77,29 +88,67 @@ def inventory_of(setup: Setup, folder: Path, config: Any) -> Inventory:
     return take_inventory(network, setup.model, hub.revision_of(setup.model, folder), task)
 
 
+def emulable_inventory(setup: Setup, folder: Path, config: Any) -> Inventory:
+    inventory = inventory_of(setup, folder, config)
+    check_emulable(setup, folder, config, inventory)
+    if inventory.task == "image":
+        return inventory
+    return replace(inventory, footprint=footprint(empty_network(setup, config)))
+
+
 def load_model(setup: Setup, device: torch.device) -> LoadedModel:
     """No matrix is read yet."""
     folder = hub.fetch_description(setup)
+    check_no_adapter(setup.model, folder)
     config = load_config(setup, folder)
-    inventory = inventory_of(setup, folder, config)
-    check_emulable(setup, folder, config, inventory)
-    hub.fetch_model(setup)
+    inventory = emulable_inventory(setup, folder, config)
+    if hub.missing_weights(setup.model, folder):
+        hub.fetch_model(setup)
+        return load_model(setup, device)  # its tensors may correct its config
     progress("loading", 0, 1)
     network = load_network(setup, folder, config, torch.float32)
     place(network, device)
     kind = Classifier if inventory.task == "image" else LanguageModel
-    model = kind(network, inventory, folder, device)
+    with explained(f"cannot emulate {setup.model}"):
+        model = kind(network, inventory, folder, device)
+    joined = max(stop - start for start, stop in pairwise([0, *model.cuts, len(model.layers)]))
+    model.inventory = replace(
+        inventory, footprint=replace(inventory.footprint, joined=max(1, joined))
+    )
+    model.corrections = _by_tensors(setup, folder)[1]
     progress("loading", 1, 1)
     return model
 
 
-def quantisation_of(folder: Path) -> Quantisation | None:
-    stored = read_json(folder / CONFIG)
-    described = stored.get(QUANTISATION) or (stored.get("text_config") or {}).get(QUANTISATION)
-    return convert(described, Quantisation, folder / CONFIG) if described else None
-
-
 def load_config(setup: Setup, folder: Path) -> Any:
+    """As the checkpoint's tensors correct it, once they are on this host."""
+    config = _stated_config(setup, folder)
+    dtype, corrections = _by_tensors(setup, folder)
+    for each in (config, config.get_text_config()):
+        each.update(corrections | {"dtype": dtype or each.dtype})
+    return config
+
+
+def _by_tensors(setup: Setup, folder: Path) -> tuple[torch.dtype | None, dict[str, Any]]:
+    """The model's dtype, and the corrections to its config."""
+    named = Setup(model=setup.model, trust_remote_code=setup.trust_remote_code)
+    with suppress(InputError):  # what cannot be read or built is refused where it is needed
+        return _read_from_tensors(named, folder, hub.revision_of(setup.model, folder))
+    return None, {}
+
+
+@lru_cache(maxsize=1)  # it may compare a whole head with the embedding
+def _read_from_tensors(
+    setup: Setup, folder: Path, _revision: str
+) -> tuple[torch.dtype | None, dict[str, Any]]:
+    tensors, config = stored_tensors(folder), _stated_config(setup, folder)
+    dtype = fitting.stored_dtype(tensors.values())
+    if _objective(config) not in ("causal", "masked"):
+        return dtype, {}
+    return dtype, fitting.corrections(empty_network(setup, config), tensors)
+
+
+def _stated_config(setup: Setup, folder: Path) -> Any:
     if not (folder / CONFIG).is_file():
         raise InputError(f"{setup.model} has no {CONFIG}, so transformers cannot load it")
     stored = convert(read_json(folder / CONFIG), dict[str, Any], folder / CONFIG)
@@ -108,7 +157,7 @@ def load_config(setup: Setup, folder: Path) -> Any:
         raise InputError(
             f"{setup.model} comes with its own Python code: read it, then pass --trust-remote-code"
         )
-    with _explained(f"cannot read the config of {setup.model}"):
+    with explained(f"cannot read the config of {setup.model}"):
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=setup.trust_remote_code
         )
@@ -120,10 +169,14 @@ def load_config(setup: Setup, folder: Path) -> Any:
 def load_splits(setup: Setup, folder: Path, config: Any) -> Splits:
     task = task_of(config, setup.model)
     if task != "image":
-        return cut_splits(setup, load_tokenizer(setup, folder), task)
+        tokenizer = load_tokenizer(setup, folder)
+        splits = cut_splits(setup, tokenizer, task)
+        windows = splits.measured.tokens, splits.calibration.tokens
+        check_tokenizer(setup.model, tokenizer, empty_network(setup, config), windows)
+        return splits
     if not (folder / IMAGE_PROCESSOR).is_file():
         raise InputError(f"{setup.model} has no {IMAGE_PROCESSOR}: save one in the same folder")
-    with _explained(f"cannot load the image processor of {setup.model}"):
+    with explained(f"cannot load the image processor of {setup.model}"):
         # Pillow's, so that the pixels do not depend on whether torchvision is installed.
         processor = transformers.AutoImageProcessor.from_pretrained(
             folder, use_fast=False, trust_remote_code=setup.trust_remote_code
@@ -132,7 +185,7 @@ def load_splits(setup: Setup, folder: Path, config: Any) -> Splits:
 
 
 def load_tokenizer(setup: Setup, folder: Path) -> Any:
-    with _explained(f"cannot load the tokenizer of {setup.model}"):
+    with explained(f"cannot load the tokenizer of {setup.model}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=setup.trust_remote_code
         )
@@ -167,7 +220,7 @@ def _objective(config: Any) -> Objective | None:
 
 def empty_network(setup: Setup, config: Any) -> Any:
     """The network with shapes and no values."""
-    with _explained(f"cannot build {setup.model}"), torch.device("meta"):
+    with explained(f"cannot build {setup.model}"), torch.device("meta"):
         network = _auto_class(setup, config).from_config(
             config, trust_remote_code=setup.trust_remote_code
         )
@@ -181,17 +234,21 @@ def load_network(setup: Setup, folder: Path, config: Any, dtype: torch.dtype) ->
         key: Deferred(one, one.shape, one.torch_dtype, "cpu")
         if one.shape[1:]
         else one.read().clone()
-        for key, one in read_checkpoint(folder, quantisation_of(folder)).items()
+        for key, one in read_checkpoint(folder).items()
     }
     empty = empty_network(setup, config)
     # A model's own override would want a path.
     load = vars(transformers.PreTrainedModel)["from_pretrained"].__get__(None, type(empty))
-    with _explained(f"cannot load {setup.model}"):
-        network, info = load(
-            None, config=empty.config, state_dict=tensors, dtype=dtype, output_loading_info=True
+    with explained(f"cannot load {setup.model}"), fitting.LeavingGaps():
+        network, report = load(
+            None,
+            config=empty.config,
+            state_dict=tensors,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported
         )
-    if missing := sorted(info["missing_keys"]):
-        raise InputError(f"the checkpoint of {setup.model} lacks {missing[0]}")
+    fitting.check_fit(setup.model, network, report)
     return network.eval().requires_grad_(False)
 
 
@@ -221,7 +278,16 @@ def check_emulable(setup: Setup, folder: Path, config: Any, inventory: Inventory
     if is_image and getattr(config, "num_channels", 3) != 3:
         raise InputError(f"cannot emulate {setup.model}: it does not read RGB images")
     if not (is_image or inventory.tied_head or any(w.role == "head" for w in inventory.weights)):
-        raise InputError(f"cannot emulate {setup.model}: its head is not a linear layer")
+        raise InputError(f"cannot emulate {setup.model}: {_foreign_head(setup, config)}")
+    if (named := getattr(config, "transformers_weights", None)) not in (
+        None,
+        SINGLE_FILE,
+        SHARD_INDEX,
+    ):
+        raise InputError(
+            f"the {CONFIG} of {setup.model} has transformers load {named}, which other loaders "
+            f"do not: rename that {SINGLE_FILE} or {SHARD_INDEX}, and take out transformers_weights"
+        )
     if quantisation := quantisation_of(folder):
         quantisation.check(setup.model)
     # Older versions share keys only through the cache, so without one they run another model.
@@ -233,6 +299,14 @@ def check_emulable(setup: Setup, folder: Path, config: Any, inventory: Inventory
         raise InputError(
             f"{setup.model} reads at most {longest} tokens, not windows of {setup.window_tokens}"
         )
+
+
+def _foreign_head(setup: Setup, config: Any) -> str:
+    network = empty_network(setup, config)
+    for path, module in network.named_modules():
+        if module is network.get_output_embeddings():
+            return f"its head, {path}, is a {type(module).__name__} and no plain linear layer"
+    return "its head is not a linear layer"
 
 
 def _auto_class(setup: Setup, config: Any) -> Any:
@@ -249,10 +323,11 @@ def _auto_class(setup: Setup, config: Any) -> Any:
 
 
 @contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def explained(failure: str) -> Iterator[None]:
+    """Turns what a library or a model's own code raises into one line."""
     try:
         yield
-    except (InputError, MemoryError):
+    except (InputError, RunError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a bad file surfaces as any of a dozen libraries' errors
         cause = " ".join(str(error).split()).partition(". ")[0] or type(error).__name__

@@ -20,9 +20,11 @@ from torch.utils.hooks import RemovableHandle
 
 from mpconsole.backends.formats.served import Range
 from mpconsole.backends.model import kv_cache
+from mpconsole.backends.model.attention import FusedAttention
 from mpconsole.backends.model.deferred import Deferred, Rearrangement
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
 from mpconsole.backends.model.inventory import find_layers
+from mpconsole.backends.model.linears import through
 from mpconsole.backends.model.matrices import Matrix, Setting, Wiring
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.routers import route_router, router_weights
@@ -36,6 +38,8 @@ from mpconsole.core.precision.vllm_modules import merged_modules
 
 # What a stage gives: a tensor, or in some architectures a tuple that starts with one.
 Output = Any
+
+_LONG_WINDOW = 128  # tokens, beyond which attention's scores can outgrow the matmuls' tensors
 
 
 class Reached(BaseException):
@@ -187,6 +191,8 @@ class LoadedModel(ABC):
                 stack.enter_context(self.layers[stages[-1]].register_forward_hook(stop))
             if cast_kv:
                 stack.enter_context(kv_cache.casting_kv(self.layers, cast_kv))
+            if batch.scored.shape[1] > _LONG_WINDOW:
+                stack.enter_context(FusedAttention())
             stack.enter_context(self._skipping(stages.start, before))
             stack.enter_context(self.wired(seeds=token_seeds(batch).to(self.device)))
             reached.append(self._up_to_head(batch, use_cache=cast_kv is not None))
@@ -276,7 +282,7 @@ class LoadedModel(ABC):
                 if matrix and matrix.weight.fused:
                     fused.setdefault(module, {})[name] = matrix.multiply
                 elif matrix and not matrix.weight.convolution and name == "weight":
-                    module.forward = partial(matrix.multiply, bias=module.bias)
+                    module.forward = through(module, matrix.multiply)
                     if matrix is not self.head:  # for code that goes round the module
                         parameter.recipe = Rearrangement(matrix.as_stored, ())
         for module, products in fused.items():

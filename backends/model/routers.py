@@ -1,13 +1,11 @@
 """Routers' matrices. No config names them, but some toolchains cast them all the same."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from mpconsole.backends.model.inventory import find_layers, layer_of
+from mpconsole.backends.model.linears import AtProduct
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.core.precision.inventory import Inventory, Weight
 
@@ -28,19 +26,7 @@ def route_router(module: Any, matrix: Matrix) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if matrix.setting.precision is None:
             return own(*args, **kwargs)
-        with _Multiplying(module.weight, matrix):
+        with AtProduct(module, matrix.multiply):
             return own(*args, **kwargs)
 
     module.forward = forward
-
-
-class _Multiplying(TorchFunctionMode):
-    def __init__(self, parameter: Tensor, matrix: Matrix) -> None:
-        self._parameter, self._matrix = parameter, matrix
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is functional.linear and len(args) > 1 and args[1] is self._parameter:
-            return self._matrix.multiply(args[0], *args[2:], **kwargs or {})
-        return func(*args, **kwargs or {})

@@ -57,8 +57,16 @@ class Stored:
         return _DTYPES[self.dtype]
 
     @property
+    def is_readable(self) -> bool:
+        return self.dtype in _DTYPES
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.torch_dtype.itemsize
+        return self.elements * self.torch_dtype.itemsize
 
     @property
     def on_disk(self) -> tuple["Stored", ...]:

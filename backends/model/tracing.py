@@ -98,14 +98,13 @@ def blank_image(config: Any) -> Tensor:
 def _on_hollow_copy(network: Any, work: Callable[[Any], T]) -> T:
     try:
         # As devices run it: a cast to float32 then makes another tensor here too.
-        return work(_hollow_copy(network, torch.bfloat16))
+        return work(hollow_copy(network, torch.bfloat16))
     except RuntimeError:  # some networks work only in float32
-        return work(_hollow_copy(network, torch.float32))
+        return work(hollow_copy(network, torch.float32))
 
 
-def _run(hollow: Any, use_cache: bool) -> "_Products":
-    names = {_storage(parameter): name for name, parameter in hollow.named_parameters()}
-    products = _Products(names)
+def _run(hollow: Any, use_cache: bool) -> "Products":
+    products = Products(hollow)
     with torch.no_grad(), products:
         if hollow.main_input_name == "pixel_values":
             hollow(pixel_values=blank_image(hollow.config).to(hollow.dtype))
@@ -119,7 +118,7 @@ def _run(hollow: Any, use_cache: bool) -> "_Products":
     return products
 
 
-def _hollow_copy(network: Any, floats: torch.dtype) -> Any:
+def hollow_copy(network: Any, floats: torch.dtype) -> Any:
     def dtype(tensor: Tensor) -> torch.dtype:
         return floats if tensor.is_floating_point() else tensor.dtype
 
@@ -137,10 +136,13 @@ def _hollow_copy(network: Any, floats: torch.dtype) -> Any:
     return hollow
 
 
-class _Products(TorchFunctionMode):
-    def __init__(self, names: Mapping[int, str]) -> None:
+class Products(TorchFunctionMode):
+    """Within it, products with a hollow network's matrices are noted, and not worked out."""
+
+    def __init__(self, hollow: nn.Module) -> None:
         super().__init__()
-        self._names = dict(names)  # by storage, so that a transposed matrix is still known
+        # By storage, so that a transposed matrix is still known.
+        self._names = {_storage(parameter): name for name, parameter in hollow.named_parameters()}
         self._casts: list[Tensor] = []
         self.used: set[str] = set()
         self.sizes: list[int] = []  # of each product

@@ -14,7 +14,7 @@ import msgspec
 from mpconsole.core.devices.jobs import Job, module_command
 from mpconsole.core.files import cache
 from mpconsole.core.measure import protocol
-from mpconsole.core.measure.models import local_folder, weight_bytes
+from mpconsole.core.measure.models import has_weights
 from mpconsole.core.measure.preflight import inspected, setup_key
 from mpconsole.core.measure.protocol import (
     Checkpoint,
@@ -118,8 +118,7 @@ class EmulatorClient:
         if estimate.trial_seconds > (timeout := self._run.state.values["timeout"]):
             self._run.warn(f"a trial may take longer than the --timeout of {timeout:g} s")
         # Apart from the trials, so that a slow link does not time one out.
-        folder = local_folder(self.setup.model, self.setup.revision)
-        if folder is None or weight_bytes(folder) is None:
+        if not has_weights(self.setup.model, self.setup.revision):
             job = self.job("download", protocol.Download(self.setup))
             await self._run.call(job, protocol.Downloaded)
 

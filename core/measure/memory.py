@@ -5,7 +5,7 @@ All of it follows from the inventory's shapes, so it is known before any weights
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import msgspec
 
@@ -23,6 +23,7 @@ SLICE_ELEMENTS = 1 << 24  # of a matrix that is not held
 CURVATURE_SLAB = 2048  # outputs that are rounded together; those of a vocabulary would not fit
 
 _FLOAT = 4
+_WINDOW_TOKEN = 9  # bytes: its id, and whether it is scored
 _LIBRARIES = 750_000_000  # with the run's other processes
 _KEPT_SHARE = 0.2  # of a resident model's weights, for outputs that a later trial may start from
 _KEPT_AT_LEAST = 64 << 20
@@ -30,6 +31,7 @@ _KEPT_ON_DISK = 7  # such outputs, of a model that is not resident
 _KEPT_WHOLE = 8 << 30  # of a sweep's activations; of more, it keeps a part
 _TOKENS_AN_INPUT, _MOST_TOKENS = 32, 1 << 19  # of a rounding's text, for the widest matrix
 _LARGEST_FACTOR = 8
+_SHORT = 128  # tokens in a window whose length costs no memory to speak of
 _SPARE_AT_LEAST = 2 << 30  # lets a small model's sweep take few blocks
 
 
@@ -47,6 +49,11 @@ class Budget(msgspec.Struct, frozen=True):
         return self.weights + self.spare + self.outputs
 
 
+def sizes(setup: Setup) -> Hashable:
+    """All of a setup that a budget depends on."""
+    return setup.memory, setup.windows, setup.window_tokens, setup.scored_tokens, setup.protocol
+
+
 def budget(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool = False) -> Budget:
     """Raises InputError if `memory` is too little."""
     check_memory(inventory, setup, memory, rounds=rounds)
@@ -54,8 +61,9 @@ def budget(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool = Fa
     least = _least_spare(inventory, setup, rounds)
     whole, block = _FLOAT * _held_elements(inventory), _FLOAT * largest_block(inventory)
     kept = max(_KEPT_AT_LEAST, int(_KEPT_SHARE * whole))
-    if whole + kept + least <= free:
-        spare = min(free - whole - kept, least + max(_SPARE_AT_LEAST, whole))
+    cached = _kv_cache_bytes(inventory, setup)  # of all layers, as they may run as one block
+    if whole + kept + max(least, cached) <= free:
+        spare = min(free - whole - kept, max(cached, least + max(_SPARE_AT_LEAST, whole)))
         return Budget(True, whole, spare, kept)
     if block + least <= free:
         heads = 2 * _FLOAT * _head_elements(inventory)
@@ -83,6 +91,9 @@ def peak_memory(inventory: Inventory, setup: Setup, spent: Budget, *, rounds: bo
 def check_memory(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool) -> None:
     if (least := least_memory(inventory, setup, rounds=rounds)) > memory:
         fix = "raise --memory" if setup.memory else "free some, or use a larger machine"
+        short = msgspec.structs.replace(setup, window_tokens=_SHORT, scored_tokens=_SHORT // 2)
+        if setup.window_tokens > _SHORT and least_memory(inventory, short, rounds=rounds) <= memory:
+            fix = f"use windows shorter than {setup.window_tokens:,} tokens, or {fix}"
         raise InputError(
             f"{inventory.name} needs at least {byte_size(least)} of memory to "
             f"{'round' if rounds else 'emulate'}, and has {byte_size(memory)}: {fix}"
@@ -104,6 +115,14 @@ def graph_bytes(inventory: Inventory, weights: Iterable[Weight], tokens: int) ->
     """What a backward pass keeps of so many tokens: about twice each matmul's two sides."""
     sides = (sum(w.sides) * _calls(inventory, w) for w in weights if w.role != "head")
     return int(2 * _FLOAT * tokens * sum(sides))
+
+
+def layers_graph_bytes(
+    inventory: Inventory, weights: Iterable[Weight], layers: int, tokens: int, length: int
+) -> int:
+    """What a backward pass keeps of so many layers, in windows of `length` tokens."""
+    own = max(graph_bytes(inventory, weights, tokens), layers * tokens * inventory.footprint.token)
+    return own + layers * _pair_bytes(inventory, tokens, length)
 
 
 def curvature_bytes(weight: Weight) -> int:
@@ -179,7 +198,14 @@ def _fixed(inventory: Inventory, setup: Setup) -> int:
     reading = 4 * _FLOAT * min(SLICE_ELEMENTS, max(largest, _head_elements(inventory)))
     # Each lane's and the reference's, and two more for the copies that making one takes.
     logits = (COMPARED_LANES + 3) * _FLOAT * LOGIT_ROWS * vocabulary
-    return _LIBRARIES + reading + logits + _batch_bytes(inventory, setup)
+    windows = _WINDOW_TOKEN * setup.window_tokens * (setup.most_windows + setup.calibration_windows)
+    # These follow one another.
+    passing = max(
+        _batch_bytes(inventory, setup),
+        _head_input_bytes(inventory, setup),
+        _tt_xla_bytes(inventory, setup, vocabulary),
+    )
+    return _LIBRARIES + reading + logits + windows + passing
 
 
 def _least_spare(inventory: Inventory, setup: Setup, rounds: bool) -> int:
@@ -188,15 +214,43 @@ def _least_spare(inventory: Inventory, setup: Setup, rounds: bool) -> int:
 
 
 def _graph(inventory: Inventory, setup: Setup, rounds: bool) -> int:
-    tokens = max(BATCH_TOKENS if rounds else SCORING_TOKENS, window_tokens(inventory, setup))
-    return graph_bytes(inventory, _largest_layer(inventory), tokens)
+    length, layers = window_tokens(inventory, setup), inventory.footprint.joined
+    tokens = max(BATCH_TOKENS if rounds else SCORING_TOKENS, length)
+    return layers * layers_graph_bytes(inventory, _largest_layer(inventory), 1, tokens, length)
 
 
 def _batch_bytes(inventory: Inventory, setup: Setup) -> int:
     """Of a forward pass, which holds a few of its widest tensors at once."""
     widest = max((max(w.sides) for w in inventory.weights if w.role != "head"), default=0)
-    tokens = max(BATCH_TOKENS, window_tokens(inventory, setup))
-    return 5 * _FLOAT * tokens * max(widest, inventory.widest)
+    each = max(_FLOAT * widest, _FLOAT * inventory.widest, inventory.footprint.widest)
+    length = window_tokens(inventory, setup)
+    tokens = max(BATCH_TOKENS, length)
+    return 5 * tokens * each + _pair_bytes(inventory, tokens, length)
+
+
+def _pair_bytes(inventory: Inventory, tokens: int, length: int) -> int:
+    """What one layer makes for the pairs among so many tokens. A scan pads to whole chunks."""
+    footprint = inventory.footprint
+    scanned = math.ceil(length / footprint.chunk) * footprint.chunk**2
+    return tokens * (length**2 * footprint.pair + scanned * footprint.scan_pair) // length
+
+
+def _head_input_bytes(inventory: Inventory, setup: Setup) -> int:
+    """Each lane's and the reference's, with the copies that joining and storing one take."""
+    scored = 1 if inventory.task == "image" else setup.scored_tokens
+    return (COMPARED_LANES + 3) * _FLOAT * setup.windows * scored * _width(inventory)
+
+
+def _kv_cache_bytes(inventory: Inventory, setup: Setup) -> int:
+    return _FLOAT * inventory.kv_elements * max(BATCH_TOKENS, setup.window_tokens)
+
+
+def _tt_xla_bytes(inventory: Inventory, setup: Setup, vocabulary: int) -> int:
+    """Its reference keeps a whole window's logits and KV cache, in bf16, and masks every pair."""
+    if setup.protocol != "tt-xla":
+        return 0
+    length = setup.window_tokens
+    return length * (_FLOAT * vocabulary + 2 * inventory.kv_elements + 2 * _FLOAT * length)
 
 
 def _largest_layer(inventory: Inventory) -> list[Weight]:

@@ -1,8 +1,10 @@
 """The models of this host: in a folder of their own, or in the Hugging Face cache."""
 
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -10,7 +12,10 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.reading import user_path
+from mpconsole.core.measure.adapters import ADAPTER_FILES, check_no_adapter
 from mpconsole.core.precision.inventory import presets
+
+T = TypeVar("T")
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
@@ -32,14 +37,17 @@ DESCRIPTION = (
     "chat_template.*",
 )
 
-# Paths in a model's folder that hold its weights, in any format, or their training's state.
+# Paths in a model's folder that hold its weights in any format, say how they were quantised,
+# adapt them, or hold their training's state.
 _STEMS = "model model-* model.* pytorch_model* tf_model* flax_model* rust_model consolidated*"
 _FORMATS = "safetensors bin pt pth ckpt h5 msgpack ot index.json"
-_WEIGHTS = "*.gguf *.onnx *.onnx_data *.tflite optimizer.*"
+_WEIGHTS = "*.gguf *.onnx *.onnx_data *.tflite optimizer.* hf_quant_config.json"
 _FOLDERS = "original onnx openvino coreml metal checkpoint-* global_step*"
 WEIGHTS = (
     *(f"{stem}.{ending}" for stem in _STEMS.split() for ending in _FORMATS.split()),
     *_WEIGHTS.split(),
+    *ADAPTER_FILES,
+    *(f"*/{glob}" for glob in ADAPTER_FILES),
     *(f"{folder}/*" for folder in _FOLDERS.split()),
 )
 
@@ -59,6 +67,8 @@ def model_source(model: str, workdir: str | Path = "") -> str:
     if not model:
         raise InputError("no model is named: give a Hugging Face name or a folder")
     folder = user_path(model, workdir)
+    if not (folder / CONFIG).is_file():
+        check_no_adapter(str(folder), folder)
     if (folder / CONFIG).is_file() or any(folder.glob("*.safetensors")):
         return str(folder)
     if folder.is_file():
@@ -114,21 +124,54 @@ def local_folder(source: str, revision: str = "") -> Path | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's safetensors files, which need not all have been downloaded."""
+    single = folder / SINGLE_FILE
+    shards = [folder / name for name in sorted(set(weight_map(folder).values()))]
+    # Saving one file over several removes the shards, and may leave their index.
+    is_left_over = single.is_file() and not all(map(Path.is_file, shards))
+    return [single] if is_left_over or not shards else shards
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The file that the index assigns each tensor to. Empty if there is no index."""
     index = folder / SHARD_INDEX
-    if (folder / SINGLE_FILE).is_file() or not index.is_file():
-        return [folder / SINGLE_FILE]
+    if not index.is_file():
+        return {}
     document = convert(read_json(index), dict[str, object], index)
-    shards = sorted(set(convert(document.get("weight_map"), dict[str, str], index).values()))
-    for shard in shards:
+    places = convert(document.get("weight_map"), dict[str, str], index)
+    for shard in sorted(set(places.values())):
         if Path(shard).name != shard or not shard.endswith(".safetensors"):
             raise InputError(f"{index} names {shard!r}, which is not a safetensors file beside it")
-    return [folder / shard for shard in shards]
+    return places
+
+
+def by_index(model: object, files: Mapping[str, Mapping[str, T]], folder: Path) -> dict[str, T]:
+    """The tensors of these files, by key. Where several files hold one, the index decides."""
+    places = weight_map(folder)
+    holders: dict[str, list[str]] = {}
+    for file, tensors in files.items():
+        for key in tensors:
+            holders.setdefault(key, []).append(file)
+    chosen = {}
+    for key, (first, *others) in holders.items():
+        if others and places.get(key) not in (first, *others):
+            raise InputError(
+                f"{model} holds {key} in {others[0]} and in another file, {first}, and no index "
+                "chooses between them: give a folder with one checkpoint"
+            )
+        chosen[key] = files[places[key] if others else first][key]
+    return chosen
 
 
 def weight_bytes(folder: Path) -> int | None:
     """The size of the checkpoint, or None unless all of it is there."""
     files = weight_files(folder)
     return sum(path.stat().st_size for path in files) if all(map(Path.is_file, files)) else None
+
+
+def has_weights(source: str, revision: str = "") -> bool:
+    """Whether all of the checkpoint is on this host."""
+    folder = local_folder(source, revision)
+    return folder is not None and weight_bytes(folder) is not None
 
 
 def _repository(name: str) -> Path:

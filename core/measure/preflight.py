@@ -21,9 +21,10 @@ from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.writing import check_writable
+from mpconsole.core.measure.adapters import check_no_adapter
 from mpconsole.core.measure.corpus import check_corpus, corpus_digest
 from mpconsole.core.measure.memory import check_memory
-from mpconsole.core.measure.models import local_revision, model_source
+from mpconsole.core.measure.models import has_weights, local_folder, local_revision, model_source
 from mpconsole.core.measure.protocol import WORKER, Findings, Inspect, Setup
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
@@ -100,7 +101,9 @@ def software_key() -> str:
 
 
 def _inventory_key(source: str, revision: str, trust_remote_code: bool) -> str:
-    return cache.digest(source, revision, trust_remote_code, software_key())
+    # Until the tensors are here to correct it, an inventory follows the config.
+    is_here = has_weights(source, revision)
+    return cache.digest(source, revision, is_here, trust_remote_code, software_key())
 
 
 def preflight(setup: Setup, *, runs_here: bool = True, rounds: bool = False) -> Inventory:
@@ -115,6 +118,8 @@ def preflight(setup: Setup, *, runs_here: bool = True, rounds: bool = False) -> 
             f"cannot score {setup.scored_tokens} tokens of a window of {setup.window_tokens}: "
             "score fewer, or make the windows longer"
         )
+    if folder := local_folder(setup.model, setup.revision):
+        check_no_adapter(setup.model, folder)
     findings = inspected(setup)
     if runs_here or setup.memory:
         most = setup.memory or max(findings.gpu_bytes, host_bytes())
@@ -147,7 +152,8 @@ def setup_key(setup: Setup) -> str:
 def _preflight_key(setup: Setup) -> str:
     # Hosts that share a home do not share their GPUs; and scoring reads no more text than is cut.
     checked = replace(setup, block_axis="output", score_windows=1)
-    return cache.digest(setup_key(checked), socket.gethostname())
+    is_here = has_weights(setup.model, setup.revision)
+    return cache.digest(setup_key(checked), is_here, socket.gethostname())
 
 
 def check_roundable(dtype: str, *, packed: bool) -> None:

@@ -1,0 +1,80 @@
+"""Which tensors a model's folder stands for."""
+
+from pathlib import Path
+
+import torch
+
+from mpconsole.backends.model.quantised import QUANTISATION, Dequantised, Quantisation, dequantised
+from mpconsole.backends.model.shards import Stored, read_shard
+from mpconsole.core.errors import InputError
+from mpconsole.core.files.documents import convert, read_json
+from mpconsole.core.measure.memory import SLICE_ELEMENTS
+from mpconsole.core.measure.models import CONFIG, SHARD_INDEX, SINGLE_FILE, by_index, weight_files
+
+
+def quantisation_of(folder: Path) -> Quantisation | None:
+    stored = read_json(folder / CONFIG)
+    described = stored.get(QUANTISATION) or (stored.get("text_config") or {}).get(QUANTISATION)
+    return convert(described, Quantisation, folder / CONFIG) if described else None
+
+
+def read_checkpoint(folder: Path) -> dict[str, Stored]:
+    """By key, with codes and their scales as one tensor."""
+    stored = stored_tensors(folder)
+    _check_single_file(folder, stored)
+    tensors = dequantised(stored, quantisation_of(folder))
+    for tensor in tensors.values():
+        if not tensor.is_readable or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
+            raise InputError(
+                f"{tensor.file} holds {tensor.key} as {tensor.dtype}, with no scales that we "
+                "know: give the model that it was made from"
+            )
+    return tensors
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """By key, as they are on disk."""
+    return by_index(folder, {file.name: read_shard(file) for file in weight_files(folder)}, folder)
+
+
+def have_same_values(one: Stored, other: Stored) -> bool:
+    if one.shape != other.shape:
+        return False
+    slices = (each.read().flatten().split(SLICE_ELEMENTS) for each in (one, other))
+    return all(torch.equal(a.float(), b.float()) for a, b in zip(*slices, strict=True))
+
+
+def source_notes(name: str, folder: Path) -> list[str]:
+    """Where what is measured is not simply what the files hold."""
+    tensors, notes = read_checkpoint(folder), []
+    if methods := {one.method for one in tensors.values() if isinstance(one, Dequantised)}:
+        stored_as = " and ".join(sorted(methods))
+        notes.append(
+            f"{name} is stored as {stored_as}: its values in bf16 count as the unrounded model."
+        )
+    if stale := _stale_copy(folder):
+        notes.append(
+            f"{stale.file.name} holds an old copy of {stale.key}. The one that the index names is "
+            "measured, and goes into a checkpoint, but transformers and vLLM may load either."
+        )
+    return notes
+
+
+def _stale_copy(folder: Path) -> Stored | None:
+    chosen = stored_tensors(folder)
+    every = (one for file in weight_files(folder) for one in read_shard(file).values())
+    copies = (one for one in every if one != chosen[one.key])
+    return next((one for one in copies if not have_same_values(one, chosen[one.key])), None)
+
+
+def _check_single_file(folder: Path, indexed: dict[str, Stored]) -> None:
+    """Of the two, transformers loads the single file and vLLM the shards."""
+    single = folder / SINGLE_FILE
+    if single in weight_files(folder) or not single.is_file():
+        return
+    for key, one in read_shard(single).items():
+        if key not in indexed or not have_same_values(one, indexed[key]):
+            raise InputError(
+                f"{folder} holds two checkpoints, {SINGLE_FILE} and the shards of {SHARD_INDEX}, "
+                f"which differ in {key}: move the old one away"
+            )
