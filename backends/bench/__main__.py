@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from mpconsole.backends.bench.cores import BINDING, cores_of_rank, cores_to_bind
 from mpconsole.backends.serving import own_log, serve_typed
 from mpconsole.core.bench.builtin import builtins
 from mpconsole.core.bench.plan import Capacity, refuse_idle_tpu
@@ -31,12 +32,17 @@ from mpconsole.core.bench.protocol import (
     Timed,
 )
 from mpconsole.core.bench.work import Unfit
-from mpconsole.core.devices.host import usable_host_memory
+from mpconsole.core.devices.host import torch_gpus
+from mpconsole.core.devices.memory import usable_host_memory
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.devices.workers import Worker
 from mpconsole.core.errors import InputError
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# glibc moves these limits as a process frees memory. Unless they are fixed, whether each run of a
+# case pays for page faults depends on the cases before it. These are the highest that it reaches.
+_STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+_ROUND_RUNS, _ROUND_WARMUPS = 2, 1  # at least
 
 
 class RankDied(RuntimeError):
@@ -45,6 +51,7 @@ class RankDied(RuntimeError):
 
 class RankPool:
     def __init__(self, folder: Path) -> None:
+        self.cores = [] if torch_gpus(os.environ) else cores_to_bind(os.environ)
         self._folder = folder
         self._ranks: list[Worker] = []
         self._meetings = 0
@@ -59,10 +66,8 @@ class RankPool:
 
     def ask(self, requests: Sequence[object], reply_type: Any) -> list[Any]:
         """One request for each rank. If one gives up, its reply comes last, and all are ended."""
-        # The ranks share a host, so they listen on nothing but loopback.
-        env = os.environ | {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         while len(self._ranks) < len(requests):
-            self._ranks.append(Worker("mpconsole.backends.bench.rank", env))
+            self._ranks.append(Worker("mpconsole.backends.bench.rank", self._env(len(self._ranks))))
         asked = {
             self._ranks[rank].ask(request, own_log()): rank
             for rank, request in enumerate(msgspec.to_builtins(requests))
@@ -78,6 +83,12 @@ class RankPool:
                 self.close()
                 break
         return replies
+
+    def _env(self, rank: int) -> dict[str, str]:
+        # The ranks share a host, so they listen on nothing but loopback.
+        loopback = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        binding = BINDING if self.cores and rank == 0 else {}  # it runs the cases of one rank
+        return {**_STEADY_MALLOC, **os.environ, **loopback, **binding}
 
     def close(self) -> None:
         for rank in self._ranks:
@@ -104,7 +115,7 @@ def run_case(pool: RankPool, request: BuiltinRequest) -> Reply:
     arguments = builtin.arguments(request.parameters)
     shared = RankRequest(
         problem=problem,
-        runs=arguments.get("n_repeats", arguments["num_runs"]),
+        runs=builtin.runs(request.parameters),
         warmups=arguments["warmup_tries"],
         seconds=arguments.get("min_duration_s", 0),
         trace=request.trace,
@@ -112,7 +123,19 @@ def run_case(pool: RankPool, request: BuiltinRequest) -> Reply:
         allowance=int(capacity.host_memory / work.ranks),
         neighbours=math.ceil(work.ranks / request.slots),
     )
-    replies = pool.ask([msgspec.structs.replace(shared, rank=r) for r in range(work.ranks)], Reply)
+    if request.round_seconds:
+        shared = msgspec.structs.replace(
+            shared,
+            runs=_ROUND_RUNS,
+            warmups=_ROUND_WARMUPS,
+            seconds=request.round_seconds / max(1, len(work.steps)),
+            further_round=True,
+        )
+    requests = [
+        msgspec.structs.replace(shared, rank=r, cores=cores_of_rank(r, work.ranks, pool.cores))
+        for r in range(work.ranks)
+    ]
+    replies = pool.ask(requests, Reply)
     timed = [reply for reply in replies if isinstance(reply, Timed)]
     return _slowest(timed, devices) if len(timed) == work.ranks else replies[-1]
 
@@ -124,7 +147,6 @@ def _slowest(ranks: list[Timed], devices: int) -> Timed:
     return msgspec.structs.replace(
         ranks[0],
         times_ms=times,
-        rounds_ms=[max(each) for each in zip(*(rank.rounds_ms for rank in ranks), strict=True)],
         error=max(rank.error for rank in ranks),
         devices=devices,
     )

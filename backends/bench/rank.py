@@ -4,20 +4,23 @@ import gc
 import platform
 import re
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
+from statistics import median
 
 import msgspec
 import psutil
 import torch
 
+from mpconsole.backends.bench.cores import host_ms, on_cores, seconds_waited
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.families.collectives import join_group, leave_group
-from mpconsole.backends.bench.peaks import measured_peaks
+from mpconsole.backends.bench.peaks import roofs_of
 from mpconsole.backends.bench.tensors import use_float8_of
-from mpconsole.backends.bench.timing import time_again, time_workload, write_trace
+from mpconsole.backends.bench.timing import time_workload, write_trace
 from mpconsole.backends.bench.workload import Place, is_out_of_memory
 from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.serving import serve_typed
@@ -35,7 +38,8 @@ def handle(request: RankRequest | CountGpus | LeaveGroup) -> object:
         case LeaveGroup():
             leave_group()
             return None
-    return _run(request)
+    with on_cores(request.cores):
+        return _run(request)
 
 
 def _count_gpus() -> tuple[int, int]:
@@ -60,8 +64,10 @@ def _run(request: RankRequest) -> Timed | Skipped:
         # CUDA's own mappings would count against the limit.
         with nullcontext() if on_gpu else host_memory_limit(request.allowance):
             timed = measure(request, place)
+            if request.further_round:
+                return timed
             _free_memory()
-            return msgspec.structs.replace(timed, peaks=_peaks(work, device))
+            return msgspec.structs.replace(timed, peaks=_peaks(work, timed, device))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -74,32 +80,35 @@ def _run(request: RankRequest) -> Timed | Skipped:
 def measure(request: RankRequest, place: Place) -> Timed:
     torch.manual_seed(0)
     workload = build(request.problem, place)
-    error = workload.check()
-    name = workload.implementation + " (emulated)" * workload.emulated
-    print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
+    error = 0.0
+    if not request.further_round:
+        error = workload.check()
+        name = workload.implementation + " (emulated)" * workload.emulated
+        print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
+    on_cpu, host_before = place.device.type == "cpu", host_ms()
+    began, waited_before = time.monotonic(), seconds_waited()
     times = time_workload(workload, place, request.runs, request.warmups, request.seconds)
+    waited = (seconds_waited() - waited_before) / (time.monotonic() - began)
     if request.trace:
         write_trace(workload, place, Path(f"{request.trace}.rank{place.rank}.pt.trace.json"))
-    timed = Timed(
+    return Timed(
         times_ms=times,
+        # A card does not wait with its host, and ranks wait for their own transport's threads.
+        waited=max(0.0, waited) if on_cpu and place.ranks == 1 else 0,
+        host_ms=min(host_before, host_ms()) if on_cpu else 0,
         implementation=workload.implementation,
         emulated=workload.emulated,
         device=_device_name(place.device),
         error=error,
     )
-    del workload  # two may not fit
-    if request.runs == 1 or request.problem.work().by_slowest_step:
-        return timed
-    rounds = time_again(partial(build, request.problem, place), place, request.runs)
-    return msgspec.structs.replace(timed, rounds_ms=rounds)
 
 
-def _peaks(work: Work, device: torch.device) -> Peaks | None:
+def _peaks(work: Work, timed: Timed, device: torch.device) -> Peaks | None:
     """Only for work that one device's own arithmetic and memory bound."""
     if work.ranks > 1 or work.host_memory or not work.moved:
         return None
     try:
-        return measured_peaks(work, device)
+        return roofs_of(device).above(work, median(timed.times_ms[0]))
     except RuntimeError as error:  # the case's own result still stands
         print(f"no roofline, as the device's peaks could not be measured: {error}")
         return None

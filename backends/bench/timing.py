@@ -1,9 +1,7 @@
 """The time of each run, by CUDA events or the wall clock."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -11,8 +9,6 @@ import torch.distributed as dist
 from mpconsole.backends.bench.workload import Place, Workload
 from mpconsole.core.bench.definitions import MAX_REPEATS
 
-_ROUNDS_SECONDS = 0.25
-_ROUND_RUNS = 5
 _TRACED_RUNS = 3
 _LARGEST_BATCH = 256  # of runs that only fill the time
 _CYCLES_A_SECOND = 3e9  # more than any GPU's clock
@@ -34,17 +30,6 @@ def time_workload(
             times += clock(step, place, min(1 + len(times) // 8, _LARGEST_BATCH))
         steps.append(times)
     return steps
-
-
-def time_again(build: Callable[[], Workload], place: Place, runs: int) -> list[float]:
-    """The median of each further round, on inputs that are made anew.
-
-    Runs in a row share their memory and their moment, so they agree better than two sweeps do.
-    """
-    until, medians = time.monotonic() + _ROUNDS_SECONDS, list[float]()
-    while _any_rank(time.monotonic() < until, place):
-        medians.append(median(time_workload(build(), place, min(runs, _ROUND_RUNS), 1)[0]))
-    return medians
 
 
 def write_trace(workload: Workload, place: Place, path: Path) -> None:

@@ -49,6 +49,10 @@ class Builtin:
     def arguments(self, parameters: Parameters) -> dict[str, Any]:
         return {k: parameter_value(k, v) for k, v in self.with_defaults(parameters).items()}
 
+    def runs(self, parameters: Parameters) -> int:
+        arguments = self.arguments(parameters)
+        return int(arguments.get("n_repeats", arguments["num_runs"]))
+
     def uses_all_devices(self, parameters: Parameters) -> bool:
         return self.definition.all_devices and "mesh_shape" not in parameters
 

@@ -2,156 +2,138 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
+from mpconsole.core.bench.changes import CaseChange, Criteria, Side, change_of
 from mpconsole.core.bench.definitions import REPEATS
-from mpconsole.core.bench.metrics import spread_in
-from mpconsole.core.bench.results import CaseResult, case_results, figure, has_failed
-from mpconsole.core.errors import InputError
+from mpconsole.core.bench.reported import figures_named
+from mpconsole.core.bench.results import case_label, case_results, rounds_of, sweep_in
+from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.runs.comparison import Comparison, Line, time_curves
 from mpconsole.core.runs.state import RunState
 
-DEFAULT_TOLERANCE = 5.0  # percent
-
-Verdict = Literal["slower", "faster", "same", "broke", "fixed", "unmatched"]
-
-
-@dataclass(frozen=True)
-class CaseChange:
-    HEADER = ("verdict", "change", "spread", "before ms", "after ms", "case")
-
-    before: CaseResult | None
-    after: CaseResult | None
-    label: str
-    verdict: Verdict
-    percent: float | None = None  # how much longer it takes now
-
-    @property
-    def regressed(self) -> bool:
-        return self.verdict in ("slower", "broke")
-
-    @property
-    def spread_percent(self) -> float | None:
-        """The wider of the two sides' spreads."""
-        if self.percent is None or not (self.before and self.after):
-            return None
-        return 100 * max(high - low for low, high in map(_spread, (self.before, self.after)))
-
-    def cells(self) -> tuple[str, ...]:
-        percent = "" if self.percent is None else f"{self.percent:+.1f} %"
-        verdict = self.verdict.upper() if self.regressed else self.verdict
-        emulated = any(side and side.headline.emulated for side in (self.before, self.after))
-        label = self.label + " (emulated)" * emulated
-        spread = f"{self.spread_percent:.0f} %" if self.spread_percent else ""
-        return verdict, percent, spread, _time(self.before), _time(self.after), label
-
-    def document(self) -> dict[str, Any]:
-        return {
-            "case": self.label,
-            "verdict": self.verdict,
-            "regressed": self.regressed,
-            "change_percent": self.percent,
-            "spread_percent": self.spread_percent,
-            "before": self.before and self.before.row(),
-            "after": self.after and self.after.row(),
-        }
+# By a case's settings, and which repeat of them it is: its label, and its result if it has one.
+_Cases = dict[tuple[str, int], tuple[str, Side | None]]
 
 
-def compare(
-    before: RunState, after: RunState, tolerance: float = DEFAULT_TOLERANCE
-) -> list[CaseChange]:
-    """Regressions first, the worst at the top."""
-    old, new = _keyed(before), _keyed(after)
+def compare(before: RunState, after: RunState, criteria: Criteria) -> list[CaseChange]:
+    """The gravest first."""
+    old, new = runs = _cases(before), _cases(after)
     if not old.keys() & new.keys():
         raise InputError(f"runs {before.id} and {after.id} have no case in common")
-    changes = [
-        _change(old.get(key), new.get(key), either.trial.label, tolerance)
-        for key, either in (old | new).items()
-    ]
-    return sorted(changes, key=_gravity)
+    criteria = _with_metrics(criteria, (before, after), runs)
+    return sorted(_changes(old, new, criteria).values(), key=lambda change: change.gravity)
 
 
-def verdict_counts(changes: list[CaseChange]) -> str:
-    counts = Counter(change.verdict for change in changes)
+def passes(changes: Sequence[CaseChange]) -> bool:
+    """Whether a gate lets the later run through."""
+    return bool(changes) and all(change.passes for change in changes)
+
+
+def verdict_counts(changes: Sequence[CaseChange]) -> str:
+    counts = Counter(change.verdict for change in sorted(changes, key=lambda c: c.gravity))
     return ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
 
 
-def side_by_side(states: Sequence[RunState]) -> Comparison:
-    """Each run against the first: the cases that are not the same, regressions first."""
-    runs = [_keyed(state) for state in states]
-    found = []
-    for key, either in {key: result for run in runs for key, result in run.items()}.items():
-        sides, label = [run.get(key) for run in runs], either.trial.label
-        changes = [_change(sides[0], side, label, DEFAULT_TOLERANCE) for side in sides[1:]]
-        found.append((sides, changes))
-    found.sort(key=lambda pair: min(map(_gravity, pair[1])))
-    by_run = zip(*(changes for _, changes in found), strict=True)
-    lines = [Line("against the first", ["", *(verdict_counts(list(own)) for own in by_run)])]
-    for sides, changes in found:
-        if any(change.verdict != "same" for change in changes):
-            times = [side.headline.ms if side else None for side in sides]
-            texts = [_time(s) + " ms" * bool(ms) for s, ms in zip(sides, times, strict=True)]
-            verdicts = [" ".join(change.cells()[:2]).strip() for change in changes]
-            lines.append(Line(changes[0].cells()[-1], texts, ["", *verdicts], times))
-    every = [[side.headline.ms if side else None for side in sides] for sides, _ in found]
-    emulated = any(result.headline.emulated for run in runs for result in run.values())
-    curves = time_curves("case", every, "ms" + ", some emulated" * emulated)
-    return Comparison({"cases": lines if found else []}, curves)
+def gate_line(changes: Sequence[CaseChange], criteria: Criteria) -> str:
+    if passes(changes):
+        return f"passed: every case is faster, or the same to within {criteria.margin:g} %"
+    held = verdict_counts([change for change in changes if not change.passes])
+    return f"not passed: {held}"
 
 
-def _gravity(change: CaseChange) -> tuple[int, float]:
-    order = ("broke", "slower", "fixed", "faster", "same", "unmatched")
-    return order.index(change.verdict), -abs(change.percent or 0)
+def gate_document(changes: Sequence[CaseChange], criteria: Criteria) -> dict[str, Any]:
+    return {
+        "passed": passes(changes),
+        "regressions": sum(change.regressed for change in changes),
+        "verdicts": Counter(change.verdict for change in changes),
+        "tolerance_percent": criteria.tolerance,
+        "margin_percent": criteria.margin,
+        "cases": [change.document() for change in changes],
+    }
 
 
-def _keyed(state: RunState) -> dict[tuple[str, int], CaseResult]:
-    """A case that a sweep repeats is matched with the same repeat."""
+def side_by_side(states: Sequence[RunState], metrics: Sequence[str] = ()) -> Comparison:
+    """Each run against the first: the cases that are not the same, the gravest first."""
+    first, *later = runs = [_cases(state) for state in states]
+    criteria = _with_metrics(Criteria(metrics=tuple(metrics)), states, runs)
+    by_run = [_changes(first, run, criteria) for run in later]
+    keys = dict.fromkeys(key for changes in by_run for key in changes)
+    by_case = [[changes.get(key) for changes in by_run] for key in keys]
+    by_case.sort(key=lambda changes: min(change.gravity for change in changes if change))
+
+    judged = [list(changes.values()) for changes in by_run]
+    passed = list(map(passes, judged))
+    texts = ["passed" if each else "not passed" for each in passed]
+    gate = [Line("as a gate", ["", *texts], values=[None, *passed])]
+    lines = [Line("against the first", ["", *map(verdict_counts, judged)])]
+    lines += (
+        _case_line(changes)
+        for changes in by_case
+        if any(change and change.verdict != "same" for change in changes)
+    )
+    emulated = any(
+        side and side.result.headline.emulated for run in runs for _, side in run.values()
+    )
+    curves = time_curves(
+        "case", list(map(_times_ms, by_case)), "ms, some emulated" if emulated else "ms"
+    )
+    return Comparison({"verdict": gate, "cases": lines if keys else []}, curves)
+
+
+def _case_line(changes: Sequence[CaseChange | None]) -> Line:
+    """A change is None where neither that run nor the first has the case."""
+    any_change = next(filter(None, changes))
+    texts = [any_change.texts[0], *(change.texts[1] if change else "-" for change in changes)]
+    verdicts = ["", *(change.summary if change else "" for change in changes)]
+    return Line(any_change.title, texts, verdicts, _times_ms(changes))
+
+
+def _times_ms(changes: Sequence[CaseChange | None]) -> list[float | None]:
+    first = next(filter(None, changes)).times_ms[0]
+    return [first, *(change.times_ms[1] if change else None for change in changes)]
+
+
+def _changes(old: _Cases, new: _Cases, criteria: Criteria) -> dict[tuple[str, int], CaseChange]:
+    absent = ("", None)
+    return {
+        key: change_of(label, old.get(key, absent)[1], new.get(key, absent)[1], criteria)
+        for key, (label, _) in (old | new).items()
+    }
+
+
+def _cases(state: RunState) -> _Cases:
+    """All that the run was to measure, so that one which stopped early does not pass."""
     if state.kind != "bench":
         raise InputError(f"run {state.id} is a {state.kind} run, not a benchmark sweep")
+    if (sweep := sweep_in(state)) is None:
+        return {}
+    sides = {r.case.number: Side(r, rounds_of(state, r)) for r in case_results(state)}
     seen: Counter[str] = Counter()
-    keyed = {}
-    for result in case_results(state):
-        settings = sorted(
-            (k, str(v)) for k, v in result.case.parameters.items() if k not in REPEATS
-        )
-        key = f"{result.case.entry.name} {settings}"
+    cases = {}
+    for case in map(sweep.case, sweep.select(state.values["cases"])):
+        settings = sorted((k, str(v)) for k, v in case.parameters.items() if k not in REPEATS)
+        key, side = f"{case.entry.name} {settings}", sides.get(case.number)
         seen[key] += 1
-        keyed[key, seen[key]] = result
-    return keyed
+        label = side.result.trial.label if side else state.secrets.mask(case_label(case))
+        cases[key, seen[key]] = label, side
+    return cases
 
 
-def _change(
-    before: CaseResult | None, after: CaseResult | None, label: str, tolerance: float
-) -> CaseChange:
-    if before is None or after is None:
-        return CaseChange(before, after, label, "unmatched")
-    if before.trial.measured and has_failed(after.trial):
-        return CaseChange(before, after, label, "broke")
-    if has_failed(before.trial) and after.trial.measured:
-        return CaseChange(before, after, label, "fixed")
-    old, new = _cost(before), _cost(after)
-    if not (old and new):
-        return CaseChange(before, after, label, "unmatched")
-    percent = (new / old - 1) * 100
-    quick, slow = (before, after) if percent > 0 else (after, before)
-    gap = max(old, new) * _spread(slow)[0] / (min(old, new) * _spread(quick)[1]) - 1
-    moved: Verdict = "slower" if percent > 0 else "faster"
-    is_beyond = min(abs(percent), 100 * gap) > tolerance
-    return CaseChange(before, after, label, moved if is_beyond else "same", percent)
-
-
-def _spread(result: CaseResult) -> tuple[float, float]:
-    return result.headline.spread or spread_in(result.measurement.metrics) or (1, 1)
-
-
-def _cost(result: CaseResult) -> float | None:
-    """The median time or, for a user's benchmark that gives only a rate, its inverse."""
-    headline = result.headline
-    return headline.ms or (1 / headline.rate if headline.rate else None)
-
-
-def _time(result: CaseResult | None) -> str:
-    if result is None:
-        return "-"
-    return figure(result.headline.ms) if result.trial.measured else result.status
+def _with_metrics(
+    criteria: Criteria, states: Sequence[RunState], runs: Sequence[_Cases]
+) -> Criteria:
+    """Those that are asked for now, which must exist, or else those that the runs were given."""
+    if not criteria.metrics:
+        given = (metric for state in states for metric in state.spec(BenchSpec).metric)
+        return replace(criteria, metrics=tuple(dict.fromkeys(given)))
+    sides = [side for run in runs for _, side in run.values() if side]
+    own = [side.columns for side in sides if side.result.case.entry.function]
+    for metric in criteria.metrics:
+        if not any(figures_named(columns, [metric]) for columns in own):
+            if not own:
+                raise InputError("--metric chooses among the results of your own benchmarks")
+            raise unknown("metric", metric, dict.fromkeys(name for each in own for name in each))
+    return criteria

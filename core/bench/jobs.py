@@ -10,7 +10,12 @@ import msgspec
 
 from mpconsole.core.bench.builtin import Builtin
 from mpconsole.core.bench.definitions import definitions, dtype_names
-from mpconsole.core.bench.metrics import CaseMetrics, builtin_metrics, reported_metrics
+from mpconsole.core.bench.metrics import (
+    CaseMetrics,
+    builtin_metrics,
+    reported_metrics,
+    round_of_each_step,
+)
 from mpconsole.core.bench.outputs import Destinations
 from mpconsole.core.bench.protocol import (
     BUILTIN_WORKER,
@@ -21,7 +26,7 @@ from mpconsole.core.bench.protocol import (
     Skipped,
     Timed,
 )
-from mpconsole.core.bench.results import SKIPPED, parameters_text
+from mpconsole.core.bench.results import SKIPPED, FurtherRound, case_label
 from mpconsole.core.bench.spec import BenchSpec, SweepFile, sweep_path
 from mpconsole.core.bench.sweep import SweepCase, sweep_of
 from mpconsole.core.devices.jobs import SCRATCH, Job, module_command
@@ -29,8 +34,10 @@ from mpconsole.core.devices.slots import names_cpu
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.runs.attempt import Report
+from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.run import Failure
 from mpconsole.core.runs.secrets import BY_FORM
+from mpconsole.core.runs.user_files import replace_file
 
 _FUNCTION_WORKER = CONFIGS.parent / "backends" / "bench" / "user_function.py"
 
@@ -42,40 +49,63 @@ class CaseJob:
     case: SweepCase
     to: Destinations
     slots: int  # the most that one host can give
+    run_folder: RunFolder
 
     @property
     def label(self) -> str:
-        return f"{self.case.entry.name} {parameters_text(self.case.parameters)}".strip()
+        return case_label(self.case)
 
-    def job(self) -> Job:
-        """Raises Unfit for a case that no host could take."""
+    def job(self, round_seconds: float = 0) -> Job:
+        """With `round_seconds`, of a further round. Raises Unfit if no host could take the case."""
         builtin = self.case.entry.builtin
-        return self._builtin_job(builtin) if builtin else self._function_job()
+        return self._builtin_job(builtin, round_seconds) if builtin else self._function_job()
 
     def judge(self, report: Report) -> CaseMetrics | Failure | None:
-        if report.exit.bad_input:
-            raise InputError(report.exit.error)
-        if not report.ok:
-            return None
-        self._collect(report.scratch)
-        reply: Reply = msgspec.convert(report.exit.reply, Reply)
         builtin, parameters = self.case.entry.builtin, self.case.parameters
-        match reply:
-            case Skipped():
-                return Failure(f"skipped: {reply.reason}", result=SKIPPED)
-            case Raised():
-                return Failure(reply.reason, "crashed")
+        match reply := self._reply(report):
             case Reported():
-                return reported_metrics(BY_FORM.mask_named(parameters), self._as_shown(reply))
+                return self._reported_metrics(reply)
             case Timed() if builtin:
                 work = builtin.problem(parameters, reply.devices).work()
                 shown = builtin.with_defaults(parameters)
                 return builtin_metrics(
                     shown, builtin.columns, work, reply, sweep_of(self.source).hardware
                 )
+            case Failure():
+                return reply
         return None
 
-    def _builtin_job(self, builtin: Builtin) -> Job:
+    def judge_round(self, report: Report) -> FurtherRound | Failure | None:
+        builtin, parameters = self.case.entry.builtin, self.case.parameters
+        match reply := self._reply(report):
+            case Reported():
+                return FurtherRound(columns=self._reported_metrics(reply).columns(parameters))
+            case Timed() if builtin:
+                work = builtin.problem(parameters, reply.devices).work()
+                return FurtherRound(reply.device, round_of_each_step(work, reply))
+            case Failure():
+                return reply
+        return None
+
+    def _reply(self, report: Report) -> Timed | Reported | Failure | None:
+        if report.exit.bad_input:
+            raise InputError(report.exit.error)
+        if not report.ok:
+            return None
+        self._collect(report.scratch)
+        reply: Reply = msgspec.convert(report.exit.reply, Reply)
+        match reply:
+            case Skipped():
+                return Failure(f"skipped: {reply.reason}", result=SKIPPED)
+            case Raised():
+                return Failure(reply.reason, "crashed")
+        return reply
+
+    def _reported_metrics(self, reported: Reported) -> CaseMetrics:
+        parameters = BY_FORM.mask_named(self.case.parameters)
+        return reported_metrics(parameters, self._as_shown(reported), self.spec.metric)
+
+    def _builtin_job(self, builtin: Builtin, round_seconds: float) -> Job:
         if builtin.uses_all_devices(self.case.parameters):
             ranks = self.spec.ranks or self.slots
         else:
@@ -91,6 +121,7 @@ class CaseJob:
             trace=f"{SCRATCH}/trace/{self._folder}/{self.to.stem}" if self.to.traces else None,
             slots=slots,
             sharers=self.slots // slots,
+            round_seconds=round_seconds,
         )
         argv = module_command(BUILTIN_WORKER)
         return Job(label=self.label, argv=argv, request=request, slots=slots)
@@ -128,7 +159,16 @@ class CaseJob:
         """Before the trial is recorded, so that a resume finds no case without its trace."""
         for name, target in self._moves().items():
             if (scratch / name).is_dir():
-                shutil.copytree(scratch / name, target, dirs_exist_ok=True)
+                shutil.copytree(
+                    scratch / name, target, copy_function=self._copy, dirs_exist_ok=True
+                )
+
+    def _copy(self, source: str, target: str) -> None:
+        """Cases are numbered alike in every run, so an earlier run's trace may be in the way."""
+        if Path(target).exists():
+            replace_file(self.run_folder, Path(target), Path(source).read_bytes())
+        else:
+            shutil.copy2(source, target)
 
     def _as_shown(self, reported: Reported) -> Reported:
         """The function saw its scratch folders; the table says where their files went."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpconsole.core.bench import buckets
+from mpconsole.core.bench.changes import SeveralFigures
 from mpconsole.core.bench.comparison import side_by_side
 from mpconsole.core.bench.jobs import CaseJob
 from mpconsole.core.bench.outputs import (
@@ -18,6 +19,7 @@ from mpconsole.core.bench.outputs import (
     results_text,
 )
 from mpconsole.core.bench.plan import check_device
+from mpconsole.core.bench.reported import figures_named, figures_to_compare
 from mpconsole.core.bench.results import (
     SKIPPED,
     CaseResult,
@@ -31,22 +33,25 @@ from mpconsole.core.bench.results import (
     results_by_entry,
     sweep_in,
 )
-from mpconsole.core.bench.spec import BenchSpec, SweepFile, read_sweep_file
+from mpconsole.core.bench.rounds import Passes
+from mpconsole.core.bench.spec import BenchSpec, SweepFile, read_sweep_file, table_paths
 from mpconsole.core.bench.sweep import Entry, sweep_of
 from mpconsole.core.bench.work import Unfit
 from mpconsole.core.devices.vendors import device_config
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.writing import ExportFile, write_atomically
+from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import Ranges
 from mpconsole.core.runs import control
 from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
+from mpconsole.core.runs.inputs import Input
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.strategy import InOrder, explore
+from mpconsole.core.runs.user_files import replace_file
 
 
 class BenchKind(Kind[BenchSpec]):
@@ -61,6 +66,9 @@ class BenchKind(Kind[BenchSpec]):
         if any(entry.builtin and selection.within(entry.first, entry.count) for entry in known):
             check_device(spec)
         return spec
+
+    def inputs(self, spec: BenchSpec) -> list[Input]:
+        return [*super().inputs(spec), *(Input(path, "csv_shapes") for path in table_paths(spec))]
 
     async def drive(self, spec: BenchSpec, run: Run) -> Ended:
         return await _drive(spec, run)
@@ -157,10 +165,13 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     )
     total = sum(map(len, chosen))
 
-    def probe(number: int) -> Probe | None:
+    def without_output(number: int) -> CaseJob:
         case = sweep.case(number)
         nowhere = replace(outputs[case.entry.position].to, traces=None, dumps=None)
-        case_job = CaseJob(spec, source, case, nowhere, run.widest)
+        return CaseJob(spec, source, case, nowhere, run.widest, run.folder)
+
+    def probe(number: int) -> Probe | None:
+        case_job = without_output(number)
         with suppress(Unfit, InputError):
             return Probe(case_job.job(), case_job.judge)
         return None
@@ -170,8 +181,10 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
     async def measure(number: int) -> Trial:
         case = sweep.case(number)
         output = outputs[case.entry.position]
-        trial = await _trial(health, CaseJob(spec, source, case, output.to, run.widest))
-        output.add(CaseResult(case, trial))
+        trial = await _trial(health, CaseJob(spec, source, case, output.to, run.widest, run.folder))
+        output.add(result := CaseResult(case, trial))
+        if case.entry.function and (question := _which_time(result, spec.metric)):
+            run.warn(question)
         if case.entry.builtin and _missed_its_card(trial):
             run.warn(f"PyTorch cannot use {trial.device}, so the built-ins measure the CPU instead")
         run.progress("cases", len(run.state.trials), total)
@@ -183,8 +196,9 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
         output.finish()
     if spec.output_path and any(entry.dialect == "current" for entry in sweep.entries):
         summary = local_folder(spec, spec.output_path, run.state) / "summary.csv"
-        write_atomically(summary, results_text(case_results(run.state), ","))
+        replace_file(run.folder, summary, results_text(case_results(run.state), ","))
     await buckets.upload(run.folder)
+    await Passes(run, spec.rounds, without_output).make(case_results(run.state))
     return _ending(run.state.trials, unknown)
 
 
@@ -218,6 +232,14 @@ async def _trial(health: HealthCheck[int], case_job: CaseJob) -> Trial:
             Trial(label=label, point=point, outcome="no_result", detail=str(error))
         )
     return await health.trial(job, point, case_job.judge)
+
+
+def _which_time(result: CaseResult, metrics: Sequence[str]) -> str:
+    columns = result.measurement.columns(result.case.parameters)
+    times = [each for each in figures_to_compare(columns) if not each.is_rate]
+    if len(times) < 2 or figures_named(columns, metrics):
+        return ""
+    return str(SeveralFigures(result.case.entry.name, times))
 
 
 def _missed_its_card(trial: Trial) -> bool:

@@ -14,14 +14,14 @@ from mpconsole.core.bench.definitions import ColumnSet
 from mpconsole.core.bench.dialects import Hardware
 from mpconsole.core.bench.grid import Parameters
 from mpconsole.core.bench.protocol import Reported, Timed
+from mpconsole.core.bench.reported import figures_in, figures_named, figures_to_compare
+from mpconsole.core.bench.timings import Round
 from mpconsole.core.bench.work import Work
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 
 _STATISTICS = ("p50", "p90", "p95", "p99", "avg", "max", "num_runs", "min")
 _SHORTEST_MS = 1e-6  # a clock's tick
-_TIME_NAME = re.compile(r"(^|_)ms\b|_ms_", re.IGNORECASE)
-_OTHER_STATISTIC = re.compile(r"_(p9\d|avg|max|min|num_runs)$")
 _RATE_NAMES = (
     ("tflop", "TFLOP/s", 1.0),
     ("gflop", "TFLOP/s", 1e-3),
@@ -33,9 +33,7 @@ class Headline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What tables, plots and comparisons show of a case."""
 
     ms: float | None = None  # the median
-    spread: tuple[float, float] | None = (
-        None  # what the time moves between, as shares of the median
-    )
+    spread: tuple[float, float] | None = None  # fastest run and upper quartile, as shares of `ms`
     rate: float | None = None
     unit: str = ""  # TFLOP/s or GB/s
     roof: float | None = None  # the rate that the device's measured peaks allow
@@ -44,10 +42,21 @@ class Headline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     emulated: bool = False
 
 
-class CaseMetrics(msgspec.Struct, frozen=True):
+class CaseMetrics(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: dict[str, Any]
     metrics: dict[str, Any]
     headline: Headline
+    paths: dict[str, str] = {}  # of the columns that were nested, such as `latency_ms.p50`
+
+    def columns(self, parameters: Parameters) -> dict[str, Any]:
+        """What was measured, by its whole names. Metadata counts if the metrics tell no speed."""
+
+        def measured(part: dict[str, Any]) -> dict[str, Any]:
+            echoes = {name for name in parameters if part.get(name) == parameters[name]}
+            return {self.paths.get(k, k): value for k, value in part.items() if k not in echoes}
+
+        metrics = measured(self.metrics)
+        return metrics if figures_in(metrics) else measured(self.metadata) | metrics
 
 
 def percentile(ordered: Sequence[float], percent: float) -> float:
@@ -88,12 +97,36 @@ def builtin_metrics(
     return CaseMetrics(metadata, metrics, _headline(work, timed, quantities.times))
 
 
-def reported_metrics(parameters: Parameters, reported: Reported) -> CaseMetrics:
-    metadata, metrics = dict(_flattened(reported.metadata)), dict(_flattened(reported.metrics))
-    times = (metadata | metrics).get("ici_average_time_ms_list")
+def round_of_each_step(work: Work, timed: Timed) -> dict[str, Round]:
+    """By the steps' names. The case as a whole has none."""
+    rounds = [Round.of(times, timed.waited, timed.host_ms) for times in _ticked(timed)]
+    named = {name: rounds[step.position] for name, step in work.steps.items()}
+    if work.by_slowest_step:
+        return named
+    return {"": rounds[0]} | {name: named[name] for name in named if work.steps[name].position}
+
+
+def reported_metrics(
+    parameters: Parameters, reported: Reported, chosen: Sequence[str] = ()
+) -> CaseMetrics:
+    """`chosen` names the time to show, where there are several."""
+    metadata, metrics = _flattened(reported.metadata), _flattened(reported.metrics)
+    paths = {name: path for name, (path, _) in (metadata | metrics).items() if path != name}
+    row = CaseMetrics(
+        parameters | {name: value for name, (_, value) in metadata.items()},
+        {name: value for name, (_, value) in metrics.items()},
+        Headline(),
+        paths,
+    )
+    times = (row.metadata | row.metrics).get("ici_average_time_ms_list")
     if isinstance(times, list) and all(map(_is_finite_number, times)):
-        metrics |= statistics("ici_average_time_ms", times)
-    return CaseMetrics(parameters | metadata, metrics, _guessed_headline(parameters, metrics))
+        row.metrics.update(statistics("ici_average_time_ms", times))
+    headline = _reported_headline(parameters, row.columns(parameters), chosen)
+    return msgspec.structs.replace(row, headline=headline)
+
+
+def _ticked(timed: Timed) -> list[list[float]]:
+    return [[max(ms, _SHORTEST_MS) for ms in times] for times in timed.times_ms]
 
 
 class _Quantities:
@@ -101,7 +134,7 @@ class _Quantities:
 
     def __init__(self, work: Work, timed: Timed, hardware: Hardware | None) -> None:
         self._work, self._timed, self._hardware = work, timed, hardware
-        self._steps = [[max(ms, _SHORTEST_MS) for ms in times] for times in timed.times_ms]
+        self._steps = _ticked(timed)
         self._means = {name: fmean(self._steps[s.position]) for name, s in work.steps.items()}
         self._slowest = max(self._means, key=self._means.__getitem__, default="")
         self.times = self._steps[work.steps[self._slowest].position if work.by_slowest_step else 0]
@@ -172,7 +205,6 @@ class _Quantities:
 
 def _headline(work: Work, timed: Timed, times: list[float]) -> Headline:
     ms = percentile(times := sorted(times), 50)
-    seen = [times[0], percentile(times, 90), *timed.rounds_ms]
     amount, unit = (work.flops / 1e12, "TFLOP/s") if work.flops else (work.moved / 1e9, "GB/s")
     roof = None
     if peaks := timed.peaks:
@@ -180,7 +212,7 @@ def _headline(work: Work, timed: Timed, times: list[float]) -> Headline:
         roof = amount / max(computing, work.moved / peaks.bytes_per_second)
     return Headline(
         ms=ms,
-        spread=(min(seen) / ms, max(seen) / ms),
+        spread=(times[0] / ms, percentile(times, 75) / ms),
         rate=amount / ms * 1e3 if amount else None,
         unit=unit if amount else "",
         roof=roof,
@@ -190,44 +222,40 @@ def _headline(work: Work, timed: Timed, times: list[float]) -> Headline:
     )
 
 
-def _guessed_headline(parameters: Parameters, metrics: Mapping[str, Any]) -> Headline:
-    """A user's first time in `ms` and first rate, by their names. Of a statistic, the median."""
-    numbers = {name: value for name, value in metrics.items() if _is_finite_number(value)}
-    numbers = dict(sorted(numbers.items(), key=lambda item: bool(_OTHER_STATISTIC.search(item[0]))))
+def _reported_headline(
+    parameters: Parameters, columns: Mapping[str, Any], chosen: Sequence[str]
+) -> Headline:
+    """A user's time, if it is clear which that is, and their first rate in a unit that we know."""
+    figures = figures_to_compare(columns, chosen)
+    is_clear = len(figures) == 1 or bool(figures_named(columns, chosen))
     rates = (
-        (value * factor, unit)
+        (factor / rate.timing.value, unit)
         for pattern, unit, factor in _RATE_NAMES
-        for name, value in numbers.items()
-        if re.search(pattern, name, re.IGNORECASE)
+        for rate in figures_in(columns)
+        if rate.is_rate and rate.timing and re.search(pattern, rate.name, re.IGNORECASE)
     )
     rate, unit = next(rates, (None, ""))
+    size = columns.get("total_bytes")
     return Headline(
-        ms=next((value for name, value in numbers.items() if _TIME_NAME.search(name)), None),
+        ms=figures[0].ms if is_clear else None,
         rate=rate,
         unit=unit,
-        size=numbers.get("total_bytes"),
+        size=size if _is_finite_number(size) else None,
         dtype=str(parameters.get("dtype", "")),
     )
 
 
-def spread_in(metrics: Mapping[str, Any]) -> tuple[float, float] | None:
-    """As `Headline.spread`, from the first statistic of a time or else of a rate."""
-    names = [name.removesuffix("_p50") for name in metrics if name.endswith("_p50")]
-    for name in sorted(names, key=lambda name: not _TIME_NAME.search(name)):
-        is_time = _TIME_NAME.search(name)
-        ends = ("min", "p90" if f"{name}_p90" in metrics and is_time else "max", "p50")
-        low, high, middle = (metrics.get(f"{name}_{end}", 0) for end in ends)
-        if all(_is_finite_number(each) and each > 0 for each in (low, high, middle)):
-            return (low / middle, high / middle) if is_time else (middle / high, middle / low)
-    return None
+def _flattened(nested: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+    """Each value with its whole path, by its column's name.
 
-
-def _flattened(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Inner names stand alone, as existing tables have them, unless that would lose a value."""
+    Inner names stand alone, as existing tables have them, unless that would lose a value.
+    """
     leaves = list(_leaves(nested, ()))
     uses = Counter(path[-1] for path, _ in leaves)
-    for path, value in leaves:
-        yield (path[-1] if uses[path[-1]] == 1 else ".".join(path)), value
+    return {
+        path[-1] if uses[path[-1]] == 1 else ".".join(path): (".".join(path), value)
+        for path, value in leaves
+    }
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -10,7 +10,8 @@ from mpconsole.core.bench.spec import BenchSpec, read_sweep_file
 from mpconsole.core.bench.sweep import Entry, sweep_of
 from mpconsole.core.bench.work import Unfit, Work
 from mpconsole.core.devices.cards import has_tpu
-from mpconsole.core.devices.host import torch_gpus, usable_host_memory
+from mpconsole.core.devices.host import torch_gpus
+from mpconsole.core.devices.memory import usable_host_memory
 from mpconsole.core.devices.slots import names_cpu, slots_for
 from mpconsole.core.devices.vendors import CardReport
 from mpconsole.core.errors import InputError

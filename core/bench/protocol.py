@@ -21,21 +21,23 @@ class BuiltinRequest(msgspec.Struct, frozen=True, kw_only=True):
     trace: str | None = None  # where to write it, less the rank and the suffix
     slots: int = 1
     sharers: int = 1  # cases that may use this host's memory at the same time
+    round_seconds: float = 0  # of a further round, which is timed and nothing else
 
 
 class Peaks(msgspec.Struct, frozen=True):
-    bytes_per_second: float
+    bytes_per_second: float  # for a working set of the case's size
     flops_per_second: float  # in the case's dtype; 0 if the case counts none
 
 
 class Timed(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     times_ms: list[list[float]]  # each step's runs
-    rounds_ms: list[float] = []  # the medians of further rounds, which only tell the spread
+    waited: float = 0  # the share of the time in which its threads waited for a core
+    host_ms: float = 0  # of a fixed loop, just before and after
     implementation: str
     emulated: bool
     device: str
     devices: int = 1  # what "all devices" meant
-    error: float  # against the reference
+    error: float  # against the reference; 0 in a further round
     peaks: Peaks | None = None
 
 
@@ -78,3 +80,5 @@ class RankRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     meeting_file: str = ""
     allowance: int = 0  # bytes of host memory
     neighbours: int = 1  # ranks that share this one's cores, itself among them
+    cores: list[int] = []  # to run on, if not those that it has
+    further_round: bool = False

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, takewhile
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from mpconsole.core.bench.grid import Parameters
 from mpconsole.core.bench.metrics import CaseMetrics, Headline
 from mpconsole.core.bench.spec import SweepFile
 from mpconsole.core.bench.sweep import Sweep, SweepCase, sweep_of
+from mpconsole.core.bench.timings import Round
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
@@ -28,6 +30,15 @@ class Outline(msgspec.Struct, frozen=True):
     count: int
     chosen: int  # of its cases, those that this run is to measure
     table: str | None
+
+
+class FurtherRound(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A case that was timed again. The journal keeps each as a fact."""
+
+    device: str = ""
+    steps: dict[str, Round] = {}  # of a built-in
+    overhead: float = 0  # seconds that it took, beyond those that it was to fill
+    columns: dict[str, Any] = {}  # of the user's own benchmark
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,19 @@ def results_by_entry(state: RunState) -> defaultdict[int, list[CaseResult]]:
     for result in case_results(state):
         grouped[result.case.entry.position].append(result)
     return grouped
+
+
+def round_name(result: CaseResult, place: int) -> str:
+    return f"case {result.case.number}, round {place}"
+
+
+def rounds_of(state: RunState, result: CaseResult) -> list[FurtherRound]:
+    facts = (state.fact(round_name(result, place), FurtherRound) for place in count())
+    return list(filter(None, takewhile(bool, facts)))
+
+
+def case_label(case: SweepCase) -> str:
+    return f"{case.entry.name} {parameters_text(case.parameters)}".strip()
 
 
 def case_counts(state: RunState) -> str:

@@ -29,6 +29,14 @@ class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
         str | None,
         About("Run the original's JAX functions, by a map: ironwood, src or a file.", "NAME"),
     ] = None
+    rounds: Annotated[
+        Annotated[int, msgspec.Meta(ge=0, le=1000)] | None,
+        About("Time each case again so often, for comparisons.", "N", "5 to 16; your own, 0"),
+    ] = None
+    metric: Annotated[
+        tuple[str, ...],
+        About("Which of your own benchmark's times to show and compare.", "NAME", "its only one"),
+    ] = ()
     check_after: CheckAfter = 3
 
 
@@ -85,9 +93,22 @@ def _table_names(text: str, source: str) -> set[str]:
     return set()
 
 
+def table_paths(spec: BenchSpec) -> list[Path]:
+    """Of each `csv_shapes`, or none if the sweep can no longer be read."""
+    try:
+        names = _table_names(read_text(sweep_path(spec), MAX_YAML_BYTES), spec.config)
+    except InputError:
+        return []
+    return [_table_path(spec, name) for name in sorted(names)]
+
+
 def _table(spec: BenchSpec, name: str) -> Rows:
-    """From the working folder, or else beside the sweep."""
     if "://" in name:
         raise InputError(f"{spec.config}: csv_shapes takes a file, so download {name} first")
+    return parameter_rows(_table_path(spec, name))
+
+
+def _table_path(spec: BenchSpec, name: str) -> Path:
+    """In the working folder, or else beside the sweep."""
     places = spec.path(name), sweep_path(spec).parent / name
-    return parameter_rows(next(filter(Path.exists, places), places[0]))
+    return next(filter(Path.exists, places), places[0])

@@ -6,7 +6,14 @@ from typing import Any
 
 import click
 
-from mpconsole.core.bench.comparison import DEFAULT_TOLERANCE, CaseChange, compare, verdict_counts
+from mpconsole.core.bench.changes import DEFAULT_MARGIN, DEFAULT_TOLERANCE, CaseChange, Criteria
+from mpconsole.core.bench.comparison import (
+    compare,
+    gate_document,
+    gate_line,
+    passes,
+    verdict_counts,
+)
 from mpconsole.core.bench.kind import failed_cases, rerun_cases
 from mpconsole.core.bench.plan import SweepPlan, plan_sweep
 from mpconsole.core.bench.spec import BenchSpec, shipped_sweeps
@@ -40,7 +47,13 @@ from mpconsole.tui.cli.start import GroupedCommand, conclude, launch, run_option
     metavar="PERCENT",
     default=f"{DEFAULT_TOLERANCE:g}",
     show_default=True,
-    help="A smaller change, beyond both runs' spreads, counts as the same.",
+    help="A case is slower or faster if it has surely changed by more than this.",
+)
+@click.option(
+    "--margin",
+    metavar="PERCENT",
+    help="Any other is the same if it has surely changed by less than this, or else unclear."
+    f"  [default: {DEFAULT_MARGIN:g}]",
 )
 def bench(
     output: str | None,
@@ -49,6 +62,7 @@ def bench(
     failed: str | None,
     pair: tuple[str, str] | None,
     tolerance: str,
+    margin: str | None,
     **values: Any,
 ) -> None:
     """Run a sweep of benchmarks, or compare two runs."""
@@ -61,7 +75,7 @@ def bench(
     if multithreaded and not values["ray"]:
         values["ray"] = AUTO if plan else _ray_address()  # a plan reaches no cluster
     if pair:
-        _compare(*pair, percentage(tolerance, "--tolerance"), values["as_json"])
+        _compare(*pair, _criteria(tolerance, margin, values["metric"]), values["as_json"])
     elif failed:
         _rerun_failed(failed, values)
     elif plan:
@@ -115,13 +129,19 @@ def _rerun_failed(run: str, values: dict[str, Any]) -> None:
     conclude(state, as_json=as_json, detach=detach)
 
 
-def _compare(before: str, after: str, tolerance: float, as_json: bool) -> None:
-    """Exits with 1 if a case has regressed, so that it can guard a build."""
-    changes = compare(control.open_run(before), control.open_run(after), tolerance)
-    regressions = sum(change.regressed for change in changes)
+def _criteria(tolerance: str, margin: str | None, metrics: tuple[str, ...]) -> Criteria:
+    tolerated = percentage(tolerance, "--tolerance")
+    if margin is None:
+        return Criteria(tolerated, max(DEFAULT_MARGIN, tolerated), metrics)
+    return Criteria(tolerated, percentage(margin, "--margin"), metrics)
+
+
+def _compare(before: str, after: str, criteria: Criteria, as_json: bool) -> None:
+    """Exits with 1 unless every case is the same or faster, so that it can guard a build."""
+    changes = compare(control.open_run(before), control.open_run(after), criteria)
     if as_json:
-        print_json({"regressions": regressions, "cases": [c.document() for c in changes]})
+        print_json(gate_document(changes, criteria))
     else:
         print_table(CaseChange.HEADER, (change.cells() for change in changes))
-        print_lines([verdict_counts(changes)])
-    sys.exit(1 if regressions else 0)
+        print_lines([verdict_counts(changes), gate_line(changes, criteria)])
+    sys.exit(0 if passes(changes) else 1)

@@ -7,14 +7,12 @@ from typing import Any, NoReturn
 
 import click
 
+from mpconsole.core.bench.comparison import side_by_side
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.comparison import Comparison
-from mpconsole.core.runs.kind import kind_named
-from mpconsole.core.runs.secrets import BY_FORM
-from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
-from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
+from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table
 from mpconsole.tui.cli.start import complete_run, exit_code, follow
 
 Refusal = tuple[str, str]  # the title of a run that never started, and why
@@ -24,13 +22,20 @@ _PLOT_COLUMNS, _PLOT_ROWS = 100, 14
 
 @click.command()
 @click.argument("references", metavar="A B...", nargs=-1, shell_complete=complete_run)
+@click.option(
+    "--metric",
+    "metrics",
+    metavar="NAME",
+    multiple=True,
+    help="Which of your own benchmark's times to compare.",
+)
 @json_option
-def compare(references: tuple[str, ...], as_json: bool) -> None:
+def compare(references: tuple[str, ...], metrics: tuple[str, ...], as_json: bool) -> None:
     """Show runs of one kind side by side: their results, and what differs."""
     if len(references) < 2:
         raise InputError("compare takes two runs or more: `mpconsole runs` lists them")
     states = [control.open_run(reference) for reference in references]
-    comparison = results.compare(states)
+    comparison = results.compare(states, side_by_side(states, metrics) if metrics else None)
     if as_json:
         print_json(_document(states, comparison))
         return
@@ -58,24 +63,6 @@ def _document(states: Sequence[RunState], comparison: Comparison) -> dict[str, A
     }
     runs = [state.id for state in states]
     return {"kind": states[0].kind, "runs": runs, **parts, "curves": comparison.curves}
-
-
-def start_all(specs: Sequence[RunSpec], *, as_json: bool, detach: bool) -> NoReturn:
-    """They queue for their devices. One that is refused does not stop the rest."""
-    states, refused = [], []
-    try:
-        for spec in specs:
-            try:
-                states.append(control.start(spec))
-            except InputError as error:
-                title = BY_FORM.mask(kind_named(spec.kind).title(spec))
-                refused.append((title, BY_FORM.mask(str(error))))
-                say(f"mpconsole: {title}: {error}")
-    except KeyboardInterrupt:
-        for state in reversed(states):
-            control.cancel(state)
-        raise
-    conclude_all(states, refused, as_json=as_json, detach=detach)
 
 
 def conclude_all(

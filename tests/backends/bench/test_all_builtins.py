@@ -8,6 +8,8 @@ from datetime import datetime
 
 import psutil
 
+from mpconsole.core.bench.results import case_results, rounds_of
+from mpconsole.core.runs import control
 from support.commands import document, mpconsole, refusal, wait_for
 from support.hosts import launcher
 from support.sweeps import (
@@ -52,6 +54,10 @@ def test_all_46_and_the_older_names_run(tmp_path):
     assert rows["psum"]["implementation"] == "Gloo all_reduce"
     assert rows["gemm_simple"]["implementation"].startswith("emulated: ")
     assert rows["gemm"]["step_time_ms_num_runs"] == 4
+    state = control.open_run(run["run"])
+    rounds = {r.case.entry.name: len(rounds_of(state, r)) for r in case_results(state)}
+    assert {name for name, count in rounds.items() if count} == {"gemm", "send_recv"}
+    assert min(rounds["gemm"], rounds["send_recv"]) >= 5
     assert rows["host_device"]["D2H_bw (GiB/s)_p50"] > 0
     assert rows["send_recv"]["runtime_ms (ms)"] > 0
     (row,) = read_table(tmp_path / "out")
@@ -113,7 +119,9 @@ def test_subgroups_rings_narrow_formats_and_cases_that_do_not_fit(tmp_path):
         entry("psum", {"matrix_dim": 4, "ici_size": [128, 1]}),
     )
 
-    run = document("bench", "--config", sweep, "--devices", "cpu", "--ranks", 3, cwd=tmp_path)
+    run = document(
+        "bench", "--config", sweep, "--devices", "cpu", "--ranks", 3, "--rounds", 0, cwd=tmp_path
+    )
 
     *fitting, products, (pod, alone) = (entry["results"] for entry in run["benchmarks"])
     assert {row["status"] for rows in fitting for row in rows} == {"measured"}

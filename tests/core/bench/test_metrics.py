@@ -127,8 +127,8 @@ def test_each_network_has_its_own_time_and_bandwidth():
     assert (metrics["step_time_ms_p50"], *bandwidths) == pytest.approx((9, 1, 3))
 
 
-def test_a_cases_spread_has_its_further_rounds():
-    headline = measure("add", MN, [[2.0, 2.0, 1.0]], rounds_ms=[3.0, 2.5]).headline
+def test_a_cases_spread_is_from_its_fastest_run_to_its_upper_quartile():
+    headline = measure("add", MN, [[2.0, 2.0, 1.0, 3.0, 90.0]]).headline
     assert (headline.ms, headline.spread) == (2, (0.5, 1.5))
 
 

@@ -135,29 +135,62 @@ def test_comparing_marks_regressions(tmp_path):
     assert [(c["case"][-1], c["verdict"], c["change_percent"]) for c in compared["cases"]] == [
         ("3", "broke", None),
         ("2", "slower", 100),
+        ("6", "missing", None),
         ("5", "fixed", None),
         ("4", "faster", -50),
         ("1", "same", 0),
-        ("6", "unmatched", None),
     ]
     lenient = mpconsole("bench", "--compare", 1, 2, "--tolerance", "100%", code=1).stdout
     assert "BROKE" in lenient and "SLOWER" not in lenient
-    assert "same" in mpconsole("bench", "--compare", 1, 1).stdout
+    assert "not passed: 1 failed" in mpconsole("bench", "--compare", 1, 1, code=1).stdout
 
 
-def test_a_change_within_a_cases_own_spread_is_none(tmp_path):
+def test_the_commands_ask_which_time_and_pass_no_unclear_case(tmp_path):
     (tmp_path / "own.py").write_text(
         "import os\n"
-        "def step(spread, trace_dir):\n"
-        "    ms = float(os.environ['MS'])\n"
-        "    return {'time_ms_p50': ms, 'time_ms_min': ms - spread, 'time_ms_p90': ms + spread}"
+        "def step(trace_dir):\n"
+        "    return {'compile_ms': 900, 'stepTimeUs': float(os.environ['US'])}"
     )
-    sweep = write_sweep(tmp_path, entry("own.step", {"spread": [0.1, 2]}))
-    for ms in (10, 13):
-        mpconsole("bench", "--config", sweep, "--env", f"MS={ms}")
-    steady, noisy = document("bench", "--compare", 1, 2, code=1)["cases"]
-    assert (steady["verdict"], noisy["verdict"]) == ("slower", "same")
-    assert (noisy["change_percent"], noisy["spread_percent"]) == pytest.approx((30, 40))
+    sweep = write_sweep(tmp_path, entry("own.step", {}))
+    for us in (10, 13):
+        (warning,) = document("bench", "--config", sweep, "--env", f"US={us}")["warnings"]
+    gate = ("bench", "--compare", 1, 2)
+
+    assert "several times (compile_ms, stepTimeUs)" in warning
+    assert warning in refusal(*gate) and warning in refusal("compare", 1, 2)
+    assert "passed: every case" in mpconsole(*gate, "--metric", "compile_ms").stdout
+    (case,) = document(*gate, "--metric", "stepTimeUs", code=1)["cases"]
+    assert (case["verdict"], case["before_ms"]) == ("unclear", 0.01)
+    shown = document("compare", 1, 2, "--metric", "stepTimeUs")
+    assert shown["verdict"][0]["values"] == [None, False]
+
+
+def test_rounds_go_in_passes_change_no_row_and_resume(tmp_path):
+    sweep = own_sweep(tmp_path, (1, 2), csv_path="out", trace_dir="out")
+    (tmp_path / "hold-2").touch()
+    started = document("bench", "--config", sweep, "--rounds", 3, "--retries", 0, "--detach")
+    wait_for(lambda: calls(tmp_path) == [1, 2])
+    (tmp_path / "hold-2").rename(tmp_path / "hold-1")
+    wait_for(lambda: calls(tmp_path) == [1, 2, 1])
+    mpconsole("cancel", started["run"])
+    (tmp_path / "hold-1").rename(tmp_path / "slow-1")
+    (tmp_path / "fail-2").touch()
+
+    (warning,) = document("resume", started["run"])["warnings"]
+
+    assert calls(tmp_path) == [1, 2, 1, 1, 2, 1, 1]
+    assert "n=2 was measured, but not when timed again" in warning
+    assert [row["time_ms"] for row in read_table(tmp_path / "out")] == ["1.0", "2.0"]
+    cases = document("bench", "--compare", 1, 1, code=1)["cases"]
+    assert [(c["verdict"], c["after_ms"]) for c in cases] == [("unclear", 2), ("same", 2)]
+
+
+def test_an_earlier_trace_is_kept(tmp_path):
+    (trace := tmp_path / "out" / "benchmark_0" / "trace.txt").parent.mkdir(parents=True)
+    trace.write_text("earlier")
+    run = document("bench", "--config", own_sweep(tmp_path, [1], trace_dir="out"))
+    (copy,) = control.open_run(run["run"]).folder.replaced.iterdir()
+    assert (trace.read_text(), copy.read_text()) == ("1", "earlier")
 
 
 def test_a_bucket_gets_the_output_and_is_never_a_local_folder(tmp_path, monkeypatch):

@@ -126,8 +126,14 @@ def _point(result: CaseResult, factor: float, sized: bool) -> Dot:
 
 
 def _roofline(results: Sequence[CaseResult], factor: float) -> list[Dot]:
-    """Shapes of one size have roofs of their own; the line follows the highest so far."""
-    headlines = (result.headline for result in results)
+    """Bandwidth falls as caches are outgrown.
+
+    A product's roof also goes by its shape, so their line follows the highest so far.
+    """
+    headlines = [result.headline for result in results]
     roofs = sorted((h.size, h.roof * factor) for h in headlines if h.size and h.roof)
-    heights = dict(zip((s for s, _ in roofs), accumulate((r for _, r in roofs), max), strict=True))
-    return [Dot(size, height) for size, height in heights.items()]
+    heights = [roof for _, roof in roofs]
+    if headlines[0].unit == "TFLOP/s":
+        heights = list(accumulate(heights, max))
+    by_size = dict(zip((size for size, _ in roofs), heights, strict=True))
+    return [Dot(size, height) for size, height in by_size.items()]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from textual.app import ComposeResult
 
+from mpconsole.core.bench.changes import SeveralFigures
+from mpconsole.core.bench.comparison import side_by_side
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.comparison import Comparison, Line
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import ActionApp, action
-from mpconsole.tui.console.dialogs.dialog import Dialog
+from mpconsole.tui.console.dialogs.dialog import Dialog, Picker
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.plot import Plot, chart_of_curves
 from mpconsole.tui.console.widgets.table import Explained
@@ -73,11 +75,24 @@ class ComparisonDialog(Dialog[None]):
         self.set_focus(self.plot if self.has_class("-plot") else self.table)
 
 
-def open_comparison(app: ActionApp, ids: Sequence[str]) -> None:
-    """The oldest run comes first."""
+def open_comparison(app: ActionApp, ids: Sequence[str], metrics: Sequence[str] = ()) -> None:
+    """The oldest run comes first. If a benchmark reports several times, it asks which."""
 
-    def read() -> tuple[list[str], Comparison]:
+    def read() -> tuple[list[str], Comparison] | SeveralFigures:
         states = [control.open_run(id) for id in sorted(ids, key=int)]
-        return [results.caption(state) for state in states], results.compare(states)
+        try:
+            comparison = results.compare(states, side_by_side(states, metrics) if metrics else None)
+        except SeveralFigures as question:
+            return question
+        return [results.caption(state) for state in states], comparison
 
-    app.in_background(read, lambda found: app.push_screen(ComparisonDialog(*found)))
+    def show(found: tuple[list[str], Comparison] | SeveralFigures) -> object:
+        if not isinstance(found, SeveralFigures):
+            return app.push_screen(ComparisonDialog(*found))
+        heading = f"compare {found.benchmark} by"
+        return app.push_screen(Picker(heading, [Column[str]("", str)], found.names, choose))
+
+    def choose(metric: str) -> None:
+        open_comparison(app, ids, (*metrics, metric))
+
+    app.in_background(read, show)

@@ -8,6 +8,7 @@ from mpconsole.core.bench.spec import SweepFile
 from mpconsole.core.bench.sweep import sweep_of
 from mpconsole.core.runs.journal import Trial
 from mpconsole.tui.console.bench.figures import chart_of
+from support.commands import mpconsole
 from support.console import console
 from support.sweeps import calls, entry, own_sweep, write_sweep
 
@@ -74,6 +75,23 @@ async def test_run_rerun_and_compare(tmp_path):
         await c.shows("compare run 3 with")
         await c.press("down", "enter")
         assert "+100.0 %" in await c.shows("SLOWER")
+
+
+async def test_a_comparison_asks_which_of_several_times(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\ndef step(trace_dir): return {'load_s': 9, 'step_s': float(os.environ['S'])}"
+    )
+    sweep = write_sweep(tmp_path, entry("own.step", {}))
+    for seconds in (1, 1.3):
+        mpconsole("bench", "--config", sweep, "--env", f"S={seconds}")
+    async with console("bench", size=(80, 24)) as c:
+        await ended(c, "2")
+        await c.press("C")
+        await c.shows("compare run 2 with")
+        await c.press("enter")
+        await c.shows("compare own.step by")
+        await c.press("down", "enter")
+        assert "not passed" in await c.shows("unclear +30.0 %")
 
 
 async def test_a_small_screen_shows_the_values_that_tell_cases_apart(tmp_path):
