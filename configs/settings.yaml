@@ -9,7 +9,7 @@
   settings: [candidates, strategy, effort, budget, start_from, arch, check_outputs, fresh]
 - title: Sweep
   kinds: [bench]
-  settings: [config, cases, ranks, map]
+  settings: [config, cases, ranks, map, rounds, metric]
 - title: Sample
   kinds: [sample, pack]
   settings: [run, trial, prompt, raw, tokens, passages]
@@ -25,8 +25,8 @@
 - title: Your own test
   settings: [test, command, figure, pattern, env_prefix, confirm, trust, linger, devices_per_trial]
 - title: Emulator
-  settings: [corpus, memory, windows, window_tokens, scored_tokens, score_windows, seed, products,
-             protocol]
+  settings: [corpus, corpus_field, memory, windows, window_tokens, scored_tokens, score_windows,
+             seed, products, protocol]
 - title: Files to write
   changes_result: false
   settings: [output, results, checkpoint, save_logs, stats_prefix, stats_config, table, force,

@@ -1,9 +1,8 @@
-"""Calibration on the unrounded model: the text that rounding fits, and the sizes of inputs."""
+"""Calibration on the unrounded model: the text that rounding fits."""
 
 import random
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from mpconsole.backends.model import loading
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.language import LanguageModel
-from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.windows import Splits, Windows, prompt_tokens
 from mpconsole.backends.serving import progress
@@ -26,8 +24,6 @@ from mpconsole.core.measure.protocol import Effort, Setup
 _BORROWED_TOKENS = 8  # from the corpus, to start a text with
 _SHARED_RUN = 32  # tokens in a row, by which a text repeats another
 _MOST_ROWS = {"cpu": 256, "cuda": 4096}  # written at once; more are no faster
-_RANGE_WINDOWS = 64
-_HEADROOM = 2.0  # other text will be larger, and clipping costs more than a scale's lowest octave
 
 Start = tuple[list[int], int]  # the first tokens, and the seed for those that follow
 
@@ -117,38 +113,3 @@ def _rows_at_once(runner: Runner, length: int) -> int:
 
 def _runs(tokens: list[int], length: int) -> Iterator[tuple[int, ...]]:
     return (tuple(tokens[at : at + length]) for at in range(len(tokens) - length + 1))
-
-
-def largest_inputs(runner: Runner, corpus: Windows, setup: Setup) -> dict[str, float]:
-    """By matrix, the magnitude that a fixed scale of its inputs must reach."""
-    key = setup_key(setup.for_text())
-    if known := cache.load("largest-inputs", key, dict[str, float]):
-        return known
-    model, store = runner.model, runner.outputs
-    largest: dict[Hashable, float] = defaultdict(float)
-
-    def note(matrix: Matrix, _expert: int, inputs: Tensor, *_: object) -> None:
-        if inputs.numel():
-            largest[_input(matrix)] = max(largest[_input(matrix)], inputs.abs().amax().item())
-
-    batches, blocks = runner.batches(corpus[:_RANGE_WINDOWS]), runner.blocks(len, len(model.stages))
-    model.apply(Config())
-    for done, block in enumerate(runner.visit(blocks)):
-        runner.hold_block(block)
-        for number, batch in enumerate(batches):
-            progress("calibrating", done * len(batches) + number, len(blocks) * len(batches))
-            before = store.pop(f"{key}-{number}") if done else None
-            with model.wired(tap=note):
-                output = model.run(batch, block, before)
-            if block is not blocks[-1]:
-                store[f"{key}-{number}"] = output
-    progress("calibrating", 1, 1)
-    found = {name: _HEADROOM * (largest[_input(m)] or 1) for name, m in model.matmuls.items()}
-    cache.store("largest-inputs", key, found)
-    return found
-
-
-def _input(matrix: Matrix) -> Hashable:
-    """vLLM gives one scale to merged modules, and to all of a layer's experts."""
-    weight = matrix.weight
-    return (weight.layer, weight.role == "down") if weight.expert else matrix.merged[0]

@@ -19,13 +19,22 @@ def cut_image_splits(setup: Setup, processor: Any) -> Splits:
     """A window is one image. Only those that are dealt out are opened."""
     if setup.protocol == "tt-xla":
         raise InputError(f"--protocol tt-xla needs a causal model, and {setup.model} reads images")
-    files = list(read_corpus(setup.corpus).images)
-    if not files:
+    corpus = read_corpus(setup.corpus)
+    files, tally = list(corpus.images), corpus.new_tally()
+    if corpus.is_folder and not files:
+        raise InputError(
+            f"{corpus.name} is a folder with no images: give a classifier JPEG, PNG or the like"
+        )
+    if not corpus.is_folder:
         raise InputError(f"{setup.model} classifies images: give --corpus a folder of them")
+    tally.unit, tally.files = "image", len(files)
+    tally.skipped["file (not an image)"] = len(corpus.paths) - len(files)
     random.Random(setup.seed).shuffle(files)
     different: dict[bytes, Tensor] = {}  # a copy under another name must not reach two splits
+    opened = 0
     for file in files:
-        pixels = _pixels(Path(file), processor)
+        pixels = _pixels(file, processor)
+        opened += 1
         if pixels.shape != next(iter(different.values()), pixels).shape:
             raise InputError(f"{setup.model} does not bring images to one size: resize {file}")
         different[hashlib.sha256(pixels.numpy().tobytes()).digest()] = pixels
@@ -37,7 +46,10 @@ def cut_image_splits(setup: Setup, processor: Any) -> Splits:
             f"--windows {setup.windows}: add images, or lower --windows"
         )
     scored = torch.ones(len(different), 1, dtype=torch.bool)
-    return deal(Windows(torch.stack(list(different.values())), scored), setup)
+    tally.skipped["image (a copy of another)"] = opened - len(different)
+    tally.records = len(files) - (opened - len(different))
+    windows = Windows(torch.stack(list(different.values())), scored)
+    return deal(windows, setup, tally.intake(corpus.name))
 
 
 def _pixels(file: Path, processor: Any) -> Tensor:

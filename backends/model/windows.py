@@ -3,36 +3,39 @@
 import hashlib
 import math
 import random
-import re
 from collections import Counter
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from statistics import geometric_mean
-from typing import Any, TypeVar
+from typing import Any
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
+from mpconsole.backends.model.templates import Template
+from mpconsole.backends.model.tokenising import (
+    AT_ONCE,
+    CHARACTERS_PER_TOKEN,
+    SAMPLE_CHARACTERS,
+    Cutter,
+    Runs,
+)
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.measure.corpus import Chat, Corpus, read_corpus, read_verbatim
+from mpconsole.core.measure.chats import Chat
+from mpconsole.core.measure.corpus import Corpus, read_corpus, read_verbatim
 from mpconsole.core.measure.memory import BATCH_TOKENS, IMAGE_TOKENS
+from mpconsole.core.measure.preflight import setup_key
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.inventory import Objective
 from mpconsole.core.runs.intake import Intake
 
-T = TypeVar("T")
-
 _MIN_CALIBRATION_WINDOWS = 8
-_MAX_UNKNOWN_SHARE = 0.2
 _MASKED_SHARE = 0.15  # of a window in one pass, as masked models are trained
-_SAMPLE_CHARACTERS = 1 << 19  # a longer corpus is sampled, not tokenised whole
-_CHARACTERS_PER_TOKEN = 8  # generously
-# Some chat templates give today's date, but a resumed run must have the same windows.
-_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_DATE = datetime(2025, 1, 1)
+_CACHED_FROM = 4 << 20  # bytes of a corpus; a smaller one is soon read again
 
 
 @dataclass(frozen=True)
@@ -103,22 +106,22 @@ def windows_wanted(setup: Setup) -> int:
     return setup.most_windows + setup.calibration_windows
 
 
-def deal(windows: Windows, setup: Setup) -> Splits:
+def deal(windows: Windows, setup: Setup, intake: Intake | None = None) -> Splits:
     """Beyond the fewest that are measured, each split gets half, and what the other cannot use."""
     remainder = len(windows) - 2 * setup.windows
     offered = max(_MIN_CALIBRATION_WINDOWS, remainder // 2, len(windows) - setup.most_windows)
     calibration = min(offered, setup.calibration_windows)
     measured = min(len(windows) - calibration, setup.most_windows)
-    return Splits(windows[:measured], windows[measured : measured + calibration])
+    intake = intake and msgspec.structs.replace(intake, digest=windows.digest)
+    return Splits(windows[:measured], windows[measured : measured + calibration], intake)
 
 
 def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
-    corpus = read_corpus(setup.corpus)
-    if corpus.images:
-        raise InputError(f"{setup.model} reads text, not a folder of images: give --corpus a file")
+    corpus = read_corpus(setup.corpus, setup.corpus_field)
     if setup.protocol == "tt-xla":
-        window = _first_window(setup, tokenizer, task)
-        return replace(cut_splits(setup.on_default_text(), tokenizer, task), measured=window)
+        window, intake = _first_window(setup, corpus, tokenizer, task)
+        calibration = cut_splits(setup.on_default_text(), tokenizer, task).calibration
+        return Splits(window, calibration, intake)
     before, after = _special_tokens(tokenizer, task)
     length = setup.window_tokens - len(before) - len(after)
     if task == "masked" and tokenizer.mask_token_id is None:
@@ -129,26 +132,48 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
             f"too few to score {setup.scored_tokens}: make the windows longer"
         )
     generator = random.Random(setup.seed)
-    wanted = windows_wanted(setup)
-    pieces = _pieces(corpus, tokenizer, length, wanted, generator)
-    if len(pieces) < (needed := windows_needed(setup)):
-        source = ", each within one sequence" if corpus.sequences else ""
+    runs = _runs(setup, corpus, tokenizer, length, generator)
+    if runs.found < (needed := windows_needed(setup)):
+        source = ", each within one sequence" if runs.intake.unit == "sequence" else ""
         raise InputError(
-            f"{corpus.name} is too short: it gives {len(pieces)} different windows of "
+            f"{corpus.name} is too short: it gives {runs.found} different windows of "
             f"{setup.window_tokens} tokens{source}, and {needed} are needed; give a longer corpus"
         )
-    generator.shuffle(pieces)
-    tokens = torch.tensor([[*before, *piece, *after] for piece in pieces[:wanted]])
+    rows = torch.from_numpy(np.frombuffer(runs.tokens, np.int32).astype(np.int64)).view(-1, length)
+    start, end = (
+        torch.tensor(ids, dtype=torch.long).expand(len(rows), -1) for ids in (before, after)
+    )
+    tokens = torch.cat([start, rows, end], 1)
     if task == "masked":
         text = range(len(before), len(before) + length)
         windows = _masked(tokens, text, setup.scored_tokens, tokenizer.mask_token_id, generator)
     else:
         last = torch.arange(setup.window_tokens) >= setup.window_tokens - setup.scored_tokens
         windows = Windows(tokens, last.expand_as(tokens))
-    return deal(windows, setup)
+    return deal(windows, setup, runs.intake)
 
 
-def _first_window(setup: Setup, tokenizer: Any, task: Objective) -> Windows:
+def _runs(
+    setup: Setup, corpus: Corpus, tokenizer: Any, length: int, generator: random.Random
+) -> Runs:
+    """Kept for a large corpus, with the state that the generator was left in."""
+    # The default text is tokenised in one go, so that no figure on it depends on where it is cut.
+    at_once = AT_ONCE if setup.corpus else SAMPLE_CHARACTERS
+    cutter = Cutter(tokenizer, length, windows_wanted(setup), generator, at_once)
+    if corpus.size < _CACHED_FROM:
+        return cutter.cut(corpus)
+    key = cache.digest(setup_key(setup.for_text()), corpus.name)
+    kept = cache.load("windows", key, tuple[Runs, tuple[int, tuple[int, ...], None]])
+    runs, state = kept or (cutter.cut(corpus), generator.getstate())
+    if not kept:
+        cache.store("windows", key, (runs, state))
+    generator.setstate(state)
+    return runs
+
+
+def _first_window(
+    setup: Setup, corpus: Corpus, tokenizer: Any, task: Objective
+) -> tuple[Windows, Intake]:
     """tt-xla scores the predictions of a window's last tokens, so the very last is never read."""
     if task != "causal":
         raise InputError(f"--protocol tt-xla needs a causal model, and {setup.model} is masked")
@@ -157,19 +182,22 @@ def _first_window(setup: Setup, tokenizer: Any, task: Objective) -> Windows:
         raise InputError(
             f"--protocol tt-xla prefills what it does not score: score fewer than {length} tokens"
         )
-    text = read_verbatim(setup.corpus)[: max(_SAMPLE_CHARACTERS, length * _CHARACTERS_PER_TOKEN)]
+    tally = corpus.new_tally()
+    text = read_verbatim(corpus, max(AT_ONCE, length * CHARACTERS_PER_TOKEN), tally)
     ids = tokenizer.encode(text)
     if len(ids) < length:
         raise InputError(
             f"{setup.corpus} is too short: it has {len(ids)} tokens, and a window needs {length}"
         )
     tokens = torch.tensor([ids[: length - 1]])
-    return Windows(tokens, torch.arange(length - 1)[None] >= length - 1 - scored)
+    window = Windows(tokens, torch.arange(length - 1)[None] >= length - 1 - scored)
+    intake = tally.intake(f"the start of {corpus.name}")
+    return window, msgspec.structs.replace(intake, tokens=length, digest=window.digest)
 
 
 def prompt_tokens(text: str, tokenizer: Any, *, chat: bool) -> list[int]:
     """For a causal model to carry on from. With `chat`, as a user's turn, if it has a template."""
-    asked = _rendered(Chat((("user", text),)), tokenizer, awaits_reply=True) if chat else None
+    asked = Template(tokenizer).render(Chat.of(("user", text)), awaits_reply=True) if chat else None
     before, _ = _special_tokens(tokenizer, "causal")
     tokens: list[int] = tokenizer.encode(asked or text, add_special_tokens=False)
     return tokens if tokens[: len(before)] == before else before + tokens
@@ -190,73 +218,8 @@ def _unadded_start(tokenizer: Any) -> list[int]:
     opens every turn of a chat, is no token that each text starts with."""
     if tokenizer.bos_token_id in (None, tokenizer.eos_token_id, tokenizer.unk_token_id):
         return []
-    chat = _rendered(Chat((("user", "A"), ("assistant", "B"))), tokenizer) or ""
+    chat = Template(tokenizer).render(Chat.of(("user", "A"), ("assistant", "B"))) or ""
     return [] if chat.count(tokenizer.bos_token) > 1 else [tokenizer.bos_token_id]
-
-
-def _rendered(chat: Chat, tokenizer: Any, *, awaits_reply: bool = False) -> str | None:
-    """None if the model has no chat template, or that refuses these turns."""
-    messages = [{"role": role, "content": content} for role, content in chat.turns]
-    try:
-        dated = _NOW.sub(lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template())
-        text = tokenizer.apply_chat_template(
-            messages, chat_template=dated, tokenize=False, add_generation_prompt=awaits_reply
-        )
-    except Exception:  # a template raises what it likes
-        if len(chat.turns) < 2 or chat.turns[0][0] != "system":
-            return None
-        (_, system), (role, first), *rest = chat.turns
-        return _rendered(Chat(((role, f"{system}\n\n{first}"), *rest)), tokenizer)
-    return str(text)
-
-
-def _texts(corpus: Corpus, tokenizer: Any, budget: int, generator: random.Random) -> list[str]:
-    """Its documents, with chats as the model is used to seeing them."""
-    documents = list(corpus.documents)
-    if not (tokenizer.chat_template and any(isinstance(each, Chat) for each in documents)):
-        return list(map(str, documents))
-    some = _sample(documents, 2 * budget, generator)
-    return [(isinstance(each, Chat) and _rendered(each, tokenizer)) or str(each) for each in some]
-
-
-def _pieces(
-    corpus: Corpus, tokenizer: Any, length: int, wanted: int, generator: random.Random
-) -> list[tuple[int, ...]]:
-    """Different runs of `length` tokens, of which no two share a place in the corpus."""
-    budget = max(_SAMPLE_CHARACTERS, wanted * length * _CHARACTERS_PER_TOKEN)
-    if corpus.sequences:
-        texts = _sample(
-            [text for text in map(str, corpus.documents) if len(text) >= length], budget, generator
-        )
-    else:
-        whole = "\n\n".join(_texts(corpus, tokenizer, budget, generator))
-        step = 4 * length * _CHARACTERS_PER_TOKEN if len(whole) > budget else len(whole) + 1
-        texts = _sample(
-            [whole[at : at + step] for at in range(0, len(whole), step)], budget, generator
-        )
-    encoded = tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
-    total = sum(map(len, encoded))
-    unknown = sum(ids.count(tokenizer.unk_token_id) for ids in encoded)
-    if unknown > _MAX_UNKNOWN_SHARE * total:
-        raise InputError(
-            f"the model's tokenizer does not know {unknown / total:.0%} of {corpus.name}: "
-            "give --corpus a text of the kind that it reads (FASTA for a protein model)"
-        )
-    pieces = (
-        tuple(ids[at : at + length])
-        for ids in encoded
-        for at in range(0, len(ids) - length + 1, length)
-    )
-    return list(dict.fromkeys(pieces))
-
-
-def _sample(texts: list[T], budget: int, generator: random.Random) -> list[T]:
-    total = sum(len(str(text)) for text in texts)
-    return (
-        texts
-        if total <= budget
-        else generator.sample(texts, math.ceil(len(texts) * budget / total))
-    )
 
 
 def _masked(

@@ -1,79 +1,47 @@
-"""What to measure on: the default text, the user's text, JSONL or FASTA, or a folder of images."""
+"""What to measure on: the default text, or the user's file, folder or data set.
 
-import bz2
-import codecs
-import hashlib
-import io
+A corpus is streamed, so its size costs time and no memory.
+"""
+
 import os
-import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache as remembered
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.errors import InputError
+from mpconsole.core.devices.remote.transfer import fingerprint
+from mpconsole.core.errors import InputError, located
 from mpconsole.core.files import cache
-from mpconsole.core.files.documents import convert, parse_json, read_yaml
+from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
-from mpconsole.core.files.reading import (
-    MAX_TEXT_BYTES,
-    MIB,
-    decode,
-    read_bytes,
-    read_text,
-    user_path,
+from mpconsole.core.files.reading import MIB, user_path
+from mpconsole.core.measure.chats import Chat, text_names
+from mpconsole.core.measure.corpus_files import (
+    FORMATS,
+    Format,
+    format_of,
+    records_of,
+    sequences_of,
 )
+from mpconsole.core.measure.data_sets import HUB_CHARACTERS, HUB_NAME, hub_copy
+from mpconsole.core.measure.records import Document, RecordReader, UnclearRecord, named_fields
+from mpconsole.core.measure.tally import Tally
+from mpconsole.core.measure.text_files import NotText, TextFile
+from mpconsole.core.runs.intake import Unit
 
-_JSONL_SUFFIXES = (".jsonl", ".ndjson")
-_FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fna")
+BETWEEN_DOCUMENTS = "\n\n"
+MOST_CHARACTERS = 1024 * MIB  # are read of a corpus, each file having its share
+
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
-_JSONL_START = re.compile(r'\s*\{\s*".*\}[ \t]*\n\s*\{')
-_LIST_START = re.compile(r"\s*\[[ \t]*\n")
-_FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
-_BZIP2_START = re.compile(rb"BZh[1-9]1AY&SY")
-_NOT_A_RESIDUE = re.compile(r"[^A-Z.-]")
-_TEXT_FIELDS = (
-    "text",
-    "content",
-    "messages",
-    "conversations",
-    "conversation",
-    "prompt",
-    "instruction",
-    "sequence",
-    "value",
-)
-# Alpaca's, and Dolly's names for the same.
-_INSTRUCTION_FIELDS = {
-    "system": ("system",),
-    "user": ("instruction", "input", "context"),
-    "assistant": ("output", "response"),
-}
-# ShareGPT's names for who speaks.
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-    "model": "assistant",
-}
-
-
-class Chat(msgspec.Struct, frozen=True):
-    turns: tuple[tuple[str, str], ...]  # each a role and what it says
-
-    def __str__(self) -> str:
-        """For a model that has no chat template."""
-        return "\n".join(content for _, content in self.turns if content)
-
-
-class Corpus(msgspec.Struct, frozen=True):
-    name: str  # for messages
-    documents: tuple[str | Chat, ...]
-    # From FASTA or images: no window may span two of them, and their model reads no prose.
-    sequences: bool = False
-    images: tuple[str, ...] = ()  # their files, in place of documents
+_TEXT_SUFFIXES = (".txt", ".md", ".rst")
+_DESCRIPTIONS = ("readme", "license", "licence")  # of a data set, beside its files
+_CHECKED_FIRST = 200  # documents
+_MOST_HASHED_FILES, _MOST_HASHED_BYTES = 1000, 32 * MIB
 
 
 class Openings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -89,166 +57,262 @@ def openings() -> Openings:
     return convert(read_yaml(path), Openings, path)
 
 
-def read_corpus(corpus: str) -> Corpus:
-    """The file or folder at `corpus`, or the default text if that is empty."""
+class More(str):
+    """A further piece of the document before it. A file of plain text comes in such pieces."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str  # for messages
+    paths: tuple[Path, ...]
+    field: str = ""  # as --corpus-field
+    is_folder: bool = False
+    left_out: tuple[tuple[str, int], ...] = ()  # before any file is opened; see `Tally.skipped`
+
+    @cached_property
+    def images(self) -> list[Path]:
+        return [path for path in self.paths if path.suffix.lower() in _IMAGE_SUFFIXES]
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes, as it is stored."""
+        return sum(path.stat().st_size for path in self.paths)
+
+    @property
+    def documents(self) -> tuple[Document, ...]:
+        """All at once, which only a small corpus allows."""
+        documents: list[Document] = []
+        for piece in self.stream():
+            documents.append(f"{documents.pop()}{piece}" if isinstance(piece, More) else piece)
+        return tuple(documents)
+
+    def new_tally(self) -> Tally:
+        return Tally(skipped=Counter(dict(self.left_out)))
+
+    def stream(self, tally: Tally | None = None) -> Iterator[Document]:
+        """Its documents in order. `tally` counts them, and is complete once they have ended."""
+        return _Reading(self, tally or self.new_tally()).documents()
+
+
+class _Reading:
+    """One pass over a corpus."""
+
+    def __init__(self, corpus: Corpus, tally: Tally) -> None:
+        self._corpus, self._tally = corpus, tally
+        self._records = RecordReader(corpus.field, tally)
+        named = [path.lower() for _, path in named_fields(corpus.field)]
+        self._columns = {*named, *(path.partition(".")[0] for path in named)} or text_names()
+        self._passed_over: InputError | None = None  # why the first file was, if all are
+
+    def documents(self) -> Iterator[Document]:
+        corpus, tally = self._corpus, self._tally
+        files = [(file, format, file.path.stat().st_size) for file, format in self._files()]
+        stored = sum(size for _, _, size in files) or 1
+        for file, format, size in files:
+            most = tally.characters + MOST_CHARACTERS * size // stored
+            tally.files += 1
+            for document in self._of_file(file, format):
+                tally.documents += not isinstance(document, More)
+                tally.characters += len(str(document))
+                tally.chats += isinstance(document, Chat)
+                yield document
+                if tally.characters > most:
+                    tally.skipped[f"file end (past a share of {MOST_CHARACTERS // MIB} MiB)"] += 1
+                    break
+        with located(corpus.name):
+            self._records.check_named_fields()
+        if not tally.records:
+            skipped = f", and skipped {tally.intake('').skipped_text}" if +tally.skipped else ""
+            raise self._passed_over or InputError(
+                f"{corpus.name} is empty{skipped}: give a corpus with some text in it"
+            )
+
+    def _files(self) -> Iterator[tuple[TextFile, Format]]:
+        """Of a folder, those that hold text."""
+        corpus, skipped = self._corpus, self._tally.skipped
+        files = [TextFile(path) for path in corpus.paths]
+        is_data_set = corpus.is_folder and any(file.suffix in FORMATS for file in files)
+        if corpus.images and len(corpus.images) == len(files):
+            raise InputError(
+                f"{corpus.name} holds only images, and the model reads text: give --corpus text"
+            )
+        for file in files:
+            if is_data_set and file.path.name.lower().startswith(_DESCRIPTIONS):
+                skipped["file (a README or a licence)"] += 1
+            elif file.suffix in _IMAGE_SUFFIXES:
+                skipped["image"] += 1
+            elif format := self._format(file):
+                yield file, format
+
+    def _format(self, file: TextFile) -> Format | None:
+        try:
+            format = format_of(file)
+        except NotText as error:
+            if not self._corpus.is_folder or file.suffix in _TEXT_SUFFIXES:
+                raise
+            self._pass_over(error, f"{file.suffix} file (not text)".lstrip())
+            return None
+        if format == "text" and self._corpus.field and self._corpus.is_folder:
+            self._tally.skipped["plain file (without the --corpus-field)"] += 1
+            return None
+        return format
+
+    def _of_file(self, file: TextFile, format: Format) -> Iterator[Document]:
+        tally = self._tally
+        unit: Unit = "sequence" if format == "fasta" else "record"
+        if tally.records and tally.unit != unit:
+            raise InputError(
+                f"{self._corpus.name} holds both FASTA and other text, such as {file.path.name}: "
+                "give a folder of one kind"
+            )
+        tally.unit = unit
+        if format == "text":
+            return self._plain_text(file)
+        if format == "fasta":
+            return chain.from_iterable(self._counted([each]) for each in sequences_of(file))
+        return self._of_records(file, format)
+
+    def _plain_text(self, file: TextFile) -> Iterator[str]:
+        is_blank = True
+        for number, piece in enumerate(file.pieces()):
+            if is_blank and not piece.isspace():
+                is_blank = False
+                self._tally.records += 1
+            yield More(piece) if number else piece
+        if is_blank and self._corpus.is_folder:
+            self._tally.skipped["empty file"] += 1
+
+    def _of_records(self, file: TextFile, format: Format) -> Iterator[Document]:
+        entries = records_of(file, format, self._columns, self._tally)
+        for number, (place, record) in enumerate(entries):
+            try:
+                documents = self._records.documents(record)
+            except RecursionError:
+                raise InputError(f"{file.path}, {place}: nested too deeply") from None
+            except UnclearRecord as unclear:
+                error = InputError(f"{file.path}, {place}: {unclear}")
+                # A JSON file of one object is a folder's metadata, such as dataset_info.json.
+                may_be_metadata = self._corpus.is_folder and file.suffix == ".json"
+                if not (may_be_metadata and number == 0 and next(entries, None) is None):
+                    raise error from None
+                self._tally.files -= 1
+                self._pass_over(error, ".json file (with no known text field)")
+                return
+            yield from self._counted(documents)
+
+    def _counted(self, documents: list[Document]) -> list[Document]:
+        """Those of one record."""
+        if any(str(document).strip() for document in documents):
+            self._tally.records += 1
+        elif documents:
+            self._tally.skipped[f"empty {self._tally.unit}"] += 1
+        return documents
+
+    def _pass_over(self, error: InputError, what: str) -> None:
+        self._passed_over = self._passed_over or error
+        self._tally.skipped[what] += 1
+
+
+def corpus_source(corpus: str, workdir: str = "") -> str:
+    """What a person typed, as an absolute path or a data set's name. A path that exists wins."""
+    path = user_path(corpus, workdir)
+    # A folder of the owner's name makes it a mistyped path, of which the hub should not hear.
+    return corpus if _could_be_on_the_hub(corpus) and not path.parent.exists() else str(path)
+
+
+def _could_be_on_the_hub(corpus: str) -> bool:
+    if not (named := HUB_NAME.fullmatch(corpus)):
+        return False
+    file = TextFile(Path(named[1]))
+    return not (file.compression or file.suffix in (*FORMATS, *_TEXT_SUFFIXES))
+
+
+def _is_on_the_hub(corpus: str) -> bool:
+    return _could_be_on_the_hub(corpus) and not Path(corpus).exists()
+
+
+def read_corpus(corpus: str, field: str = "") -> Corpus:
+    """The file, folder or data set that `corpus` names, or the default text if it is empty."""
     if not corpus:
-        return Corpus("the default text", tuple(read_text(path) for path in _files(corpus)))
+        return Corpus("the default text", tuple(sorted((CONFIGS / "text").glob("*.txt"))))
+    if _is_on_the_hub(corpus):
+        copy, is_whole = hub_copy(corpus)
+        rest = f"data set end (past its first {HUB_CHARACTERS // MIB} MiB)"
+        return Corpus(corpus, (copy,), field, left_out=() if is_whole else ((rest, 1),))
     path = user_path(corpus)
     if path.is_dir():
-        return Corpus(str(path), (), sequences=True, images=tuple(map(str, _images(path))))
-    text = decode(_unpacked(path), path)
-    suffix = _suffix(path)
-    if not text.strip():
-        raise InputError(f"{path} is empty: give a corpus with some text in it")
-    if suffix in _FASTA_SUFFIXES or _FASTA_START.match(text):
-        return Corpus(str(path), _sequences(text, path), sequences=True)
-    is_list = _LIST_START.match(text)
-    if _JSONL_START.match(text) or (suffix in _JSONL_SUFFIXES and not is_list):
-        return Corpus(str(path), _records(text, path))
-    if suffix in (".json", *_JSONL_SUFFIXES):
-        records = convert(parse_json(text, path), list[object], path)
-        items = (_document(record, f"{path}, item {n}") for n, record in enumerate(records, 1))
-        return Corpus(str(path), tuple(items))
-    return Corpus(str(path), (text,))
+        files, hidden = _walk(path)
+        return Corpus(str(path), files, field, is_folder=True, left_out=(("hidden name", hidden),))
+    if not path.exists():
+        hint = "" if path.suffix else "; a data set of the hub goes by OWNER/NAME"
+        raise InputError(f"cannot read {path}: No such file or directory{hint}")
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, which cannot be read twice: save it first")
+    return Corpus(str(path), (path,), field)
 
 
 def check_corpus(corpus: str, field: str = "") -> None:
-    read_corpus(corpus)
+    """Of its start alone, so that it is quick and takes no large library."""
+    if _is_on_the_hub(corpus):
+        return
+    found = read_corpus(corpus, field)
+    if not found.images:  # which may be all that the model reads
+        for _ in islice(found.stream(), _CHECKED_FIRST):
+            pass
 
 
-def is_prose(corpus: str) -> bool:
-    return not read_corpus(corpus).sequences
+def joined(documents: Iterable[Document]) -> Iterator[str]:
+    """As one text, in pieces."""
+    for number, document in enumerate(documents):
+        if number and not isinstance(document, More):
+            yield BETWEEN_DOCUMENTS
+        yield str(document)
 
 
-def read_verbatim(corpus: str) -> str:
-    """All of a corpus with its byte-order mark, which tt-xla tokenises as part of the text."""
-    text = "\n\n".join(map(str, read_corpus(corpus).documents))
-    is_marked = corpus and _unpacked(user_path(corpus)).startswith(codecs.BOM_UTF8)
-    return "\ufeff" + text if is_marked else text
+def read_verbatim(corpus: Corpus, characters: int, tally: Tally | None = None) -> str:
+    """Its start with its byte-order mark, which tt-xla tokenises as part of the text."""
+    first = TextFile(corpus.paths[0]) if corpus.paths else None
+    text = "\ufeff" if first and first.suffix not in FORMATS and first.has_utf8_mark else ""
+    for piece in joined(corpus.stream(tally)):
+        if len(text := text + piece) >= characters:
+            break
+    return text[:characters]
 
 
 def corpus_digest(corpus: str) -> str:
-    """Names the content, wherever the file lies. The suffix counts: it says how to read it.
+    """Names the content, wherever it lies. Suffixes count: they say how to read it.
 
-    Images can be too many to read, so their names, sizes and times stand for them.
+    Where that would take long to read, names, sizes and times stand for it. A data set of the hub
+    is fetched once, so its name does.
     """
-    if corpus and (folder := user_path(corpus)).is_dir():
-        found = ((os.fsencode(p.relative_to(folder)), p.stat()) for p in _images(folder))
-        return cache.digest([(name, s.st_size, s.st_mtime_ns) for name, s in found])
-    digest = hashlib.sha256()
-    for path in _files(corpus):
-        digest.update(_suffix(path).encode())
-        digest.update(read_bytes(path))
-    return digest.hexdigest()
+    if _is_on_the_hub(corpus):
+        return cache.digest(corpus)
+    found = read_corpus(corpus)
+    is_small = len(found.paths) <= _MOST_HASHED_FILES and found.size <= _MOST_HASHED_BYTES
+    marks = []
+    for path in found.paths:
+        file, status = TextFile(path), path.stat()
+        name = path.relative_to(found.name) if found.is_folder else file.suffix + file.compression
+        content = fingerprint(path) if is_small else (status.st_size, status.st_mtime_ns)
+        marks.append((os.fsencode(name), content))
+    return cache.digest(marks)
 
 
-def _images(folder: Path) -> list[Path]:
-    """At any depth, less hidden files and folders: macOS leaves a ._NAME.jpg beside each."""
-    found = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        names = (n for n in files if n.lower().endswith(_IMAGE_SUFFIXES) and n[0] != ".")
-        found += [Path(parent, name) for name in names]
-    if not found:
-        raise InputError(
-            f"{folder} is a folder with no images: give a file of text, or for a classifier a "
-            "folder of JPEG, PNG or the like"
-        )
+def _walk(folder: Path) -> tuple[tuple[Path, ...], int]:
+    """Its files at any depth, and how many hidden names were left out: macOS leaves a ._NAME."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    found, hidden, seen = [], 0, set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # links may lead in a circle
+            folders.clear()
+            continue
+        seen.add(real)
+        hidden += sum(name.startswith(".") for name in (*folders, *files))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(parent, name) for name in files if not name.startswith(".")]
     if lost := next((path for path in found if not path.is_file()), None):
-        raise InputError(f"cannot read the image {lost} (it leads to no file): remove it")
-    return sorted(found)
-
-
-def _files(corpus: str) -> list[Path]:
-    return [user_path(corpus)] if corpus else sorted((CONFIGS / "text").glob("*.txt"))
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".bz2")).suffix
-
-
-def _unpacked(path: Path) -> bytes:
-    data = read_bytes(path)
-    if not _BZIP2_START.match(data):
-        return data
-    try:
-        with bz2.open(io.BytesIO(data)) as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-    except (OSError, EOFError):
-        raise InputError(f"{path} is a damaged or incomplete bzip2 file") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES // MIB} MiB")
-    return data
-
-
-def _sequences(text: str, path: Path) -> tuple[str, ...]:
-    records: list[list[str]] = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if line.startswith(">"):
-            records.append([])
-        elif line and not line.startswith((";", "#")):
-            residues = "".join(line.split()).upper().rstrip("*")
-            if not records:
-                raise InputError(f"{path}, line {number}: FASTA starts with a >NAME line")
-            if wrong := _NOT_A_RESIDUE.search(residues):
-                raise InputError(f"{path}, line {number}: {wrong[0]!r} is not a residue's letter")
-            records[-1].append(residues)
-    return tuple("".join(lines) for lines in records)
-
-
-def _records(text: str, path: Path) -> tuple[str | Chat, ...]:
-    documents = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            try:
-                record = parse_json(line, place)
-            except InputError as error:
-                raise InputError(str(error).replace(f"{place}, line 1,", f"{place},")) from None
-            documents.append(_document(record, place))
-    return tuple(documents)
-
-
-def _document(record: object, place: str) -> str | Chat:
-    """A string; an object's text field; or a chat, as OpenAI, ShareGPT or Alpaca writes one."""
-    if record is None or isinstance(record, str):
-        # JSON can hold half a surrogate pair.
-        return (record or "").encode(errors="replace").decode()
-    if isinstance(record, list) and all(isinstance(part, dict) for part in record):
-        turns = tuple((_role(part), str(_document(part, place))) for part in record)
-        return Chat(turns) if all(role for role, _ in turns) else str(Chat(turns))
-    fields = _fields(record)
-    # A table that is saved as JSON has every column in every record.
-    field = next((field for field in _TEXT_FIELDS if fields.get(field) not in (None, "")), None)
-    if field == "instruction":
-        return _instructed(fields, place)
-    if field:
-        document, system = _document(fields[field], place), fields.get("system")
-        if isinstance(document, Chat) and system and isinstance(system, str):
-            return Chat((("system", str(_document(system, place))), *document.turns))
-        return document
-    if not fields.keys().isdisjoint(_TEXT_FIELDS):
-        return ""
-    if str(fields.get("type")).startswith(("image", "audio", "video")) or "tool_calls" in fields:
-        return ""
-    raise InputError(f"{place}: expected an object with text in one of {', '.join(_TEXT_FIELDS)}")
-
-
-def _instructed(fields: dict[str, object], place: str) -> Chat:
-    turns = []
-    for role, names in _INSTRUCTION_FIELDS.items():
-        values = (str(v) if isinstance(v, int | float) else v for v in map(fields.get, names))
-        if texts := [text for value in values if (text := str(_document(value, place)))]:
-            turns.append((role, "\n\n".join(texts)))
-    return Chat(tuple(turns))
-
-
-def _role(message: object) -> str:
-    fields = _fields(message)
-    role = str(fields.get("role") or fields.get("from") or "").strip().lower()
-    return _ROLES.get(role, role)
-
-
-def _fields(record: object) -> dict[str, object]:
-    pairs = record.items() if isinstance(record, dict) else ()
-    return {key.strip().lower(): value for key, value in pairs}
+        raise InputError(f"cannot read {lost} (it leads to no file): remove it")
+    return tuple(sorted(found)), hidden

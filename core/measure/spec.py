@@ -10,18 +10,20 @@ import msgspec
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.files.reading import read_bytes
+from mpconsole.core.measure.corpus import corpus_source
 from mpconsole.core.measure.figures import PLAN_FIGURES
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
 from mpconsole.core.measure.preflight import inspect_model, preflight
 from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Products, Protocol, Setup
+from mpconsole.core.measure.records import named_fields
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import environment_variable
 from mpconsole.core.precision.targets import Target
 from mpconsole.core.quantities import size_in_bytes
-from mpconsole.core.runs.settings import About
+from mpconsole.core.runs.settings import About, comma_separated
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.streams.figures import FigureRecogniser
 
@@ -34,11 +36,33 @@ _TT_XLA_TEXT = Path("tests/benchmark/reference_outputs/tale-of-two-cities.txt.bz
 _MODEL = About("A Hugging Face name, or a folder.", "NAME", never_blank=True)
 
 
+def _corpus_field(value: object, name: str) -> str:
+    """A spec file may give a list of names, or a mapping from roles to them."""
+    if isinstance(value, dict):
+        value = [f"{role}={path}" for role, path in value.items()]
+    named_fields(text := comma_separated(value))
+    return text
+
+
 class ModelSpec(RunSpec, frozen=True, kw_only=True):
     model: Annotated[str, _MODEL]
     corpus: Annotated[
         str | None,
-        About("Your own text, JSONL, FASTA or images for the emulator.", "PATH", "default text"),
+        About(
+            "Your own text, chats, FASTA or images: a file, a folder, or a hub data set.",
+            "PATH",
+            "default text",
+        ),
+    ] = None
+    corpus_field: Annotated[
+        str | None,
+        About(
+            "Where the corpus's records hold their text: NAME, a.nested.NAME, or ROLE=NAME,...",
+            "NAME",
+            "by the usual names",
+            example="user=question,assistant=reply.text",
+            read=_corpus_field,
+        ),
     ] = None
     windows: Annotated[
         Count,
@@ -86,7 +110,8 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         return Setup(
             model=self.model and model_source(self.model, self.workdir),
             revision=revision,
-            corpus=self._corpus_path(),
+            corpus=self._corpus_source(),
+            corpus_field=self.corpus_field or "",
             windows=self.windows,
             window_tokens=self.window_tokens,
             scored_tokens=self.scored_tokens,
@@ -113,10 +138,14 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
                     f"--shards {self.shards} leaves each {shard} inputs of {weight.module}, and "
                     f"{dtype.short} needs a multiple of {dtype.block}"
                 )
+        if self.shards > 1 and (refusal := plan.refusal(self.shards)):
+            raise InputError(f"with --shards {self.shards}, {refusal}")
 
-    def _corpus_path(self) -> str:
+    def _corpus_source(self) -> str:
         if self.corpus:
-            return str(self.path(self.corpus))
+            return corpus_source(self.corpus, self.workdir)
+        if self.corpus_field:
+            raise InputError("--corpus-field is for the records of a --corpus: give that too")
         if self.protocol != "tt-xla":
             return ""
         if not self.path(_TT_XLA_TEXT).is_file():

@@ -25,7 +25,8 @@ class Intake(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int | None = None  # None for images
     sampled_tokens: int | None = None  # if not all were tokenised, so that `tokens` is an estimate
     skipped: dict[str, int] = {}  # by what they are, in the singular: "empty record"
-    untemplated: dict[str, int] = {}  # chats, by what was done since the template would not do
+    adapted: dict[str, int] = {}  # chats that no template took as they are, by what was done
+    digest: str = ""  # of the windows
 
     @staticmethod
     def of(state: RunState) -> "Intake | None":
@@ -37,9 +38,12 @@ class Intake(msgspec.Struct, frozen=True, kw_only=True):
             parts[0] += f", from {', '.join(self.fields)}"
         if self.unread_fields:
             parts[0] += f" and not from {', '.join(self.unread_fields)}"
-        parts += (f"{_counted(n, 'chat')} {how}" for how, n in self.untemplated.items())
-        skipped = ", ".join(_counted(count, what) for what, count in self.skipped.items())
-        return "; ".join([*parts, f"skipped {skipped or 'nothing'}"])
+        parts += (f"{_counted(count, 'chat')} {how}" for how, count in self.adapted.items())
+        return "; ".join([*parts, f"skipped {self.skipped_text or 'nothing'}"])
+
+    @property
+    def skipped_text(self) -> str:
+        return ", ".join(_counted(count, what) for what, count in self.skipped.items())
 
     def _amounts(self) -> list[str]:
         amounts = [_counted(self.records, self.unit)]

@@ -174,6 +174,9 @@ def test_no_image_is_in_two_splits_whatever_its_name_or_mode(emulator, own, tmp_
     splits = emulator.splits(own)
     sizes = [len(splits.measured), len(splits.calibration)]
     assert sizes == [16 + 17, 17]
+    assert str(splits.intake).endswith(
+        ": 50 images; skipped 1 hidden name, 1 file (not an image), 49 images (a copy of another)"
+    )
     pixels = torch.cat([splits.measured.tokens, splits.calibration.tokens])
     assert len(pixels.unique(dim=0)) == 50
     assert not torch.equal(emulator.splits(replace(own, seed=1)).measured[:8].tokens, pixels[:8])
@@ -193,7 +196,9 @@ def test_a_corpus_that_will_not_do_gets_one_line(own, tiny, tmp_path):
     assert "a folder with no images" in refusal(replace(own, corpus=str(tmp_path / "empty")))
     assert "has 48 different images, and 72 are needed" in refusal(replace(own, windows=32))
     assert "needs a causal model" in refusal(replace(own, protocol="tt-xla"))
-    assert "reads text, not a folder" in refusal(replace(tiny("llama"), corpus=own.corpus))
+    assert "only images, and the model reads text" in refusal(
+        replace(tiny("llama"), corpus=own.corpus)
+    )
     broken = Path(own.corpus, "7.png")
     for content in (broken.read_bytes()[:200], b"<html>"):
         broken.write_bytes(content)

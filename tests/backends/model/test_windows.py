@@ -1,11 +1,16 @@
+import gzip
 import json
+import random
 import re
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from msgspec.structs import replace
 
+from mpconsole.backends.model import tokenising
 from mpconsole.backends.model.loading import load_tokenizer
 from mpconsole.backends.model.windows import Windows, cut_splits, deal
 from mpconsole.core.errors import InputError
@@ -136,3 +141,81 @@ def test_chats_go_through_the_models_template(tiny, tmp_path):
     assert "01 Jan 2025[user]" in text("")
     tokenizer.chat_template = "{{ raise_exception('no chats') }}"
     assert re.search(r"kind\n\d+\n\d", text("kind"))
+
+
+def numbered_lines(count, **more):
+    return "".join(json.dumps({"text": f"{n:09} " * 3} | more) + "\n" for n in range(count))
+
+
+def test_the_splits_say_what_was_read(tiny, tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text(numbered_lines(100, title="Some words") + '{"text": ""}\n{"text": "cu')
+    intake = cut(tiny("llama"), corpus=str(path)).intake
+    assert str(intake) == (
+        f"read {path}: 100 records, 3,200 tokens, from text and not from title; "
+        "skipped 1 empty record, 1 cut last line"
+    )
+    assert intake.digest != cut(tiny("llama"), corpus=str(path), seed=1).intake.digest
+    with pytest.raises(InputError, match="too short: it gives 12 different"):
+        cut(tiny("llama"), corpus=str(path), corpus_field="title")
+
+
+def test_a_sampled_corpus_has_all_its_records_counted_and_its_tokens_estimated(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tokenising, "SAMPLE_CHARACTERS", 20_000)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(numbered_lines(2000).encode(), 1))
+    intake = cut(tiny("llama"), corpus=str(tmp_path / "a.jsonl.gz")).intake
+    assert (intake.records, intake.tokens) == (2000, 2000 * 32 - 2)
+    assert intake.sampled_tokens == pytest.approx(tokenising.SAMPLE_CHARACTERS, rel=0.05)
+
+
+def test_sequences_that_are_too_short_are_counted(tiny, tmp_path):
+    path = tmp_path / "a.fasta"
+    path.write_text(Path(tiny("esm").corpus).read_text() + "\n>short\nMKT\n>none\n")
+    intake = cut(tiny("esm"), "masked", corpus=str(path)).intake
+    assert (intake.records, intake.unit) == (100, "sequence")
+    assert intake.skipped == {"empty sequence": 1, "sequence (shorter than a window)": 1}
+
+
+def test_one_long_chat_among_many_short_ones_is_enough(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenising, "SAMPLE_CHARACTERS", 0)
+    long = " ".join(map(str, range(20_000)))
+    records = [{"question": "q", "answer": answer} for answer in (*["a"] * 200, long)]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    setup = replace(tiny("llama"), corpus=str(tmp_path / "a.json"))
+    tokenizer = tokenizer_of(setup)
+    tokenizer.chat_template = TEMPLATE
+    assert len(cut_splits(setup, tokenizer, "causal").measured) == setup.most_windows
+
+
+def test_a_long_text_is_tokenised_in_parts_to_the_same_tokens(tiny, monkeypatch):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    # As Llama 2's, it marks the start of whatever it is given.
+    inner.normalizer = tokenizers.normalizers.Prepend("▁")
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
+    inner.train([tiny("llama").corpus], tokenizers.trainers.BpeTrainer(show_progress=False))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    corpus, lengths = read_corpus(tiny("llama").corpus), []
+    whole = tokenising.Cutter(tokenizer, 32, 999, random.Random(0), 10**6).cut(corpus)
+    encode = type(tokenizer).__call__
+
+    def noting(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", noting)
+    assert tokenising.Cutter(tokenizer, 32, 999, random.Random(0), 1000).cut(corpus) == whole
+    assert max(lengths) < 1300 < len(corpus.documents[0])
+
+
+def test_a_large_corpus_is_cut_once_until_it_changes(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpconsole.backends.model.windows._CACHED_FROM", 0)
+    path = tmp_path / "a.fasta"
+    path.write_text(Path(tiny("esm").corpus).read_text())
+    first = cut(tiny("esm"), "masked", corpus=str(path))
+    with monkeypatch.context() as patch:
+        patch.delattr(tokenising.Cutter, "cut")
+        assert cut(tiny("esm"), "masked", corpus=str(path)).intake == first.intake
+    path.write_text(path.read_text().replace("A", "G"))
+    assert cut(tiny("esm"), "masked", corpus=str(path)).intake.digest != first.intake.digest

@@ -21,7 +21,11 @@ from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.form import Field, Form, heading, spec_field
 
 # Changing one of these clears the settings that were for its old value.
-_BOUND_TO = {"model": BOUND, "modules": ("corpus", "round", *BOUND), "target": BOUND}
+_BOUND_TO = {
+    "model": BOUND,
+    "modules": ("corpus", "corpus_field", "round", *BOUND),
+    "target": BOUND,
+}
 # Each goal, with the settings that it takes the place of.
 _ACCURACIES, _SIZES, _OBJECTIVES = (
     ("relative", "threshold", "require"),
@@ -93,6 +97,8 @@ class SearchForm(Form):
         spec, unused = self.spec, set(self.spec.unused())
         if spec.workdir in ("", str(Path.cwd())):
             unused.add("workdir")
+        if not (spec.corpus or spec.corpus_field):
+            unused.add("corpus_field")
 
         def fields(*names: str) -> list[Field]:
             return [spec_field(spec, name) for name in names if name not in unused]
@@ -102,7 +108,7 @@ class SearchForm(Form):
             [
                 heading("Model", self._sizes.get(spec.modules or spec.model, "")),
                 Field("name", spec.model_name, edit=self.pick_model, about=_ABOUT_MODEL),
-                *fields("corpus"),
+                *fields("corpus", "corpus_field"),
                 heading("Policy", _formats(spec.target, spec.workdir, spec.levels)),
                 Field("goal", goal, edit=self.pick_goal, about=_ABOUT_GOAL),
                 replace(spec_field(spec, "levels"), edit=self.pick_levels),
