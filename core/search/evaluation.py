@@ -10,6 +10,7 @@ from mpconsole.core.measure.protocol import has_exact_products, runs_at
 from mpconsole.core.measure.spec import CHECKPOINT
 from mpconsole.core.precision.exports.convert import export_formats, not_emulated, render
 from mpconsole.core.precision.formats import Precision, number_format
+from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.journal import Ended, Trial
@@ -61,7 +62,12 @@ class EvalKind(Kind[EvalSpec]):
         config = spec.config if facts.PLAN.of(run.state) is None else None  # a resume has its plan
         if spec.emulated and config and (left_out := not_emulated(spec.path(config))):
             NOT_EMULATED.note(run, left_out)
-        return await drive_eval(spec, run)
+        ended = await drive_eval(spec, run)
+        stored = facts.PLAN.of(run.state)
+        if spec.emulated and stored and stored.target.serves_packed:
+            for warning in loader_warnings(stored.plan()):
+                run.warn(warning)
+        return ended
 
     def title(self, spec: EvalSpec) -> str:
         measured = Path(spec.config).name if spec.config else spec.rules or "nothing lowered"

@@ -186,7 +186,7 @@ class _Reader:
             if is_given:
                 raise InputError(f"the emulator cannot apply its {key}")
         self._recipe.of_checkpoint = True
-        self._recipe.not_emulated.append("whatever fitted the checkpoint's own values")
+        self._recipe.not_emulated.append("any algorithm that made the checkpoint")
         modifier = _Modifier(
             config.config_groups, ignore=config.ignore, kv_cache_scheme=config.kv_cache_scheme
         )
@@ -252,7 +252,7 @@ class _Reader:
                 with located(name):
                     dtypes = _group_dtypes(group)
             else:
-                group, dtypes = _Group(convert(given, list[str] | str, name)), preset_dtypes(name)
+                group, dtypes = convert({"targets": given}, _Group, name), preset_dtypes(name)
             self._note_observers(modifier, group, dtypes)
             yield Scheme(name, _listed(group.targets), dtypes)
 

@@ -19,7 +19,6 @@ from mpconsole.core.precision.exports.recipe_modules import (
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory, Unlowerable, Weight
 from mpconsole.core.precision.levels import rank
-from mpconsole.core.precision.loaders import misreadings
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.targets import Target
 
@@ -221,9 +220,6 @@ def _differences(plan: Plan, recipe: Recipe) -> Iterator[str]:
     """How what the emulator measures differs from what vLLM makes of the recipe."""
     if refusal := plan.refusal():
         yield refusal
-    for misreading in misreadings():
-        if misreading.option and misreading.affects(plan):  # vLLM's own
-            yield f"{misreading.loader} {misreading.fault}: {misreading.advice}"
     if recipe.not_emulated:
         yield (
             f"the emulator does not run {' or '.join(recipe.not_emulated)}: it measures the"

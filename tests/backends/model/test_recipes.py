@@ -106,9 +106,11 @@ def test_a_real_models_other_modules_are_known(emulator, tiny, tmp_path, fields,
 
 def test_an_eval_says_what_it_measured_against_the_unquantised_model(wide, tmp_path):
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-    fields = {"scheme": "FP8", "ignore": ["lm_head"], "kv_cache_scheme": cache}
+    schemes = {"FP8": "re:.*self_attn", "MXFP4A16": "re:.*mlp"}
+    fields = {"scheme": schemes, "kv_cache_scheme": cache}
     recipe = write_recipe(tmp_path, "GPTQModifier", **fields)
     run = document("eval", "--model", wide.model, "--config", recipe, "--windows", 4, cwd=tmp_path)
     assert (run["not_emulated"], run["lowered_share"]) == (["GPTQModifier"], 1)
     assert run["kl"] > 1e-3 and run["model_bytes"] < 0.7 * run["baseline_bytes"]
+    assert any("quantises the activations of MXFP4" in warning for warning in run["warnings"])
     assert "plain rounding, without GPTQModifier" in mpconsole("show", run["run"]).stdout

@@ -13,6 +13,8 @@ from mpconsole.core.precision.exports.recipe_formats import UNQUANTISED, preset_
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import ROUTER, Unlowerable
 from mpconsole.core.precision.targets import load_target
+from mpconsole.core.search import gate
+from mpconsole.core.search.spec import EvalSpec
 from support.inventories import FUSED, decoder
 
 DENSE = decoder(2, head=True, width=128)
@@ -323,10 +325,10 @@ def test_stacked_experts_are_matched_as_the_modules_that_llm_compressor_makes(re
 
 
 def test_only_linear_modules_and_embeddings_are_reached(read):
-    gate = "model.layers.0.mlp.gate"
-    assert quantised(read(plain(), keeping(EXPERTS, gate, ROUTER, linear=False)))
-    routed = keeping(EXPERTS, gate, ROUTER, linear=True)
-    with pytest.raises(InputError, match=rf"reaches {gate}.*\(a router\): add it to ignore"):
+    router = "model.layers.0.mlp.gate"
+    assert quantised(read(plain(), keeping(EXPERTS, router, ROUTER, linear=False)))
+    routed = keeping(EXPERTS, router, ROUTER, linear=True)
+    with pytest.raises(InputError, match=rf"reaches {router}.*\(a router\): add it to ignore"):
         read(plain(), routed)
     assert not read(plain(ignore=["lm_head", "re:.*gate$"]), routed).warnings
     tower = keeping(DENSE, "visual.fc1", "not used to predict text", linear=True)
@@ -355,6 +357,12 @@ def test_a_format_that_we_only_measure_is_not_exported(read):
         render(read(plain(scheme="W4A16_ASYM")), "vllm", Path("recipe.yaml"))
 
 
-def test_what_vllm_would_do_otherwise_with_this_model_is_said(read):
+def test_tiles_that_vllm_could_not_load_for_this_model_are_pointed_out(read):
     assert "cannot run" in read(plain(scheme="FP8_BLOCK"), decoder(head=True, width=64)).warnings[0]
-    assert "activations" in read(plain(scheme="MXFP4A16")).warnings[0]
+
+
+def test_the_baseline_of_a_recipe_is_the_unquantised_model(read):
+    plan = read(plain(scheme="W4A16_ASYM", kv_cache_scheme=FP8_CACHE))
+    baseline = gate._baseline(EvalSpec(model="any", config="recipe.yaml"), plan)
+    assert (quantised(baseline), baseline.target.kv_cache) == ({}, "bf16")
+    assert len(gate.Gate(plan, baseline).ladder) == 1
