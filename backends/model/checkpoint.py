@@ -17,17 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpconsole.backends.model import deferred, hub, loading
+from mpconsole.backends.model import deferred, hub
 from mpconsole.backends.model.matrices import Cast, Matrix
 from mpconsole.backends.model.model import LoadedModel
+from mpconsole.backends.model.quantised import QUANTISATION
 from mpconsole.backends.model.rounded import RoundedWeights
-from mpconsole.backends.model.shards import (
-    QUANTISATION,
-    Stored,
-    read_checkpoint,
-    read_shard,
-    write_shard,
-)
+from mpconsole.backends.model.shards import Stored, read_shard, write_shard
+from mpconsole.backends.model.sources import read_checkpoint
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
@@ -126,8 +122,7 @@ def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint
     if folder.resolve() == source.resolve():
         raise InputError(f"{folder} is the model itself: name another folder for the checkpoint")
     check_checkpoint_folder(folder)
-    was_quantised = loading.quantisation_of(source)
-    tensors = read_checkpoint(source, was_quantised)
+    tensors = read_checkpoint(source)
     shards, quantisation = _shards(model, tensors, edit), edit.quantisation(tensors.values())
     missing = {file: shard for file, shard in shards.items() if not _is_whole(folder / file)}
     check_space(folder, int(sum(starmap(edit.nbytes, missing.values()))), "the checkpoint")

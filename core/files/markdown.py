@@ -7,7 +7,7 @@ _LINE_ENDS = re.compile(r"\r\n?|\n")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Only where they could mean something, so that the file can be read as it is, too.
 _MARKUP = re.compile(
-    r"[\\`*\[\]~$|]"
+    r"[\\`*\[\]~$]"
     r"|(?<![^\W_])_|_(?![^\W_])"  # inside a word, it is no emphasis
     r"|<(?![=\s\d])|&(?=#?\w+;)"
     r"|^[#>]|^[+-](?=[\s-]|$)|#$"  # the marks of a block
@@ -42,7 +42,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[s
     if body := list(rows):
         for row in (header, ["---"] * len(header), *body):
             # A bar ends a cell even inside a span of code.
-            cells = (re.sub(r"\\?\|", r"\\|", _one_line(str(cell))) for cell in row)
+            cells = (_one_line(str(cell)).replace("|", "\\|") for cell in row)
             yield f"| {' | '.join(cells)} |"
 
 

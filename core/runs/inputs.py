@@ -25,6 +25,7 @@ DESTINATIONS = ("output", "results", "checkpoint", "table", "output_path", "to")
 
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 _NAMED_FILES = {"policy": "policies", "rules": "policies", "target": "targets"}
+_OUR_FOLDERS = ("runs", "cache")
 _HUB_REPOSITORY = re.compile(r"(models|datasets)--.+")
 
 
@@ -93,15 +94,15 @@ def check_destination(path: Path, inputs: Sequence[Input]) -> None:
     for folder in path.resolve().parents:
         if _HUB_REPOSITORY.fullmatch(folder.name) and (folder / "snapshots").is_dir():
             raise InputError(f"cannot write {path}: it is in the Hugging Face cache; name another")
-    if path.resolve().is_relative_to((home() / "cache").resolve()):
-        raise InputError(f"cannot write {path}: `mpconsole cache` may empty that folder")
 
 
 def check_destinations(paths: Sequence[Path], inputs: Sequence[Input]) -> None:
-    """Each is to get content of its own, so no two may be one file either."""
+    """For the paths that a person chose. No two may be one file, nor any where we delete."""
     taken: set[Path] = set()
     for path in paths:
         check_destination(path, inputs)
+        if any(path.resolve().is_relative_to((home() / own).resolve()) for own in _OUR_FOLDERS):
+            raise InputError(f"cannot write {path}: that folder is mpconsole's own; name another")
         if path.resolve() in taken and not is_stream(path):
             raise InputError(f"{path} would be written twice: give one output another path")
         taken.add(path.resolve())

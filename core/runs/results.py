@@ -13,7 +13,7 @@ from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, setting_lines
-from mpconsole.core.runs.inputs import check_destinations, stored_inputs
+from mpconsole.core.runs.inputs import check_destinations, named_inputs, stored_inputs
 from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
@@ -175,7 +175,7 @@ def plan_export(
     path = user_path(to or suggested)
     if to and (str(to).endswith("/") or path.is_dir()) and suggested.suffix:
         path /= suggested.name
-    inputs = stored_inputs(state.folder) or kind.inputs(state.spec(kind.spec_type))
+    inputs = stored_inputs(state.folder) or named_inputs(state.spec(kind.spec_type))
     if not path.is_dir():  # first, since an export that extends a file would try to read it
         check_destinations([path], inputs)
     if trial is None:

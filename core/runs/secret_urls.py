@@ -34,12 +34,13 @@ _PATH = rf"{_SEGMENT}+(?:{_SLASH}{_SEGMENT}+)*"
 # What follows these is the secret, if it looks drawn at random: a manual's page does not.
 _WEBHOOK = re.compile(
     rf"(?i)(?:{_SLASH}{{2}}(?:hooks\.[\w.-]+|[\w.-]*webhook[\w.-]*|hc-ping\.com)(?::\d+)?"
-    rf"(?:{_SLASH}(?:services|workflows|triggers|webhookb2))?{_SLASH}"
+    rf"(?:{_SLASH}(?:services|workflows|triggers|webhookb2))?+{_SLASH}"
     rf"|{_HOST}(?:{_SLASH}{_SEGMENT}+){{0,6}}?{_SLASH}"
     rf"(?:(?:incoming-?|web)?hooks?|with{_SLASH}key){_SLASH}"
     rf"|api\.telegram\.org{_SLASH}bot|events\.pagerduty\.com{_SLASH}integration{_SLASH})"
     rf"({_PATH})"
 )
+_WEBHOOK_HINT = re.compile("hook|hc-ping|ifttt|telegram|pagerduty")
 _RANDOM = re.compile(r"(?=[\w-]*(?:\d|[a-z][A-Z]))[\w-]{8,}|[A-Z]{16,}")
 # With fewer characters, such a parameter is as likely to be an ordinary one: `?code=404`.
 _SHORTEST_VAGUE = 8
@@ -55,7 +56,7 @@ def url_spans(text: str) -> Iterator[tuple[int, int]]:
         name = text[found.start() + 1 : found.start(group) - 1].lower()
         if name not in _VAGUE or len(found[group]) >= _SHORTEST_VAGUE:
             yield found.span(group)
-    for found in _WEBHOOK.finditer(text) if "/" in text else ():
+    for found in _WEBHOOK.finditer(text) if _WEBHOOK_HINT.search(text.lower()) else ():
         if _RANDOM.search(found[1]):
             yield found.span(1)
 

@@ -127,7 +127,7 @@ def _read(path: Path) -> Policy:
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return tt_xla.to_policy(tt_xla.parse_config(parse_json(text, path), path))
     with located(path):
-        if _ASSIGNMENT.search(text):
+        if path.name.lower().endswith(".env") or _ASSIGNMENT.search(text):
             return _from_rules(_shell_rules(text))
         return _from_rules(_COMMENT.sub("", text))
 

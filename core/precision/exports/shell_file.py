@@ -17,7 +17,7 @@ _UNQUOTED = re.compile(
 )
 _QUOTED = re.compile(rf"""\\(?P<escaped>[$`"\\\n])|{_EXPANSION}""")
 _DECLARATIONS = frozenset(("export", "declare", "readonly", "typeset", "set"))
-_BRANCHES = frozenset(("if", "case", "for", "while", "until", "&&", "||", "{"))
+_DEPTH = {"if": 1, "case": 1, "do": 1, "{": 1, "fi": -1, "esac": -1, "done": -1, "}": -1}
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,17 @@ class _UnknownError(Exception):
 def shell_variables(text: str) -> dict[str, Variable]:
     """Nothing is run. Commands other than assignments and `unset` are passed over."""
     variables: dict[str, Variable] = {}
-    branch = ""
+    depth = 0
     for line, words in _lines(text):
-        if not _BRANCHES.isdisjoint(words):
-            branch = branch or f"only a shell can follow line {line}"
-        if words[0] == "unset":
+        steps = [_DEPTH.get(word, 0) for word in words]
+        is_conditional = depth > 0 or any(steps) or "&&" in words or "||" in words
+        depth += sum(steps)
+        if is_conditional:
+            _assign(line, words, variables, f"only a shell can tell whether line {line} is run")
+        elif words[0] == "unset":
             variables = {name: each for name, each in variables.items() if name not in words}
-        elif words[0] in _DECLARATIONS or _ASSIGNMENT.match(words[0]) or branch:
-            _assign(line, words, variables, branch)
+        elif words[0] in _DECLARATIONS or _ASSIGNMENT.match(words[0]):
+            _assign(line, words, variables, "")
     return variables
 
 
@@ -78,10 +81,13 @@ def _assign(line: int, words: list[str], variables: dict[str, Variable], doubt: 
 
 
 def _is_cut(value: str, rest: list[str]) -> bool:
-    """Whether what follows a value without quotes looks like more of it."""
-    following = next((word for word in rest if word != ";"), "export")
-    is_assignment = _ASSIGNMENT.match(following) and following.partition("=")[0].isupper()
-    return not (value.endswith(("'", '"')) or following in _DECLARATIONS or is_assignment)
+    """Whether the word after a value looks like more of it, and not like a command."""
+    following = next((word for word in rest if word != ";"), None)
+    if following is None or following in _DECLARATIONS or following in _DEPTH:
+        return False
+    if "=" in following:
+        return not (_ASSIGNMENT.match(following) and following.partition("=")[0].isupper())
+    return not value.endswith(("'", '"'))
 
 
 def _expanded(pattern: re.Pattern[str], text: str, variables: dict[str, Variable]) -> str:
