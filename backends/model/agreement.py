@@ -52,9 +52,10 @@ def check_agreement(runner: Runner, setup: Setup) -> None:
         errors = _errors(logits, expected).view(len(windows), -1).amax(1)
     # Where a router's scores nearly tie, the order of a sum picks the expert, in that window alone.
     if not (error := errors.median().item()) <= _SAME_WITHIN:
+        where = _parting(network, model, windows)
         raise InputError(
             f"cannot emulate {inventory.model}: with nothing lowered, its logits are {error:.1%} "
-            f"off those of its own forward pass. The two first part {_parting(network, model, windows)}"
+            f"off those of its own forward pass. The two first part {where}"
         )
     cache.store(_SECTION, key, True)
 

@@ -81,7 +81,7 @@ class LanguageModel(LoadedModel):
             if (highest := int(chosen.max())) >= logits.shape[1]:
                 raise InputError(
                     f"a prompt has token {highest:,}, and the embedding of {self.inventory.model} "
-                    f"has only {logits.shape[1]:,} rows: its tokenizer or chat template is another's"
+                    f"has only {logits.shape[1]:,} rows: give it its own tokenizer and template"
                 )
             written.append(chosen)
             return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)

@@ -23,13 +23,18 @@ from mpconsole.backends.model.inventory import take_inventory
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.quantised import QUANTISATION
-from mpconsole.backends.model.sources import quantisation_of, read_checkpoint, stored_tensors
-from mpconsole.backends.model.vocabulary import check_tokenizer
+from mpconsole.backends.model.sources import (
+    quantisation_of,
+    read_checkpoint,
+    source_notes,
+    stored_tensors,
+)
+from mpconsole.backends.model.vocabulary import check_tokenizer, tokenizer_notes
 from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.documents import convert, read_json
-from mpconsole.core.measure.adapters import check_no_adapter
+from mpconsole.core.measure.adapters import adapter_notes, check_no_adapter
 from mpconsole.core.measure.models import (
     AUTO_CLASSES,
     CONFIG,
@@ -56,11 +61,23 @@ def inspect(question: Inspect) -> Findings:
         return Findings(_any_inventory(setup, folder))
     config = load_config(setup, folder)
     inventory = emulable_inventory(setup, folder, config)
+    notes = [*adapter_notes(setup.model, folder)]
     if not hub.missing_weights(setup.model, folder):
         load_network(setup, folder, config, torch.float32)  # which refuses tensors that do not fit
+        notes += tensor_notes(setup, folder)
+    if inventory.task != "image":
+        tokenizer = load_tokenizer(setup, folder)
+        notes += tokenizer_notes(inventory.name, tokenizer, empty_network(setup, config))
     intake = load_splits(setup, folder, config).intake
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return Findings(inventory, max((gpu.total_memory for gpu in gpus), default=0), intake)
+    gpu_bytes = max((gpu.total_memory for gpu in gpus), default=0)
+    return Findings(inventory, gpu_bytes, intake, tuple(notes))
+
+
+def tensor_notes(setup: Setup, folder: Path) -> list[str]:
+    """Where what is measured is not simply what the files say."""
+    name, (_, corrections) = Path(setup.model).name, _by_tensors(setup, folder)
+    return [*source_notes(name, folder), *fitting.correction_notes(name, corrections)]
 
 
 def _any_inventory(setup: Setup, folder: Path) -> Inventory:
@@ -111,10 +128,9 @@ def load_model(setup: Setup, device: torch.device) -> LoadedModel:
     kind = Classifier if inventory.task == "image" else LanguageModel
     with explained(f"cannot emulate {setup.model}"):
         model = kind(network, inventory, folder, device)
-    joined = max(stop - start for start, stop in pairwise([0, *model.cuts, len(model.layers)]))
-    model.inventory = replace(
-        inventory, footprint=replace(inventory.footprint, joined=max(1, joined))
-    )
+    edges = pairwise([0, *model.cuts, len(model.layers)])
+    joined = max(1, *(stop - start for start, stop in edges))  # the config only suggests it
+    model.inventory = replace(inventory, footprint=replace(inventory.footprint, joined=joined))
     model.corrections = _by_tensors(setup, folder)[1]
     progress("loading", 1, 1)
     return model
@@ -185,14 +201,18 @@ def load_splits(setup: Setup, folder: Path, config: Any) -> Splits:
 
 
 def load_tokenizer(setup: Setup, folder: Path) -> Any:
+    revision = hub.revision_of(setup.model, folder)
     with explained(f"cannot load the tokenizer of {setup.model}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=setup.trust_remote_code
-        )
+        tokenizer = _read_tokenizer(folder, setup.trust_remote_code, revision)
     # With no vocabulary file, transformers makes an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{setup.model} has no tokenizer: save one in the same folder")
     return tokenizer
+
+
+@lru_cache(maxsize=1)
+def _read_tokenizer(folder: Path, trust_remote_code: bool, _revision: str) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def task_of(config: Any, model: str) -> Objective:
@@ -279,11 +299,8 @@ def check_emulable(setup: Setup, folder: Path, config: Any, inventory: Inventory
         raise InputError(f"cannot emulate {setup.model}: it does not read RGB images")
     if not (is_image or inventory.tied_head or any(w.role == "head" for w in inventory.weights)):
         raise InputError(f"cannot emulate {setup.model}: {_foreign_head(setup, config)}")
-    if (named := getattr(config, "transformers_weights", None)) not in (
-        None,
-        SINGLE_FILE,
-        SHARD_INDEX,
-    ):
+    named = getattr(config, "transformers_weights", None)
+    if named not in (None, SINGLE_FILE, SHARD_INDEX):
         raise InputError(
             f"the {CONFIG} of {setup.model} has transformers load {named}, which other loaders "
             f"do not: rename that {SINGLE_FILE} or {SHARD_INDEX}, and take out transformers_weights"

@@ -144,12 +144,11 @@ def dequantised(stored: dict[str, Stored], described: Quantisation | None) -> di
     for key, codes in stored.items():
         if (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in stored:
             tensors[name] = _mxfp4(name, tensors.pop(key), tensors.pop(f"{name}_scales"))
-        elif codes.dtype in _FP8 and len(codes.shape) > 1:
-            if scales := _beside(key, _SCALES, tensors):
-                tensors[key] = _fp8(codes, tensors.pop(scales[0].key), described)
-                zeros = (one for one in _beside(key, _ZERO_POINTS, tensors) if _is_zero(one))
-                for one in (*zeros, *_beside(key, _INPUT_SCALES, tensors)):
-                    del tensors[one.key]
+        elif codes.dtype in _FP8 and codes.shape[1:] and (scales := _beside(key, _SCALES, stored)):
+            tensors[key] = _fp8(codes, tensors.pop(scales[0].key), described)
+            zeros = (one for one in _beside(key, _ZERO_POINTS, tensors) if _is_zero(one))
+            for one in (*zeros, *_beside(key, _INPUT_SCALES, tensors)):
+                del tensors[one.key]
     if any(isinstance(one, _Fp8) for one in tensors.values()):
         return {key: one for key, one in tensors.items() if not key.endswith(_CACHE_SCALES)}
     return tensors

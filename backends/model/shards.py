@@ -1,4 +1,4 @@
-"""A checkpoint's tensors where they lie: mapped one at a time, and dequantised as they are read."""
+"""A checkpoint's tensors where they lie: mapped from their files, one at a time."""
 
 import math
 import mmap
@@ -16,10 +16,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.models import weight_files
-
-QUANTISATION = "quantization_config"
-DEQUANTISED = "BF16"  # as the toolchains have them
 
 _LENGTH_BYTES = 8  # of the header's length, with which a safetensors file starts
 _DTYPES = {
@@ -37,8 +33,6 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_PAIRS = torch.cartesian_prod(_E2M1, _E2M1).flip(1)  # for each byte, its low half first
 
 
 @dataclass(frozen=True)
@@ -102,65 +96,6 @@ def _mapped(file: Path) -> mmap.mmap:
     return mapping
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Quantised(Stored):
-    codes: Stored
-    scales: Stored
-
-    @property
-    def on_disk(self) -> tuple[Stored, ...]:
-        return self.codes, self.scales
-
-    def expert(self, index: int) -> Stored:
-        codes, scales = self.codes.expert(index), self.scales.expert(index)
-        return replace(self, shape=(1, *self.shape[1:]), first=index, codes=codes, scales=scales)
-
-    def _scales(self, device: torch.device | str) -> Tensor:
-        scales = self.scales.read().to(device)
-        return (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-
-
-class _Mxfp4(_Quantised):
-    """gpt-oss's experts: [experts, out, blocks, 16 bytes], which stand for [experts, in, out]."""
-
-    def read(self, device: torch.device | str = "cpu") -> Tensor:
-        codes, pairs = self.codes.read().to(device), _PAIRS.to(device, self.torch_dtype)
-        values = torch.embedding(pairs, codes.int()).flatten(-2)
-        return values.mul_(self._scales(device)[..., None]).flatten(-2).mT
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Fp8(_Quantised):
-    """With a scale for each tile, as DeepSeek's and Qwen's have. The last tiles may be ragged."""
-
-    tile: tuple[int, int]
-
-    def read(self, device: torch.device | str = "cpu") -> Tensor:
-        codes, (height, width) = self.codes.read().to(device), self.tile
-        scales = self._scales(device).repeat_interleave(width, -1)[..., : self.shape[-1]]
-        values = torch.empty_like(codes, dtype=self.torch_dtype)
-        bands = zip(values.split(height, -2), codes.split(height, -2), strict=True)
-        for (band, its_codes), its_scales in zip(bands, scales.split(1, -2), strict=True):
-            band.copy_(its_codes.float().mul_(its_scales))
-        return values
-
-
-class Quantisation(msgspec.Struct):
-    """What counts of a config's `quantization_config`."""
-
-    quant_method: str = "an unnamed method"
-    weight_block_size: tuple[int, int] | None = None
-
-    def check(self, model: str) -> None:
-        if self.quant_method != "mxfp4" and not (
-            self.quant_method == "fp8" and self.weight_block_size
-        ):
-            raise InputError(
-                f"{model} is quantised already, by {self.quant_method}, and only MXFP4 and block "
-                "FP8 are read: give the model that it was made from"
-            )
-
-
 class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
@@ -181,42 +116,6 @@ def read_shard(file: Path) -> dict[str, Stored]:
         key: Stored(key, entry.dtype, entry.shape, file, start + entry.data_offsets[0])
         for key, entry in msgspec.convert(entries, dict[str, _Entry]).items()
     }
-
-
-def read_checkpoint(folder: Path, quantisation: Quantisation | None) -> dict[str, Stored]:
-    """By key. Codes and their scales are one tensor, under the key that it would have had."""
-    tensors = {key: one for file in weight_files(folder) for key, one in read_shard(file).items()}
-    for key in list(tensors) if quantisation else ():
-        if (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in tensors:
-            codes, scales = tensors.pop(key), tensors.pop(f"{name}_scales")
-            *experts, outputs, blocks, size = codes.shape
-            shape = (*experts, 2 * blocks * size, outputs)
-            tensors[name] = _Mxfp4(
-                name, DEQUANTISED, shape, codes.file, 0, codes=codes, scales=scales
-            )
-        elif (name := key.removesuffix("_scale_inv")) != key and name in tensors:
-            assert quantisation
-            tensors[name] = _block_fp8(tensors[name], tensors.pop(key), quantisation)
-    for tensor in tensors.values():
-        if tensor.dtype not in _DTYPES or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
-            raise InputError(
-                f"{tensor.file} holds {tensor.key} as {tensor.dtype}, with no scales that we "
-                "know: give the model that it was made from"
-            )
-    return tensors
-
-
-def _block_fp8(codes: Stored, scales: Stored, quantisation: Quantisation) -> Stored:
-    tile = quantisation.weight_block_size or (1, 1)
-    tiles = tuple(-(-size // each) for size, each in zip(codes.shape[-2:], tile, strict=False))
-    if not codes.dtype.startswith("F8") or scales.shape != codes.shape[:-2] + tiles:
-        raise InputError(
-            f"{codes.file}: {codes.key} is not FP8 with a scale for each {tile[0]} x {tile[1]}, "
-            "as its config says"
-        )
-    return _Fp8(
-        codes.key, DEQUANTISED, codes.shape, codes.file, 0, codes=codes, scales=scales, tile=tile
-    )
 
 
 def read_ahead(tensors: Iterable[Stored]) -> None:

@@ -14,7 +14,6 @@ from mpconsole.backends.model.agreement import check_agreement
 from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.checkpoint import Decoy, Rounded, write_checkpoint
 from mpconsole.backends.model.estimates import allowed_memory, estimate, working_device
-from mpconsole.backends.model.fitting import correction_notes
 from mpconsole.backends.model.kv_cache import narrowed
 from mpconsole.backends.model.measuring import Trial, measure, result_lines
 from mpconsole.backends.model.model import Config, LoadedModel
@@ -23,12 +22,9 @@ from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.samples import sample
 from mpconsole.backends.model.scoring import score_weights
-from mpconsole.backends.model.sources import source_notes
-from mpconsole.backends.model.vocabulary import tokenizer_notes
 from mpconsole.backends.model.windows import Splits
 from mpconsole.core.files import cache
 from mpconsole.core.measure import memory, protocol
-from mpconsole.core.measure.adapters import adapter_notes
 from mpconsole.core.measure.models import local_revision, weight_bytes
 from mpconsole.core.measure.preflight import check_packer, setup_key, software_key
 from mpconsole.core.measure.protocol import Measure, Measurement, Setup, emulation_notes
@@ -42,7 +38,7 @@ class Emulator:
         self._loaded: tuple[Hashable, LoadedModel, Scratch] | None = None
         self._runner: tuple[Hashable, Runner] | None = None
         self._splits: dict[str, Splits] = {}
-        self._source_notes: list[str] = []
+        self._tensor_notes: list[str] = []
 
     @torch.no_grad()
     @without_tf32()
@@ -94,7 +90,7 @@ class Emulator:
             source = model.inventory.model, model.inventory.revision
             scratch = Scratch(cache.digest(source, model.device.type, software_key()))
             self._loaded = _identity(setup), model, scratch
-            self._source_notes = _source_notes(model, setup)
+            self._tensor_notes = loading.tensor_notes(setup, model.folder)
         return self._loaded[1]
 
     def runner(self, setup: Setup, *, rounds: bool = False) -> Runner:
@@ -130,7 +126,7 @@ class Emulator:
         trials = [self._trial(request) for request in requests]
         measurements = []
         for trial, measured in zip(trials, measure(runner, trials), strict=True):
-            notes = (*self._source_notes, *_left_out(runner.model, trial.request.setup))
+            notes = (*self._tensor_notes, *_left_out(runner.model, trial.request.setup))
             used = map(Precision.parse, set(trial.request.precisions.values()))
             print(result_lines(measured), *emulation_notes(used), *notes, sep="\n")
             measurements.append(replace(measured, notes=notes))
@@ -153,18 +149,6 @@ class Emulator:
 
 def _for_calibration(request: protocol.Round) -> protocol.Round:
     return replace(request, setup=request.setup.for_calibration())
-
-
-def _source_notes(model: LoadedModel, setup: Setup) -> list[str]:
-    name = model.inventory.name
-    notes = [
-        *source_notes(name, model.folder),
-        *correction_notes(name, model.corrections),
-        *adapter_notes(setup.model, model.folder),
-    ]
-    if model.inventory.task != "image":
-        notes += tokenizer_notes(name, loading.load_tokenizer(setup, model.folder), model.network)
-    return notes
 
 
 def _left_out(model: LoadedModel, setup: Setup) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ class EmulatorClient:
         self.setup = setup
         self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
         self._ready: asyncio.Future[None] | None = None
-        self._has_noted_intake = False
+        self._has_noted_findings = False
         # A CPU and a GPU round their sums differently, so the place is part of the key.
         place = [socket.gethostname(), *map(run.state.values.get, ("devices", *REMOTE_SETTINGS))]
         self.key = cache.digest(setup_key(setup), place)
@@ -88,7 +88,7 @@ class EmulatorClient:
         )
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
-        self._note_intake()
+        self._note_findings()
         return cache.load(_SECTION, self._entry(request, reply), reply)
 
     def remember(self, request: Request, reply: object) -> None:
@@ -96,17 +96,19 @@ class EmulatorClient:
 
     async def ready(self) -> None:
         """Before the first request that is not cached."""
-        self._note_intake()
+        self._note_findings()
         self._ready = self._ready or asyncio.ensure_future(self._prepare())
         await self._ready
 
-    def _note_intake(self) -> None:
+    def _note_findings(self) -> None:
         """On first use: a search with scores of its own never reads the corpus."""
-        if not self._has_noted_intake:
-            self._has_noted_intake = True
-            intake = inspected(self.setup.for_inspection()).intake
-            if intake != Intake.of(self._run.state):
-                self._run.note(INTAKE, intake)
+        if not self._has_noted_findings:
+            self._has_noted_findings = True
+            findings = inspected(self.setup.for_inspection())
+            if findings.intake != Intake.of(self._run.state):
+                self._run.note(INTAKE, findings.intake)
+            for note in findings.notes:
+                self._run.warn(note)
 
     async def _prepare(self) -> None:
         job = self.job("estimating", protocol.Prepare(self.setup, self._rounds, self._effort))

@@ -107,6 +107,7 @@ class Findings(msgspec.Struct, frozen=True):
     inventory: Inventory
     gpu_bytes: int = 0  # the memory of this host's largest GPU
     intake: Intake | None = None  # of the corpus, if it was to be checked
+    notes: tuple[str, ...] = ()  # where what is measured is not all that the model's folder holds
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
