@@ -180,7 +180,7 @@ def _layout(module: Any, attribute: str, task: Task) -> Layout | None:
 def _kind(module: nn.Module, attribute: str, parameter: nn.Parameter) -> str:
     if isinstance(module, nn.Embedding):
         return "an embedding"
-    if "norm" in type(module).__name__.lower():
+    if "norm" in type(module).__name__.lower() and not isinstance(module, nn.Linear):
         return "a norm"
     if attribute.endswith("bias"):
         return "a bias"

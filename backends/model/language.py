@@ -15,6 +15,7 @@ from mpconsole.backends.model.kv_cache import cast_states, casting_kv
 from mpconsole.backends.model.linears import Multiply, has_own_code, through
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import LoadedModel, Reached, replaced
+from mpconsole.backends.model.vocabulary import embedding_rows
 from mpconsole.backends.model.windows import Batch
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.inventory import Inventory
@@ -73,16 +74,13 @@ class LanguageModel(LoadedModel):
 
         It gets each next place with its [rows, vocabulary] logits, and gives a token a row.
         """
+        self._check_tokens(starts)
         written = list(starts.to(self.device).T)
 
         def force(_tokens: Tensor, logits: Tensor) -> Tensor:
             if not len(chosen := choose(len(written), logits)):
                 raise Reached
-            if (highest := int(chosen.max())) >= logits.shape[1]:
-                raise InputError(
-                    f"a prompt has token {highest:,}, and the embedding of {self.inventory.model} "
-                    f"has only {logits.shape[1]:,} rows: give it its own tokenizer and template"
-                )
+            self._check_tokens(chosen)
             written.append(chosen)
             return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)
 
@@ -98,6 +96,13 @@ class LanguageModel(LoadedModel):
             mask = torch.ones_like(tokens)
             self.network.generate(tokens, attention_mask=mask, logits_processor=[force])
         return torch.stack(written, 1).cpu()
+
+    def _check_tokens(self, tokens: Tensor) -> None:
+        if (highest := int(tokens.max())) >= (rows := embedding_rows(self.network)):
+            raise InputError(
+                f"a prompt has token {highest:,}, and the embedding of {self.inventory.model} has "
+                f"only {rows:,} rows: take that token out of the prompt or the chat template"
+            )
 
     def _through_head(self, head_inputs: Tensor, multiply: Multiply) -> Tensor:
         """The logits, with `multiply` for the head's product."""

@@ -32,9 +32,11 @@ from mpconsole.backends.model.sources import (
 from mpconsole.backends.model.vocabulary import check_tokenizer, tokenizer_notes
 from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
+from mpconsole.core.devices.memory import host_bytes
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.measure.adapters import adapter_notes, check_no_adapter
+from mpconsole.core.measure.memory import least_memory
 from mpconsole.core.measure.models import (
     AUTO_CLASSES,
     CONFIG,
@@ -108,7 +110,9 @@ def inventory_of(setup: Setup, folder: Path, config: Any) -> Inventory:
 def emulable_inventory(setup: Setup, folder: Path, config: Any) -> Inventory:
     inventory = inventory_of(setup, folder, config)
     check_emulable(setup, folder, config, inventory)
-    if inventory.task == "image":
+    # Finding the footprint takes a part of that memory, and such a model is refused without it.
+    is_too_large = least_memory(inventory, Setup(model=setup.model)) > host_bytes()
+    if inventory.task == "image" or is_too_large:
         return inventory
     return replace(inventory, footprint=footprint(empty_network(setup, config)))
 

@@ -12,7 +12,7 @@ _FILLED = 0.75  # of an embedding's rows; the rest of a model's own are only pad
 
 def check_tokenizer(model: str, tokenizer: Any, network: Any, windows: Iterable[Tensor]) -> None:
     """Many tokenizers have added tokens that have no row, which is harmless until one is used."""
-    rows, tokens = _rows(network), len(tokenizer)
+    rows, tokens = embedding_rows(network), len(tokenizer)
     ordinary = tokens - len(tokenizer.get_added_vocab())
     ends = getattr(network.config.get_text_config(), "eos_token_id", None)
     lacks_end = isinstance(ends, int) and tokens <= ends < rows
@@ -31,7 +31,7 @@ def check_tokenizer(model: str, tokenizer: Any, network: Any, windows: Iterable[
 
 def tokenizer_notes(name: str, tokenizer: Any, network: Any) -> list[str]:
     """Some models do leave most rows unused, so this is no proof."""
-    if len(tokenizer) >= _FILLED * (rows := _rows(network)):
+    if len(tokenizer) >= _FILLED * (rows := embedding_rows(network)):
         return []
     return [
         f"The tokenizer of {name} has {len(tokenizer):,} tokens for an embedding of {rows:,} rows: "
@@ -39,5 +39,5 @@ def tokenizer_notes(name: str, tokenizer: Any, network: Any) -> list[str]:
     ]
 
 
-def _rows(network: Any) -> int:
+def embedding_rows(network: Any) -> int:
     return len(network.get_input_embeddings().weight)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from mpconsole.backends.formats import quantize
-from mpconsole.backends.model import matrices, shards
+from mpconsole.backends.model import matrices, shards, worker
 from mpconsole.backends.model.activations import Activations
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.rounded import RoundedWeights
@@ -235,6 +235,7 @@ def runs(monkeypatch):
         stop_at = None
 
     seen, run = Runs(), LoadedModel.run
+    monkeypatch.setattr(worker, "check_agreement", lambda *_: None)  # whose pass is no trial's
 
     def counted(model, batch, stages, *more):
         if not model.wiring.hollow:

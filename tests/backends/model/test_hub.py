@@ -15,8 +15,12 @@ import numpy
 import pytest
 import safetensors.numpy
 
+from mpconsole.core.errors import InputError
+from mpconsole.core.measure.adapters import check_no_adapter
+
 COMMIT = "c" * 40
 INDEX = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+STALE_INDEX = b'{"weight_map": {"a": "gone.safetensors"}}'
 NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b"{}",
@@ -27,6 +31,12 @@ NEEDED = {
 EXTRAS = dict.fromkeys(["pytorch_model.bin", "modeling.py", "onnx/config.json"], b"unwanted")
 FILES = NEEDED | EXTRAS
 BARE = {"net.safetensors": safetensors.numpy.save({"fc.weight": numpy.zeros((512, 256), "f4")})}
+OTHERS = {
+    "bare": BARE,
+    "adapted": NEEDED | {"adapter_config.json": b"{}", "adapter_model.safetensors": b"3"},
+    "twice": NEEDED | {"model.safetensors": b"3"},
+    "joined": {**NEEDED, "model.safetensors": b"3", "model.safetensors.index.json": STALE_INDEX},
+}
 
 # In a process of its own, because the hub client reads its settings once, on import.
 FETCH = """
@@ -52,7 +62,7 @@ class Hub(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         self.server.asked.append(path)
         status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
-        held = BARE if "/lab/bare" in path else FILES
+        held = next((files for name, files in OTHERS.items() if f"/lab/{name}" in path), FILES)
         if "/lab/gated/resolve" in path:
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif "/lab/forbidden/resolve" in path:
@@ -124,6 +134,18 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path, bars_off
 def test_headers_are_read_with_no_config_and_no_download(hub, tmp_path):
     assert hub.fetch("lab/bare", READ_HEADERS) == ["{'fc.weight': ('F32', (512, 256))}"]
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_an_adapter_on_the_hub_shows_in_the_cached_folder(hub):
+    folder = Path(hub.fetch("lab/adapted")[-1])
+    with pytest.raises(InputError, match=r"holds an adapter \(adapter_config.json\)"):
+        check_no_adapter("lab/adapted", folder)
+
+
+def test_of_a_single_file_and_an_index_only_a_whole_one_counts(hub):
+    assert "has two checkpoints" in hub.fetch("lab/twice")[-1]
+    folder = Path(hub.fetch("lab/joined")[-1])
+    assert [path.name for path in folder.glob("*.safetensors")] == ["model.safetensors"]
 
 
 def test_a_gated_model_says_what_to_do(hub):

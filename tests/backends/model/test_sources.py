@@ -1,6 +1,5 @@
 """Checkpoints as they are published: quantised, wrapped, and with more than the model reads."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -10,13 +9,16 @@ import pytest
 import torch
 import transformers
 from msgspec.structs import replace
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from mpconsole.backends.model.loading import inspect
+from mpconsole.backends.model.sources import read_checkpoint
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.measure.protocol import Inspect, Measure, Round, Score, WriteCheckpoint
 from mpconsole.core.precision.exports.convert import render
+from support.checkpoints import everything, rewrite
 from support.inventories import every_third_group
 from support.tiny_models import save_architecture
 
@@ -42,17 +44,6 @@ def as_fp8(key, tensor):
     spread = torch.kron(scales, torch.ones(TILE, TILE))[: len(tensor), : tensor.shape[1]]
     codes = (tensor / spread).to(torch.float8_e4m3fn)
     return {key: codes, f"{key}_scale_inv": scales}, (codes.float() * spread).bfloat16()
-
-
-def rewrite(folder, tensors, **config):
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-
-
-def everything(folder):
-    files = Path(folder).glob("model*.safetensors")
-    return {key: tensor.clone() for file in files for key, tensor in load_file(file).items()}
 
 
 @pytest.mark.parametrize(
@@ -98,13 +89,74 @@ def test_codes_are_never_taken_for_values(emulator, tiny, tmp_path):
     key = "model.layers.0.mlp.up_proj.weight"
     tensors |= as_fp8(key, tensors[key])[0]
     rewrite(folder, tensors)
-    with pytest.raises(InputError, match="as F8_E4M3, with no scales that we know"):
+    with pytest.raises(InputError, match="not FP8 with a scale for all, or each row"):
         emulator.model(setup)
     rewrite(
         folder, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]}
     )
     with pytest.raises(InputError, match="not FP8 with a scale for each 8 x 8"):
         emulator.model(setup)
+    del tensors[f"{key}_scale_inv"]
+    rewrite(folder, tensors)
+    with pytest.raises(InputError, match="as F8_E4M3, with no scales that we know"):
+        emulator.model(setup)
+    rewrite(folder, tensors | {key: tensors[key].view(torch.int8)})
+    with pytest.raises(InputError, match=f"holds {key} as I8 codes"):
+        emulator.model(setup)
+
+
+def _float8(bits, **more):
+    weights = {"type": "float", "num_bits": bits, **more}
+    return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("described", "scale", "shape", "beside"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": None}, "scale_inv", (), "activation_scale"),
+        ({"quant_method": "fp8", "weight_block_size": [8, 8]}, "scale", (1,), "input_scale"),
+        ({"quant_method": "fbgemm_fp8"}, "scale", (64, 1), "input_scale_ub"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "scale", (), "k_scale"),
+        (_float8(8), "scale", (64,), "weight_zero_point"),
+        (_float8(8, block_structure=[16, 8]), "scale", (4, 4), "input_scale"),
+        (_float8(8, group_size=16), "scale", (64, 2), "input_scale"),
+        (None, "scale", (), "input_scale"),
+    ],
+)
+def test_fp8_is_read_whatever_shares_a_scale(tiny, tmp_path, described, scale, shape, beside):
+    folder = shutil.copytree(tiny("llama").model, tmp_path / "model")
+    plain, module = everything(folder), "model.layers.0.mlp.up_proj"
+    codes, scales = torch.randn(64, 32).to(torch.float8_e4m3fn), torch.rand(shape) + 0.5
+    stored = {"weight": codes, f"weight_{scale}": scales, beside: torch.zeros(1)}
+    added = {f"{module}.{name}": tensor for name, tensor in stored.items()}
+    rewrite(folder, plain | added, quantization_config=described)
+    setup = replace(tiny("llama"), model=str(folder))
+    assert "is stored as fp8" in inspect(Inspect(setup, emulate=True)).notes[0]
+    tensors, grid = read_checkpoint(folder), scales.reshape(*shape[:1], *[1] * (not shape), -1)
+    spread = torch.kron(grid, torch.ones(64 // len(grid), 32 // grid.shape[1]))
+    assert tensors.keys() == plain.keys()
+    assert torch.equal(tensors[f"{module}.weight"].read(), (codes.float() * spread).bfloat16())
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1), (3, 1, 4), (3, 6, 1)])
+def test_a_stack_of_fp8_experts_is_read_whole_and_singly(tmp_path, shape):
+    codes, scales = torch.randn(3, 6, 4).to(torch.float8_e4m3fn), torch.rand(shape) + 0.5
+    (tmp_path / "config.json").write_text("{}")
+    rewrite(tmp_path, {"experts.down_proj": codes, "experts.down_proj_scale_inv": scales})
+    (stack,) = read_checkpoint(tmp_path).values()
+    values = (codes.float() * (scales[:, None, None] if shape == (3,) else scales)).bfloat16()
+    assert torch.equal(stack.read(), values)
+    assert torch.equal(stack.expert(2).read(), values[2:])
+
+
+@pytest.mark.parametrize(
+    "described", [_float8(4), _float8(8) | {"transform_config": {"config_groups": {"u": {}}}}]
+)
+def test_other_codes_of_compressed_tensors_are_refused(tiny, tmp_path, described):
+    folder = shutil.copytree(tiny("llama").model, tmp_path / "model")
+    rewrite(folder, everything(folder), quantization_config=described)
+    with pytest.raises(InputError, match="quantised already, by compressed-tensors"):
+        inspect(Inspect(replace(tiny("llama"), model=str(folder)), emulate=True))
 
 
 def test_a_checkpoint_keeps_what_the_model_does_not_read(emulator, tiny, tmp_path):
