@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from statistics import geometric_mean
 from typing import Any
@@ -35,7 +35,6 @@ from mpconsole.core.runs.intake import Intake
 
 _MIN_CALIBRATION_WINDOWS = 8
 _MASKED_SHARE = 0.15  # of a window in one pass, as masked models are trained
-_CACHED_FROM = 4 << 20  # bytes of a corpus; a smaller one is soon read again
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def deal(windows: Windows, setup: Setup, intake: Intake | None = None) -> Splits
 
 
 def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
-    corpus = read_corpus(setup.corpus, setup.corpus_field)
+    corpus = read_corpus(setup.corpus, setup.corpus_field, setup.memory)
     if setup.protocol == "tt-xla":
         window, intake = _first_window(setup, corpus, tokenizer, task)
         calibration = cut_splits(setup.on_default_text(), tokenizer, task).calibration
@@ -156,15 +155,15 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
 def _runs(
     setup: Setup, corpus: Corpus, tokenizer: Any, length: int, generator: random.Random
 ) -> Runs:
-    """Kept for a large corpus, with the state that the generator was left in."""
-    # The default text is tokenised in one go, so that no figure on it depends on where it is cut.
-    at_once = AT_ONCE if setup.corpus else SAMPLE_CHARACTERS
-    cutter = Cutter(tokenizer, length, windows_wanted(setup), generator, at_once)
-    if corpus.size < _CACHED_FROM:
-        return cutter.cut(corpus)
-    key = cache.digest(setup_key(setup.for_text()), corpus.name)
+    """The user's are kept, with the generator's state. A large corpus is then read once, and all
+    of a run's workers have the same windows, though a log grows meanwhile."""
+    cutter = partial(Cutter, tokenizer, length, windows_wanted(setup), generator)
+    if not setup.corpus:  # in one go, so that no figure on it depends on where it is cut
+        return cutter(at_once=SAMPLE_CHARACTERS).cut(corpus)
+    text = msgspec.structs.replace(setup.for_text(), score_windows=1)
+    key = cache.digest(setup_key(text), corpus.name, tokenizer.chat_template)
     kept = cache.load("windows", key, tuple[Runs, tuple[int, tuple[int, ...], None]])
-    runs, state = kept or (cutter.cut(corpus), generator.getstate())
+    runs, state = kept or (cutter(at_once=AT_ONCE).cut(corpus), generator.getstate())
     if not kept:
         cache.store("windows", key, (runs, state))
     generator.setstate(state)

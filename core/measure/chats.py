@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -294,7 +295,7 @@ def _stated_role(fields: dict[str, Any]) -> str:
     role = next((fields[name] for name in names().role if name in fields), "")
     if isinstance(role, dict):
         role = role.get("role", "")
-    return str(role).strip().lower()
+    return unicodedata.normalize("NFKC", str(role)).strip(" \t\n.:").lower()
 
 
 def _only_reasons(message: Message) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from mpconsole.core.devices.host import host_bytes
 from mpconsole.core.devices.remote.transfer import fingerprint
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files import cache
@@ -35,11 +36,15 @@ from mpconsole.core.measure.text_files import NotText, TextFile
 from mpconsole.core.runs.intake import Unit
 
 BETWEEN_DOCUMENTS = "\n\n"
-MOST_CHARACTERS = 1024 * MIB  # are read of a corpus, each file having its share
+# Are read of a corpus, each file having its share. More would take over some minutes.
+MOST_CHARACTERS, MOST_DOCUMENTS = 1024 * MIB, 2_000_000
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
 _TEXT_SUFFIXES = (".txt", ".md", ".rst")
 _DESCRIPTIONS = ("readme", "license", "licence")  # of a data set, beside its files
+# A record is held whole, and a chat then takes up to 20 bytes a character: under a tenth of memory.
+_MEMORY_PER_CHARACTER = 256
+_FEWEST_DOCUMENTS = 1000  # that a file's share may have, however small it is beside the others
 _CHECKED_FIRST = 200  # documents
 _MOST_HASHED_FILES, _MOST_HASHED_BYTES = 1000, 32 * MIB
 
@@ -66,6 +71,7 @@ class Corpus:
     name: str  # for messages
     paths: tuple[Path, ...]
     field: str = ""  # as --corpus-field
+    memory: int | None = None  # as --memory
     is_folder: bool = False
     left_out: tuple[tuple[str, int], ...] = ()  # before any file is opened; see `Tally.skipped`
 
@@ -109,15 +115,16 @@ class _Reading:
         files = [(file, format, file.path.stat().st_size) for file, format in self._files()]
         stored = sum(size for _, _, size in files) or 1
         for file, format, size in files:
-            most = tally.characters + MOST_CHARACTERS * size // stored
+            characters = tally.characters + MOST_CHARACTERS * size / stored
+            documents = tally.documents + max(_FEWEST_DOCUMENTS, MOST_DOCUMENTS * size / stored)
             tally.files += 1
             for document in self._of_file(file, format):
                 tally.documents += not isinstance(document, More)
                 tally.characters += len(str(document))
                 tally.chats += isinstance(document, Chat)
                 yield document
-                if tally.characters > most:
-                    tally.skipped[f"file end (past a share of {MOST_CHARACTERS // MIB} MiB)"] += 1
+                if tally.characters > characters or tally.documents > documents:
+                    tally.skipped["file end (the corpus is too large to read whole)"] += 1
                     break
         with located(corpus.name):
             self._records.check_named_fields()
@@ -130,7 +137,8 @@ class _Reading:
     def _files(self) -> Iterator[tuple[TextFile, Format]]:
         """Of a folder, those that hold text."""
         corpus, skipped = self._corpus, self._tally.skipped
-        files = [TextFile(path) for path in corpus.paths]
+        max_record = (corpus.memory or host_bytes()) // _MEMORY_PER_CHARACTER
+        files = [TextFile(path, max_record) for path in corpus.paths]
         is_data_set = corpus.is_folder and any(file.suffix in FORMATS for file in files)
         if corpus.images and len(corpus.images) == len(files):
             raise InputError(
@@ -231,31 +239,33 @@ def _is_on_the_hub(corpus: str) -> bool:
     return _could_be_on_the_hub(corpus) and not Path(corpus).exists()
 
 
-def read_corpus(corpus: str, field: str = "") -> Corpus:
+def read_corpus(corpus: str, field: str = "", memory: int | None = None) -> Corpus:
     """The file, folder or data set that `corpus` names, or the default text if it is empty."""
     if not corpus:
         return Corpus("the default text", tuple(sorted((CONFIGS / "text").glob("*.txt"))))
     if _is_on_the_hub(corpus):
         copy, is_whole = hub_copy(corpus)
         rest = f"data set end (past its first {HUB_CHARACTERS // MIB} MiB)"
-        return Corpus(corpus, (copy,), field, left_out=() if is_whole else ((rest, 1),))
+        return Corpus(corpus, (copy,), field, memory, left_out=() if is_whole else ((rest, 1),))
     path = user_path(corpus)
     if path.is_dir():
         files, hidden = _walk(path)
-        return Corpus(str(path), files, field, is_folder=True, left_out=(("hidden name", hidden),))
+        return Corpus(
+            str(path), files, field, memory, is_folder=True, left_out=(("hidden name", hidden),)
+        )
     if not path.exists():
         hint = "" if path.suffix else "; a data set of the hub goes by OWNER/NAME"
         raise InputError(f"cannot read {path}: No such file or directory{hint}")
     if not path.is_file():
         raise InputError(f"{path} is a pipe or a device, which cannot be read twice: save it first")
-    return Corpus(str(path), (path,), field)
+    return Corpus(str(path), (path,), field, memory)
 
 
-def check_corpus(corpus: str, field: str = "") -> None:
-    """Of its start alone, so that it is quick and takes no large library."""
+def check_corpus(corpus: str, field: str = "", memory: int | None = None) -> None:
+    """Of its start alone, so that it is quick."""
     if _is_on_the_hub(corpus):
         return
-    found = read_corpus(corpus, field)
+    found = read_corpus(corpus, field, memory)
     if not found.images:  # which may be all that the model reads
         for _ in islice(found.stream(), _CHECKED_FIRST):
             pass

@@ -11,7 +11,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.measure.data_sets import arrow_rows, parquet_rows
 from mpconsole.core.measure.json_records import Entry, json_records
 from mpconsole.core.measure.tally import Tally
-from mpconsole.core.measure.text_files import MAX_RECORD, PIECE, TextFile
+from mpconsole.core.measure.text_files import PIECE, TextFile
 
 Format = Literal["text", "json", "csv", "fasta", "parquet", "arrow"]
 
@@ -27,6 +27,7 @@ FORMATS: dict[str, Format] = {
 _JSON_START = re.compile(r'\s*(\[\s*\{\s*"|\{\s*"[^"]*"\s*:.*(\}[ \t]*\n\s*\{|\s*\Z))')
 _FASTA_START = re.compile(r"\s*>.*\n\s*[A-Za-z*-]{20,}[ \t]*\n")
 _NOT_A_RESIDUE = re.compile(r"[^A-Z.-]")
+_LONGEST_SEQUENCE = 1 << 20  # residues; a chromosome is taken in parts
 _HEADER_WITHIN = 20  # lines
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # which no line has
@@ -59,8 +60,7 @@ def sequences_of(file: TextFile) -> Iterator[str]:
     residues: io.StringIO | None = None
     for number, line in enumerate(map(str.strip, file.lines()), 1):
         is_name = line.startswith(">")
-        # A chromosome is taken in parts.
-        if residues is not None and (is_name or residues.tell() > MAX_RECORD):
+        if residues is not None and (is_name or residues.tell() > _LONGEST_SEQUENCE):
             yield residues.getvalue()
             residues = io.StringIO()
         if is_name:
@@ -84,7 +84,7 @@ def _rows(file: TextFile, columns: Collection[str]) -> Iterator[Entry]:
     if not any(map(str.strip, first)):
         return
     start, delimiter = _header_line(first, columns)
-    csv.field_size_limit(MAX_RECORD)
+    csv.field_size_limit(file.max_record)
     reader = csv.reader(
         chain(first[start:], lines),
         # The one column of a table may hold commas that nobody has put in quotes.

@@ -8,7 +8,7 @@ from typing import IO, Any
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.chats import names, opens_a_chat, text_names
 from mpconsole.core.measure.tally import Tally
-from mpconsole.core.measure.text_files import MAX_RECORD, PIECE, TextFile
+from mpconsole.core.measure.text_files import PIECE, TextFile
 
 Entry = tuple[str, Any]  # where in its file, and the record
 
@@ -122,9 +122,10 @@ class _Reader:
 
     def _read_more(self) -> bool:
         """As much again as is held, so that a long record is decoded only a few times."""
-        if (held := len(self._text) - self._at) > MAX_RECORD:
+        held, most = len(self._text) - self._at, self._source.max_record
+        if held > most:
             raise self._source.too_long(self._line)
-        if more := self._file.read(min(max(PIECE, held), MAX_RECORD + 1 - held)):
+        if more := self._file.read(min(max(PIECE, held), most + 1 - held)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 

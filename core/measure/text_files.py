@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.reading import MIB
+from mpconsole.core.files.reading import MAX_TEXT_BYTES
 from mpconsole.core.measure.data_sets import open_zstd
 
 PIECE = 1 << 16  # characters
-MAX_RECORD = 16 * MIB  # characters; a record is held whole, and a few times over
 
 _OPENERS: dict[str, Callable[[Path], Any]] = {
+    "": lambda path: path.open("rb"),
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -38,6 +38,7 @@ class NotText(InputError):
 @dataclass(frozen=True)
 class TextFile:
     path: Path
+    max_record: int = MAX_TEXT_BYTES  # characters that may be held at once
 
     @property
     def compression(self) -> str:
@@ -64,8 +65,8 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         with self.opened() as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-                if len(line) > MAX_RECORD:
+            for number, line in enumerate(iter(lambda: file.readline(self.max_record + 1), ""), 1):
+                if len(line) > self.max_record:
                     raise self.too_long(number)
                 yield self.checked(line, number)
 
@@ -84,10 +85,11 @@ class TextFile:
 
     def checked(self, text: str, line: int) -> str:
         """`line` is that of the text's start."""
-        if "\0" in text:
+        if (nul := text.find("\0")) >= 0:
+            line += text.count("\n", 0, nul)
             raise NotText(
-                f"{self.path} is not a text file: unpack an archive, and give a compressed or "
-                "Parquet file its suffix"
+                f"{self.path} is not a text file (line {line} has a NUL): unpack an archive, or "
+                "give a compressed or Parquet file its suffix"
             )
         if not text.isascii() and (wrong := _UNDECODED.search(text)):
             line += text.count("\n", 0, wrong.start())
@@ -96,15 +98,14 @@ class TextFile:
 
     def too_long(self, line: int) -> InputError:
         return InputError(
-            f"{self.path}, line {line}: one record is over {MAX_RECORD // MIB} MiB; "
-            "split it into several, or save its text as a plain file"
+            f"{self.path}, line {line}: one record is over {self.max_record:,} characters, too "
+            "long for the memory: split it, save its text as a plain file, or raise --memory"
         )
 
     @contextmanager
     def _unpacked(self) -> Iterator[IO[bytes]]:
         try:
-            opener = _OPENERS.get(self.compression, lambda path: path.open("rb"))
-            with opener(self.path) as file:
+            with _OPENERS[self.compression](self.path) as file:
                 yield file
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:

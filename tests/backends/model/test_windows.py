@@ -209,8 +209,7 @@ def test_a_long_text_is_tokenised_in_parts_to_the_same_tokens(tiny, monkeypatch)
     assert max(lengths) < 1300 < len(corpus.documents[0])
 
 
-def test_a_large_corpus_is_cut_once_until_it_changes(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpconsole.backends.model.windows._CACHED_FROM", 0)
+def test_a_corpus_is_cut_once_until_it_changes(tiny, tmp_path, monkeypatch):
     path = tmp_path / "a.fasta"
     path.write_text(Path(tiny("esm").corpus).read_text())
     first = cut(tiny("esm"), "masked", corpus=str(path))

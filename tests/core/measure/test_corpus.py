@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure import corpus, data_sets, json_records
+from mpconsole.core.measure import corpus, data_sets
 from mpconsole.core.measure.chats import Chat
 from mpconsole.core.measure.corpus import (
     check_corpus,
@@ -275,12 +275,12 @@ def test_a_large_corpus_is_never_held(saved, name, content):
     assert peak < 1_500_000
 
 
-def test_a_record_may_be_long_but_not_endless(saved, monkeypatch):
+def test_a_record_may_be_as_long_as_the_memory_allows(saved):
     path = saved("log", f'{{"text": "{"a" * 200_000}"}}\n{LINES}')
     assert read(path)[0] == ("a" * 200_000, "a", "b")
-    monkeypatch.setattr(json_records, "MAX_RECORD", 100_000)
-    with pytest.raises(InputError, match="line 1: one record is over"):
-        read(path)
+    for long in (path, saved("a.csv", "text\n" + "a" * 200_000)):
+        with pytest.raises(InputError, match=r"line \d: one record is over 100,000 .* --memory"):
+            check_corpus(long, memory=25_600_000)
 
 
 def test_of_an_enormous_corpus_each_file_has_its_share(saved, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def chat(*messages, **frame):
         {"messages": [Q], "response": "a"},
         {"messages": [Q], "response": A},
         {"messages": [Q], "completion": [A]},
-        {"conversations": [{"from": "human", "value": "q"}, {"from": "GPT", "value": "a"}]},
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "ＧPT:", "value": "a"}]},
         {"conversation": [{"input": "q", "output": "a"}]},
         {"history": [["q", "a"]]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]}, A]},
