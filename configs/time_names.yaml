@@ -17,7 +17,7 @@ rates: [throughput, bandwidth, bw, busbw, algbw, speed, fps, qps, tps, rps, ips,
 
 # Before a second, as in `tokens_s`, these make a rate.
 amounts: [b, kb, mb, gb, tb, kib, mib, gib, byte, bytes, mbyte, mbytes, gbyte, gbytes, gbit, flop,
-  flops, gflop, tflop, ops, tok, toks, token, tokens, samples, img, images, frames, it, iters,
+  flops, gflop, tflop, ops, tok, toks, tokens, samples, img, images, frames, it, iters,
   iterations, steps, items, rows, req, requests, queries]
 
 # A name with one of these is no measurement of speed.

@@ -147,6 +147,7 @@ def _slowest(ranks: list[Timed], devices: int) -> Timed:
     return msgspec.structs.replace(
         ranks[0],
         times_ms=times,
+        waited=max(rank.waited for rank in ranks),
         error=max(rank.error for rank in ranks),
         devices=devices,
     )

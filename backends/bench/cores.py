@@ -1,11 +1,11 @@
-"""Which cores a case's threads run on, how long they wait for them, and how fast these are.
+"""Which cores a case's threads run on, and how long they wait for them.
 
 Left to itself, Linux can keep two threads of one OpenMP team on the same core for seconds. Each
 then spins through a whole time slice as it waits for the other, and 30 µs of work takes 14 ms.
 """
 
 import os
-import timeit
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,15 +45,13 @@ def on_cores(cores: Collection[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def host_ms() -> float:
-    """The time of a fixed loop. A busy neighbour on the same core can add half, for minutes."""
-    return 1e3 * min(timeit.repeat(lambda: sum(range(2000)), number=1, repeat=20))
+def seconds_waited(ranks: int) -> float:
+    """A clock of the time in which this process's threads were ready but had no core. Linux only.
 
-
-def seconds_waited() -> float:
-    """By all of this process's threads, while they were ready to run. Only Linux tells."""
+    A rank also waits for its own transport's threads, so the time that it has run is taken off.
+    """
     nanoseconds = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):  # the thread has just ended
             nanoseconds += int(path.read_text().split()[1])
-    return nanoseconds / 1e9
+    return nanoseconds / 1e9 - (time.process_time() if ranks > 1 else 0)

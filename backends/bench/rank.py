@@ -15,12 +15,12 @@ import msgspec
 import psutil
 import torch
 
-from mpconsole.backends.bench.cores import host_ms, on_cores, seconds_waited
+from mpconsole.backends.bench.cores import on_cores, seconds_waited
 from mpconsole.backends.bench.families import build
 from mpconsole.backends.bench.families.collectives import join_group, leave_group
 from mpconsole.backends.bench.peaks import roofs_of
 from mpconsole.backends.bench.tensors import use_float8_of
-from mpconsole.backends.bench.timing import time_workload, write_trace
+from mpconsole.backends.bench.timing import probe_host, time_workload, write_trace
 from mpconsole.backends.bench.workload import Place, is_out_of_memory
 from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.serving import serve_typed
@@ -85,17 +85,17 @@ def measure(request: RankRequest, place: Place) -> Timed:
         error = workload.check()
         name = workload.implementation + " (emulated)" * workload.emulated
         print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
-    on_cpu, host_before = place.device.type == "cpu", host_ms()
-    began, waited_before = time.monotonic(), seconds_waited()
+    on_cpu = place.device.type == "cpu"
+    probes = probe_host() if on_cpu and request.further_round else ()
+    began, waited_before = time.monotonic(), seconds_waited(place.ranks)
     times = time_workload(workload, place, request.runs, request.warmups, request.seconds)
-    waited = (seconds_waited() - waited_before) / (time.monotonic() - began)
+    waited = (seconds_waited(place.ranks) - waited_before) / (time.monotonic() - began)
     if request.trace:
         write_trace(workload, place, Path(f"{request.trace}.rank{place.rank}.pt.trace.json"))
     return Timed(
         times_ms=times,
-        # A card does not wait with its host, and ranks wait for their own transport's threads.
-        waited=max(0.0, waited) if on_cpu and place.ranks == 1 else 0,
-        host_ms=min(host_before, host_ms()) if on_cpu else 0,
+        waited=max(0.0, waited) if on_cpu else 0,  # a card does not wait with its host
+        probes_ms=tuple(map(min, probes, probe_host())) if probes else (),
         implementation=workload.implementation,
         emulated=workload.emulated,
         device=_device_name(place.device),

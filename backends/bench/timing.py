@@ -10,6 +10,7 @@ from mpconsole.backends.bench.workload import Place, Workload
 from mpconsole.core.bench.definitions import MAX_REPEATS
 
 _TRACED_RUNS = 3
+_PROBE_RUNS = 8
 _LARGEST_BATCH = 256  # of runs that only fill the time
 _CYCLES_A_SECOND = 3e9  # more than any GPU's clock
 _LEAST_HOLD, _MOST_HOLD = 50e-6, 5e-3  # seconds
@@ -30,6 +31,19 @@ def time_workload(
             times += clock(step, place, min(1 + len(times) // 8, _LARGEST_BATCH))
         steps.append(times)
     return steps
+
+
+def probe_host() -> tuple[float, ...]:
+    """Milliseconds of a fixed loop, and of handing data from one thread to another.
+
+    In a virtual machine, these follow what shares each core, and how far apart the cores lie.
+    Either can change for minutes, which is longer than a sweep.
+    """
+    whole = torch.ones(1 << 16)  # two threads share this, and one takes its upper half alone
+    half, cpu = whole[1 << 15 :], Place(whole.device)
+    probes = (lambda: sum(range(2000)), lambda: (whole.neg_(), half.neg_()))
+    steps = (Workload("", probe, list, "float32") for probe in probes)
+    return tuple(min(_by_wall_clock(step, cpu, _PROBE_RUNS)) for step in steps)
 
 
 def write_trace(workload: Workload, place: Place, path: Path) -> None:

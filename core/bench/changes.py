@@ -138,7 +138,8 @@ def change_of(
     label: str, before: Side | None, after: Side | None, criteria: Criteria
 ) -> CaseChange:
     """Of a case's several steps or chosen figures, the one that fared worst stands for it."""
-    case = CaseChange(before and before.result, after and after.result, label, "missing")
+    earlier, later = (side.result if side else None for side in (before, after))
+    case = CaseChange(earlier, later, label, "missing")
     if not (before and after and before.result.trial.measured and after.result.trial.measured):
         return _unmeasured(case)
     try:
@@ -177,7 +178,9 @@ def _judged(case: CaseChange, old: Figure, new: Figure, criteria: Criteria) -> C
         return replace(case, verdict="unreadable", note=f"{name} is no positive number")
     ratio = Ratio.between(old.timing, new.timing)
     verdict = criteria.verdict(ratio)
-    if verdict == "unclear" and LONE_DRIFT in (old.timing.drift, new.timing.drift):
+    if verdict == "faster" and new.is_guess:
+        verdict, case = "unclear", replace(case, note=f"{new.name} may be a time or a rate")
+    elif verdict == "unclear" and LONE_DRIFT in (old.timing.drift, new.timing.drift):
         case = replace(case, note="one reading: run with --rounds 5")
     return replace(case, verdict=verdict, ratio=ratio)
 

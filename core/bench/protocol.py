@@ -32,7 +32,7 @@ class Peaks(msgspec.Struct, frozen=True):
 class Timed(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     times_ms: list[list[float]]  # each step's runs
     waited: float = 0  # the share of the time in which its threads waited for a core
-    host_ms: float = 0  # of a fixed loop, just before and after
+    probes_ms: tuple[float, ...] = ()  # of fixed work: the faster of just before and just after
     implementation: str
     emulated: bool
     device: str

@@ -56,6 +56,7 @@ class Figure:
     timing: Timing | None  # None if it is no positive number
     is_rate: bool
     in_ms: bool  # False if it has no unit
+    is_guess: bool = False  # its name leaves open whether more of it is better
 
     @property
     def ms(self) -> float | None:
@@ -73,6 +74,7 @@ class _Name:
     statistic: str
     is_time: bool
     is_rate: bool
+    is_guess: bool
 
 
 @dataclass(frozen=True)
@@ -145,15 +147,19 @@ def _meaning(name: str) -> _Name:
     stem = tuple(w for n, w in enumerate(rest) if n != place and w not in known.fillers)
 
     says_time = not known.times.isdisjoint(stem)
-    says_rate = not known.rates.isdisjoint(stem) or before_unit in known.amounts
-    is_rate = before_unit == "per" or (says_rate and not says_time and unit in (None, _SECOND_MS))
+    says_rate = not known.rates.isdisjoint(stem)
+    is_abridged = before_unit in known.amounts  # as in `tokens_s`
+    is_of_each = unit is not None and "per" in stem  # as in `per_token_s`
+    may_be_rate = not (says_time or is_of_each) and unit in (None, _SECOND_MS)
+    is_rate = before_unit == "per" or (may_be_rate and (says_rate or is_abridged))
+    is_guess = may_be_rate and is_abridged and not says_rate and len(stem) > 1  # `load_images_s`
     subject = set(stem) - known.times
     is_moment = "time" in stem and len(subject) == 1 and subject <= known.moments
     is_count = unit is None and "total" in stem and stem[-1].endswith("flops")
     counts = not (is_moment or is_count) and known.others.isdisjoint(stem)
     is_time = not is_rate and (says_time or unit is not None)
     statistic = statistics[-1] if statistics else ""
-    return _Name(stem, unit, statistic, counts and is_time, counts and is_rate)
+    return _Name(stem, unit, statistic, counts and is_time, counts and is_rate, is_guess)
 
 
 def _columns(columns: Mapping[str, Any]) -> Iterable[_Column]:
@@ -213,7 +219,8 @@ def _figure_of(centre: _Column, family: dict[str, _Column]) -> Figure:
         subject += (meaning.statistic,)
     timing = _timing(centre, family)
     in_ms = meaning.unit is not None and not meaning.is_rate
-    return Figure(centre.name, subject, timing, meaning.is_rate, in_ms)
+    is_guess = meaning.is_guess or not (meaning.is_time or meaning.is_rate or in_ms)
+    return Figure(centre.name, subject, timing, meaning.is_rate, in_ms, is_guess)
 
 
 def _timing(centre: _Column, family: dict[str, _Column]) -> Timing | None:

@@ -15,6 +15,7 @@ import msgspec
 CARD_DRIFT = 0.03  # by a card's own clock
 HOST_DRIFT = 0.14  # by the clock of a host, whose speed moves with its neighbours' work
 LONE_DRIFT = 0.29  # of a single reading: a factor of 1.5 between two
+_MOST_OF_HOST = 0.45  # a probe is built to feel the host, and a case feels it less
 
 # One difference d of a normal law, however wide, bounds its mean to within 5 |d| of d at 90 %
 # confidence. So two runs that agree closely have shown that neither has drifted far.
@@ -31,15 +32,17 @@ class Round(msgspec.Struct, frozen=True, array_like=True):
 
     ms: float
     least_ms: float  # what that may have been, had no thread waited for a core
-    host_ms: float = 0  # of a fixed loop, which tells how fast the host was then; 0 if not known
+    probes_ms: tuple[float, ...] = ()  # of fixed work, which tells how fast the host was then
 
     @classmethod
-    def of(cls, times_ms: Sequence[float], waited: float = 0, host_ms: float = 0) -> "Round":
+    def of(
+        cls, times_ms: Sequence[float], waited: float = 0, probes_ms: tuple[float, ...] = ()
+    ) -> "Round":
         """`waited` is the share of the round's time in which threads waited for a core."""
         ms = sorted(times_ms)[len(times_ms) // 50]
         if ms < _TIME_SLICE_MS:
-            return cls(ms, ms, host_ms)
-        return cls(ms, min(ms, fmean(times_ms) * max(0.0, 1 - waited)), host_ms)
+            return cls(ms, ms, probes_ms)
+        return cls(ms, min(ms, fmean(times_ms) * max(0.0, 1 - waited)), probes_ms)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Timing:
     low: float
     high: float
     drift: float = HOST_DRIFT
-    host_ms: float = 0
+    probes_ms: tuple[float, ...] = ()
 
     @classmethod
     def lone(cls, value: float) -> "Timing":
@@ -61,10 +64,10 @@ class Timing:
         """The middle one of the three fastest, which are its bounds."""
         fastest = sorted(rounds, key=lambda each: each.ms)[:_AGREEING_ROUNDS]
         low = min(fastest[0].ms, max(each.least_ms for each in rounds))
-        host_ms = median(each.host_ms for each in fastest)
+        probes_ms = tuple(map(median, zip(*(each.probes_ms for each in fastest), strict=True)))
         if len(fastest) < _AGREEING_ROUNDS:
-            return cls(fastest[0].ms, low, fastest[-1].ms, LONE_DRIFT, host_ms)
-        return cls(fastest[1].ms, low, fastest[2].ms, drift, host_ms)
+            return cls(fastest[0].ms, low, fastest[-1].ms, LONE_DRIFT, probes_ms)
+        return cls(fastest[1].ms, low, fastest[2].ms, drift, probes_ms)
 
     @property
     def is_steady(self) -> bool:
@@ -90,9 +93,10 @@ class Ratio:
     @classmethod
     def between(cls, before: Timing, after: Timing) -> "Ratio":
         ratio = after.value / before.value
-        host = after.host_ms / before.host_ms if before.host_ms and after.host_ms else 1
-        # A host that has changed its speed the same way may be the whole cause.
-        of_host = math.log(host) if (host > 1) == (ratio > 1) else 0
+        # A host whose own speed has moved the same way may be the whole cause.
+        probes = (new / old for old, new in zip(before.probes_ms, after.probes_ms, strict=False))
+        alike = (abs(math.log(probe)) for probe in probes if (probe > 1) == (ratio > 1))
+        of_host = min(max(alike, default=0), _MOST_OF_HOST)
         drift = math.hypot(before.drift, after.drift, of_host)
         drift = min(drift, _BOUND_FROM_ONE_DIFFERENCE * abs(math.log(ratio)))
         down = math.hypot(after.below, before.above, drift)

@@ -1,6 +1,7 @@
 """Verdicts and the gate, on runs whose journals are written here."""
 
 import json
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -91,6 +92,8 @@ def verdicts(before, after, **criteria):
         ({"time_s": 1}, {"time_ms": 1}, "faster"),
         ({"tokens_per_s": 100}, {"tokens_per_s": 10}, "slower"),
         ({"tokens_per_s": 10}, {"tokens_per_s": 100}, "faster"),
+        ({"load_images_s": 1}, {"load_images_s": 10}, "unclear"),
+        ({"train_images_s": 10}, {"train_images_s": 1}, "slower"),
         ({"times_ms": [1, 1, 9, 9]}, {"times_ms": [1, 40, 40, 90]}, "unclear"),
         ({"time_ms": 10}, {"time_ms": 13}, "unclear"),
         ({"duration_s": 60, "qps": 100}, {"duration_s": 60, "qps": 70}, "unclear"),
@@ -149,6 +152,20 @@ def test_of_several_times_the_user_is_asked_which(own):
     assert verdicts(runs[0], own(results[1], metric=("step_time_ms",))) == ["slower"]
     with pytest.raises(InputError, match="did you mean 'step_time_ms'"):
         verdicts(*runs, metrics=("step_tme_ms",))
+
+
+def test_a_number_of_unknown_meaning_passes_only_as_the_same(own):
+    runs = [own({"score": score}) for score in (10, 10, 1, 100)]
+    found = [verdicts(runs[0], later, metrics=("score",)) for later in runs[1:]]
+    assert found == [["same"], ["unclear"], ["slower"]]
+
+
+def test_stored_runs_still_compare():
+    golden = Path(__file__).parents[2] / "golden" / "runs"
+    first, second = (RunState.load(RunFolder(golden / name)) for name in ("v1-bench", "v2-bench"))
+    changes = {c.label: c for c in compare(first, second, Criteria())}
+    assert changes["add m=8 n=8"].times_ms == [0.010776, 0.006432]
+    assert changes["add m=8 n=8"].ratio.high == pytest.approx(0.79, abs=0.03)
 
 
 def test_the_margin_and_the_tolerance(own):

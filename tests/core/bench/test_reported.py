@@ -34,6 +34,8 @@ def only(metrics, *chosen):
         {"s/it": 0.25, "it/s": 4},
         {"time_per_step_s": 0.25},
         {"bw_time_ms": 250},
+        {"first_token_s": 0.25},
+        {"per_1k_tokens_s": 0.25},
         {"times_s": [0.2, 0.25, 0.9]},
         {"samples_s": [[0.2, 0.25], [0.25, 0.9]]},
         {"p50_ms": 250, "p99.9_ms": 900, "avg_ms": 300, "std_ms": 9},

@@ -24,7 +24,7 @@ def simulated_run(rng, ms, drift=0.06, bursts=0.3, neighbour=0.1):
         stretch = rng.uniform(1.3, 8) if in_burst else 1
         level = ms * host * stretch * math.exp(rng.gauss(0, 0.03))
         times = [level * (1 + rng.expovariate(20)) for _ in range(5)]
-        found = Round.of(times, (1 - 1 / stretch) / 2, host * math.exp(rng.gauss(0, 0.05)))
+        found = Round.of(times, (1 - 1 / stretch) / 2, (host * math.exp(rng.gauss(0, 0.05)),))
         rounds.append(FurtherRound(steps={"": found}))
     return [each.steps[""] for each in rounds]
 
@@ -77,9 +77,9 @@ def test_rounds_that_all_waited_for_a_core_or_for_a_slow_host_blame_no_code():
     assert verdict(timing(10), timing(20)) == "slower"
     assert verdict(timing(10), timing(20, waited=0.5)) == "unclear"
     assert verdict(timing(10), timing(20, waited=1.3)) == "unclear"
-    assert verdict(timing(10, host_ms=1), timing(15, host_ms=1)) == "slower"
-    assert verdict(timing(10, host_ms=1), timing(15, host_ms=1.5)) == "unclear"
-    assert verdict(timing(10, host_ms=1.5), timing(15, host_ms=1)) == "slower"
+    assert verdict(timing(10, probes_ms=(2, 1)), timing(15, probes_ms=(2, 1))) == "slower"
+    assert verdict(timing(10, probes_ms=(2, 1)), timing(15, probes_ms=(2, 1.5))) == "unclear"
+    assert verdict(timing(10, probes_ms=(2, 1.5)), timing(15, probes_ms=(2, 1))) == "slower"
 
 
 def test_an_unsteady_case_gets_more_rounds_and_a_costly_one_fewer():
