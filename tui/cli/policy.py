@@ -25,6 +25,7 @@ from mpconsole.core.precision.exports.policy_file import (
     policy_file,
     policy_names,
     policy_text,
+    wide_glob_notes,
 )
 from mpconsole.core.precision.formats import number_formats
 from mpconsole.core.precision.policy import Policy, reach
@@ -170,7 +171,7 @@ def convert(
         chosen = load_policy(source)
         _warn(chosen.warnings)
         form = suffix if format else path.suffix
-        notes = default_notes(chosen) if form.lower() == ".json" else ()
+        notes = default_notes(chosen) + wide_glob_notes(chosen) if form.lower() == ".json" else ()
         files = [ExportFile(path, policy_text(chosen, form, env_prefix or "MODEL"), notes)]
     else:
         raise InputError(f"--format {format} needs --model: only tt-xla and policy do without")

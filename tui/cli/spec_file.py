@@ -65,11 +65,12 @@ def _defer_to_its_command(path: Path, changes: Mapping[str, Any]) -> None:
     """Exits, if the file has an option that only its command knows, such as `bench --plan`."""
     kind, written = spec_document(path)
     values = {field_name(key): value for key, value in (*written.items(), *changes.items())}
+    spec_type: type = kind.spec_type
     root, name = click.get_current_context().find_root(), kind.spec_type.__struct_config__.tag
     assert isinstance(root.command, click.Group)
     command = root.command.get_command(root, name)
     options = {field_name(each.opts[0]): each for each in (command.params if command else ())}
-    others = split_options(values)[1].keys() - settings_of(kind.spec_type).keys()
+    others = split_options(values)[1].keys() - settings_of(spec_type).keys()
     if command is None or others.isdisjoint(options):
         return
     words = []

@@ -40,6 +40,12 @@ _ASSIGNMENT = re.compile(r"^[^#\n]*?\b\w+_PRECISION\+?=", re.MULTILINE)
 _BARE_ASSIGNMENT = re.compile(r"""\s*(?:export\s+)?\w+_PRECISION=([^\s'"$\\]*)\s*""")
 _COMMENT = re.compile(r"(?<![^\s;])#.*")
 
+_NEVER_LOWERED = {
+    "model.layers.0.input_layernorm": "norms",
+    "model.layers.0.self_attn.q_norm": "the norms inside attention",
+    "model.layers.0.mlp.gate": "the routers of experts",
+}
+
 _TTNN_SUFFIXES = (".yaml", ".txt", ".env")
 
 
@@ -116,6 +122,23 @@ def default_notes(policy: Policy) -> tuple[str, ...]:
         return ()
     dtype = number_format(policy.default.weights).short
     return (f"the policy names no default, so what no rule reaches is written as {dtype}",)
+
+
+def wide_glob_notes(policy: Policy) -> tuple[str, ...]:
+    """For a tt-xla config that is made without the model's names.
+
+    Keys cannot be added to spare these modules, since a key that matches nothing is a fault too.
+    """
+    reached = {
+        policy.rules[position].glob: what
+        for module, what in _NEVER_LOWERED.items()
+        if (position := policy.first_match(module)) is not None
+        and policy.rules[position].precision.weights != policy.fallback.weights
+    }
+    return tuple(
+        f"in a tt-xla config, {glob} also reaches {what}: if the model has any, give --model"
+        for glob, what in reached.items()
+    )
 
 
 def _read(path: Path) -> Policy:

@@ -59,6 +59,13 @@ def test_layers_follows_the_recipe():
     assert found["overrides"][-1] == '++config_kwargs.layer_precision=[null,"fp8"]'
 
 
+def test_a_glob_that_could_reach_a_router_is_named():
+    notes = document("policy", "convert", "*.mlp.*=LoFi:w=bfp4;*=fast", "--format", "tt-xla")[
+        "notes"
+    ]
+    assert len(notes) == 1 and "*.mlp.* also reaches the routers" in notes[0]
+
+
 def test_show_and_convert_with_a_model(tmp_path):
     model = ["--model", save_llama(tmp_path / "llama")]
     shown = document("policy", "show", "mlp-bfp4", "--rules", "vision.*=fast", *model)
