@@ -161,7 +161,7 @@ def _runs(
     if not setup.corpus:  # in one go, so that no figure on it depends on where it is cut
         return cutter(at_once=SAMPLE_CHARACTERS).cut(corpus)
     text = msgspec.structs.replace(setup.for_text(), score_windows=1)
-    key = cache.digest(setup_key(text), corpus.name, tokenizer.chat_template)
+    key = cache.digest(setup_key(text), corpus.name, length, tokenizer.chat_template)
     kept = cache.load("windows", key, tuple[Runs, tuple[int, tuple[int, ...], None]])
     runs, state = kept or (cutter(at_once=AT_ONCE).cut(corpus), generator.getstate())
     if not kept:

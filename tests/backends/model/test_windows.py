@@ -2,6 +2,7 @@ import gzip
 import json
 import random
 import re
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from mpconsole.core.measure.protocol import Setup
 
 
 def tokenizer_of(setup):
-    return load_tokenizer(setup, Path(setup.model))
+    return deepcopy(load_tokenizer(setup, Path(setup.model)))  # some tests change it
 
 
 def cut(setup, task="causal", **changes):
