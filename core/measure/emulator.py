@@ -12,8 +12,10 @@ from typing import TypeVar
 import msgspec
 
 from mpconsole.core.devices.jobs import Job, module_command
+from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.measure import protocol
+from mpconsole.core.measure.corpus import corpus_digest
 from mpconsole.core.measure.models import has_weights
 from mpconsole.core.measure.preflight import inspected, setup_key
 from mpconsole.core.measure.protocol import (
@@ -45,13 +47,14 @@ class EmulatorClient:
         self, run: Run, setup: Setup, *, rounds: bool = False, effort: protocol.Effort = "normal"
     ) -> None:
         self._run, self._rounds, self._effort = run, rounds, effort
-        self.setup = setup
+        # A log may grow meanwhile, and all of a run's trials must have the same windows.
+        self.setup = msgspec.structs.replace(setup, corpus_revision=corpus_digest(setup.corpus))
         self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
         self._ready: asyncio.Future[None] | None = None
         self._has_noted_findings = False
         # A CPU and a GPU round their sums differently, so the place is part of the key.
         place = [socket.gethostname(), *map(run.state.values.get, ("devices", *REMOTE_SETTINGS))]
-        self.key = cache.digest(setup_key(setup), place)
+        self.key = cache.digest(setup_key(self.setup), place)
 
     def measure_request(
         self, plan: Plan, rounding: Rounding | None = None, split: Split = "measured"
@@ -105,8 +108,11 @@ class EmulatorClient:
         if not self._has_noted_findings:
             self._has_noted_findings = True
             findings = inspected(self.setup.for_inspection())
-            if findings.intake != Intake.of(self._run.state):
-                self._run.note(INTAKE, findings.intake)
+            before, now = Intake.of(self._run.state), findings.intake
+            if before and now and before.digest != now.digest and self._run.state.trials:
+                raise InputError(f"{now.name} has changed since this run began: start a new run")
+            if now != before:
+                self._run.note(INTAKE, now)
             for note in findings.notes:
                 self._run.warn(note)
 

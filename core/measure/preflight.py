@@ -131,7 +131,8 @@ def inspected(setup: Setup) -> Findings:
     """Of the model and the corpus. Blocks for some seconds the first time."""
     findings = cache.load(_PREFLIGHTS, _preflight_key(setup), Findings)
     if findings is None:
-        check_corpus(setup.corpus, setup.corpus_field)  # a malformed one need not wait
+        # A malformed one need not wait for the subprocess.
+        check_corpus(setup.corpus, setup.corpus_field, setup.memory)
         findings = ask_inspector(Inspect(setup, emulate=True))
         cache.store(
             _PREFLIGHTS,
@@ -145,7 +146,8 @@ def setup_key(setup: Setup) -> str:
     """A cache key for all that a result depends on: the model's revision, the text's content,
     the settings and the libraries."""
     revision = setup.revision or local_revision(setup.model)
-    content = replace(setup.for_results(), revision=revision, corpus=corpus_digest(setup.corpus))
+    corpus = setup.corpus_revision or corpus_digest(setup.corpus)
+    content = replace(setup.for_results(), revision=revision, corpus=corpus, corpus_revision="")
     return cache.digest(content, software_key())
 
 

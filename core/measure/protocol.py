@@ -39,6 +39,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     revision: str = ""  # Inventory.revision; empty takes what is there
     corpus: str = ""  # an absolute path, or a hub data set's name; empty is the default text
     corpus_field: str = ""  # where its records hold their text; empty finds it by its name
+    corpus_revision: str = ""  # its digest when the run began; empty takes what is there
     windows: Count = 32  # that a trial measures first; an image is one
     window_tokens: Count = 128
     scored_tokens: Count = 64  # a window's last; for a masked model, that many masked positions
@@ -88,7 +89,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self.for_inspection(), block_axis="output")
 
     def on_default_text(self) -> "Setup":
-        return replace(self, corpus="", corpus_field="", protocol="windows")
+        return replace(self, corpus="", corpus_field="", corpus_revision="", protocol="windows")
 
     def for_calibration(self) -> "Setup":
         """Less what only trials depend on. tt-xla's protocol takes the corpus for its own."""

@@ -165,7 +165,7 @@ def test_an_added_token_with_no_row_is_refused_only_if_it_is_used(emulator, own,
     assert findings(own).notes == ()
     captions = tmp_path / "captions.txt"
     captions.write_text(Path(own.corpus).read_text().replace(" t ", " <image> "))
-    with pytest.raises(InputError, match="makes '<image>' token 260, and .* only 260 rows"):
+    with pytest.raises(InputError, match=r"makes '<image>' token 260, and .* only 260 rows"):
         findings(replace(own, corpus=str(captions)))
     with pytest.raises(InputError, match="a prompt has token 260"):
         emulator.handle(Sample(Measure(own, {}), ("an <image> of",), 2, 0))
@@ -173,7 +173,7 @@ def test_an_added_token_with_no_row_is_refused_only_if_it_is_used(emulator, own,
 
 def test_another_models_tokenizer_is_refused(tiny):
     for config in ({"vocab_size": 200}, {"vocab_size": 1000, "eos_token_id": 999}):
-        with pytest.raises(InputError, match="has 260 tokens, .* so it is another model's"):
+        with pytest.raises(InputError, match=r"has 260 tokens, .* so it is another model's"):
             findings(tiny("llama", **config))
     (note,) = findings(tiny("llama", vocab_size=1000)).notes
     assert "260 tokens for an embedding of 1,000 rows" in note
