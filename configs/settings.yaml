@@ -6,7 +6,7 @@
   settings: [in_features, mode, command, kernel, replay, shape_columns, grid, only]
 - title: Candidates
   kinds: [tune]
-  settings: [candidates, strategy, effort, budget, start_from, arch, check_outputs, fresh]
+  settings: [candidates, strategy, effort, budget, start_from, arch, check_outputs, scratch, fresh]
 - title: Sweep
   kinds: [bench]
   settings: [config, cases, ranks, map, rounds, metric]
