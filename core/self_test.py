@@ -111,7 +111,7 @@ class SelfTest:
     def _steered(self) -> tuple[bool, str]:
         command = f"{{python}} {shlex.quote(str(_PROGRAM))}"
         env = {} if self.gpus else {INTERPRET: "1"}
-        state = self._done("tune", {"command": command, "check_outputs": True, "env": env})
+        state = self._done("tune", {"command": command, "env": env})
         return self._tuned(state, kernels=1)
 
     def _tuned(self, state: RunState, kernels: int) -> tuple[bool, str]:
@@ -127,7 +127,7 @@ class SelfTest:
 
     def _benchmarks(self) -> Iterator[Check]:
         try:
-            state = self._run("bench", {"config": "families", "check_after": 0})
+            state = self._run("bench", {"config": "families", "check_after": 0, "rounds": 0})
         except (InputError, RunError) as error:
             yield Check("benchmarks", False, str(error))
             return

@@ -7,7 +7,8 @@ from importlib import import_module
 
 import torch
 
-from mpconsole.backends.injected import autotuner
+from mpconsole.backends.injected import autotuner, card
+from mpconsole.backends.injected.digests import digest_of
 from mpconsole.core.autotune.plan import Origin
 from mpconsole.core.autotune.protocol import INTERPRET, Architecture, interprets
 
@@ -56,6 +57,13 @@ class Gpu:
 
         median, _, _ = do_bench(launch, quantiles=(0.5, 0.2, 0.8))
         return float(median)
+
+
+def setup() -> str:
+    """What sets every time, beside the card's model and Triton's version."""
+    variables = import_module("triton._C.libtriton").get_cache_invalidating_env_vars()
+    options = digest_of(sorted(variables.items()))
+    return f"{card.driver_and_power()}; torch {torch.__version__}; Triton's options {options}"
 
 
 def open_device() -> Gpu | Interpreter:

@@ -21,7 +21,7 @@ class Case:
     keywords: Mapping[str, Any] = field(default_factory=dict)
     baselines: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     before: Callable[[], object] | None = None  # runs before each launch: zero an accumulator
-    tolerance: float = 1e-2  # both relative and absolute
+    tolerance: float = 1e-2  # relative; absolute too, scaled down for values below 1
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ def _specialisation(case: Case) -> Hashable:
     def traits(value: object) -> Hashable:
         if isinstance(value, torch.Tensor):
             return value.dtype
+        if isinstance(base := getattr(value, "base", None), torch.Tensor):  # a descriptor
+            return base.dtype, base.ndim, repr(getattr(value, "block_shape", None))
         return (value == 1, value % 16 == 0) if type(value) is int else repr(value)
 
     return tuple(map(traits, case.args)), repr(case.keywords)
@@ -111,6 +113,7 @@ class _AbsentDriver:
 
 
 def compile_batch(batch: CompileRequest) -> list[Compiled]:
+    torch.set_num_threads(1)  # a hook runs in a forked child, which has no pool of threads
     kernel = load_kernel(batch.kernel)
     try:
         case = kernel.declared.case(dict(batch.shape), "meta")  # sizes and strides, no memory

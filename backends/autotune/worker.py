@@ -1,93 +1,119 @@
 """Checks and times one candidate a request, keeping the last shape's tensors."""
 
 import faulthandler
+import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from mpconsole.backends.autotune.device import Gpu, Interpreter
-from mpconsole.backends.autotune.kernel import Case, Tensors
+from mpconsole.backends.autotune.checking import CheckedCase
+from mpconsole.backends.autotune.device import Gpu, Interpreter, setup
+from mpconsole.backends.autotune.kernel import Case
 from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel
 from mpconsole.backends.autotune.precompile import Compiled, Precompiler
 from mpconsole.backends.injected.autotuner import one_line
+from mpconsole.backends.injected.digests import digest_of, file_digest, is_own_file
 from mpconsole.core.autotune.protocol import Describe, Description, KernelTiming, TimeKernel
 from mpconsole.core.points import Point, label
+
+_SYSTEM_FOLDERS = (("proc",), ("sys",), ("dev",), ("etc",))
 
 
 class KernelTimer:
     def __init__(self, device: Gpu | Interpreter) -> None:
         self._device = device
         self._compiler = Precompiler()
-        self._last: tuple[tuple[str, Point], Case] | None = None
+        self._last: tuple[tuple[str, Point], CheckedCase] | None = None
+        self._setup = setup()
 
     def handle(self, request: Describe | TimeKernel) -> Description | KernelTiming:
-        return self.describe(request) if isinstance(request, Describe) else self.measure(request)
+        if isinstance(request, Describe):
+            return self.describe(request)
+        revision = load_kernel(request.kernel).revision
+        return replace(self.measure(request), revision=revision, setup=self._setup)
 
     def describe(self, request: Describe) -> Description:
         kernel = load_kernel(request.kernel)
-        return Description(kernel.name, kernel.candidates(), self._device.origin, kernel.source)
+        # A case that cannot be made is reported with its shape.
+        with _files_read() as files, suppress(Exception):
+            if request.shape is not None:
+                self._case(request.kernel, request.shape)
+        digest = digest_of((kernel.revision.reading, sorted(map(file_digest, files))))
+        return Description(
+            kernel.name,
+            kernel.candidates(),
+            self._device.origin,
+            kernel.module,
+            digest,
+            kernel.revision,
+            self._setup,
+            kernel.opaque,
+        )
 
     def measure(self, request: TimeKernel) -> KernelTiming:
         kernel = load_kernel(request.kernel)
         print(f"{kernel.name}, {self._device.origin.label}")
         print(f"shape:  {label(request.shape)}\nconfig: {label(request.config)}")
         try:
-            case = self._case(kernel, request)
+            checked = self._case(request.kernel, request.shape)
         except Exception as error:
             return self._failed(f"cannot make its inputs: {self._survive(error)}", whole_shape=True)
-        compiled, objection = self._compiled(request, case)
-        if objection:
-            return self._failed(objection)
         try:
+            if kernel.prunes(checked.case, request.config):
+                return self._dropped("the kernel's own pruning rules it out")
+            compiled = self._compiled(request, checked.case)
+            if objection := self._objection(request, compiled):
+                return objection
             with _watchdog(request.seconds):
-                timing = self._run(kernel, case, request)
+                timing = self._run(kernel, checked, request)
         except Exception as error:
             return self._failed(self._survive(error))
         return replace(timing, registers=compiled.registers, spills=compiled.spills)
 
-    def _case(self, kernel: LoadedKernel, request: TimeKernel) -> Case:
-        wanted = request.kernel, request.shape
-        if self._last is None or self._last[0] != wanted:
+    def _case(self, reference: str, shape: Point) -> CheckedCase:
+        if self._last is None or self._last[0] != (reference, shape):
             self._last = None  # frees the old tensors first
             torch.manual_seed(0)
-            case = kernel.declared.case(dict(request.shape), self._device.name)
-            if [t.shape for t in _listed(case.output)] != [t.shape for t in _listed(case.expected)]:
-                raise ValueError("the Case's output and expected differ in shape")
-            self._last = wanted, case
+            kernel = load_kernel(reference)
+            case = kernel.declared.case(dict(shape), self._device.name)
+            self._last = (reference, shape), CheckedCase(case, kernel.restored(case))
         return self._last[1]
 
-    def _compiled(self, request: TimeKernel, case: Case) -> tuple[Compiled, str]:
-        """Also why it is not worth launching, if it is not."""
+    def _compiled(self, request: TimeKernel, case: Case) -> Compiled:
         architecture = self._device.architecture or request.architecture
-        if architecture is None:
-            return Compiled(), ""
-        compiled = self._compiler.compile(request, case, architecture)
-        limit = architecture.shared_memory
-        if compiled.shared > limit:
-            needs = f"{compiled.shared:,} bytes of shared memory, of {limit:,}"
-            return compiled, f"dropped: needs {needs}"
-        # On a GPU the launch itself has the last word on an exception.
-        return compiled, compiled.crash or ("" if self._device.architecture else compiled.error)
+        return self._compiler.compile(request, case, architecture) if architecture else Compiled()
 
-    def _run(self, kernel: LoadedKernel, case: Case, request: TimeKernel) -> KernelTiming:
-        launch, outputs = kernel.launcher(case, request.config), _listed(case.output)
-        for output in outputs:
-            _poison(output)
+    def _objection(self, request: TimeKernel, compiled: Compiled) -> KernelTiming | None:
+        """Why it is not worth launching, if it is not."""
+        architecture = self._device.architecture or request.architecture
+        if architecture and compiled.shared > (limit := architecture.shared_memory):
+            return self._dropped(f"needs {compiled.shared:,} bytes of shared memory, of {limit:,}")
+        # On a GPU the launch itself has the last word on an exception.
+        cause = compiled.crash or ("" if self._device.architecture else compiled.error)
+        return self._failed(cause) if cause else None
+
+    def _run(self, kernel: LoadedKernel, checked: CheckedCase, request: TimeKernel) -> KernelTiming:
+        launch = kernel.launcher(checked.case, request.config)
+        checked.prepare()
         launch()
         self._device.wait()
-        for number, pair in enumerate(zip(outputs, _listed(case.expected), strict=True), 1):
-            if wrong := _mismatch(*pair, case.tolerance):
-                self._last = None  # it may have written over its inputs too
-                return self._failed(wrong + f" (output {number})" * (len(outputs) > 1))
+        if wrong := checked.mismatch():
+            self._last = None  # it may have written over its inputs too
+            return self._failed(wrong)
         ms = self._device.time_ms(launch)
         print(f"matches PyTorch; {ms:.4g} ms")
-        calls = case.baselines if request.baselines else {}
+        calls = checked.case.baselines if request.baselines else {}
         baselines = {name: self._device.time_ms(call) for name, call in calls.items()}
         return KernelTiming(self._device.origin, ms, baselines)
+
+    def _dropped(self, cause: str) -> KernelTiming:
+        return replace(self._failed(f"dropped: {cause}"), dropped=True)
 
     def _survive(self, error: Exception) -> str:
         """The cause in a line, unless the device is now unusable: then the worker must end."""
@@ -100,27 +126,24 @@ class KernelTimer:
         return KernelTiming(self._device.origin, failure=cause, whole_shape=whole_shape)
 
 
-def _listed(tensors: Tensors) -> list[torch.Tensor]:
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+@contextmanager
+def _files_read() -> Iterator[set[str]]:
+    """The user's data files that are opened for reading meanwhile."""
+    files: set[str] = set()
+    listening = True
 
+    def note(event: str, details: tuple[Any, ...]) -> None:
+        if listening and event == "open" and not isinstance(details[0], int):
+            path, reads = Path(os.fsdecode(details[0])).absolute(), not details[2] & os.O_WRONLY
+            is_data = path.suffix not in (".py", ".pyc") and path.parts[1:2] not in _SYSTEM_FOLDERS
+            if reads and is_data and is_own_file(str(path)) and path.is_file():
+                files.add(str(path))
 
-def _poison(output: torch.Tensor) -> None:
-    """Else a candidate that writes nothing would pass on the last candidate's result."""
-    if output.dtype == torch.bool:
-        output.logical_not_()
-    else:
-        output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
-
-
-def _mismatch(output: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str:
-    got, expected = output.double(), expected.to(output.device).double()
-    tolerance = tolerance if output.is_floating_point() else 0
-    close = torch.isclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-    if close.all():
-        return ""
-    wrong, unwritten = int((~close).sum()), int((got.isnan() & ~close).sum())
-    cause = f"wrong result: {wrong:,} of {got.numel():,} values differ from PyTorch's"
-    return cause + (f", {unwritten:,} of them unwritten or NaN" if unwritten else "")
+    sys.addaudithook(note)  # which cannot be removed
+    try:
+        yield files
+    finally:
+        listening = False
 
 
 @contextmanager

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import autotuner
-from .autotuner import Fields, Launch, fields_of, say_once
+from . import autotuner, card
+from .autotuner import Choice, Fields, Launch, as_timing, fields_of, say_once
 
 _WINNERS = Path(__file__).parent.parent / "winners.json"
 
@@ -25,42 +25,78 @@ def _candidates(kernel: str) -> list[Fields]:
     return [candidate for tuned in _tuned(kernel) for candidate in tuned["candidates"]]
 
 
-def _pinned(launch: Launch) -> Any:
+def _pinned(launch: Launch) -> Choice | None:
     if not (tuned := _match(launch)):
         return None
-    allowed, key = launch.allowed(tuned["candidates"]), launch.named_key
-    distances = [(_distance(key, winner["key"]), winner["config"]) for winner in tuned["winners"]]
-    for distance, fields in sorted(distances, key=lambda pair: pair[0]):
-        config = next((config for config in allowed if _is(config, fields)), None)
-        if config and distance < math.inf and (not distance or _fits(launch, config)):
-            return config
-    say_once(f"no pinned winner suits some keys of {launch.kernel}, so Triton tunes those")
-    return None
+    own, added = launch.allowed(tuned["candidates"])
+    winners = _nearest_first(launch, tuned)
+    config, ms = _own_winner(launch, own, winners)
+    if config is None:
+        say_once(f"no pinned winner suits some keys of {launch.kernel}, so Triton tunes those")
+        return None
+    timings = {each: as_timing(ms if each is config else None) for each in own}
+    # A config that we added goes only to the very launches on which it was checked.
+    checked = {}
+    for winner in winners if tuned["module"] == launch.module else ():
+        better = winner["key"] == launch.named_key and _among(added, winner["config"])
+        if better and winner["checked"] and winner["signature"] not in checked:
+            checked[winner["signature"]] = better
+            if winner["signature"] == launch.signature:
+                timings[better] = as_timing(winner["ms"])
+    return Choice(config, checked, timings, resets=len(own) > 1)
 
 
 def _match(launch: Launch) -> Any:
     """What was tuned of this kernel, as it is now, on this device."""
-    known, device = _tuned(launch.kernel), autotuner.device_name()
-    here = [tuned for tuned in known if tuned["device"] == device]
-    source = here and autotuner.source_digest(launch.tuner)
-    match = next((tuned for tuned in here if tuned["source"] == source), None)
+    named, device = _tuned(launch.kernel), card.device_name()
+    known = [tuned for tuned in named if tuned["module"] in ("", launch.module)]
+    # A kernel that has moved to another module is known by its source alone.
+    here = [tuned for tuned in known or named if tuned["device"] == device]
+    source = here and autotuner.source_of(launch.tuner).digest
+    matches = [tuned for tuned in here if tuned["source"] == source]
     if known and not here:
         say_once(f"{_WINNERS} has no winners for {device or 'this device'}, so Triton tunes")
-    elif known and not match:
+    elif known and not matches:
         say_once(f"{launch.kernel} has changed since it was pinned, so Triton tunes it")
-    return match
+    return max(matches, key=lambda tuned: tuned["module"] == launch.module, default=None)
 
 
-def _is(config: Any, fields: Fields) -> bool:
+def _nearest_first(launch: Launch, tuned: Any) -> list[Any]:
+    """Where a kernel's own configs have disagreed, no winner says anything of another key."""
+    key = launch.named_key
+    if tuned["disputed"]:
+        return [winner for winner in tuned["winners"] if winner["signature"] == launch.signature]
+    winners = [winner for winner in tuned["winners"] if _distance(key, winner["key"]) < math.inf]
+    return sorted(winners, key=lambda winner: _distance(key, winner["key"]))
+
+
+def _own_winner(launch: Launch, own: list[Any], winners: list[Any]) -> tuple[Any, float | None]:
+    """The first of the program's own configs that won and can run here, and its time."""
+    for winner in winners:
+        best = winner["own"] or winner
+        config = _among(own, best["config"])
+        if config and (winner["signature"] == launch.signature or _fits(launch, config)):
+            return config, best["ms"]
+    return (own[0], None) if len(own) == 1 else (None, None)
+
+
+def _among(configs: list[Any], fields: Fields) -> Any:
     """Versions of Triton differ in the options that a config has."""
-    own = fields_of(config)
-    shared = own.keys() & fields.keys()
-    return shared >= config.kwargs.keys() and all(own[name] == fields[name] for name in shared)
+
+    def agrees(config: Any) -> bool:
+        own = fields_of(config)
+        shared = own.keys() & fields.keys()
+        return shared >= config.kwargs.keys() and all(own[name] == fields[name] for name in shared)
+
+    def has_its_hook(config: Any) -> bool:
+        return bool(config.pre_hook) == (autotuner.HOOK in fields)
+
+    return max(filter(agrees, configs), key=has_its_hook, default=None)
 
 
 def _fits(launch: Launch, config: Any) -> bool:
-    """With another key's constants, a config may need more shared memory than there is."""
-    return autotuner.interpreting() or bool(launch.compile(config))
+    """With another launch's constants, a config may need more shared memory than there is."""
+    return card.interpreting() or bool(launch.compile(config))
 
 
 def _distance(key: Fields, other: Fields) -> float:

@@ -7,7 +7,6 @@ end is `core.autotune.steered_program`, which attends to one process at a time.
 from __future__ import annotations
 
 import functools
-import hashlib
 import inspect
 import json
 import socket
@@ -18,11 +17,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from . import autotuner
-from .autotuner import Fields, Launch, fields_of, median_of, one_line, plain, synchronize
+from . import autotuner, card
+from .autotuner import Choice, Fields, Launch, as_timing, fields_of, median_of, one_line
+from .digests import Reading, digest_of, file_digest, own_files, python_function
+from .outputs import Outputs
 
 _FOLDER = Path(__file__).parent.parent
-_TOLERANCE = 1e-2
 
 _thread = threading.local()
 
@@ -47,122 +47,133 @@ def _conversation() -> Iterator[Callable[..., Any]]:
             yield ask
 
 
-def _steer(launch: Launch) -> Any:
+def _steer(launch: Launch) -> Choice | None:
     _thread.reached = True
     # A hook may launch another kernel, which must not queue behind its caller.
     if getattr(_thread, "steering", False) or not (_FOLDER / "socket").exists():
         return None
-    configs = launch.allowed(_settings()["candidates"])
-    synchronize()  # now, and not while the ranks that it waits for are in the queue
+    own, added = launch.allowed(_settings()["candidates"])
+    card.synchronize()  # now, and not while the ranks that it waits for are in the queue
+    description = {**_describe(launch, [*own, *added]), "own": len(own)}
+    trials = _Trials(launch, own, added)
     with _conversation() as ask, autotuner.swapped(_thread, "steering", True):
-        check, errors = _OutputCheck(launch) if _settings()["check"] else None, []
-        answer = ask(_describe(launch, configs))
-        while "time" in answer:
-            config = configs[answer["time"]]
-            ask(launch.compile(config), answered=False)
-            try:
-                if check:
-                    check.run(config, configs[answer["reference"]])
-                outcome: Fields = {"ms": launch.time_ms(config)}
-            except Exception as error:
-                errors.append(error)
-                outcome = {"failure": str(error) if type(error) is _Wrong else one_line(error)}
-            answer = ask({**outcome, "fatal": not _device_works()})
-    if check:
-        check.restore()
-    if answer["winner"] is None:
-        raise errors[0] if errors else RuntimeError(f"every config of {launch.kernel} has failed")
-    return configs[answer["winner"]]
+        order = ask(description)
+        while "action" in order:
+            ask(launch.compile(trials.configs[order["config"]]), answered=False)
+            order = ask(trials.carry_out(order["action"], order["config"]))
+    return trials.conclude(order)
+
+
+class _Trials:
+    """Runs the configs of one key, which are known by their positions."""
+
+    def __init__(self, launch: Launch, own: list[Any], added: list[Any]) -> None:
+        self.configs = [*own, *added]
+        self._launch, self._own = launch, len(own)
+        self._outputs = Outputs(launch, _settings()["scratch"]) if _settings()["check"] else None
+        self._timings: dict[int, Any] = {}
+        self._errors: list[Exception] = []
+
+    def carry_out(self, action: str, number: int) -> Fields:
+        try:
+            outcome = self._outcome(action, number)
+        except Exception as error:
+            self._errors.append(error)
+            outcome = {"failure": one_line(error)}
+        return {**outcome, "fatal": not _device_works()}
+
+    def conclude(self, verdict: Fields) -> Choice:
+        """`verdict` is a `core.autotune.steering.Verdict`."""
+        if self._outputs:
+            self._outputs.restore()
+        if verdict["winner"] is None:
+            failed = RuntimeError(f"every config of {self._launch.kernel} has failed")
+            raise self._errors[0] if self._errors else failed
+        winner, own = self.configs[verdict["winner"]], self.configs[verdict["own"]]
+        timings = {
+            self.configs[number]: self._timing(number, ms)
+            for number, ms in enumerate(verdict["times"])
+        }
+        added = {} if winner is own else {self._launch.signature: winner}
+        return Choice(own, added, timings, resets=self._own > 1)
+
+    def _outcome(self, action: str, number: int) -> Fields:
+        config = self.configs[number]
+        if action == "time":
+            self._timings[number] = self._launch.time(config)
+            return {"ms": median_of(self._timings[number])}
+        assert self._outputs
+        if action == "adopt":
+            return self._outputs.adopt(config)
+        return self._outputs.compare(config, added=number >= self._own)
+
+    def _timing(self, number: int, ms: float | None) -> Any:
+        """In the form that the program's timer gives, with the median that the run went by."""
+        timed = self._timings.get(number, as_timing(ms))
+        median = as_timing(ms)[0]
+        if not all(isinstance(timing, (list, tuple)) for timing in self._timings.values()):
+            return median
+        return [median, *timed[1:]]
 
 
 def _device_works() -> bool:
     with suppress(Exception):
-        synchronize()
+        card.synchronize()
         return True
     return False
 
 
 def _describe(launch: Launch, configs: list[Any]) -> Fields:
-    function, triton = autotuner.python_function(launch.tuner), sys.modules["triton"]
-    tensors = _tensors(launch).values()
-    timer = vars(launch.tuner).get("_do_bench", vars(launch.tuner).get("do_bench"))
-    code = getattr(timer, "__code__", None)
-    # What else sets a time. An earlier one stands in for a new one only if these are the same.
-    conditions = (
-        [(tuple(tensor.shape), tensor.stride()) for tensor in tensors],
-        [plain(a) for a in launch.arguments.values() if isinstance(a, (int, str))],
-        sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items()),
-        code and (code.co_code, [c for c in code.co_consts if not inspect.iscode(c)]),
-    )
+    source = autotuner.source_of(launch.tuner)
     return {
         "origin": {
-            "timing": "interpreted" if autotuner.interpreting() else "measured",
-            "device": autotuner.device_name(),
-            "triton": triton.__version__,
+            "timing": "interpreted" if card.interpreting() else "measured",
+            "device": card.device_name(),
+            "triton": sys.modules["triton"].__version__,
         },
+        "setup": card.driver_and_power(),
         "kernel": launch.kernel,
-        "file": function.__code__.co_filename,
-        "source": autotuner.source_digest(function),
+        "module": launch.module,
+        "file": python_function(launch.tuner).__code__.co_filename,
+        "files": sorted({*own_files(), *(file for file in source.files if Path(file).is_file())}),
+        "source": source.digest,
         "printed_key": str(launch.key),
         "key": launch.named_key,
-        "elements": sum(tensor.numel() for tensor in tensors),
-        "conditions": hashlib.sha256(repr(conditions).encode()).hexdigest()[:16],
+        "elements": sum(tensor.numel() for tensor in launch.tensors.values()),
+        "signature": launch.signature,
+        "conditions": _conditions(launch),
         "configs": list(map(fields_of, configs)),
+        "opaque": [_opaque(config) for config in configs],
     }
 
 
-def _tensors(launch: Launch) -> dict[str, Any]:
-    """Also those behind tensor descriptors."""
-    bases = {name: getattr(value, "base", value) for name, value in launch.arguments.items()}
-    return {name: base.data for name, base in bases.items() if hasattr(base, "stride")}
+def _opaque(config: Any) -> list[str]:
+    values = autotuner.values_of(config)
+    return [name for name, value in values.items() if not autotuner.is_plain(value)]
 
 
-class _Wrong(Exception):
-    pass
-
-
-class _OutputCheck:
-    """Runs a config on the launch's first values, and holds it to the first config that works."""
-
-    def __init__(self, launch: Launch) -> None:
-        self._launch, self._tensors = launch, _tensors(launch)
-        self._before = self._copies()
-        self._expected: dict[str, Any] = {}
-
-    def run(self, config: Any, reference: Any) -> None:
-        self._expected = self._expected or self._written_by(reference)
-        written = self._expected if config is reference else self._written_by(config)
-        for name, expected in self._expected.items():
-            if wrong := _differing(written[name], expected):
-                raise _Wrong(
-                    f"wrong result: {wrong:,} of the {expected.numel():,} values of {name} differ "
-                    "from the first config's"
-                )
-
-    def restore(self) -> None:
-        for name, tensor in self._tensors.items():
-            # An expanded tensor repeats its values, and takes no copy of the whole.
-            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-            tensor[once].copy_(self._before[name][once])
-
-    def _written_by(self, config: Any) -> dict[str, Any]:
-        self.restore()
-        written: dict[str, Any] = {}
-        self._launch.run_once(config, lambda: written.update(self._copies()))
-        return written
-
-    def _copies(self) -> dict[str, Any]:
-        """On the host, since the program may have filled its card."""
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors.items()}
-
-
-def _differing(got: Any, expected: Any) -> int:
-    if not expected.is_floating_point():
-        return int((got != expected).sum())
-    got, expected = got.float(), expected.float()
-    typical = float(expected.abs().nan_to_num(posinf=0).mean()) if expected.numel() else 0
-    close = got.isclose(expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
-    return int((~close).sum())
+def _conditions(launch: Launch) -> str:
+    """What else sets a time. An earlier one stands in for a new one only if these are the same."""
+    tuner, triton = launch.tuner, sys.modules["triton"]
+    code = getattr(vars(tuner).get("_do_bench", vars(tuner).get("do_bench")), "__code__", None)
+    timer = code and (code.co_code, [c for c in code.co_consts if not inspect.iscode(c)])
+    options = [vars(tuner).get(name) for name in ("num_warmups", "num_reps", "use_cuda_graph")]
+    # A config is known by its fields, which only name its hook, its functions and its file of IR.
+    values = [value for config in tuner.configs for value in vars(config).values()]
+    values += [value for config in tuner.configs for value in config.kwargs.values()]
+    functions = [value for value in (*values, launch.kwargs.get("grid")) if callable(value)]
+    if getattr(tuner, "user_defined_pre_hook", False):
+        functions.append(tuner.pre_hook)
+    overrides = {getattr(config, "ir_override", None) for config in tuner.configs} - {None}
+    return digest_of(
+        (
+            launch.signature,
+            sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items()),
+            (timer, options, launch.zeroed, vars(tuner).get("restore_value")),
+            Reading(*functions, state=False).digest,
+            sorted(file_digest(str(file)) for file in overrides),
+        )
+    )
 
 
 def _observing(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -24,14 +23,13 @@ from mpconsole.core.autotune.plan import (
     fastest_of,
 )
 from mpconsole.core.autotune.printed import forget_tunings, printed_tunings
+from mpconsole.core.autotune.program_inputs import ProgramInputs
 from mpconsole.core.autotune.protocol import INTERPRET, interprets
 from mpconsole.core.autotune.steered_program import OUTCOME, Steered, steer
 from mpconsole.core.autotune.steering import SteeringRequest
-from mpconsole.core.autotune.timing_cache import SECTION
 from mpconsole.core.devices.jobs import SCRATCH, Job
 from mpconsole.core.devices.slots import slots_for
 from mpconsole.core.errors import InputError
-from mpconsole.core.files import cache
 from mpconsole.core.points import Point, Value, names_of
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
@@ -80,10 +78,12 @@ class CommandTuner(Tuner):
         grids = read_grids(self.spec.candidates, "--candidates", self.spec.path)
         return points_of(grids) if self.spec.candidates else []
 
-    def reopens(self, task: Task) -> bool:
-        """Only a launch can tell, so one is made if what gave the table its entry has changed."""
-        before = cache.load(SECTION, self._entry_name(task), _Inputs)
-        return before is not None and before != self._inputs(before.files)
+    def is_current(self, row: TableRow, plan: TuningPlan) -> bool:
+        """Only a launch can tell a kernel's digest, so one is made if any input has changed."""
+        return row.inputs is not None and self._inputs.are_the_same(row.inputs)
+
+    def was_edited(self, row: TableRow, plan: TuningPlan) -> bool:
+        return row.inputs is not None and self._inputs.were_edited(row.inputs)
 
     async def tune(self, run: Run, writer: TableWriter) -> None:
         plan, unfinished = writer.results.plan, writer.unfinished()
@@ -104,16 +104,13 @@ class CommandTuner(Tuner):
             return launch(step, next(fresh_caches))
 
         samples = list(map(Step, dict.fromkeys(spread(unfinished))))
-        health = HealthCheck(run, self.spec.check_after, Step, probe, samples)
+        health = HealthCheck(run, self.spec.check_after, Step, probe, samples, _may_be_the_device)
 
         async def measure(step: Step) -> Trial:
             nonlocal done
             shape = launch(step, lane := caches.pop() if caches else next(fresh_caches))
             trial = await health.trial(shape.job, step, shape.judge)
             caches.append(lane)
-            if trial.measured and plan.table:
-                files = [key.file for key in msgspec.convert(trial.result, CommandResult).keys]
-                cache.store(SECTION, self._entry_name(plan.tasks[step.task]), self._inputs(files))
             done += 1
             run.progress("shapes", done, total)
             writer.shape_finished()
@@ -136,14 +133,9 @@ class CommandTuner(Tuner):
     def _command(self) -> str:
         return self.spec.command or ""
 
-    def _entry_name(self, task: Task) -> str:
-        return cache.digest(str(self.spec.path(self.spec.table or "")), task.shape)
-
-    def _inputs(self, kernel_files: Iterable[str]) -> "_Inputs":
-        scripts = [word for word in self.spec.words(self._command) if word.endswith(".py")]
-        paths = [self.spec.path(name) for name in (*kernel_files, *scripts)]
-        files = {str(path): cache.digest(path.read_bytes()) for path in paths if path.is_file()}
-        return _Inputs(self.candidates, files)
+    @cached_property
+    def _inputs(self) -> ProgramInputs:
+        return ProgramInputs(self.spec, self.candidates)
 
     def _job(self, task: Task, lane: Path, hints: list[TableRow]) -> Job:
         spec = self.spec
@@ -167,6 +159,7 @@ class CommandTuner(Tuner):
             self.candidates,
             spec.check_outputs,
             hints,
+            spec.scratch,
         )
         return steer(job, request)
 
@@ -195,11 +188,14 @@ class CommandTuner(Tuner):
         self._warn(run, steered, bool(tunings))
         lost = [tuning for tuning in tunings if isinstance(tuning, NoWinner)]
         lost_keys = [key for key in steered.keys if not fastest_of(key.timings)]
-        result = CommandResult(tuple(tunings), tuple(steered.keys), steered.origin)
+        inputs = self._inputs.of(steered.files)
+        result = CommandResult(tuple(tunings), tuple(steered.keys), steered.origin, inputs)
         if failed := [each.kernel for each in lost] + [each.kernel for each in lost_keys]:
+            result = replace(result, inputs=replace(inputs, settings=""))
             if not report.ok:  # Triton goes on to launch the failed config, so the script crashes
                 result = replace(result, tunings=tuple(lost), keys=tuple(lost_keys))
-            return Failure(f"every candidate of {failed[0]} failed", result=result)
+            disputes = (f"{key.kernel}: {key.dispute}" for key in lost_keys if key.dispute)
+            return Failure(next(disputes, f"every candidate of {failed[0]} failed"), result=result)
         if not report.ok:
             return None
         return result if tunings or steered.keys else Failure(_SILENCE)
@@ -212,15 +208,14 @@ class CommandTuner(Tuner):
         for name in names_of(self.candidates if fields else ()):
             if name not in fields:
                 run.warn(f"--candidates has {name}, and the configs only {', '.join(fields)}")
-        if printed and (spec.strategy == "guided" or spec.candidates or spec.check_outputs):
+        if printed and (spec.strategy == "guided" or spec.candidates or spec.scratch):
             run.warn(
                 "some kernels were only observed, and tried all their own configs: they use an "
                 "autotuner other than Triton's, or a Python that ignores or loses PYTHONPATH"
             )
 
 
-class _Inputs(msgspec.Struct, frozen=True):
-    """What a command's candidates come from."""
-
-    candidates: list[Point]
-    files: dict[str, str]  # digests, by path
+def _may_be_the_device(failed: Trial) -> bool:
+    """Configs that disagree have run on it."""
+    keys = msgspec.convert(failed.result, CommandResult).keys if failed.result else ()
+    return not any(key.dispute for key in keys)

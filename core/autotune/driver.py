@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,7 +18,6 @@ from mpconsole.core.autotune.timing_cache import Asker
 from mpconsole.core.devices.processes import ProcessId
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
-from mpconsole.core.files.writing import write_atomically
 from mpconsole.core.points import key_of, label, typed_value
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.run import Run
@@ -40,6 +38,14 @@ class Tuner(ABC):
 
     async def plan(self, run: Run) -> TuningPlan:
         return self.draft()
+
+    def is_current(self, row: TableRow, plan: TuningPlan) -> bool:
+        """Whether a table's entry that has a digest was tuned for the kernel as it is now."""
+        return row.digest == plan.digest
+
+    def was_edited(self, row: TableRow, plan: TuningPlan) -> bool:
+        """Whether the code is known to have changed since an earlier run tuned this row."""
+        return row.digest not in ("", plan.digest)
 
     def reopens(self, task: Task) -> bool:
         """Whether a shape that the table holds has gained candidates since it was tuned."""
@@ -71,8 +77,9 @@ class Tuner(ABC):
         """Finish the tasks that are unfinished."""
 
 
-def grid_tasks(spec: TuneSpec, kernel: str = "") -> list[Task]:
-    return [Task(kernel, shape) for shape in points_of(read_grids(spec.grid, "--grid", spec.path))]
+def grid_tasks(spec: TuneSpec, kernel: str = "", module: str = "") -> list[Task]:
+    shapes = points_of(read_grids(spec.grid, "--grid", spec.path))
+    return [Task(kernel, shape, module=module) for shape in shapes]
 
 
 def selector(task: Task) -> str:
@@ -104,20 +111,44 @@ async def settle_plan(tuner: Tuner, run: Run) -> TuningPlan:
     """Decide what to skip, and put the plan in the journal."""
     spec, plan = tuner.spec, await tuner.plan(run)
     table = table_of(spec, plan)
-    held = {
-        number: [replace(row, status="kept", detail="already in the table") for row in rows]
-        for number, rows in (table.held_rows() if table else {}).items()
-    }
-    tasks = [replace(task, kept=tuple(held.get(n, ()))) for n, task in enumerate(plan.tasks)]
-    reopened = {number for number in held if tuner.reopens(tasks[number])}
+    if table and writes(spec, plan):
+        table.check_configs(plan.configs, plan.opaque)
+    held = table.held_rows() if table else {}
+    tasks = [
+        replace(task, kept=_kept(tuner, plan, held.get(number, [])))
+        for number, task in enumerate(plan.tasks)
+    ]
+    reopened = {n for n in held if not tasks[n].kept or tuner.reopens(tasks[n])}
     tasks = [replace(task, kept=()) if n in reopened else task for n, task in enumerate(tasks)]
     if spec.only:
-        tasks = _only_chosen(spec.only, tasks, _inherited_rows(run, plan))
+        before = _inherited_rows(run, plan)
+        edited = [
+            selector(task)
+            for task in tasks
+            if any(tuner.was_edited(row, plan) for row in before.get(selector(task), ()))
+        ]
+        if edited:
+            run.warn(
+                f"the code has changed since the last run, so {len(edited)} shapes are retuned"
+            )
+        tasks = _only_chosen([*spec.only, *edited], tasks, before)
     if table and not writes(spec, plan):
         run.warn(f"{plan.table} is left as it is: interpreted times go in only with --force")
     plan = replace(plan, tasks=tuple(tasks), reopened=bool(reopened))
     run.note(PLAN, plan)
     return plan
+
+
+def _kept(tuner: Tuner, plan: TuningPlan, held: list[TableRow]) -> tuple[TableRow, ...]:
+    """A shape's entries that stand. Those with no digest are someone else's, and do too."""
+    current = [row for row in held if row.digest and tuner.is_current(row, plan)]
+    if not current and any(row.digest for row in held):
+        return ()
+    return tuple(
+        replace(row, status="kept", detail="already in the table", inputs=None)
+        for row in held
+        if row in current or not row.digest
+    )
 
 
 def chosen_tasks(only: Sequence[str], tasks: Sequence[Task]) -> set[int]:
@@ -179,7 +210,6 @@ class TableWriter:
     def __init__(self, spec: TuneSpec, run: Run) -> None:
         self.results = TuningResults(run.state)
         self._spec, self._run = spec, run
-        self._written: set[Path] = set()
         self._next_write = 0.0
         self._pending: asyncio.TimerHandle | None = None
         self._write_error = ""
@@ -213,7 +243,8 @@ class TableWriter:
         failed = [task for task in self.results.failed_tasks() if not plan.tasks[task].kept]
         if not failed:
             return Ended(status="done")
-        first = next(line.row for line in self.results.by_task[failed[0]] if line.row.detail)
+        rows = (line.row for line in self.results.by_task[failed[0]])
+        first = next(row for row in rows if row.status == FAILED)
         count = f"{len(failed)} of {len(plan.to_tune)} shapes failed"
         return Ended(
             status="failed", reason=f"{count}; {plan.tasks[failed[0]].label}: {first.detail}"
@@ -234,11 +265,7 @@ class TableWriter:
             retuned = retunes(spec, plan)
             files = table.extended(rows, self._run.state.id, retuned=retuned) if table else []
             for file in files:
-                if file.path in self._written:
-                    write_atomically(file.path, file.text)
-                else:
-                    replace_file(self._run.folder, file.path, file.text)
-                    self._written.add(file.path)
+                replace_file(self._run.folder, file.path, file.text)
                 for note in file.notes:
                     self._run.warn(note)
             self._write_error = ""

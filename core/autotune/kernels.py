@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Collection, Sequence
-from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -70,7 +69,8 @@ class KernelTuner(Tuner):
         return (free or cards)[0].name if cards else None
 
     async def plan(self, run: Run) -> TuningPlan:
-        request = Describe(self._reference(Gather(self.spec).kernels[0]))
+        shape = grid_tasks(self.spec)[0].shape if self.spec.kernel else None
+        request = Describe(self._reference(Gather(self.spec).kernels[0]), shape)
         description = await run.call(self._job("loading the kernel", request), Description)
         if self.spec.kernel is not None:
             plan = self._own(description)
@@ -80,13 +80,20 @@ class KernelTuner(Tuner):
                 run.warn(
                     f"no GPU: the interpreter tunes in_features={used}, not {self.spec.in_features}"
                 )
-        return self._with_cached(self.with_hints(replace(plan, source=description.source)))
+        plan = replace(
+            plan,
+            digest=description.digest,
+            revision=description.revision,
+            setup=description.setup,
+            opaque=description.opaque,
+        )
+        return self._with_cached(self.with_hints(plan))
 
     def reopens(self, task: Task) -> bool:
         """An entry that our timings did not choose is someone else's, and stays."""
         best, held = fastest_of(task.reused), task.kept[0].config or {}
         ours = best and all(best.config.get(name, value) == value for name, value in held.items())
-        return bool(ours and task.added)
+        return bool(held and ours and task.added)
 
     async def tune(self, run: Run, writer: TableWriter) -> None:
         plan, architecture = writer.results.plan, self._architecture()
@@ -96,7 +103,7 @@ class KernelTuner(Tuner):
         cached, offered = self._cache(plan), offer_name(plan.configs)
         fields = varying_names(list(plan.configs))
         seconds = min(self.spec.timeout, self.spec.candidate_timeout)
-        judge = partial(_judge, origin=plan.origin, seconds=seconds)
+        judge = _Judge(plan, seconds)
         finished: list[int] = []  # shapes that the strategy is done with, and the journal is not
 
         def job_for(step: Step, following: Sequence[int] = (), baselines: bool = False) -> Job:
@@ -120,7 +127,7 @@ class KernelTuner(Tuner):
             Step,
             lambda step: Probe(job_for(step), judge),
             _samples(plan),
-            lambda trial: not trial.detail.startswith("dropped: "),
+            lambda trial: not msgspec.convert(trial.result or {}, KernelResult).dropped,
         )
 
         def conclude(in_doubt: Collection[int] = ()) -> None:
@@ -130,7 +137,7 @@ class KernelTuner(Tuner):
                 finished.remove(task)
                 (line,) = writer.results.by_task[task]
                 run.add_trial(_last_trial(line, plan.tasks[task].label))
-                if line.row.config and plan.tasks[task].added != ():
+                if line.row.config and plan.tasks[task].added != () and judge.same_setup:
                     cached.keep(
                         line.row.shape, line.row.kernel, line.tries, offered, line.baselines
                     )
@@ -151,10 +158,11 @@ class KernelTuner(Tuner):
             return trial
 
         await explore(run, strategy, Step, measure)
+        await health.finish()
         conclude()
 
     def _cache(self, plan: TuningPlan) -> TimingCache:
-        return TimingCache(self.asker(), plan.origin, plan.source, self._architecture())
+        return TimingCache(self.asker(), plan.origin, plan.digest, plan.setup, self._architecture())
 
     def _with_cached(self, plan: TuningPlan) -> TuningPlan:
         cached, tasks = self._cache(plan), []
@@ -180,7 +188,7 @@ class KernelTuner(Tuner):
         if not own:
             raise InputError(f"{description.name} lists no candidates: give them with --candidates")
         configs = distinct([config | fields for fields in asked for config in own])
-        tasks = grid_tasks(self.spec, description.name)
+        tasks = grid_tasks(self.spec, description.name, description.module)
         return _plan(description.origin, tasks, configs, self.spec.table)
 
     def _file_and_name(self) -> tuple[str, str]:
@@ -219,28 +227,37 @@ def _plan(origin: Origin, tasks: list[Task], configs: list[Point], table: str | 
     return TuningPlan(origin, tuple(tasks), tuple(configs), table)
 
 
-def _judge(report: Report, origin: Origin, seconds: float) -> KernelResult | Failure | None:
-    if report.exit.bad_input:
-        raise InputError(report.exit.error)
-    if not report.ok:
-        hung = any(map(_WATCHDOG.search, last_lines(report.log, 500)))
-        return Failure(f"hung: stopped after {seconds:g} s", "timed_out") if hung else None
-    measurement = msgspec.convert(report.exit.reply, KernelTiming)
-    if measurement.origin.clashes_with(origin):
-        raise RunError(
-            f"this run's timings are {origin.label}, and the last was {measurement.origin.label}: "
-            "give --devices cards of one kind"
+@dataclasses.dataclass
+class _Judge:
+    plan: TuningPlan
+    seconds: float
+    same_setup: bool = True  # or the timings are of two drivers or power limits, and are not kept
+
+    def __call__(self, report: Report) -> KernelResult | Failure | None:
+        if report.exit.bad_input:
+            raise InputError(report.exit.error)
+        if not report.ok:
+            hung = any(map(_WATCHDOG.search, last_lines(report.log, 500)))
+            return Failure(f"hung: stopped after {self.seconds:g} s", "timed_out") if hung else None
+        timing = msgspec.convert(report.exit.reply, KernelTiming)
+        self._check_comparable(timing)
+        if timing.failure:
+            result = KernelResult(whole_shape=timing.whole_shape, dropped=timing.dropped)
+            return Failure(timing.failure, result=result)
+        return KernelResult(
+            timing.ms, timing.baselines, registers=timing.registers, spills=timing.spills
         )
-    if measurement.failure:
-        return Failure(
-            measurement.failure, result=KernelResult(whole_shape=measurement.whole_shape)
-        )
-    return KernelResult(
-        measurement.ms,
-        measurement.baselines,
-        registers=measurement.registers,
-        spills=measurement.spills,
-    )
+
+    def _check_comparable(self, timing: KernelTiming) -> None:
+        origin, revision = self.plan.origin, self.plan.revision
+        if timing.origin.clashes_with(origin):
+            raise RunError(
+                f"this run's timings are {origin.label}, and the last was {timing.origin.label}: "
+                "give --devices cards of one kind"
+            )
+        if revision and timing.revision and revision.was_edited(timing.revision):
+            raise InputError("the kernel has changed since this run began: rerun it")
+        self.same_setup &= timing.setup == self.plan.setup
 
 
 def _space(plan: TuningPlan) -> TuningSpace:

@@ -27,7 +27,7 @@ from mpconsole.core.autotune.results import (
     milliseconds,
     summary,
     tuning_results,
-    winner_text,
+    winner_texts,
 )
 from mpconsole.core.autotune.spec import SOURCE_FIELDS, TuneSpec
 from mpconsole.core.autotune.table import TABLE_FORMATS, TunedTable, fitting_formats
@@ -109,7 +109,7 @@ class TuneKind(Kind[TuneSpec]):
     def trial_line(self, state: RunState, trial: Trial) -> str:
         results, step = tuning_results(state), msgspec.convert(trial.point, Step)
         if step.config is None:
-            winners = [winner_text(line.row) for line in results.by_task[step.task]]
+            winners = winner_texts([line.row for line in results.by_task[step.task]])
             return ("\n  " if len(winners) > 1 else " ").join([f"{trial.label}:", *winners])
         ms = milliseconds(msgspec.convert(trial.result, KernelResult).ms)
         return f"{trial.label}: {ms} ms, {results.plan.origin.timing}"
@@ -129,21 +129,24 @@ class TuneKind(Kind[TuneSpec]):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
         winners = [row for row in results.rows if row.has_winner]
         if format == "pinned":
-            return pinned_files(to, winners, CommandTuner(spec).candidates, origin)
+            return pinned_files(to, results.rows, CommandTuner(spec).candidates, origin)
         table = TunedTable(format, to, results.plan.tasks, origin, force=force)
         return table.extended(winners, state.id, retuned=retunes(spec, results.plan))
 
 
 def _tuner(spec: TuneSpec) -> Tuner:
-    flags = {name: setting.flag for name, setting in settings_of(TuneSpec).items()}
+    settings = settings_of(TuneSpec)
+    flags = {name: setting.flag for name, setting in settings.items()}
+    flags["check_outputs"] = "--no-check-outputs"
     given = [field for field in SOURCE_FIELDS if getattr(spec, field) is not None]
     if len(given) != 1:
         raise InputError(f"give one of {', '.join(flags[field] for field in SOURCE_FIELDS)}")
     for field in chain(*SOURCE_FIELDS.values()):
-        if getattr(spec, field) and field not in SOURCE_FIELDS[given[0]]:
+        is_set = getattr(spec, field) not in (settings[field].default, "")
+        if is_set and field not in SOURCE_FIELDS[given[0]]:
             raise InputError(f"{flags[field]} does not go with {flags[given[0]]}")
-    if spec.strategy == "observe" and (spec.candidates or spec.check_outputs or not spec.command):
-        raise InputError("observe is for a --command, with no --candidates or --check-outputs")
+    if spec.strategy == "observe" and (spec.candidates or spec.scratch or not spec.command):
+        raise InputError("observe is for a --command, with no --candidates or --scratch")
     for field in ("budget", "start_from") if spec.method.name != "guided" else ():
         if getattr(spec, field):
             raise InputError(f"{flags[field]} is for --strategy guided")

@@ -1,6 +1,7 @@
 """What a tuning run writes to its journal: its plan, and each trial's point and result."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
@@ -11,9 +12,11 @@ from mpconsole.core.streams.autotuning import NoWinner, Winner
 
 PLAN = "plan"
 HINDSIGHT = "hindsight"
+HOOK = "pre_hook"  # the field of a config that names its hook
 
 Timing = Literal["measured", "interpreted", "replayed"]
 Timings = list[tuple[int, float | None]]  # by config; None for one that failed
+Cause = Literal["", "wrong", "deadly"]  # its outputs differ; it ended its program
 RowStatus = Literal["waiting", "tuning", "done", "kept", "failed"]
 
 
@@ -45,6 +48,7 @@ class KernelResult(msgspec.Struct, frozen=True, omit_defaults=True):
     whole_shape: bool = False  # its failure is not the config's
     registers: int | None = None  # of one thread
     spills: int | None = None  # registers' worth that it keeps in memory instead
+    dropped: bool = False  # it never reached the device
 
 
 class ConfigTiming(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -58,6 +62,7 @@ class ConfigTiming(msgspec.Struct, frozen=True, omit_defaults=True):
     reused: bool = False  # an earlier run measured it first
     registers: int | None = None
     spills: int | None = None
+    cause: Cause = ""  # of the failure, where that decides anything
 
     def again(self, later: "ConfigTiming") -> "ConfigTiming":
         """A time from this run replaces an earlier run's, and a failure replaces any."""
@@ -71,18 +76,31 @@ def fastest_of(timings: Iterable[ConfigTiming]) -> ConfigTiming | None:
     return min(ran, key=lambda tried: tried.ms or 0, default=None)
 
 
-class KernelKey(msgspec.Struct, frozen=True):
+class KernelKey(msgspec.Struct, frozen=True, omit_defaults=True):
     """A key of Triton's autotuner, as a pinned export needs it."""
 
     source: str  # a digest of the kernel's
     device: str  # as the program names it
     values: Point  # by the arguments' names, and `dtypes`
+    signature: str = ""  # a digest of the arguments of the launch that was tuned
+    checked: bool = False  # the winner's outputs were
+    own: ConfigTiming | None = None  # the program's own best config, where one of ours beat it
+    disputed: bool = False  # the program's own configs disagree
+
+
+class Inputs(msgspec.Struct, frozen=True):
+    """What a command read. While these stay the same, so do its kernels and their candidates."""
+
+    files: tuple[str, ...]
+    contents: str  # a digest of theirs
+    settings: str = ""  # a digest of the command's; empty if it failed, and must be run again
 
 
 class TableRow(msgspec.Struct, kw_only=True):
     """A line of the table: one kernel on one shape."""
 
     kernel: str
+    module: str = ""  # that defines the kernel, if that is known
     shape: Point
     key: str = ""  # Triton's own, which tells apart the tunings that one command makes
     status: RowStatus = "waiting"
@@ -91,10 +109,28 @@ class TableRow(msgspec.Struct, kw_only=True):
     speedups: dict[str, float] = {}  # over each baseline, by name
     detail: str = ""
     kernel_key: KernelKey | None = None  # if it was tuned from inside a command
+    digest: str = ""  # of all that its time depends on; empty if that is unknown
+    inputs: Inputs | None = None  # of its command
+    opaque: tuple[str, ...] = ()  # fields of its config that hold only a name for their value
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.module}.{self.kernel}" if self.module else self.kernel
 
     @property
     def has_winner(self) -> bool:
-        return self.status in ("done", "kept")
+        """A server's table may hold a shape in order to say that no config suits it."""
+        return self.status in ("done", "kept") and self.config is not None
+
+
+def kernel_names(rows: Iterable[TableRow]) -> dict[tuple[str, str], str]:
+    """By module and kernel: its name, after its module's where another has that name too."""
+    kernels = dict.fromkeys((row.module, row.kernel) for row in rows)
+    modules = Counter(kernel for module, kernel in kernels if module)
+    return {
+        (module, kernel): f"{module}.{kernel}" if module and modules[kernel] > 1 else kernel
+        for module, kernel in kernels
+    }
 
 
 class Task(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -105,10 +141,27 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True):
     baselines: dict[str, float] = {}  # that go with those
     added: tuple[int, ...] | None = None  # configs that are new, if an earlier run finished it
     hints: tuple[int, ...] = ()  # configs that won on another device
+    module: str = ""
 
     @property
     def label(self) -> str:
         return label(self.shape) or "the command"
+
+    @property
+    def row(self) -> TableRow:
+        """With no winner yet."""
+        return TableRow(kernel=self.kernel, module=self.module, shape=self.shape)
+
+
+class Revision(msgspec.Struct, frozen=True):
+    """Of a kernel's code, as two digests."""
+
+    reading: str  # of what it reads
+    files: str
+
+    def was_edited(self, now: "Revision") -> bool:
+        """A comment changes only the files, and a random constant only the reading."""
+        return self.reading != now.reading and self.files != now.files
 
 
 class TuningPlan(msgspec.Struct, frozen=True):
@@ -118,8 +171,11 @@ class TuningPlan(msgspec.Struct, frozen=True):
     tasks: tuple[Task, ...]
     configs: tuple[Point, ...] = ()
     table: str | None = None  # the path that is extended as shapes finish
-    source: str = ""  # a digest of the kernel's, in the warm worker
-    reopened: bool = False  # some shapes that the table holds have new candidates
+    digest: str = ""  # of the kernel and its case, or of the replayed timings
+    reopened: bool = False  # some shapes that the table holds are tuned again
+    revision: Revision | None = None  # of the code in the warm worker
+    setup: str = ""  # the driver, the power limit, and whatever else sets every time
+    opaque: tuple[str, ...] = ()  # as a row's
 
     @property
     def to_tune(self) -> list[int]:
@@ -147,6 +203,10 @@ class KeyTuning(msgspec.Struct, frozen=True):
     key: KernelKey | None  # None if it was only observed
     file: str  # that defines the kernel
     timings: tuple[ConfigTiming, ...]
+    module: str = ""
+    source: str = ""  # a digest of the kernel's
+    opaque: tuple[str, ...] = ()  # of its winner, as a row's
+    dispute: str = ""  # how the program's own configs disagree
 
 
 class CommandResult(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -155,6 +215,7 @@ class CommandResult(msgspec.Struct, frozen=True, omit_defaults=True):
     tunings: tuple[Winner | NoWinner, ...]  # as it printed them, but for those in `keys`
     keys: tuple[KeyTuning, ...] = ()
     origin: Origin | None = None  # as it found itself
+    inputs: Inputs | None = None
 
 
 class Hindsight(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,47 @@ from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
-from mpconsole.core.points import Point, value_of
+from mpconsole.core.points import Point, Value, value_of
 from mpconsole.core.streams.autotuning import NoWinner, TriedConfig, Tuning, Winner, concluded
 
 _SUFFIX = ".autotune.json"
 _NAME_LENGTH = 150  # Triton cuts a kernel's name to this
+# How values print that are not plain data: dtypes, functions, enums, containers and infinities.
+_OPAQUE = re.compile(
+    r"(b?f|fp|u?int)\d+(e\w+)?|(torch|triton|[A-Z]\w*)\.[\w.]+|\w*[<(\[{].*|-?inf|nan"
+)
 
 
 def _one_per_key(tunings: list[Tuning]) -> list[Tuning]:
     """Each rank tunes for itself: keep one. Before 3.4 no key is printed, so they are numbered."""
     seen: dict[tuple[str, str], Tuning] = {}
     counts: Counter[tuple[str, str, str | None]] = Counter()
+    lists: dict[tuple[str, str], list[list[Point]]] = {}
     for tuning in tunings:
         counts[own := (tuning.kernel, tuning.key, tuning.rank)] += 1
-        repeat = counts[own] > 1 and (not tuning.key or tuning.ms is not None)
-        key = f"{tuning.key} #{counts[own]}".strip() if repeat else tuning.key
+        number = counts[own]
+        if tuning.key and tuning.ms is None:
+            # Triton tunes a key once, so this is another process, or another module's kernel.
+            known = lists.setdefault((tuning.kernel, tuning.key), [])
+            if (configs := [tried.config for tried in tuning.candidates]) not in known:
+                known.append(configs)
+            number = known.index(configs) + 1
+        key = f"{tuning.key} #{number}".strip() if number > 1 else tuning.key
         seen.setdefault((tuning.kernel, key), replace(tuning, key=key))
     return list(seen.values())
+
+
+def opaque_fields(winner: Tuning) -> tuple[str, ...]:
+    """Triton prints `tl.float32` as it does "fp32". It gives times only for plain configs."""
+    if winner.ms is not None or winner.config is None:
+        return ()
+
+    def looks_opaque(value: Value) -> bool:
+        if isinstance(value, tuple):
+            return any(map(looks_opaque, value))
+        return isinstance(value, str) and bool(_OPAQUE.fullmatch(value))
+
+    return tuple(name for name, value in winner.config.items() if looks_opaque(value))
 
 
 def forget_tunings(cache: Path) -> None:
@@ -56,11 +81,19 @@ def printed_tunings(events: list[Tuning], folder: Path) -> list[Winner | NoWinne
     timed = []
     for tuning in tunings:
         own = [entry for kernel, entry in cached if kernel == tuning.kernel[:_NAME_LENGTH]]
-        for entry in own:
-            if _words(entry.key) == _words(tuning.key) or (not tuning.key and len(own) == 1):
+        key = re.sub(r"(?<=\)) #\d+$", "", tuning.key)
+        for entry in filter(partial(_has_its_configs, tuning), own):
+            if _words(entry.key) == _words(key) or (not key and len(own) == 1):
                 tuning = _timed(tuning, entry)
         timed.append(concluded(tuning, tuning.config or {}))
     return timed
+
+
+def _has_its_configs(tuning: Tuning, cached: _Cached) -> bool:
+    """Kernels of one name may share a key too."""
+    configs = [_config(fields) for fields, _ in cached.configs_timings]
+    printed = [tried.config for tried in tuning.candidates] or [tuning.config or {}]
+    return all(any(_agree(one, config) for config in configs) for one in printed)
 
 
 def _timed(tuning: Tuning, cached: _Cached) -> Tuning:

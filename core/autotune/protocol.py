@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from mpconsole.core.autotune.plan import Origin
+from mpconsole.core.autotune.plan import Origin, Revision
 from mpconsole.core.points import Point
 
 WORKER = "mpconsole.backends.autotune"
@@ -22,13 +22,18 @@ class Architecture(msgspec.Struct, frozen=True):
 
 class Describe(msgspec.Struct, frozen=True, tag=True):
     kernel: str  # FILE.py or a module, then :NAME if it holds several
+    shape: Point | None = None  # its case is made for this one, to see which files that reads
 
 
 class Description(msgspec.Struct, frozen=True):
     name: str
     candidates: list[Point]
     origin: Origin
-    source: str = ""  # a digest of the code that it runs
+    module: str = ""
+    digest: str = ""  # of all that the kernel and its case read
+    revision: Revision | None = None
+    setup: str = ""  # as a plan's
+    opaque: tuple[str, ...] = ()  # likewise
 
 
 class TimeKernel(msgspec.Struct, frozen=True, tag=True):
@@ -49,6 +54,9 @@ class KernelTiming(msgspec.Struct, frozen=True):
     whole_shape: bool = False  # the failure is not this config's: no other would fare better
     registers: int | None = None
     spills: int | None = None
+    dropped: bool = False  # it never reached the device
+    revision: Revision | None = None  # a worker that starts later may find other code,
+    setup: str = ""  # or another driver
 
 
 def interprets(env: Mapping[str, str]) -> bool:

@@ -20,6 +20,7 @@ from mpconsole.core.autotune.plan import (
 from mpconsole.core.autotune.strategies import TuningStrategy
 from mpconsole.core.autotune.timings_file import TimingsFile, read_timings
 from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
 from mpconsole.core.points import key_of
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Run
@@ -66,6 +67,11 @@ class ReplayTuner(Tuner):
         columns = (self.spec.shape_columns or "").replace(",", " ").split()
         return read_timings(self.spec.path(self.spec.replay or ""), columns)
 
+    @cached_property
+    def _digest(self) -> str:
+        file = self._file
+        return cache.digest(file.shapes, file.configs, [[*times.items()] for times in file.timings])
+
     def draft(self) -> TuningPlan:
         name, file = self.spec.path(self.spec.replay or "").name, self._file
         plan = TuningPlan(
@@ -73,6 +79,7 @@ class ReplayTuner(Tuner):
             tuple(Task(name.partition(".")[0], shape) for shape in file.shapes),
             tuple(file.configs),
             self.spec.table,
+            self._digest,
         )
         return self.with_hints(plan)
 
@@ -104,7 +111,8 @@ class ReplayTuner(Tuner):
         whole = self._file
         by_shape = dict(zip(map(key_of, whole.shapes), whole.timings, strict=True))
         shapes = [plan.tasks[number].shape for number in plan.to_tune]
-        if whole.configs != list(plan.configs) or not by_shape.keys() >= set(map(key_of, shapes)):
+        has_all = by_shape.keys() >= set(map(key_of, shapes))
+        if plan.digest not in ("", self._digest) or whole.configs != [*plan.configs] or not has_all:
             raise InputError(f"{self.spec.replay} no longer reads as when this run began: rerun it")
         return TimingsFile(shapes, whole.configs, [by_shape[key_of(shape)] for shape in shapes])
 

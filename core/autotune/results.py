@@ -22,10 +22,11 @@ from mpconsole.core.autotune.plan import (
     ReplayResult,
     Step,
     TableRow,
-    Task,
     TuningPlan,
     fastest_of,
+    kernel_names,
 )
+from mpconsole.core.autotune.printed import opaque_fields
 from mpconsole.core.autotune.table_formats import essentials
 from mpconsole.core.points import Point, PointKey, key_of, label, varying_names
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, time_curves
@@ -127,7 +128,7 @@ class TuningResults:
     def _start_again(self) -> None:
         self.plan = self.state.fact(PLAN, TuningPlan) or self.plan
         self._trials, self._read, self._running = self.state.trials, 0, set()
-        self.by_task = [_first_lines(number, task) for number, task in enumerate(self.plan.tasks)]
+        self.by_task = [_first_lines(self.plan, number) for number in range(len(self.plan.tasks))]
 
     def _mark_running(self) -> set[int]:
         jobs = {job.point["task"]: job.job for job in self.state.running.values() if job.point}
@@ -172,6 +173,10 @@ class TuningResults:
                 *(_steered_history(key, *place, trial.job) for key in result.keys),
                 *(_history_of(tuning, *place, trial.job) for tuning in result.tunings),
             ]
+            for row in (each.row for each in self.by_task[line.task]):
+                row.inputs = result.inputs
+                if result.inputs and not row.digest:  # only a steered kernel gives its own
+                    row.digest = result.inputs.contents
         else:
             line.row.status, line.job = "failed", trial.job
             line.row.detail = f"ran on {trial.hardware}, and the rest on {self.plan.origin.device}"
@@ -197,10 +202,10 @@ def tuning_results(state: RunState) -> TuningResults:
     return results
 
 
-def _first_lines(number: int, task: Task) -> list[RowHistory]:
-    if task.kept:
+def _first_lines(plan: TuningPlan, number: int) -> list[RowHistory]:
+    if (task := plan.tasks[number]).kept:
         return [RowHistory(number, row) for row in task.kept]
-    row = TableRow(kernel=task.kernel, shape=task.shape)
+    row = replace(task.row, digest=plan.digest, opaque=plan.opaque)
     line = RowHistory(number, row, baselines=dict(task.baselines))
     for tried in task.reused:
         line.add(tried)
@@ -208,12 +213,20 @@ def _first_lines(number: int, task: Task) -> list[RowHistory]:
 
 
 def _steered_history(key: KeyTuning, task: int, shape: Point, job: int | None) -> RowHistory:
-    row = TableRow(kernel=key.kernel, shape=shape, key=key.printed_key, kernel_key=key.key)
+    row = TableRow(
+        kernel=key.kernel,
+        module=key.module,
+        shape=shape,
+        key=key.printed_key,
+        kernel_key=key.key,
+        digest=key.source,
+        opaque=key.opaque,
+    )
     line = RowHistory(task, row)
     for tried in key.timings:
         line.add(replace(tried, job=job))
     row.status = "done" if row.config else "failed"
-    row.detail = "" if row.config else every_candidate_failed(line.tries)
+    row.detail = "" if row.config else key.dispute or every_candidate_failed(line.tries)
     return line
 
 
@@ -227,7 +240,7 @@ def _history_of(tuning: Tuning, task: int, shape: Point, job: int | None) -> Row
     if tuning.config is None:
         row.status, row.detail = "failed", every_candidate_failed(tries)
     else:
-        row.status = "done"
+        row.status, row.opaque = "done", opaque_fields(tuning)
         tries = tries or [ConfigTiming(tuning.config, tuning.ms, job=job)]
     return RowHistory(task, row, tries, job)
 
@@ -253,9 +266,7 @@ def document(results: TuningResults) -> dict[str, Any]:
         "shapes": len(results.plan.tasks),
         "table": [_winner(line) for line in results.lines if line.row.has_winner],
         "failed": [
-            {"kernel": row.kernel or None, "shape": row.shape, "cause": row.detail}
-            for row in results.rows
-            if row.status == "failed"
+            {**_whose(row), "cause": row.detail} for row in results.rows if row.status == "failed"
         ],
         "retuning": retuning_keys(results.rows),
         "table_path": results.plan.table,
@@ -275,6 +286,8 @@ def summary(results: TuningResults) -> list[str]:
         lines.append(f"{results.reused:,} timings reused from earlier runs; --fresh repeats them")
     if results.retimings:
         lines.append(f"close winners were timed {results.retimings:,} more times")
+    if unchecked := sum(map(_is_unchecked, results.rows)):
+        lines.append(f"the outputs of {unchecked} winners were not checked")
     if spilling := sum(bool(line.best and line.best.spills) for line in results.lines):
         lines.append(f"{spilling} of the winners spill registers")
     for kernel, names in retuning_keys(results.rows).items():
@@ -295,12 +308,15 @@ def summary(results: TuningResults) -> list[str]:
     return lines
 
 
+def _is_unchecked(row: TableRow) -> bool:
+    """A command's winner: one that was only observed, for example."""
+    checked = row.kernel_key is not None and row.kernel_key.checked
+    return row.status == "done" and row.inputs is not None and not checked
+
+
 def comparison(runs: Sequence[TuningResults]) -> Comparison:
     """Of the shapes that have a winner in every run."""
-    won = [
-        {(row.kernel, label(row.shape), row.key): row for row in run.rows if row.has_winner}
-        for run in runs
-    ]
+    won = [_winners_by_name(run.rows) for run in runs]
     shared = {key: [each[key] for each in won] for key in won[0] if all(key in e for e in won)}
     timings = [run.plan.origin.timing for run in runs]
     kernels = len({kernel for kernel, _, _ in shared})
@@ -322,14 +338,32 @@ def comparison(runs: Sequence[TuningResults]) -> Comparison:
     return Comparison({"times": overall, "winners": changed}, curves)
 
 
+def _winners_by_name(rows: list[TableRow]) -> dict[tuple[str, str, str], TableRow]:
+    names = kernel_names(rows)
+    winners = (row for row in rows if row.has_winner)
+    return {(names[row.module, row.kernel], label(row.shape), row.key): row for row in winners}
+
+
 def _with_unit(ms: float) -> str:
     return f"{milliseconds(ms)} ms"
 
 
-def winner_text(row: TableRow) -> str:
-    time = f"{milliseconds(row.ms)} ms with " if row.ms else ""
-    winner = f"best is {time}{label(essentials(row.config))}" if row.config else row.detail
-    return f"{' '.join(filter(None, (row.kernel, row.key)))}: {winner}"
+def winner_texts(rows: list[TableRow]) -> list[str]:
+    names, texts = kernel_names(rows), []
+    for row in rows:
+        time = f"{milliseconds(row.ms)} ms with " if row.ms else ""
+        winner = f"best is {time}{label(essentials(row.config))}" if row.config else row.detail
+        texts.append(f"{names[row.module, row.kernel]} {row.key}".strip() + f": {winner}")
+    return texts
+
+
+def _whose(row: TableRow) -> dict[str, Any]:
+    return {
+        "kernel": row.kernel or None,
+        "module": row.module or None,
+        "shape": row.shape,
+        "key": row.key or None,
+    }
 
 
 def _winner(line: RowHistory) -> dict[str, Any]:
@@ -338,9 +372,7 @@ def _winner(line: RowHistory) -> dict[str, Any]:
     ran = (tried for tried in line.tries if tried.ms and row.kernel_key)
     timings = [{"config": tried.config, "ms": tried.ms, "reused": tried.reused} for tried in ran]
     return {
-        "kernel": row.kernel or None,
-        "shape": row.shape,
-        "key": row.key or None,
+        **_whose(row),
         "config": row.config,
         "ms": row.ms,
         "speedups": row.speedups,

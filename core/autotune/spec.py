@@ -17,7 +17,7 @@ from mpconsole.core.runs.spec import CheckAfter, RunSpec, Seconds
 SOURCE_FIELDS = {
     "in_features": ("grid", "candidates", "arch"),
     "kernel": ("grid", "candidates", "arch"),
-    "command": ("grid", "candidates", "check_outputs"),
+    "command": ("grid", "candidates", "check_outputs", "scratch"),
     "replay": ("shape_columns",),
 }
 
@@ -29,6 +29,10 @@ def _grid_items(value: object, name: str) -> object:
     if isinstance(value, Mapping):
         return [f"{axis}={comma_separated(values)}" for axis, values in value.items()]
     return [value] if isinstance(value, str) else value
+
+
+def _names(value: object, name: str) -> object:
+    return comma_separated(value).replace(",", " ").split()
 
 
 class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
@@ -96,8 +100,17 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
         str | None, About("Try the winners in this table first: another device's.", "TABLE")
     ] = None
     check_outputs: Annotated[
-        bool, About("Fail a command's configs whose outputs differ from the first's.")
-    ] = False
+        bool, About("Let a command's configs win only if their outputs agree.")
+    ] = True
+    scratch: Annotated[
+        tuple[str, ...],
+        About(
+            "A tensor that configs may fill differently: ARGUMENT, or KERNEL.ARGUMENT.",
+            "NAME",
+            example="workspace",
+            read=_names,
+        ),
+    ] = ()
     fresh: Annotated[bool, About("Reuse no timing from an earlier run.")] = False
     table: Annotated[str | None, About("A table to extend. Shapes in it are skipped.", "FILE")] = (
         None
@@ -133,5 +146,9 @@ class TuneSpec(RunSpec, frozen=True, kw_only=True, tag="tune"):
             yield "mode"
         if self.method.name != "guided":
             yield from ("effort", "budget", "start_from")
+        if self.strategy == "observe":
+            yield "check_outputs"
+        if self.strategy == "observe" or not self.check_outputs:
+            yield "scratch"
         if self.table is None:
             yield "force"

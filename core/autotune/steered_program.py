@@ -9,11 +9,11 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import msgspec
 
+from mpconsole.core.autotune.agreement import Output
 from mpconsole.core.autotune.plan import ConfigTiming, KeyTuning, Origin
 from mpconsole.core.autotune.steering import NewKey, ProgramLost, Steering, SteeringRequest
 from mpconsole.core.autotune.table_formats import essentials
@@ -25,6 +25,8 @@ from mpconsole.core.points import label
 OUTCOME = "steering-outcome.json"
 
 _COMPILE_SECONDS = 600
+_CHECKED_A_SECOND = 20e6  # values, at the least: each goes to the host and is compared there
+_HELPERS = ("autotuner", "card", "digests", "outputs", "pointers")
 
 
 class Steered(msgspec.Struct, frozen=True):
@@ -33,13 +35,13 @@ class Steered(msgspec.Struct, frozen=True):
     origin: Origin | None = None
     relaunch: str = ""
     observed: list[str] = []  # autotuners that could not be steered
+    files: list[str] = []  # of the user's own code
 
 
-class _Answer(msgspec.Struct, frozen=True):
-    """Twice for each config: when it has compiled, and when it has been timed."""
+class _Answer(Output, frozen=True):
+    """Twice for each config: when it has compiled, and when it has run."""
 
     ms: float | None = None
-    failure: str = ""
     fatal: bool = False  # the process can no longer use its device
     registers: int | None = None
     spills: int | None = None
@@ -50,8 +52,8 @@ class _Stopped(Exception):
 
 
 def steer(job: Job, request: SteeringRequest) -> Job:
-    settings = msgspec.json.encode({"candidates": request.candidates, "check": request.check})
-    files = injected_files("steering", "autotuner") | {"steering.json": settings}
+    settings = {name: getattr(request, name) for name in ("candidates", "check", "scratch")}
+    files = injected_files("steering", *_HELPERS) | {"steering.json": msgspec.json.encode(settings)}
     # Isolated, since the job's PYTHONPATH and PYTHONHOME may be meant for another Python.
     wrapper = (sys.executable, "-I", "-S", str(SOURCES / "steered_program.py"), SCRATCH)
     return replace(
@@ -68,13 +70,19 @@ class _Talk:
     def __init__(self, wire: socket.socket, request: SteeringRequest) -> None:
         self._wire, self._answers = wire, wire.makefile("rb")
         self._steering, self._seconds = Steering(request), request.seconds
+        self._key: NewKey  # that is being tuned
 
     def hold(self) -> None:
         steering = self._steering
         with self._wire, self._answers, suppress(_Stopped):
             ended = self._steer()
             outcome = Steered(
-                ended, steering.tunings, steering.origin, steering.relaunch, steering.observed
+                ended,
+                steering.tunings,
+                steering.origin,
+                steering.relaunch,
+                steering.observed,
+                sorted(steering.files),
             )
             self._order("finish", OUTCOME, msgspec.json.encode(outcome).decode(), ended.ok)
 
@@ -83,8 +91,8 @@ class _Talk:
             return Exit(error=error)
         try:
             while not (ended := self._ask("accept")):
-                key = msgspec.json.decode(self._hear(_COMPILE_SECONDS), type=NewKey)
-                self._order("say", {"winner": self._steering.winner(key, partial(self._time, key))})
+                self._key = msgspec.json.decode(self._hear(_COMPILE_SECONDS), type=NewKey)
+                self._order("say", msgspec.to_builtins(self._steering.verdict(self._key, self)))
                 self._order("hang_up")
         except ProgramLost as cause:
             return Exit(error=f"a config that had run before ended the program: {cause}")
@@ -92,24 +100,47 @@ class _Talk:
             return Exit(error=f"cannot steer the program: {problem}")
         return Exit(**ended)
 
-    def _time(self, key: NewKey, number: int, reference: int) -> ConfigTiming:
-        config = key.configs[number]
-        self._order("log", f"timing {key.kernel}{key.printed_key} with {label(essentials(config))}")
-        self._order("say", {"time": number, "reference": reference})
-        built = msgspec.json.decode(self._hear(max(self._seconds, _COMPILE_SECONDS)), type=_Answer)
-        timed = msgspec.json.decode(self._hear(self._seconds), type=_Answer)
-        if timed.fatal:
-            raise ProgramLost(timed.failure or "the device stopped working")
-        self._order("log", timed.failure or f"{timed.ms:.4g} ms, {key.origin.timing}")
-        times = () if timed.ms is None else (timed.ms,)
+    def time(self, config: int) -> ConfigTiming:
+        built, timed = self._carry_out("time", config, "timing", self._seconds)
+        self._order("log", timed.failure or f"{timed.ms:.4g} ms, {self._key.origin.timing}")
         return ConfigTiming(
-            config,
+            self._key.configs[config],
             timed.ms,
             timed.failure,
-            times=times,
+            times=() if timed.ms is None else (timed.ms,),
             registers=built.registers,
             spills=built.spills,
         )
+
+    def adopt(self, config: int) -> Output:
+        return self._check("adopt", config)
+
+    def compare(self, config: int) -> Output:
+        return self._check("compare", config)
+
+    def _check(self, action: str, config: int) -> Output:
+        seconds = self._seconds + self._key.elements // _CHECKED_A_SECOND
+        _, output = self._carry_out(action, config, "checking", seconds)
+        if output.failure or output.differences:
+            self._order("log", output.failure or f"it differs in {', '.join(output.differences)}")
+        return output
+
+    def _carry_out(
+        self, action: str, config: int, verb: str, seconds: float
+    ) -> tuple[_Answer, _Answer]:
+        key = self._key
+        fields = label(essentials(key.configs[config]))
+        self._order("log", f"{verb} {key.kernel}{key.printed_key} with {fields}")
+        self._order("say", {"action": action, "config": config})
+        try:
+            built = msgspec.json.decode(self._hear(max(seconds, _COMPILE_SECONDS)), type=_Answer)
+            ran = msgspec.json.decode(self._hear(seconds), type=_Answer)
+            if ran.fatal:
+                raise ProgramLost(ran.failure or "the device stopped working")
+        except ProgramLost as lost:
+            lost.config = config
+            raise
+        return built, ran
 
     def _hear(self, seconds: float) -> str:
         heard = self._ask("hear", seconds)

@@ -1,22 +1,24 @@
 """A table on disk, where its entries come from, and what extending it would write."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import date
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from mpconsole.core.autotune.plan import Origin, TableRow, Task
+from mpconsole.core.autotune.plan import Inputs, Origin, TableRow, Task, kernel_names
+from mpconsole.core.autotune.servers import other_card
 from mpconsole.core.autotune.table_formats import (
     Csv,
     Entries,
     Json,
     Polar,
     Python,
+    TableEntry,
     TableFormat,
     Vllm,
 )
@@ -37,11 +39,14 @@ _MOST_COMPARED = 256
 _SPARE_HINTS = 5  # shared among the tasks, since few have few others to learn from
 
 
-class Provenance(msgspec.Struct, frozen=True):
+class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
     origin: Origin
     run: str
     date: str
     entries: list[str]
+    kernel: str = ""  # after its module
+    digest: str = ""  # as a row's
+    inputs: Inputs | None = None
 
 
 def provenance_path(table: Path) -> Path:
@@ -67,12 +72,6 @@ def _restricted(sources: list[Provenance], entries: Collection[str]) -> list[Pro
 
 def _provenance_text(sources: list[Provenance]) -> str:
     return msgspec.json.format(msgspec.json.encode(sources)).decode() + "\n"
-
-
-def _named_device(table: Path) -> str:
-    """vLLM puts the device in the file's name."""
-    found = re.search(r"device_name=([^,]+)", table.stem)
-    return found[1].replace("_", " ") if found else ""
 
 
 def fitting_formats(shapes: Sequence[Point]) -> list[str]:
@@ -136,8 +135,7 @@ class TunedTable:
 
     def files(self) -> dict[Path, list[int]]:
         """The tasks of each file."""
-        rows = [TableRow(kernel=task.kernel, shape=task.shape) for task in self._tasks]
-        return self._by_file(rows)
+        return self._by_file([task.row for task in self._tasks])
 
     def check(self) -> None:
         """Refuse what can be known to be wrong without knowing the device."""
@@ -145,18 +143,27 @@ class TunedTable:
             check_writable(path)
             _read_provenance(path, self._entries(path))
 
+    def check_configs(self, configs: Sequence[Point], opaque: tuple[str, ...]) -> None:
+        """Refuse candidates that it could not hold, before any is timed."""
+        for config in configs:
+            self._layout.entry(replace(self._tasks[0].row, config=config, opaque=opaque))
+
     def held_rows(self) -> dict[int, list[TableRow]]:
         """What it already holds, by task. Refuses a table of another device."""
         held: dict[int, list[TableRow]] = {}
         for path, numbers in self.files().items():
             entries = self._entries(path)
-            self._guard(path, _read_provenance(path, entries))
+            self._guard(path, sources := _read_provenance(path, entries))
+            source_of = {name: source for source in sources for name in source.entries}
             found = self._layout.rows_for(entries, [self._tasks[number] for number in numbers])
             held |= {number: rows for number, rows in zip(numbers, found, strict=True) if rows}
+            for row in chain(*found):
+                if source := source_of.get(self._layout.name(row)):
+                    row.digest, row.inputs = source.digest, source.inputs
         return held
 
     def extended(self, rows: Sequence[TableRow], run: str, *, retuned: bool) -> list[ExportFile]:
-        """Entries already there stay, unless `retuned` says that the new rows replace them."""
+        """Entries already there stay, unless they are of another digest, or `retuned` is set."""
         return [
             file
             for path, numbers in self._by_file(rows).items()
@@ -169,44 +176,117 @@ class TunedTable:
         old = self._entries(path)
         sources = _read_provenance(path, old)
         self._guard(path, sources)
-        new: Entries = {}
-        for row in rows:
-            name, entry = self._layout.name(row), self._layout.entry(row)
-            if new.setdefault(name, entry) != entry:
-                raise InputError(
-                    f"{row.kernel} has several winners for {name}, one for each of Triton's keys, "
-                    "and this format holds one: use the python, json or csv format"
-                )
-        fresh = {self._layout.name(row) for row in rows if retuned and row.status == "done"}
-        added = {name: entry for name, entry in new.items() if name in fresh or name not in old}
-        others = _restricted(sources, old.keys() - added.keys())
-        mine = [source for source in others if (source.run, source.origin) == (run, self._origin)]
-        names = [name for source in mine for name in source.entries] + list(added)
-        sources = [source for source in others if source not in mine]
-        if names:
-            sources.append(Provenance(self._origin, run, date.today().isoformat(), names))
+        by_name = self._by_name(rows)
+        new = {
+            name: self._layout.beside(self._layout.entry(row), old) for name, row in by_name.items()
+        }
+        digests = {name: source.digest for source in sources for name in source.entries}
+        added, replaced, differing = {}, set(), 0
+        for name, before in self._names_before(by_name, old).items():
+            row = by_name[name]
+            is_stale = row.digest and digests.get(before, "") not in ("", row.digest)
+            if before not in old or (row.status == "done" and (retuned or is_stale)):
+                added[name] = row
+                replaced.add(before)
+            elif _config_of(old[before]) != _config_of(new[name]):
+                differing += 1
+        sources = self._with_ours(_restricted(sources, old.keys() - replaced), added, run)
+        entries = {
+            name: entry for name, entry in old.items() if name in new or name not in replaced
+        }
+        entries |= {name: new[name] for name in added}
 
         warnings = []
-        if kept := sum(name not in added and old[name] != new[name] for name in new):
+        if differing:
             warnings.append(
-                f"{kept} of this run's shapes were in it already, and stay as they were"
+                f"{differing} of this run's shapes were in it already, and stay as they were"
             )
-        known = {name for source in sources if source.origin.device for name in source.entries}
-        foreign = {name for name in old if name != "triton_version"} - {*names}
-        if added and foreign and (foreign - known or not self._origin.device):
+        if stale := self._stale_elsewhere(entries, sources, rows):
+            warnings.append(
+                f"{stale} entries for other shapes are from before the kernel changed: tune those"
+            )
+        if added and self._may_mix_devices(entries, sources, run):
             warnings.append("nothing says that its entries and this run's come from one device")
         warnings += self._layout.shortfalls(rows)
         notes = (f"{path.name}: {'; '.join(warnings)}",) if warnings else ()
         return [
-            ExportFile(path, self._layout.text(old | added), notes),
+            ExportFile(path, self._layout.text(entries), notes),
             ExportFile(provenance_path(path), _provenance_text(sources)),
         ]
 
+    def _by_name(self, rows: list[TableRow]) -> dict[str, TableRow]:
+        by_name: dict[str, TableRow] = {}
+        for row in rows:
+            first = by_name.setdefault(name := self._layout.name(row), row)
+            if _config_of(self._layout.entry(first)) == _config_of(self._layout.entry(row)):
+                continue
+            if first.key == row.key:
+                raise InputError(
+                    f"two autotuners have winners for {name}, and a table cannot tell them apart: "
+                    "use the pinned format"
+                )
+            raise InputError(
+                f"{row.kernel} has several winners for {name}, one for each of Triton's keys, "
+                "and this format holds one: use the python, json or csv format"
+            )
+        return by_name
+
+    def _names_before(self, by_name: dict[str, TableRow], old: Entries) -> dict[str, str]:
+        """An entry that names no module is the kernel's own, unless another has its name too."""
+        kernels = kernel_names(by_name.values())
+        return {
+            name: name
+            if name in old or kernels[row.module, row.kernel] != row.kernel
+            else self._layout.name(replace(row, module=""))
+            for name, row in by_name.items()
+        }
+
+    def _with_ours(
+        self, sources: list[Provenance], added: dict[str, TableRow], run: str
+    ) -> list[Provenance]:
+        ours = [source for source in sources if (source.run, source.origin) == (run, self._origin)]
+        groups = {(source.kernel, source.digest, source.inputs): source.entries for source in ours}
+        for name, row in added.items():
+            groups.setdefault((row.full_name, row.digest, row.inputs), []).append(name)
+        today = date.today().isoformat()
+        return [
+            *(source for source in sources if source not in ours),
+            *(Provenance(self._origin, run, today, names, *of) for of, names in groups.items()),
+        ]
+
+    def _stale_elsewhere(
+        self, entries: Entries, sources: list[Provenance], rows: list[TableRow]
+    ) -> int:
+        """Entries of these rows' kernels, with other digests, whose shapes this run lacks."""
+        now = {(row.full_name, row.digest) for row in rows if row.digest}
+        kernels = {kernel for kernel, _ in now}
+        stale = {
+            name
+            for source in sources
+            if source.digest and source.kernel in kernels
+            if (source.kernel, source.digest) not in now
+            for name in source.entries
+        }
+        in_run = chain(*self._layout.rows_for(entries, self._tasks)) if stale else ()
+        return len(stale - set(map(self._layout.name, in_run)))
+
+    def _may_mix_devices(self, entries: Entries, sources: list[Provenance], run: str) -> bool:
+        """Whether some other run's entry is not known to be of this run's device."""
+        vouched = {
+            name
+            for source in sources
+            if source.run == run or (source.origin.device and self._origin.device)
+            for name in source.entries
+        }
+        return bool(entries.keys() - vouched - {"triton_version"})
+
     def _by_file(self, rows: Sequence[TableRow]) -> dict[Path, list[int]]:
-        kernels = len({row.kernel for row in rows} | {t.kernel for t in self._tasks if t.kernel})
+        names = kernel_names([*rows, *(task.row for task in self._tasks if task.kernel)])
+        kernels = len(set(names.values()))
         files = defaultdict(list)
         for number, row in enumerate(rows):
-            files[self._layout.file_for(self._to, row, kernels)].append(number)
+            kernel = names[row.module, row.kernel]
+            files[self._layout.file_for(self._to, kernel, row.shape, kernels)].append(number)
         return files
 
     def _entries(self, path: Path) -> Entries:
@@ -215,13 +295,17 @@ class TunedTable:
     def _guard(self, path: Path, sources: list[Provenance]) -> None:
         origins = [source.origin for source in sources]
         if self._origin.timing == "measured":
-            origins.append(replace(self._origin, device=_named_device(path)))
+            origins.append(replace(self._origin, device=other_card(path, self._origin.device)))
         for origin in origins:
             if origin.clashes_with(self._origin) and not self._force:
                 raise InputError(
                     f"{path} is for timings {origin.label}, and this run's are "
                     f"{self._origin.label}: name another table, or mix them with --force"
                 )
+
+
+def _config_of(entry: object) -> object:
+    return entry.config if isinstance(entry, TableEntry) else entry
 
 
 def _has_content(path: Path) -> bool:

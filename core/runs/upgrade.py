@@ -134,6 +134,13 @@ def _follow_new_defaults(spec: Data) -> Data:
     }
 
 
+def _check_outputs(spec: Data) -> Data:
+    """Likewise this default, which would let a wrong config win."""
+    return {
+        name: value for name, value in spec.items() if (name, value) != ("check_outputs", False)
+    }
+
+
 def _one_reading(record: Data, run: OldRun) -> list[Data]:
     """A reading had figures in several fields, and a failure's cause only in its prose."""
     if record["record"] != "trial":
@@ -210,6 +217,7 @@ _SPEC_MIGRATIONS: dict[str, tuple[Callable[[Data], Data], ...]] = {
     "search": (_follow_new_defaults,),
     "eval": (_follow_new_defaults,),
     "score": (_follow_new_defaults,),
+    "tune": (_check_outputs,),
 }
 
 # Each returns the records that take one's place: none, itself, or several. A new one needs an `at`.

@@ -97,6 +97,36 @@ def case(shape, device):
 BOTH = Kernel(both, case)
 """
 
+IN_PLACE = """
+import pathlib, torch, triton, triton.language as tl
+from mpconsole.backends.autotune import Case, Kernel
+
+
+def prune(configs, args, **keywords):
+    return [config for config in configs if 4 * config.kwargs["BLOCK"] >= args["n"]]
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK": block}) for block in (8, 16, 32)],
+    key=["n"],
+    restore_value=["x"],
+    prune_configs_by={"early_config_prune": prune},
+)
+@triton.jit
+def bump(x, n, step, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, at < n) + step, at < n)
+
+
+def case(shape, device):
+    x, step = torch.rand(shape["n"], device=device), int(pathlib.Path("step.txt").read_text())
+    grid = lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)
+    return Case(args=(x, len(x), step), grid=grid, output=x, expected=x + step)
+
+
+BUMP = Kernel(bump, case)
+"""
+
 AUTOTUNED_SCRIPT = """
 import sys, torch, triton, triton.language as tl
 
@@ -172,6 +202,34 @@ def test_no_shape_gets_a_winner_while_a_hung_card_hides_its_other_configs(tmp_pa
     assert [(row["measurements"], row["failures"]) for row in resumed["table"]] == [(3, [])] * 3
 
 
+def test_a_card_that_hangs_at_the_last_config_stops_the_run_and_an_edit_bars_its_resume(tmp_path):
+    stopped = document(
+        *("tune", "--kernel", "kernels.py:double", "--grid", "n=10"),
+        *("--candidates", "BLOCK=16,64", "--strategy", "exhaustive", "--env", "WEDGES_AT=64"),
+        code=1,
+    )
+    assert ("--reset-command" in stopped["reason"], stopped["table"]) == (True, [])
+    (tmp_path / "wedged").rename(tmp_path / "mended")
+    (tmp_path / "kernels.py").write_text(KERNELS.replace("3 if FAULT", "4 if FAULT"))
+    assert (
+        "has changed since this run began" in document("resume", stopped["run"], code=2)["reason"]
+    )
+
+
+def test_restore_value_pruning_and_a_cases_data_file_count(tmp_path):
+    (tmp_path / "in_place.py").write_text(IN_PLACE)
+    for step in ("1", "2"):
+        (tmp_path / "step.txt").write_text(step)
+        run = document(
+            "tune", "--kernel", "in_place.py", "--grid", "n=40", "--strategy", "exhaustive"
+        )
+        (row,) = run["table"]
+        assert [(each["config"]["BLOCK"], each["cause"]) for each in row["failures"]] == [
+            (8, "dropped: the kernel's own pruning rules it out")
+        ]
+        assert (run["measurements"], run["reused"], row["module"]) == (3, 0, "in_place")
+
+
 def test_a_resume_repeats_no_measurement(tmp_path):
     (tmp_path / "hang-99").touch()
     run = document(
@@ -238,7 +296,7 @@ def test_a_new_candidate_is_all_that_is_measured_until_the_source_changes(tmp_pa
     assert tune("16,32,64", "--table", "t.csv") == (2, 4)
     assert tune("64,16") == (0, 4)
     (tmp_path / "kernels.py").write_text(KERNELS.replace("3 if FAULT", "4 if FAULT"))
-    assert tune("16,32") == (4, 0)
+    assert tune("16,32", "--table", "t.csv") == (4, 0)
 
 
 def test_a_file_that_cannot_be_loaded_is_bad_input(tmp_path):

@@ -110,6 +110,7 @@ def test_saved_streams_give_a_row_for_each_kernel_and_no_false_winner(tmp_path, 
         ({"command": "true", "budget": 0.1}, "--budget is for --strategy guided"),
         ({"command": "true", "arch": "sm80"}, "does not go with --command"),
         ({"command": "true", "strategy": "observe", "candidates": "B=1"}, "no --candidates"),
+        ({"in_features": 8, "check_outputs": False}, "--no-check-outputs does not go with"),
         ({"in_features": 8, "start_from": "absent.json"}, "cannot read"),
         ({"command": "true {m}", "grid": "m=1", "only": "m=2"}, "picks no shape"),
         ({"command": "true", "table": "t.xlsx"}, "takes a .json"),
@@ -164,3 +165,35 @@ def test_a_warm_worker_locks_one_free_card_and_a_command_the_whole_host(tmp_path
     os.close(*held.values())
     assert KIND.devices(TuneSpec(in_features=8, env={"TRITON_INTERPRET": "1"})) == "cpu"
     assert KIND.devices(TuneSpec(command="true")) is None
+
+
+def test_a_tables_shapes_are_run_again_once_anything_that_the_script_imports_changes(
+    tune, tmp_path
+):
+    (tmp_path / "kernels.py").write_text("DTYPE = 16")
+    (tmp_path / "script.py").write_text("import kernels\n" + (tmp_path / "script.py").read_text())
+    options = *tune, "--grid", "m=1,8", "--table", "t.json"
+    first = document(*options)
+    mpconsole("cache", "--clear")
+    assert {row["status"] for row in document(*options)["table"]} == {"kept"}
+    (tmp_path / "kernels.py").write_text("DTYPE = 32")
+    assert {row["status"] for row in document(*options)["table"]} == {"done"}
+    document("rerun", first["run"], "--set", "only=m=1", "--set", "table=other.json")
+    assert calls(tmp_path) == ["1", "8"] * 3
+
+
+def test_printed_kernels_of_one_name_stay_apart_and_a_printed_dtype_is_not_exported(tmp_path):
+    def printed(config):
+        return (
+            f"Autotuning kernel forward with config {config}\n"
+            "Triton autotuning for function forward,\nwith key as (8,),\nfinished after 0.1s,\n"
+            f"best config selected: {config};\n"
+        )
+
+    (tmp_path / "log").write_text(printed("B: 16") * 2 + printed("B: 64, ACC: fp32"))
+    run = document("tune", "--command", "cat log", cwd=tmp_path)
+    assert [(row["key"], row["config"]["B"]) for row in run["table"]] == [
+        ("(8,)", 16),
+        ("(8,) #2", 64),
+    ]
+    assert "ACC=fp32" in mpconsole("export", run["run"], "--format", "json", code=2).stderr

@@ -80,7 +80,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch, triton, triton.language as tl
 
 
-@triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 32, 16)], key=["n"])
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 32)], key=["n"])
 @triton.jit
 def count(out, n, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
@@ -208,7 +208,7 @@ def test_ranks_share_one_winner_and_the_users_sitecustomize_still_runs(tmp_path)
 def test_a_script_needs_no_timer_and_a_wrong_config_cannot_win(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     (tmp_path / "program.py").write_text(PLAIN)
-    run = tune("", "--check-outputs", "--table", "t.csv")
+    run = tune("", "--candidates", "BLOCK=16", "--table", "t.csv")
     (row,) = run["table"]
     (failure,) = row["failures"]
     assert failure["config"]["BLOCK"] == 16
@@ -216,7 +216,7 @@ def test_a_script_needs_no_timer_and_a_wrong_config_cannot_win(tmp_path, monkeyp
     assert run["timing"] == "interpreted"
     assert not (tmp_path / "t.csv").exists()
 
-    run = tune("", "--check-outputs", "--candidates", "BLOCK=8")
+    run = tune("", "--check-outputs", "--candidates", "BLOCK=16,8")
     assert run["measurements"] == 1
     assert [failure["config"]["BLOCK"] for failure in run["table"][0]["failures"]] == [16, 8]
 
@@ -233,7 +233,7 @@ count.__class__ = Own
 count[(1,)]"""
     (tmp_path / "program.py").write_text(PLAIN.replace("\ncount[(1,)]", own))
     run = tune("", "--strategy", "guided")
-    assert run["measurements"] == 3
+    assert run["measurements"] == 2
     assert run["warnings"] == [
         "the autotuner Own chooses in a way of its own, and was only observed"
     ]

@@ -2,12 +2,13 @@ import csv
 import json
 import runpy
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
-from mpconsole.core.autotune.plan import Origin, TableRow, Task
-from mpconsole.core.autotune.table import TunedTable, format_of
+from mpconsole.core.autotune.plan import ConfigTiming, KernelKey, Origin, TableRow, Task
+from mpconsole.core.autotune.table import TunedTable, format_of, nearest_winners
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import write_atomically
 
@@ -26,7 +27,8 @@ def row(batch, warps=4, kernel="gather", key="", **more):
 
 
 def table(format, path, rows, origin=A100, force=False):
-    return TunedTable(format, path, [Task(r.kernel, r.shape) for r in rows], origin, force=force)
+    tasks = [Task(r.kernel, r.shape, module=r.module) for r in rows]
+    return TunedTable(format, path, tasks, origin, force=force)
 
 
 def write(format, path, rows, origin=A100, force=False, retuned=False, run="1"):
@@ -42,14 +44,13 @@ def warps_held(format, path, batches, origin=A100):
 
 
 def test_polar_gets_a_file_a_kernel_with_just_the_keys_that_it_reads(tmp_path):
-    files = write("polar", tmp_path, [row(8, waves_per_eu=2), row(8, kernel="other")])
+    files = write("polar", tmp_path, [row(8), row(8, kernel="other")])
     names = sorted(
         path.name for path in [*tmp_path.glob("best_configs_*"), *tmp_path.glob("*.json")]
     )
     assert set(names) == {"best_configs_gather_64.json", "best_configs_other_64.json"}
     options = {"num_warps": 4, "num_ctas": 1, "num_stages": 3, "maxnreg": None}
     assert json.loads(files[0].text) == {"(8, 64, 256, 12)": TILES | options}
-    assert "no place for waves_per_eu" in files[0].notes[0]
 
 
 def test_a_shape_that_polar_would_never_look_up_gets_a_warning(tmp_path):
@@ -84,6 +85,37 @@ def test_the_python_module_looks_up_the_nearest_shape(tmp_path):
     assert lookup("gather", batch=9, hidden=999).kwargs == TILES | {"TILE": (1, 2)}
     with pytest.raises(KeyError):
         lookup("absent", batch=1)
+
+
+def test_the_python_module_gives_an_added_config_only_to_its_own_shape(tmp_path):
+    key = KernelKey("source", "H100", {}, own=ConfigTiming(row(1, 2).config, 1.0))
+    write("python", tmp_path / "t.py", [replace(row(1, 8), kernel_key=key)])
+    write("python", tmp_path / "t.py", [row(64, 4)])
+    lookup, shape = runpy.run_path(str(tmp_path / "t.py"))["lookup"], row(1).shape
+    assert [lookup(**shape | {"batch": n}).num_warps for n in (1, 2, 50)] == [8, 2, 4]
+
+
+def test_the_python_module_calls_each_configs_own_hook(tmp_path):
+    def zero(args):
+        called.append(("zero", args["out"], args["B"]))
+
+    def fill(args):
+        called.append(("fill", args["out"], args["B"]))
+
+    called = []
+    configs = [{"B": 1}, {"B": 2, "pre_hook": "zero"}, {"B": 64, "pre_hook": "fill"}]
+    rows = [TableRow(kernel="k", shape={"n": n}, config=c) for n, c in enumerate(configs, 1)]
+    write("python", tmp_path / "t.py", rows)
+    module = runpy.run_path(str(tmp_path / "t.py"))
+    triton = module["triton"]
+    tuner = object.__new__(triton.runtime.Autotuner)
+    tuner.configs = [
+        triton.Config({"B": b}, pre_hook=h) for b, h in enumerate([None, zero, fill], 1)
+    ]
+    tuner.arg_names, tuner.fn = ["out"], SimpleNamespace(run=lambda out, B, **_: called.append(B))
+    for n in (1, 2, 3):
+        module["untuned"](tuner)[(1,)]("x", **module["lookup"](n=n).all_kwargs())
+    assert called == [1, ("zero", "x", 2), 2, ("fill", "x", 64), 64]
 
 
 def test_no_cell_of_a_csv_is_a_formula(tmp_path):
@@ -142,6 +174,103 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path):
         ("polar", square, "keyed by batch"),
         ("polar", [row(1), row(1, kernel="other")], "holds one kernel"),
         ("vllm", [row(1, 2, key="(1,)"), row(1, 4, key="(2,)")], "several winners"),
+        ("polar", [row(1, waves_per_eu=2)], "no place for waves_per_eu"),
+        ("polar", [row(1, ir_override="k.ttgir")], "no place for ir_override"),
+        ("polar", [row(1, pre_hook="clear")], "pre_hook clear"),
+        ("vllm", [row(1, pre_hook="clear")], "pre_hook clear"),
+        ("csv", [row(1, MODE="256")], "MODE='256'"),
+        ("json", [row(1, 2), row(1, 4)], "two autotuners"),
+        *((format, [replace(row(1, T="fp32"), opaque=("T",))], "T=fp32") for format in FILES),
     ]:
         with pytest.raises(InputError, match=cause):
             write(format, path, rows)
+
+
+@pytest.mark.parametrize("format", ["json", "csv", "python"])
+def test_our_own_formats_give_back_the_whole_config(tmp_path, format):
+    whole = row(1, pre_hook="clear", maxnreg=128, ir_override="k.ttgir", TILE=(1, 2), num_ctas=2)
+    write(format, path := tmp_path / FILES[format], [whole])
+    assert table(format, path, [whole]).held_rows()[0][0].config == whole.config
+
+
+@every_format
+def test_an_entry_of_another_digest_is_replaced_and_one_of_none_stays(tmp_path, format):
+    path = tmp_path / FILES[format]
+    write(format, path, [row(1, 2)])
+    write(format, path, [replace(row(n, 2), digest="old") for n in (2, 3)], run="2")
+    file, _ = write(format, path, [replace(row(n, 8), digest="new") for n in (1, 2)], run="3")
+    assert warps_held(format, path, [1, 2, 3]) == {1: 2, 2: 8, 3: 2}
+    assert "1 entries for other shapes are from before the kernel changed" in file.notes[0]
+    held = table(format, path, [row(n) for n in (1, 2, 3)]).held_rows()
+    assert [rows[0].digest for rows in held.values()] == ["", "new", "old"]
+
+
+@every_format
+def test_kernels_of_one_name_keep_their_own_winners(tmp_path, format):
+    rows = [replace(row(1, 2), module="first"), replace(row(1, 8), module="second")]
+    path = tmp_path if format == "polar" else tmp_path / FILES[format]
+    write(format, path, rows)
+    held = table(format, path, rows).held_rows()
+    assert [[row.config["num_warps"] for row in rows] for rows in held.values()] == [[2], [8]]
+
+
+def test_a_lookup_that_could_mean_two_winners_is_refused(tmp_path):
+    rows = [replace(row(1, 2), module="a"), replace(row(1, 8), module="b")]
+    rows += [row(1, 2, "other", "(1,)"), row(1, 4, "other", "(2,)")]
+    write("python", tmp_path / "t.py", rows)
+    lookup = runpy.run_path(str(tmp_path / "t.py"))["lookup"]
+    assert (lookup("b.gather").num_warps, lookup("other", (2,)).num_warps) == (8, 4)
+    with pytest.raises(KeyError, match=r"a\.gather, b\.gather"):
+        lookup("gather")
+    with pytest.raises(KeyError, match="name one of these keys"):
+        lookup("other", batch=1)
+
+
+@pytest.mark.parametrize("format", ["json", "csv", "python"])
+def test_an_entry_that_names_no_module_is_not_doubled(tmp_path, format):
+    write(format, path := tmp_path / FILES[format], [row(1, 2)])
+    again = [replace(row(1, 8), module="first")]
+    for retuned, warps in ((False, 2), (True, 8)):
+        write(format, path, again, retuned=retuned, run="2")
+        (held,) = table(format, path, again).held_rows()[0]
+        assert held.config["num_warps"] == warps
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "is_read"),
+    [
+        ("NVIDIA H200", "E=8,N=64,device_name=NVIDIA_H200_down", True),
+        ("NVIDIA H200 NVL", "E=8,N=64,device_name=NVIDIA_H200,block_shape=[128, 128]_down", True),
+        ("NVIDIA H200 NVL", "E=8,N=64,device_name=NVIDIA_H200_NVL", True),
+        ("NVIDIA H200 NVL", "N=64,K=64,device_name=NVIDIA_H200,dtype=fp8_w8a8", False),
+        ("NVIDIA H200", "E=8,N=64,device_name=NVIDIA_H200_NVL", False),
+        ("NVIDIA GH200 480GB", "E=8,N=64,device_name=NVIDIA_H200", False),
+        ("NVIDIA H20", "E=8,N=64,device_name=NVIDIA_H20-3e_down", False),
+        ("AMD Instinct MI300X VF", "E=8,N=64,device_name=AMD_Instinct_MI300X", True),
+        ("AMD Instinct MI250X/MI250", "E=8,N=64,device_name=AMD_Instinct_MI250X_MI250", True),
+        ("NVIDIA B200", "lora_shrink,K=64,R=8,S=1,device=NVIDIA_H200", False),
+    ],
+)
+def test_a_tables_name_is_read_as_the_servers_read_it(tmp_path, card, name, is_read):
+    path = tmp_path / f"{name}.json"
+    if is_read:
+        write("vllm", path, [row(1)], Origin(device=card))
+        assert list(json.loads(path.read_text())) == ["1"]
+    else:
+        with pytest.raises(InputError, match=card):
+            write("vllm", path, [row(1)], Origin(device=card))
+
+
+def test_null_and_nested_entries_stay_and_a_new_one_takes_their_form(tmp_path):
+    before = {"triton_version": "3.8.0", "1": {"fc1": {"B": 1}, "fc2": {"B": 2}}, "2": None}
+    (path := tmp_path / "t.json").write_text(json.dumps(before))
+    (nested,), (null,) = table("vllm", path, [row(1), row(2)]).held_rows().values()
+    assert (nested.config, null.config) == ({"fc1.B": 1, "fc2.B": 2}, None)
+    (hints,) = nearest_winners(path, [Task("", row(2).shape)])
+    assert [hint.config for hint in hints] == [{"B": 1}, {"B": 2}]
+
+    write("vllm", path, [row(1), row(2), row(4)])
+    config = TILES | {"num_warps": 4, "num_stages": 3}
+    assert json.loads(path.read_text()) == before | {"4": {"fc1": config, "fc2": config}}
+    (copy, _) = write("vllm", tmp_path / "copy.json", [nested])
+    assert json.loads(copy.text) == {"1": before["1"]}

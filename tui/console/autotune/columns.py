@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from mpconsole.core.autotune.plan import ConfigTiming, TableRow
+from mpconsole.core.autotune.plan import ConfigTiming, TableRow, kernel_names
 from mpconsole.core.autotune.results import RowHistory, TuningResults, milliseconds
 from mpconsole.core.autotune.table_formats import essentials
 from mpconsole.core.points import Point, names_of, varying_names
@@ -34,11 +34,12 @@ class ShapeLine:
 
 
 def short_kernels(entries: Sequence[ShapeLine]) -> dict[str, str]:
-    """Without the words that they all begin with."""
-    kernels = sorted({entry.row.kernel for entry in entries} - {""})
-    words = zip(*(kernel.split("_")[:-1] for kernel in kernels), strict=False)
+    """By full name: without the words that they all begin with, or a module that is not needed."""
+    rows = [entry.row for entry in entries if entry.row.kernel]
+    names = kernel_names(rows)
+    words = zip(*(name.split("_")[:-1] for name in names.values()), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, words)))
-    return {kernel: kernel.split("_", shared)[-1] for kernel in kernels}
+    return {row.full_name: names[row.module, row.kernel].split("_", shared)[-1] for row in rows}
 
 
 def shape_columns(
@@ -47,9 +48,11 @@ def shape_columns(
     """Beyond the shape and its time, only what tells rows apart."""
     columns = [Column("", _status, lambda status: MARKS[status][0], _status_style)]
     if len(kernels := short_kernels(entries)) > 1:
-        columns.append(Column("kernel", lambda entry: kernels.get(entry.row.kernel), flexible=True))
+        columns.append(
+            Column("kernel", lambda entry: kernels.get(entry.row.full_name), flexible=True)
+        )
     columns += map(_size_column, sizes)
-    if len({(entry.key[0], entry.row.kernel) for entry in entries}) < len(entries):
+    if len({(entry.key[0], entry.row.full_name) for entry in entries}) < len(entries):
         columns.append(_key_column(entries))
     columns.append(Column("ms", lambda entry: entry.row.ms, milliseconds, _settled, right=True))
     winners = [entry.row.config for entry in entries if entry.row.config]

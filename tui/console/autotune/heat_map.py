@@ -37,7 +37,7 @@ def lay_out(entries: Sequence[ShapeLine], turns: int) -> HeatLayout:
     kernels = short_kernels(entries)
     first = next(iter(kernels.values()), None)  # for a command that has named no kernel yet
     points: list[Point] = [
-        {_KERNEL: kernels.get(entry.row.kernel, first), **(entry.row.shape or _key_parts(entry))}
+        {_KERNEL: kernels.get(entry.row.full_name, first), **(entry.row.shape or _key_parts(entry))}
         for entry in entries
     ]
     values = {name: {point.get(name) for point in points} for name in varying_names(points)}

@@ -70,6 +70,8 @@ class TuneForm(Form):
             about = settings_of(TuneSpec)["grid"].about
             hint = "the usual" if source == "in_features" else about.example
             fields.append(Field("grid", " ".join(spec.grid), hint, about=about))
+        if source == "command":
+            fields += [spec_field(spec, "check_outputs"), spec_field(spec, "scratch")]
         strategy = replace(spec_field(spec, "strategy"), hint=spec.method.name)
         self.set_rows([*fields, strategy, spec_field(spec, "table")])
 

@@ -1,0 +1,361 @@
+"""Digests of all that a function reads: its code, and the helpers and values that it names.
+
+Triton's own key for a kernel would change with every line added above it, and knows nothing of the
+Python around it.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import enum
+import functools
+import hashlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+PLAIN = (bool, int, float, str, type(None))
+
+_FRAMEWORKS = {"triton", "torch", "numpy", "builtins", "functools"}
+_JIT_OPTIONS = ("noinline", "debug", "do_not_specialize", "do_not_specialize_on_alignment")
+_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_DEEPEST = 12  # objects within objects
+_LONGEST = 1000  # characters of one object's description
+
+
+class Reading:
+    """Follows names from some functions, into Triton functions and the user's own Python.
+
+    Without `state`, what a program may change as it runs is left out: lists, dicts and objects.
+    """
+
+    def __init__(self, *roots: Any, state: bool = True) -> None:
+        self.files: set[str] = set()  # of the code that was read
+        self._state = state
+        self._packages = {_package(python_function(root)) for root in roots} - _FRAMEWORKS
+        self._parts: dict[Any, str] = {}
+        self._open: list[int] = []  # the containers that are being described
+        self._described: dict[int, tuple[Any, str]] = {}  # held, so that no id is used twice
+        for root in roots:
+            self.add(root)
+
+    @property
+    def digest(self) -> str:
+        return digest_of(sorted(set(self._parts.values())))
+
+    def add(self, value: Any) -> None:
+        text = self._describe(value)
+        if not inspect.isfunction(python_function(value)):
+            self._parts[text] = text
+
+    def _describe(self, value: Any) -> str:
+        if type(value).__name__ == "constexpr":
+            value = value.value
+        if type(value) in PLAIN or isinstance(value, enum.Enum):
+            return repr(value)
+        if id(value) in self._open or len(self._open) > _DEEPEST:
+            return "..."
+        if id(value) not in self._described:
+            self._open.append(id(value))
+            try:
+                text = self._describe_code(value) or self._describe_data(value)
+            except Exception:  # the program's object may refuse to be looked at
+                text = type(value).__name__
+            self._open.pop()
+            self._described[id(value)] = value, digest_of(text) if len(text) > _LONGEST else text
+        return self._described[id(value)][1]
+
+    def _describe_code(self, value: Any) -> str:
+        """Empty for anything but a function, a class or a module."""
+        if isinstance(value, ModuleType):
+            file = _file_of(value) if self._is_own(value.__name__) else ""
+            return self._describe_file(file) if file else value.__name__
+        if isinstance(value, type):
+            return self._describe_class(value)
+        if isinstance(value, functools.partial):
+            return self._describe((value.func, value.args, *value.keywords.items()))
+        if inspect.ismethod(value):
+            return self._describe((value.__func__, value.__self__))
+        if isinstance(value, (staticmethod, classmethod)):
+            return self._describe(value.__func__)
+        if isinstance(value, property):
+            return self._describe(value.fget)
+        function = python_function(value)
+        if not inspect.isfunction(function):
+            wrapped = getattr(value, "__dict__", {}).get("__wrapped__")  # by `functools.cache`
+            return self._describe(wrapped) if wrapped else ""
+        is_kernel = function is not value and _package(function) != "triton"
+        if is_kernel or self._is_own(function.__module__):
+            self._read(function, layers_of(value)[:-1])
+        elif _package(function) not in _FRAMEWORKS and not _is_standard(function):
+            self._parts[function] = code_text(function.__code__)
+        return code_text(function.__code__) if _is_lambda(function) else function.__name__
+
+    def _describe_class(self, kind: type) -> str:
+        if self._is_own(kind.__module__) and kind not in self._parts:
+            self._parts[kind] = ""
+            members = [
+                (name, member)
+                for name, member in vars(kind).items()
+                if not name.startswith(("__", "_abc")) or inspect.isfunction(member)
+            ]
+            self._parts[kind] = self._describe((*kind.__bases__, *members))
+        return kind.__name__
+
+    def _describe_data(self, value: Any) -> str:
+        kind = self._describe_class(type(value))
+        if isinstance(value, (tuple, frozenset)) or (
+            self._state and isinstance(value, (list, set))
+        ):
+            items = [self._describe(item) for item in value]
+            return f"{kind}{items if isinstance(value, (tuple, list)) else sorted(items)}"
+        if type(value).__name__ == "dtype" or isinstance(value, (range, bytes, Path)):
+            return str(value)
+        if not self._state or value is os.environ:
+            return kind
+        if isinstance(value, Mapping):
+            return kind + self._describe(list(value.items()))
+        if hasattr(type(value), "dtype") and hasattr(type(value), "tolist"):
+            return _describe_array(value)
+        if self._is_own(type(value).__module__) or kind.endswith("Namespace"):
+            slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+            return kind + self._describe({**slots, **getattr(value, "__dict__", {})})
+        return without_addresses(f"{value} {value!r}")
+
+    def _describe_file(self, file: str) -> str:
+        self.files.add(file)
+        return file_digest(file)
+
+    def _read(self, function: Any, layers: list[Any]) -> None:
+        if function not in self._parts:
+            self._parts[function] = code_text(function.__code__)  # now, as it may call itself
+            outer, self._open = self._open, []
+            try:
+                self._parts[function] += self._bindings(function)
+            finally:
+                self._open = outer
+            self.files.add(function.__code__.co_filename)
+        for layer in layers:
+            options = [(name, vars(layer)[name]) for name in _JIT_OPTIONS if vars(layer).get(name)]
+            if type(layer).__name__ == "Heuristics":
+                options += layer.values.items()
+            if options:
+                self.add((function.__name__, *options))
+
+    def _bindings(self, function: Any) -> str:
+        texts = []
+        for name, value in sorted(self._named_by(function).items()):
+            text = self._describe(value)
+            if text != name.lstrip("."):  # a function under its own name says nothing new
+                texts.append(f"{name}={text}")
+        return "".join(texts)
+
+    def _named_by(self, function: Any) -> dict[str, Any]:
+        scope = {**function.__globals__, **_closure(function)}
+        named: dict[str, Any] = {}
+        codes = list(_codes_in(function.__code__))
+        names = {name for code in codes for name in code.co_names}
+        for first, *attributes in (chain for code in codes for chain in _chains(code)):
+            if first not in scope:
+                continue
+            name, value, owner = first, scope[first], None
+            while attributes and isinstance(value, ModuleType) and attributes[0] in vars(value):
+                owner, name = value, "." + attributes[0]
+                value = vars(owner)[attributes.pop(0)]
+            if owner is None or type(value) in PLAIN or _package(owner) not in _FRAMEWORKS:
+                named[name if named.get(name, value) is value else first + name] = value
+        for module in self._imported_by(function, codes):
+            named.update(self._members(module, names))
+        if names & {"environ", "getenv"}:
+            words = [word for code in codes for word in code.co_consts if isinstance(word, str)]
+            named.update({f"${word}": os.environ[word] for word in words if word in os.environ})
+        if function.__defaults__ or function.__kwdefaults__:
+            keywords = function.__kwdefaults__ or {}
+            named["defaults"] = (function.__defaults__, *keywords.items())
+        return named
+
+    def _imported_by(self, function: Any, codes: list[CodeType]) -> Iterator[ModuleType]:
+        """The user's own modules that it imports as it runs."""
+        for steps in map(_instructions, codes):
+            for level, wanted, step in zip(steps, steps[1:], steps[2:]):
+                if step.opname == "IMPORT_NAME":
+                    with suppress(Exception):  # the function may expect that
+                        if level.argval or _is_own_package(step.argval.partition(".")[0]):
+                            names = wanted.argval or ()
+                            yield __import__(
+                                step.argval, function.__globals__, {}, names, level.argval
+                            )
+
+    def _members(self, module: ModuleType, names: set[str]) -> dict[str, Any]:
+        members = {}
+        for name in names & vars(module).keys():
+            value = vars(module)[name]
+            if isinstance(value, ModuleType) and value.__name__ == f"{module.__name__}.{name}":
+                members.update(self._members(value, names))
+            else:
+                members[f"{module.__name__}.{name}"] = value
+        return members
+
+    def _is_own(self, module: str | None) -> bool:
+        """Code that the user edits, or that is of one package with what is being read."""
+        if (package := str(module).partition(".")[0]) in self._packages:
+            return True
+        if package in _FRAMEWORKS or package == "mpconsole":  # wherever they are installed
+            return False
+        return is_own_file(_file_of(sys.modules.get(module or "")))
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def file_digest(file: str) -> str:
+    """Empty if it cannot be read."""
+    digest = hashlib.sha256()
+    try:
+        with Path(file).open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    except OSError:
+        return ""
+    return digest.hexdigest()[:16]
+
+
+def without_addresses(text: str) -> str:
+    return re.sub(r" at 0x\w+", "", text)
+
+
+def layers_of(kernel: Any) -> list[Any]:
+    """From its outermost decorator of Triton's to the Python function."""
+    layers = [kernel]
+    while any(_package(kind) == "triton" for kind in type(kernel).__mro__):
+        if (kernel := getattr(kernel, "fn", None)) is None:
+            break
+        layers.append(kernel)
+    return layers
+
+
+def python_function(kernel: Any) -> Any:
+    return layers_of(kernel)[-1]
+
+
+def is_own_file(file: str) -> bool:
+    """Not one of Python's, nor of an installed package."""
+    installed = "site-packages" in file or "dist-packages" in file
+    return file.startswith(os.sep) and not (installed or file.startswith(_STANDARD_LIBRARY))
+
+
+def own_files() -> list[str]:
+    """Of the user's own modules that the process has loaded."""
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if not name.startswith(("mpconsole", "sitecustomize"))
+    ]
+    return sorted(filter(is_own_file, map(_file_of, modules)))
+
+
+@functools.cache
+def _lambdas(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
+
+
+@functools.lru_cache(maxsize=1024)
+def code_text(code: CodeType) -> str:
+    """Without its decorators, which may hold a list of configs."""
+    try:
+        if code.co_name != "<lambda>":
+            return re.sub(r"(?ms)\A.*?^\s*(?=def )", "", inspect.getsource(code), count=1)
+        lambdas = _lambdas("".join(inspect.findsource(code)[0]))
+        if own := [ast.unparse(node) for node in lambdas if node.lineno == code.co_firstlineno]:
+            return " ".join(own)
+    except (OSError, SyntaxError):
+        pass
+    # There is no source for code that was typed at a prompt, or made by `exec`.
+    return repr(
+        [(step.opname, step.argval) for inner in _codes_in(code) for step in _plain_steps(inner)]
+    )
+
+
+def _plain_steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in _instructions(code) if not inspect.iscode(step.argval)]
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Its own, and that of the functions, lambdas and comprehensions inside it."""
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _codes_in(inner)
+
+
+def _chains(code: CodeType) -> list[list[str]]:
+    """Each outer name that it loads, with the attributes that follow: `helpers.sizes.BLOCK`."""
+    chains: list[list[str]] = []
+    following = False
+    for step in _instructions(code):
+        if step.opname in _NAME_LOADS:
+            chains.append([step.argval])
+            following = True
+        elif following and step.opname in _ATTRIBUTE_LOADS:
+            chains[-1].append(step.argval)
+        else:
+            following = False
+    return chains
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # not yet assigned
+            values[name] = cell.cell_contents
+    return values
+
+
+def _describe_array(array: Any) -> str:
+    """Whole numbers are sizes and indices. Other values are mostly random, and set no time."""
+    on_host = str(getattr(array, "device", "cpu")) == "cpu"
+    counts = not array.shape or any(word in str(array.dtype) for word in ("int", "bool"))
+    values = digest_of(array.tolist()) if on_host and counts else ""
+    return f"{array.dtype}{tuple(array.shape)}{values}"
+
+
+def _is_lambda(function: Any) -> bool:
+    return bool(function.__code__.co_name == "<lambda>")
+
+
+def _is_standard(function: Any) -> bool:
+    file = function.__code__.co_filename
+    return bool(file.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in file)
+
+
+def _is_own_package(name: str) -> bool:
+    spec = None if name in {*_FRAMEWORKS, "mpconsole"} else importlib.util.find_spec(name)
+    places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+    return any(map(is_own_file, places))
+
+
+def _package(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(name).partition(".")[0]
+
+
+def _file_of(module: Any) -> str:
+    """Asks the module nothing, since a lazy one would import what it is asked for."""
+    if not issubclass(type(module), ModuleType):
+        return ""
+    return str(object.__getattribute__(module, "__dict__").get("__file__") or "")

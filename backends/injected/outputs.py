@@ -1,0 +1,246 @@
+"""Runs configs on a launch's first values, and compares what they write.
+
+The program may have filled its card, so nothing is allocated there. The host holds one copy of the
+launch's tensors, and one of what the reference wrote. All else goes a piece at a time.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .autotuner import Fields, Launch
+from .digests import python_function
+from .pointers import pointer_uses
+
+_PIECE = 1 << 20  # values
+_MARGIN = 1 << 24  # bytes on either side of a view, which a wrong config may write over
+_FILLS = (0, -1, math.inf, -math.inf)  # what a program puts where its kernel need not write
+
+# Configs sum in different orders, and round what they pass from step to step. So the coarsest of a
+# kernel's dtypes sets the tolerance. An added config is held more tightly where that allows it.
+_TOLERANCE, _COARSE_TOLERANCE, _FINE_TOLERANCE = 1e-2, 3e-2, 1e-3
+_ROUNDED_SHARE = 0.01  # of a quantised output's values may be one step off
+
+
+class _Buffer:
+    """A stretch of one storage, as a flat tensor. Arguments that overlap share one."""
+
+    def __init__(self, names: list[str], values: Any, own: slice | None) -> None:
+        """`own` is the part that is the argument, if it is one argument with no gaps."""
+        self.names, self.own = names, own
+        self.dtype, self.size = values.dtype, values.numel()
+        self._values, self._first = values, values.to("cpu", copy=True)
+        self._poisoned = False
+
+    def poison(self) -> None:
+        """From now on. Else a config that leaves values unwritten passes on an earlier result."""
+        self._poisoned = self.own is not None and not _is_filled(self._first[self.own])
+
+    def start_of(self, at: int) -> Any:
+        """A piece as each config finds it."""
+        piece = self._first[at : at + _PIECE]
+        if self._poisoned and self.own:
+            piece = piece.clone()
+            part = slice(max(self.own.start - at, 0), max(self.own.stop - at, 0))
+            _bytes(piece[part]).fill_(255)  # a NaN, or -1
+        return piece
+
+    def pieces(self) -> Iterator[tuple[int, Any]]:
+        """What it now holds, on the host."""
+        for at in range(0, self.size, _PIECE):
+            yield at, self._values[at : at + _PIECE].to("cpu")
+
+    def reset(self, *, poisoned: bool) -> None:
+        """Writes only what has changed, since an input may be read-only."""
+        for at, piece in self.pieces():
+            wanted = self.start_of(at) if poisoned else self._first[at : at + _PIECE]
+            if not _same(piece, wanted):
+                self._values[at : at + _PIECE].copy_(wanted)
+
+
+class _Written:
+    """What the reference config left in one buffer."""
+
+    def __init__(self, buffer: _Buffer, *, is_update: bool) -> None:
+        """With `is_update`, the kernel changes values that it has read, perhaps by very little."""
+        self._buffer, self._is_update = buffer, is_update
+        self._pieces: dict[int, Any] = {}  # those that it changed
+        self.count, total = 0, 0.0
+        for at, piece in buffer.pieces():
+            if not _same(piece, start := buffer.start_of(at)):
+                self._pieces[at] = piece.clone()
+                sizes = self._sizes(piece, start)[_changed(piece, start)]
+                self.count += sizes.numel()
+                total += float(sizes.nan_to_num(0, 0, 0).sum())
+        self._typical = total / max(self.count, 1)
+
+    def differing(self, tolerance: float, *, rounds: bool) -> int:
+        """How many of the buffer's values are not these. `rounds` if int8 may be quantised."""
+        wrong = one_off = 0
+        for at, got in self._buffer.pieces():
+            start = self._buffer.start_of(at)
+            if _same(got, expected := self._pieces.get(at, start)):
+                continue
+            changed, error = _changed(got, expected), (got.double() - expected.double()).abs()
+            if got.is_floating_point():
+                close = error <= self._allowance(expected, start, tolerance)
+                close |= got.double().isnan() & expected.double().isnan()
+                changed &= ~close
+            elif rounds and str(got.dtype) == "torch.int8":
+                one_off += int((error == 1).sum())
+            wrong += int(changed.sum())
+        return 0 if wrong == one_off <= _ROUNDED_SHARE * self.count else wrong
+
+    def _allowance(self, expected: Any, start: Any, tolerance: float) -> Any:
+        limits = sys.modules["torch"].finfo(expected.dtype)
+        steps = 1 if expected.element_size() == 1 else 4
+        rounding = steps * limits.eps * (expected.double().abs() + limits.tiny)
+        allowed = (tolerance * (self._sizes(expected, start) + self._typical)).maximum(rounding)
+        return allowed.nan_to_num(0, 0, 0)
+
+    def _sizes(self, values: Any, start: Any) -> Any:
+        sizes = values.double().abs()
+        return sizes.fmin((values.double() - start.double()).abs()) if self._is_update else sizes
+
+
+class Outputs:
+    def __init__(self, launch: Launch, scratch: list[str]) -> None:
+        self._launch, self._uses = launch, pointer_uses(python_function(launch.tuner))
+        self._buffers = list(_buffers(launch.tensors))
+        self._compared = [
+            buffer
+            for buffer in self._buffers
+            if not all(_is_marked(launch, name, scratch) for name in buffer.names)
+        ]
+        for buffer in self._compared:
+            if _parameter(buffer.names[0]) in self._uses.only_stored:
+                buffer.poison()
+        self._expected: list[_Written] = []
+        floats = [buffer.dtype for buffer in self._buffers if buffer.dtype.is_floating_point]
+        self._epsilon = max((sys.modules["torch"].finfo(dtype).eps for dtype in floats), default=0)
+
+    def adopt(self, config: Any) -> Fields:
+        """Makes this config the reference."""
+        self._expected = []
+        try:
+            self._run(config)
+            self._expected = [
+                _Written(buffer, is_update=self._is_updated(buffer, config))
+                for buffer in self._compared
+            ]
+        finally:
+            self.restore()
+        return {"written": sum(written.count for written in self._expected)}
+
+    def compare(self, config: Any, *, added: bool) -> Fields:
+        """For each argument that it leaves unlike the reference: how many values, of how many."""
+        tolerance = _COARSE_TOLERANCE if self._epsilon > 1e-3 else _TOLERANCE
+        if added and self._epsilon < 1e-6:
+            tolerance = _FINE_TOLERANCE
+        differences = {}
+        try:
+            self._run(config)
+            for buffer, expected in zip(self._compared, self._expected):
+                if wrong := expected.differing(tolerance, rounds=self._epsilon > 0):
+                    size = sum(self._launch.tensors[name].numel() for name in buffer.names)
+                    differences[" and ".join(buffer.names)] = wrong, max(wrong, size)
+        finally:
+            self.restore()
+        return {"differences": differences}
+
+    def restore(self) -> None:
+        for buffer in self._buffers:
+            buffer.reset(poisoned=False)
+
+    def _run(self, config: Any) -> None:
+        for buffer in self._buffers:
+            buffer.reset(poisoned=True)
+        self._launch.run_once(config)
+
+    def _is_updated(self, buffer: _Buffer, config: Any) -> bool:
+        """Not if a hook may have replaced its first values."""
+        tuner, names = self._launch.tuner, set(map(_parameter, buffer.names))
+        if config.pre_hook or getattr(tuner, "user_defined_pre_hook", False):
+            return False
+        return names <= self._uses.loaded and names.isdisjoint(self._launch.zeroed)
+
+
+def _buffers(tensors: dict[str, Any]) -> Iterator[_Buffer]:
+    storages: dict[object, dict[str, Any]] = {}
+    for name, tensor in tensors.items():
+        if tensor.numel() and not tensor.is_meta:
+            place = str(tensor.device), tensor.untyped_storage().data_ptr()
+            storages.setdefault(place, {})[name] = tensor
+    for views in storages.values():
+        yield from _buffers_of_storage(views)
+
+
+def _buffers_of_storage(views: dict[str, Any]) -> Iterator[_Buffer]:
+    groups: list[tuple[int, int, list[str]]] = []  # in bytes
+    for name in sorted(views, key=lambda name: _span(views[name])):
+        start, stop = _span(views[name])
+        if groups and start < groups[-1][1]:
+            groups[-1] = groups[-1][0], max(stop, groups[-1][1]), [*groups[-1][2], name]
+        else:
+            groups.append((start, stop, [name]))
+    taken = 0
+    for number, (start, stop, names) in enumerate(groups):
+        view = views[names[0]]
+        storage, width = view.untyped_storage(), view.element_size()
+        limit = groups[number + 1][0] if number + 1 < len(groups) else storage.nbytes()
+        first = math.ceil(max(taken, start - _MARGIN) / width)
+        last = min(limit, stop + _MARGIN) // width
+        taken = last * width
+        # A tensor of our own, so that autograd and inference mode see nothing of it.
+        values = sys.modules["torch"].empty(0, dtype=view.dtype, device=view.device)
+        values.set_(storage, first, (last - first,), (1,))
+        own = slice(start // width - first, stop // width - first)
+        is_whole = len(names) == 1 and view.numel() * width == stop - start
+        if _is_packed(values):
+            values = _bytes(values)
+        elif values.is_complex():
+            values, own = values.view(values.real.dtype), slice(2 * own.start, 2 * own.stop)
+        yield _Buffer(names, values, own if is_whole else None)
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start, width = tensor.storage_offset(), tensor.element_size()
+    return start * width, (start + reach + 1) * width
+
+
+def _is_marked(launch: Launch, name: str, scratch: list[str]) -> bool:
+    """By the argument's name, which the kernel's and its module's may go before."""
+    paths = [f".{launch.module}.{launch.kernel}.{each}" for each in (name, _parameter(name))]
+    return any(path.endswith(f".{mark}") for path in paths for mark in scratch)
+
+
+def _parameter(name: str) -> str:
+    """Of `pair[1]`, `pair`."""
+    return name.partition("[")[0]
+
+
+def _is_filled(values: Any) -> bool:
+    first = float(values[:1].double())
+    return first in _FILLS and all(bool((p.double() == first).all()) for p in values.split(_PIECE))
+
+
+def _is_packed(values: Any) -> bool:
+    """Two FP4 values to a byte, which torch can do no arithmetic on."""
+    return str(values.dtype).endswith("_x2")
+
+
+def _bytes(values: Any) -> Any:
+    return values.view(sys.modules["torch"].uint8)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(_bytes(one).equal(_bytes(other)))
+
+
+def _changed(one: Any, other: Any) -> Any:
+    """For each value, whether any of its bits differ."""
+    return (_bytes(one) != _bytes(other)).view(one.numel(), -1).any(1)

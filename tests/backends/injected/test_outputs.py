@@ -1,0 +1,169 @@
+"""Here a config is a function that does to the tensors what its kernel would."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mpconsole.backends.injected import outputs
+from mpconsole.backends.injected.autotuner import tensors_in
+from mpconsole.backends.injected.pointers import PointerUses
+
+
+def stores(tl, x, out):
+    tl.store(out, tl.load(x))
+
+
+def updates(tl, x, out):
+    tl.store(out, tl.load(out) + tl.load(x))
+
+
+def differences(reference, other, source=stores, scratch=(), added=False, **arguments):
+    tensors = dict(pair for item in arguments.items() for pair in tensors_in(*item))
+    launch = SimpleNamespace(
+        tuner=source,
+        module="layers.norm",
+        kernel="forward",
+        tensors=tensors,
+        zeroed=[],
+        run_once=lambda config: config.run(*tensors.values()),
+    )
+    check = outputs.Outputs(launch, scratch)
+    check.adopt(SimpleNamespace(run=reference, pre_hook=None))
+    return check.compare(SimpleNamespace(run=other, pre_hook=None), added=added)["differences"]
+
+
+def copy(x, out):
+    out.copy_(x)
+
+
+def copy_half(x, out):
+    out[:4] = x[:4]
+
+
+def test_a_result_left_in_the_output_hides_no_unwritten_value_and_is_put_back():
+    x, out = torch.arange(8.0), torch.arange(8.0)
+    assert differences(copy, copy_half, x=x, out=out) == {"out": (4, 8)}
+    assert out.equal(x)
+
+
+def test_zeros_that_the_program_put_there_need_not_be_written():
+    x = torch.tensor([1.0] * 4 + [0.0] * 4)
+    assert differences(copy, copy_half, x=x, out=torch.zeros(8)) == {}
+
+
+def test_unwritten_garbage_does_not_widen_the_tolerance():
+    def wrong(x, out):
+        out[:4] = 0
+
+    out = torch.full((8,), 1e30)
+    assert differences(copy_half, wrong, updates, x=torch.ones(8), out=out) == {"out": (4, 8)}
+
+
+def test_a_small_update_in_place_must_not_be_missed():
+    def update(count):
+        return lambda x, out: out[:count].add_(x[:count])
+
+    tensors = {"x": torch.full((8,), 1e-4), "out": torch.ones(8)}
+    assert differences(update(8), update(8), updates, **tensors) == {}
+    assert differences(update(8), update(6), updates, **tensors) == {"out": (2, 8)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "added", "agrees"),
+    [
+        (torch.float32, 1.005, False, True),
+        (torch.float32, 1.005, True, False),
+        (torch.float32, 1.0001, True, True),
+        (torch.float16, 1.005, True, True),
+        (torch.float16, 1.05, False, False),
+        (torch.bfloat16, 1.03, False, True),
+        (torch.float8_e4m3fn, 1.1, False, True),
+        (torch.float8_e4m3fn, 1.5, False, False),
+        (torch.complex64, 1.5, False, False),
+    ],
+)
+def test_the_tolerance_goes_by_the_dtype(dtype, factor, added, agrees):
+    tensors = {"x": torch.full((8,), 1e-1), "out": torch.zeros(8).to(dtype)}
+    found = differences(copy, lambda x, out: out.copy_(x * factor), added=added, **tensors)
+    assert (not found) == agrees
+
+
+def test_nans_and_infinities_must_be_in_the_same_places():
+    x = torch.tensor([torch.nan, torch.inf, -torch.inf, 1.0])
+    assert differences(copy, copy, x=x, out=torch.zeros(4)) == {}
+    flipped = differences(copy, lambda x, out: out.copy_(x.flip(0)), x=x, out=torch.zeros(4))
+    assert flipped == {"out": (4, 4)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "agrees"),
+    [(torch.int8, 1, True), (torch.int8, 50, False), (torch.int64, 1, False)],
+)
+def test_only_a_few_quantised_values_may_be_one_step_off(dtype, count, agrees):
+    def off(x, out):
+        out.copy_(x)[:count] += 1
+
+    found = differences(copy, off, x=torch.full((200,), 9.0), out=torch.zeros(200, dtype=dtype))
+    assert (not found) == agrees
+
+
+def test_a_write_past_the_end_of_a_view_is_seen_and_undone():
+    whole = torch.zeros(16)
+
+    def spills(x, out):
+        whole[4:14] = 1
+
+    assert differences(copy, spills, x=torch.ones(8), out=whole[4:12]) == {"out": (2, 8)}
+    assert not whole.any()
+
+
+def test_tensors_in_tuples_and_descriptors_are_compared_unless_marked_as_scratch():
+    def fills(value):
+        return lambda *tensors: [tensor.fill_(value) for tensor in tensors[1:]]
+
+    with torch.inference_mode():
+        repeated = torch.ones(1).expand(1 << 40)
+    arguments = {"x": (repeated, torch.zeros(2)), "out": SimpleNamespace(base=torch.zeros(3))}
+    for scratch, names in [
+        ([], {"x[1]", "out"}),
+        (["x", "backward.out"], {"out"}),
+        (["norm.forward.out"], {"x[1]"}),
+    ]:
+        assert differences(fills(1), fills(2), scratch=scratch, **arguments).keys() == names
+
+
+def test_all_but_one_copy_of_a_large_tensor_goes_in_pieces(monkeypatch):
+    monkeypatch.setattr(outputs, "_PIECE", 100)
+    x, out, made = torch.ones(1000), torch.zeros(1000), []
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and not operation._schema.returns[0].alias_info:
+                made.append(result.numel())
+            return result
+
+    with Allocations():
+        assert differences(copy, copy_half, x=x, out=out) == {"out": (996, 1000)}
+    assert [size for size in made if size > 400] == [1000, 1000]
+
+
+def test_only_an_argument_that_is_surely_never_read_may_be_poisoned():
+    uses = PointerUses("""
+def kernel(a, index, plain, block, described, summed, helped, either, other):
+    rows = tl.load(index + tl.arange(0, 8))
+    place = plain + rows[:, None]
+    place += 8
+    tl.store(place, tl.load(a).to(plain.dtype.element_ty))
+    tile = tl.advance(tl.make_block_ptr(base=block, shape=(8,)), (8,))
+    tl.store(tile, 0)
+    described.store([0], 0)
+    tl.atomic_add(summed, 1)
+    tl.store(helped, helper(helped + 1))
+    chosen = either if rows else other
+    tl.store(either, tl.load(chosen))
+""")
+    assert uses.only_stored == {"plain", "block", "described"}
+    assert uses.loaded == {"a", "index", "summed", "either", "other"}
