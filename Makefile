@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # A CPU build of torch brings no Triton. Other builds bring their own, which must stay.
 ENSURE_TRITON := $(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) '.[triton]'
 
-.PHONY: run test lint wheel-check ttnn oldest newest
+.PHONY: run test lint wheel-check ttnn vllm oldest newest
 
 run: .venv/.runtime
 	$(BIN)/mpconsole
@@ -32,6 +32,26 @@ ttnn: .venv-ttnn/.installed
 .venv-ttnn/.installed:
 	$(or $(PYTHON312),python3.12) -m venv .venv-ttnn
 	.venv-ttnn/bin/pip install --quiet ttnn msgspec pyyaml platformdirs
+	touch $@
+
+# vLLM's own loader reads our packed checkpoints. CASES takes globs, as in CASES='qwen3* llama'.
+VLLM_CASES := .venv-vllm/cases $(foreach glob,$(CASES),'$(glob)')
+
+vllm: export OMP_NUM_THREADS := 1
+vllm: export PYTHONPATH := tests:.dev
+vllm: export MPCONSOLE_HOME := $(CURDIR)/.venv-vllm/cases/.home
+vllm: export VLLM_CACHE_ROOT := $(CURDIR)/.venv-vllm/cache
+vllm: .venv/.development .venv-vllm/.installed
+	rm -rf .venv-vllm/cases
+	.venv-vllm/bin/python tests/vllm_loader/known.py .venv-vllm/cases
+	$(BIN)/python tests/vllm_loader/export.py $(VLLM_CASES)
+	.venv-vllm/bin/python tests/vllm_loader/check.py $(VLLM_CASES)
+
+# The last three would otherwise bring CUDA's libraries, and another torch.
+.venv-vllm/.installed: tests/vllm_loader/requirements.txt
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet --requirement $<
+	.venv-vllm/bin/pip install --quiet --no-deps vllm==0.36.0 torchvision==0.28.0 xgrammar==0.2.9
 	touch $@
 
 $(BIN)/python:

@@ -12,6 +12,7 @@ merged:
   - {name: in_proj_qkvz, parts: [q_proj, k_proj, v_proj, g_proj], in: [OlmoHybrid*]}
   - {name: qkvb_proj, parts: [q_proj, k_proj, v_proj, b_proj], in: [BailingMoeV3*]}
   - {name: qkv_gate_proj, parts: [q_proj, k_proj, v_proj, output_gate_proj]}
+  - {name: qkv_gate_proj, parts: [q_proj, k_proj, v_proj, gate_proj], in: [Beam*]}
   - {name: qkg_proj, parts: [q_proj, k_proj, g_proj], in: [Ricursive*]}
   - {name: qkv_proj, parts: [q_proj, k_proj, v_proj]}
   - {name: qk_proj, parts: [q_proj, k_proj], in: [K2Horizon*]}
@@ -25,6 +26,7 @@ merged:
   - {name: kv_proj, parts: [key_proj, value_proj]}
   # Latent attention, and the indexers of sparse attention.
   - {name: fused_qkv_a_g_proj, parts: [q_a_proj, kv_a_proj_with_mqa, g_proj], in: [KimiK3*]}
+  - {name: fused_qkv_a_proj, parts: [q_a_proj, kv_a_proj_with_mqa], in: [Longcat*], irregular: true}
   - {name: fused_qkv_a_proj, parts: [q_a_proj, kv_a_proj_with_mqa], also: [g_proj]}
   - {name: fused_qkv_a_proj, parts: [wq_a, wkv_a_with_mqa]}
   - {name: fused_wqa_wkv, parts: [q_a_proj, kv_proj], irregular: true}
@@ -62,14 +64,39 @@ renamed:
 # The rest is of vLLM 0.36, and `make vllm` holds it against that.
 
 # Parts of a module's name that vLLM spells otherwise when it looks for the module's format.
-matched_as: []
+# {layer} is the number of its layer, and {beyond} that plus the number of layers.
+matched_as:
+  - {from: mamba, to: mixer, in: [GraniteMoeHybrid*]}
+  - {from: "layers.{layer}.mamba", to: "{beyond}.mixer", in: [FalconH1*]}
+  - {from: self_attn, to: "", in: [FalconH1*]}
+  - {from: altup_projections, to: self_decoder.altup_projections, in: [Gemma3n*]}
+  - {from: per_layer_model_projection, to: self_decoder.per_layer_model_projection, in: [Gemma3n*]}
+  - {from: shared_experts, to: shared_expert, in: [Laguna*]}
+  - {from: conv, to: short_conv, in: [Lfm*]}
+  - {from: self_attn.g_proj, to: self_attn.gate_proj, in: [Lfm3*]}
+  - {from: model.language_model, to: model, in: [Molmo*, PaddleOCRVL*, PaliGemma*]}
+  - {from: model.language_model, to: language.model, in: [Lfm2Vl*]}
 
-# Modules, by how their names end, that vLLM builds with no format, or whose weight it reads itself.
+# Modules, by how their names end, that cannot be packed for vLLM.
 unquantised:
+  # It reads or rearranges their weights itself.
   - {modules: [altup.*], in: [Gemma3n*]}
+  - {modules: [query_key_value], in: [Bloom*]}
+  # It builds them with no format, or looks for that under a name that is not theirs.
+  - {modules: [indexer.wk, indexer.weights_proj]}
+  - {modules: ["*hyper_connection*"], in: [Qwen4*]}
+  - {modules: [q_a_proj], in: [MiniCPM3*]}
+  - {modules: [qkv_proj.*], in: [Zaya*]}
+  - {modules: ["*"], in: [Zamba2*]}
+  # If it has any format, vLLM merges it with q, k and v, and takes theirs.
+  - {modules: [indexer.index_qk_proj], in: [Qwen4*]}
+  # The checkpoint does not hold them as modules of their own.
+  - {modules: [shared_experts.*], in: [Ergo*]}
+  - {modules: [q_proj, k_proj, v_proj], in: [Param2Moe*, SarvamMoe*]}
+  - {modules: [q_proj, k_proj, v_proj, gate_proj, up_proj], in: [HrmText*, Molmo*]}
 
 # Models whose experts vLLM does not load from compressed-tensors' format.
-no_packed_experts: {in: [GptOss*]}
+no_packed_experts: {in: [Aria*, Ergo*, GptOss*, GraniteMoeHybrid*, Inkling*, Zaya*]}
 
 # The activations that experts of a format must have. Other formats may have any.
 expert_activations:

@@ -24,8 +24,13 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.measure.protocol import Pack, scheme_name
 from mpconsole.core.precision.formats import number_format
 
-# The modules that vLLM reads from a stack of experts, in the order of its outputs.
-_UNSTACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# By how its key ends, the modules that vLLM reads for each expert of a stack, in order of outputs.
+_UNSTACKED = {
+    "experts.gate_up_proj": ("gate_proj", "up_proj"),
+    "experts.down_proj": ("down_proj",),
+    "input_linear.weight": ("gate_proj", "up_proj"),
+    "output_linear.weight": ("down_proj",),
+}
 
 _Module = tuple[str, slice]  # its name in the checkpoint, and the outputs of a matrix that it has
 
@@ -38,8 +43,12 @@ class Packed(Edit):
         self.matrices = list(self._settings)
         self._model, self._ignore = model, request.ignore
         self._schemes = {name: _scheme(fields) for name, fields in request.schemes.items()}
-        for matrix in self.matrices:  # so that a refusal comes before any file
-            self._modules(matrix, 0)
+        for matrix in self.matrices:  # here, so that a refusal comes before any file
+            scheme = self._schemes[scheme_name(*self._dtypes(matrix))]
+            modules = [name for name, _ in self._modules(matrix, 0)]
+            # transformers renames some modules as it loads them, and vLLM may not.
+            if not matrix.weight.fused and modules != [matrix.weight.module]:
+                scheme.targets += modules
 
     def content(self, matrix: Matrix) -> object:
         setting = self._settings[matrix]
@@ -107,13 +116,13 @@ class Packed(Edit):
         weight = matrix.weight
         recipe = deferred.expert_of(matrix.recipe, expert) if weight.fused else matrix.recipe
         sources = list(deferred.sources(recipe))
-        stack, _, leaf = sources[0].key.rpartition(".")
         if all(len(one.shape) == 2 and one.key.endswith(".weight") for one in sources):
             heights = {one.key.removesuffix(".weight"): one.shape[0] for one in sources}
             fits = _is_joined(matrix, recipe, sources)
         else:
-            names = _UNSTACKED.get(leaf, ()) if stack.endswith("experts") else ()
-            heights = {f"{stack}.{expert}.{name}": matrix.outputs // len(names) for name in names}
+            *parent, stack, leaf = sources[0].key.split(".")
+            names, own = _UNSTACKED.get(f"{stack}.{leaf}", ()), ".".join([*parent, "experts"])
+            heights = {f"{own}.{expert}.{name}": matrix.outputs // len(names) for name in names}
             # gpt-oss's have biases, and interleave the gate with the up.
             fits = (
                 bool(names) and f"{weight.name}_bias" not in self._model.inventory.parameter_names

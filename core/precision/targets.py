@@ -89,7 +89,11 @@ class Grouping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return None
         if self.per == "parent":
             return f"{weight.module.rpartition('.')[0]}.{self.name}"
-        return None if weight.layer is None else f"layers.{weight.layer}.{self.name}"
+        if weight.layer is not None:
+            return f"layers.{weight.layer}.{self.name}"
+        # Where a model's layers could not be numbered, a layer's experts still go together.
+        is_of_experts = self.experts in ("fused", "all")
+        return f"{weight.module.partition('.experts.')[0]}.{self.name}" if is_of_experts else None
 
 
 class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

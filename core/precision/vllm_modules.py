@@ -72,10 +72,10 @@ def vllm_names(inventory: Inventory) -> dict[str, str]:
     return {ours: _respelt(f"{root}.{name}.", renamings) for ours, name in names.items()}
 
 
-def matched_name(inventory: Inventory, module: str) -> str:
+def matched_name(inventory: Inventory, module: str, layer: int) -> str:
     """By which vLLM looks a module up in a checkpoint's config, but for the model's root."""
     renamings = [renaming for renaming in _table().matched_as if renaming.applies_to(inventory)]
-    return _respelt(f".{module}.", renamings)
+    return _respelt(f".{module}.", renamings, layer=layer, beyond=inventory.layers + layer)
 
 
 def unquantised(inventory: Inventory) -> set[str]:
@@ -115,9 +115,10 @@ def _merges(inventory: Inventory) -> Iterator[tuple[str, list[Weight], _Merge]]:
                 yield f"{parent}.{merge.name}", [part for part in parts if part], merge
 
 
-def _respelt(dotted: str, renamings: list[_Renaming]) -> str:
+def _respelt(dotted: str, renamings: list[_Renaming], **numbers: int) -> str:
     for renaming in renamings:
-        dotted = dotted.replace(f".{renaming.old}.", f".{renaming.new}.")
+        old, new = (f".{part}.".format(**numbers) for part in (renaming.old, renaming.new))
+        dotted = dotted.replace(old, new).replace("..", ".")
     return dotted.strip(".")
 
 

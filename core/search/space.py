@@ -156,6 +156,8 @@ def starting_plan(
     A rule pins what it reaches, and the whole group with it. A `*` rule is only a default.
     """
     plan = replace(Plan.all_high(inventory, target), chosen_levels=levels)
+    if not plan.groups:
+        raise InputError(f"{target.name} can set the format of none of {inventory.name}'s weights")
     policy = policy or (Policy(default=levels[0]) if levels else None)
     start = _pinning(plan, policy) if policy else StartingPlan(plan, frozenset())
     if not (free := start.free_groups):

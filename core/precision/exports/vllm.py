@@ -111,18 +111,20 @@ def _kv_cache_scheme(plan: Plan) -> Arguments | None:
 
 def _target(inventory: Inventory, weight: Weight, merged: str | None) -> str:
     """The module's name, or a pattern where the tools spell that in several ways."""
+    layer = weight.layer or 0
     if weight.fused:
         # Both tools see numbered linear modules, but llm-compressor has mlp.experts.0.gate_proj
         # where vLLM may have block_sparse_moe.experts.0.w1.
         start = re.sub(r"(\.[A-Za-z_]\w*)?\.experts\.\w+$", "", weight.module)
-        pattern = _either(start, matched_name(inventory, start))
+        pattern = _either(start, matched_name(inventory, start, layer))
         pattern += r"\.(\w+\.)?experts\.\d+\.\w+"
     else:
-        theirs = matched_name(inventory, merged or weight.module)
+        theirs = matched_name(inventory, merged or weight.module, layer)
         if theirs == weight.module and not inventory.text_half:
             return weight.module
         pattern = _either(weight.module, theirs)
-    if inventory.text_half and pattern.startswith(r"model\."):
+    # vLLM rewrites a pattern that starts with its root's name, but not one that offers a choice.
+    if pattern.startswith(r"model\." if inventory.text_half else r"model\.("):
         pattern = _ANY_ROOT + pattern.removeprefix("model")
     return f"re:{pattern}$"
 
