@@ -77,7 +77,7 @@ class Deferred(Tensor):
         if kind is aten.select and own.ndim == 3 and args[1] == 0:
             one = Rearrangement(aten.select, (expert_of(own.recipe, args[2] % len(own)), 0, 0))
             return Deferred(one, own.shape[1:], own.dtype, own.device)
-        if kind is aten.expand and math.prod(args[1]) == own.numel():  # as a matmul's batch of one
+        if kind is aten.expand and list(args[1]) == [1, *own.shape]:  # as a matmul's batch of one
             return _record(aten.view.default, args[:2], own)
         if kind in _PRODUCTS and not kwargs and _is_large(args[-1]):
             *bias, inputs = tree_map_only(Deferred, Deferred.read, args[:-1])

@@ -34,6 +34,7 @@ from mpconsole.backends.model.windows import Splits, cut_splits
 from mpconsole.backends.serving import progress
 from mpconsole.core.devices.memory import host_bytes
 from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.measure.adapters import adapter_notes, check_no_adapter
 from mpconsole.core.measure.memory import least_memory
@@ -46,8 +47,11 @@ from mpconsole.core.measure.models import (
     SHARD_INDEX,
     SINGLE_FILE,
 )
+from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import Findings, Inspect, Setup
-from mpconsole.core.precision.inventory import Inventory, Objective
+from mpconsole.core.precision.inventory import Footprint, Inventory, Objective
+
+_FOOTPRINTS = "footprints"
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -114,7 +118,10 @@ def emulable_inventory(setup: Setup, folder: Path, config: Any) -> Inventory:
     is_too_large = least_memory(inventory, Setup(model=setup.model)) > host_bytes()
     if inventory.task == "image" or is_too_large:
         return inventory
-    return replace(inventory, footprint=footprint(empty_network(setup, config)))
+    key = cache.digest(setup.model, inventory.revision, setup.trust_remote_code, software_key())
+    if (found := cache.load(_FOOTPRINTS, key, Footprint)) is None:
+        cache.store(_FOOTPRINTS, key, found := footprint(empty_network(setup, config)))
+    return replace(inventory, footprint=found)
 
 
 def load_model(setup: Setup, device: torch.device) -> LoadedModel:
@@ -165,7 +172,8 @@ def _read_from_tensors(
     dtype = fitting.stored_dtype(tensors.values())
     if _objective(config) not in ("causal", "masked"):
         return dtype, {}
-    return dtype, fitting.corrections(empty_network(setup, config), tensors)
+    with explained(f"cannot find the embedding of {setup.model}"):
+        return dtype, fitting.corrections(empty_network(setup, config), tensors)
 
 
 def _stated_config(setup: Setup, folder: Path) -> Any:

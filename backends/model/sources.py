@@ -1,5 +1,6 @@
 """Which tensors a model's folder stands for."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -9,7 +10,14 @@ from mpconsole.backends.model.shards import Stored, read_shard
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.measure.memory import SLICE_ELEMENTS
-from mpconsole.core.measure.models import CONFIG, SHARD_INDEX, SINGLE_FILE, by_index, weight_files
+from mpconsole.core.measure.models import (
+    CONFIG,
+    SHARD_INDEX,
+    SINGLE_FILE,
+    by_index,
+    local_revision,
+    weight_files,
+)
 
 
 def quantisation_of(folder: Path) -> Quantisation | None:
@@ -20,9 +28,9 @@ def quantisation_of(folder: Path) -> Quantisation | None:
 
 def read_checkpoint(folder: Path) -> dict[str, Stored]:
     """By key, with codes and their scales as one tensor."""
-    stored = stored_tensors(folder)
-    _check_single_file(folder, stored)
-    tensors = dequantised(stored, quantisation_of(folder))
+    if (folder / SINGLE_FILE).is_file() and folder / SINGLE_FILE not in weight_files(folder):
+        _check_single_file(folder, local_revision(str(folder)))
+    tensors = dequantised(stored_tensors(folder), quantisation_of(folder))
     for tensor in tensors.values():
         if not tensor.is_readable or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
             raise InputError(
@@ -67,12 +75,11 @@ def _stale_copy(folder: Path) -> Stored | None:
     return next((one for one in copies if not have_same_values(one, chosen[one.key])), None)
 
 
-def _check_single_file(folder: Path, indexed: dict[str, Stored]) -> None:
+@cache  # it may read both whole
+def _check_single_file(folder: Path, _revision: str) -> None:
     """Of the two, transformers loads the single file and vLLM the shards."""
-    single = folder / SINGLE_FILE
-    if single in weight_files(folder) or not single.is_file():
-        return
-    for key, one in read_shard(single).items():
+    indexed = stored_tensors(folder)
+    for key, one in read_shard(folder / SINGLE_FILE).items():
         if key not in indexed or not have_same_values(one, indexed[key]):
             raise InputError(
                 f"{folder} holds two checkpoints, {SINGLE_FILE} and the shards of {SHARD_INDEX}, "

@@ -95,9 +95,15 @@ def check_memory(inventory: Inventory, setup: Setup, memory: int, *, rounds: boo
         if setup.window_tokens > _SHORT and least_memory(inventory, short, rounds=rounds) <= memory:
             fix = f"use windows shorter than {setup.window_tokens:,} tokens, or {fix}"
         raise InputError(
-            f"{inventory.name} needs at least {byte_size(least)} of memory to "
+            f"{inventory.name} needs at least {byte_size(_rounded_up(least))} of memory to "
             f"{'round' if rounds else 'emulate'}, and has {byte_size(memory)}: {fix}"
         )
+
+
+def _rounded_up(size: int) -> int:
+    """To the digits that a message shows, so that what it asks for is enough."""
+    step = 10**6 if size < 10**9 else 10**8 if size < 10**11 else 10**9
+    return math.ceil(size / step) * step
 
 
 def largest_block(inventory: Inventory, *, experts: bool = True) -> int:
@@ -225,7 +231,8 @@ def _batch_bytes(inventory: Inventory, setup: Setup) -> int:
     each = max(_FLOAT * widest, _FLOAT * inventory.widest, inventory.footprint.widest)
     length = window_tokens(inventory, setup)
     tokens = max(BATCH_TOKENS, length)
-    return 5 * tokens * each + _pair_bytes(inventory, tokens, length)
+    # The pairs of one window fit in the room of the backward pass, which is idle meanwhile.
+    return 5 * tokens * each + _pair_bytes(inventory, tokens - length, length)
 
 
 def _pair_bytes(inventory: Inventory, tokens: int, length: int) -> int:
