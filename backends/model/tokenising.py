@@ -8,14 +8,16 @@ import hashlib
 import math
 import random
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from mpconsole.backends.model.templates import NO_TEMPLATE, Template
 from mpconsole.core.errors import InputError
@@ -32,6 +34,7 @@ AT_ONCE = 1 << 15  # characters; a tokenizer takes some hundred bytes for each
 
 _CONTEXT = 256  # characters before a cut, from which the tokenizer learns that a text goes on
 _MAX_UNKNOWN_SHARE = 0.2
+_LEFT = -1  # the rank of what is not in a sample
 _TOKEN = "i"  # as `array` names int32
 
 Excerpt = tuple[int, Iterable[str]]  # its rank in the sample, and its text in pieces
@@ -83,20 +86,23 @@ class Cutter:
         )
         return Runs(tokens, len(places), intake)
 
-    def _sample(self, count: int, characters: int, budget: int) -> dict[int, int]:
-        """Each chosen index with its rank, for about `budget` of the characters."""
+    def _sample(self, count: int, characters: int, budget: int) -> Sequence[int]:
+        """For each index, its rank in a sample of about `budget` of the characters, or _LEFT."""
         if characters <= budget:
-            return {index: index for index in range(count)}
+            return range(count)
+        ranks = array("q", [_LEFT]) * count
         chosen = self._generator.sample(range(count), math.ceil(count * budget / characters))
-        return {index: rank for rank, index in enumerate(chosen)}
+        for rank, index in enumerate(chosen):
+            ranks[index] = rank
+        return ranks
 
     def _sequences(self, corpus: Corpus, count: int, characters: int) -> Iterator[Excerpt]:
         ranks, taken = self._sample(count, characters, self._budget), 0
         fitting = (text for text in map(str, corpus.stream()) if len(text) >= self._length)
-        for index, text in enumerate(fitting):
-            if index in ranks:
+        for rank, text in zip(ranks, fitting, strict=False):
+            if rank != _LEFT:
                 taken += min(len(text), self._budget)
-                yield ranks[index], [text[: self._budget]]
+                yield rank, [text[: self._budget]]
         self._share = taken / characters if characters else 1.0
 
     def _rendered(self, corpus: Corpus, tally: Tally, file: IO[str]) -> tuple[Iterator[str], int]:
@@ -105,11 +111,11 @@ class Cutter:
         spans, taken = self._write_documents(corpus, ranks, file)
         if taken < min(self._budget, tally.characters):  # a few long ones hold most of the text
             self._template.adapted.clear()
-            spans, taken = self._write_documents(corpus, None, file)
+            spans, taken = self._write_documents(corpus, range(tally.documents), file)
         self._share = taken / tally.characters
 
         def pieces() -> Iterator[str]:
-            for number, (_, start, left) in enumerate(sorted(spans)):
+            for number, (start, left) in enumerate(span.tolist() for span in spans):
                 yield BETWEEN_DOCUMENTS if number else ""
                 file.seek(start)
                 while left and (piece := file.read(min(left, PIECE))):
@@ -117,21 +123,21 @@ class Cutter:
                     yield piece
 
         between = len(BETWEEN_DOCUMENTS) * (len(spans) - 1)
-        return pieces(), sum(length for _, _, length in spans) + between
+        return pieces(), int(spans[:, 1].sum()) + between
 
     def _write_documents(
-        self, corpus: Corpus, ranks: dict[int, int] | None, file: IO[str]
-    ) -> tuple[list[tuple[int, int, int]], int]:
-        """Each one's rank, start and length there; and how many characters they had as read."""
-        spans, taken = [], 0
-        for index, pieces in _numbered(corpus.stream()):
-            if ranks is None or index in ranks:
+        self, corpus: Corpus, ranks: Sequence[int], file: IO[str]
+    ) -> tuple[NDArray[np.int64], int]:
+        """By rank, each one's start and length there; and how many characters they had as read."""
+        spans, taken = np.zeros((max(ranks) + 1, 2), np.int64), 0
+        for rank, (_, pieces) in zip(ranks, _numbered(corpus.stream()), strict=False):
+            if rank != _LEFT:
                 start, length = file.tell(), 0
                 for piece in pieces:
                     taken += len(str(piece))
                     text = self._template.text(piece) if isinstance(piece, Chat) else piece
                     length += file.write(text)
-                spans.append((index if ranks is None else ranks[index], start, length))
+                spans[rank] = start, length
         return spans, taken
 
     def _stretches(self, text: Iterable[str], characters: int) -> Iterator[Excerpt]:
@@ -141,10 +147,12 @@ class Cutter:
             return
         step = 4 * self._length * CHARACTERS_PER_TOKEN
         ranks = self._sample(math.ceil(characters / step), characters, self._budget)
-        self._share *= sum(min(step, characters - index * step) for index in ranks) / characters
-        for index, pieces in groupby(_sliced(text, step), itemgetter(0)):
-            if index in ranks:
-                yield ranks[index], map(itemgetter(1), pieces)
+        starts = (index * step for index, rank in enumerate(ranks) if rank != _LEFT)
+        self._share *= sum(min(step, characters - start) for start in starts) / characters
+        stretches = groupby(_sliced(text, step), itemgetter(0))
+        for rank, (_, pieces) in zip(ranks, stretches, strict=False):
+            if rank != _LEFT:
+                yield rank, map(itemgetter(1), pieces)
 
     def _write_runs(self, excerpts: Iterable[Excerpt], file: IO[bytes]) -> list[int]:
         """Where each different run starts there, in the sample's order."""

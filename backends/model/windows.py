@@ -49,7 +49,8 @@ class Batch:
 
     @cached_property
     def digest(self) -> str:
-        content = hashlib.sha256(self.tokens.numpy().tobytes() + self.scored.numpy().tobytes())
+        content = hashlib.sha256(self.tokens.contiguous().numpy().data)
+        content.update(self.scored.contiguous().numpy().data)
         return cache.digest(content.hexdigest(), list(self.tokens.shape))
 
 
@@ -138,11 +139,9 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
             f"{corpus.name} is too short: it gives {runs.found} different windows of "
             f"{setup.window_tokens} tokens{source}, and {needed} are needed; give a longer corpus"
         )
-    rows = torch.from_numpy(np.frombuffer(runs.tokens, np.int32).astype(np.int64)).view(-1, length)
-    start, end = (
-        torch.tensor(ids, dtype=torch.long).expand(len(rows), -1) for ids in (before, after)
-    )
-    tokens = torch.cat([start, rows, end], 1)
+    rows = np.frombuffer(runs.tokens, np.int32).reshape(-1, length)
+    tokens = torch.tensor([*before, *[0] * length, *after]).repeat(len(rows), 1)
+    tokens.numpy()[:, len(before) : len(before) + length] = rows
     if task == "masked":
         text = range(len(before), len(before) + length)
         windows = _masked(tokens, text, setup.scored_tokens, tokenizer.mask_token_id, generator)

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.devices.host import host_bytes
+from mpconsole.core.devices.memory import host_bytes
 from mpconsole.core.devices.remote.transfer import fingerprint
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import MIB, user_path
+from mpconsole.core.files.walking import visible_files
 from mpconsole.core.measure.chats import Chat, text_names
 from mpconsole.core.measure.corpus_files import (
     FORMATS,
@@ -249,10 +250,11 @@ def read_corpus(corpus: str, field: str = "", memory: int | None = None) -> Corp
         return Corpus(corpus, (copy,), field, memory, left_out=() if is_whole else ((rest, 1),))
     path = user_path(corpus)
     if path.is_dir():
-        files, hidden = _walk(path)
-        return Corpus(
-            str(path), files, field, memory, is_folder=True, left_out=(("hidden name", hidden),)
-        )
+        files, hidden = visible_files(path)  # macOS leaves a ._NAME beside each
+        if lost := next((file for file in files if not file.is_file()), None):
+            raise InputError(f"cannot read {lost} (it leads to no file): remove it")
+        left_out = (("hidden name", hidden),)
+        return Corpus(str(path), tuple(files), field, memory, is_folder=True, left_out=left_out)
     if not path.exists():
         hint = "" if path.suffix else "; a data set of the hub goes by OWNER/NAME"
         raise InputError(f"cannot read {path}: No such file or directory{hint}")
@@ -306,23 +308,3 @@ def corpus_digest(corpus: str) -> str:
         content = fingerprint(path) if is_small else (status.st_size, status.st_mtime_ns)
         marks.append((os.fsencode(name), content))
     return cache.digest(marks)
-
-
-def _walk(folder: Path) -> tuple[tuple[Path, ...], int]:
-    """Its files at any depth, and how many hidden names were left out: macOS leaves a ._NAME."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}")
-
-    found, hidden, seen = [], 0, set()
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # links may lead in a circle
-            folders.clear()
-            continue
-        seen.add(real)
-        hidden += sum(name.startswith(".") for name in (*folders, *files))
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in files if not name.startswith(".")]
-    if lost := next((path for path in found if not path.is_file()), None):
-        raise InputError(f"cannot read {lost} (it leads to no file): remove it")
-    return tuple(sorted(found)), hidden

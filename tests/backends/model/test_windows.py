@@ -15,7 +15,7 @@ from mpconsole.backends.model import tokenising
 from mpconsole.backends.model.loading import load_tokenizer
 from mpconsole.backends.model.windows import Windows, cut_splits, deal
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.corpus import read_corpus
+from mpconsole.core.measure.corpus import corpus_digest, read_corpus
 from mpconsole.core.measure.protocol import Setup
 
 
@@ -219,3 +219,13 @@ def test_a_corpus_is_cut_once_until_it_changes(tiny, tmp_path, monkeypatch):
         assert cut(tiny("esm"), "masked", corpus=str(path)).intake == first.intake
     path.write_text(path.read_text().replace("A", "G"))
     assert cut(tiny("esm"), "masked", corpus=str(path)).intake.digest != first.intake.digest
+
+
+def test_a_run_keeps_its_windows_while_a_log_grows(tiny, tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text(numbered_lines(100))
+    first = cut(tiny("llama"), corpus=str(path))
+    pinned = {"corpus": str(path), "corpus_revision": corpus_digest(str(path))}
+    path.write_text(numbered_lines(200))
+    assert torch.equal(cut(tiny("llama"), **pinned).measured.tokens, first.measured.tokens)
+    assert cut(tiny("llama"), corpus=str(path)).intake.records == 200

@@ -1,0 +1,24 @@
+"""The files that a person means by a folder."""
+
+import os
+from pathlib import Path
+
+from mpconsole.core.errors import InputError
+
+
+def visible_files(folder: Path) -> tuple[list[Path], int]:
+    """At any depth and through links, in order; and how many hidden names were left out."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    found, hidden, seen = [], 0, set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # links may lead in a circle
+            folders.clear()
+            continue
+        seen.add(real)
+        hidden += sum(name.startswith(".") for name in (*folders, *files))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(parent, name) for name in files if not name.startswith(".")]
+    return sorted(found), hidden
