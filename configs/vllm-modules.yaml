@@ -72,9 +72,11 @@ matched_as:
   - {from: altup_projections, to: self_decoder.altup_projections, in: [Gemma3n*]}
   - {from: per_layer_model_projection, to: self_decoder.per_layer_model_projection, in: [Gemma3n*]}
   - {from: shared_experts, to: shared_expert, in: [Laguna*]}
+  - {from: forget_gate, to: "", in: [KimiLinear*]}
   - {from: conv, to: short_conv, in: [Lfm*]}
   - {from: self_attn.g_proj, to: self_attn.gate_proj, in: [Lfm3*]}
-  - {from: model.language_model, to: model, in: [Molmo*, PaddleOCRVL*, PaliGemma*]}
+  - {from: model.language_model, to: model, in: [MiniMaxM3*, Molmo*, PaddleOCRVL*, PaliGemma*]}
+  - {from: mlp.shared_experts, to: block_sparse_moe.shared_experts, in: [KimiLinear*, MiniMaxM3*]}
   - {from: model.language_model, to: language.model, in: [Lfm2Vl*]}
 
 # Modules, by how their names end, that cannot be packed for vLLM.

@@ -4,15 +4,15 @@
 # But for these, by the reason.
 left_out:
   vLLM builds it only with CUDA's libraries: >
-    flint kimi_linear minimax_m3_vl deepseek_v4
+    flint
   vLLM needs its image processor, or cannot generate text with it: >
     aria granite_docling hunyuan_vl hy_v4_vl
   the emulator cannot run it, or transformers cannot on text alone: >
     blip-2 nemotron_h_omni shieldgemma2 youtu qwen2_5_omni_thinker qwen3_omni_moe_thinker
   vLLM does not load our tiny model of it, even unquantised: >
     cohere_compass cosmos3_edge inkling2 inkling2_loop inkling_text molmo2
-    moss_transcribe_diarize olmo_hybrid param2moe qianfan_ocr sarvam_moe mimo_v2_flash muse_glimmer
-    shrunk-mamba hy_v4
+    moss_transcribe_diarize olmo_hybrid param2moe qianfan_ocr sarvam_moe muse_glimmer
+    shrunk-mamba hy_v4 deepseek_v4
   we have no tiny config that transformers builds and runs: >
     diffusion_gemma dory dots3_note dots3_note_text emu3 ernie4_5_vl_moe gemma3n granite4_vision
     inkling_mm_model muse_spark step3p7
@@ -22,6 +22,17 @@ changes:
   gemma4_text:
     {enable_moe_block: true, num_experts: 4, top_k_experts: 2, moe_intermediate_size: 128,
      attention_k_eq_v: true, global_head_dim: 64, num_global_key_value_heads: 2}
+  kimi_linear:
+    {mla_use_nope: true, first_k_dense_replace: 0, mlp_layer_types: [sparse, sparse, sparse],
+     linear_attn_config:
+      {kda_layers: [1, 2], full_attn_layers: [3], head_dim: 64, num_heads: 2,
+       short_conv_kernel_size: 4}}
+  mimo_v2_flash:
+    {num_hidden_layers: 2, layer_types: [full_attention, sliding_attention],
+     mlp_layer_types: [dense, sparse], hybrid_layer_pattern: [0, 1], moe_layer_freq: [0, 1],
+     num_key_value_heads: 1, layernorm_epsilon: 1.0e-5, sliding_window_size: 128, swa_head_dim: 64,
+     swa_num_attention_heads: 2, swa_num_key_value_heads: 2}
+  minimax_m3_vl: {shared_intermediate_size: 256}
   hunyuan_v1_dense: {head_dim: 64}
   hunyuan_v1_moe: {head_dim: 64}
   lfm2_moe: {layer_types: [conv, full_attention]}

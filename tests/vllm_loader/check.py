@@ -151,6 +151,7 @@ def apart(function, *arguments):
 
 @torch.no_grad()
 def main(root, *globs):
+    pretend_card.stand_in_for_kernel_libraries()
     gc.freeze()  # or each fork would copy all of vLLM
     outcomes = Counter()
     for case in chosen_cases(root, globs):

@@ -8,6 +8,7 @@ import os
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from importlib.machinery import ModuleSpec
 from unittest import mock
 
 import torch
@@ -66,6 +67,25 @@ def _any_attention(chosen, attn_selector_config, **options):
 
 
 _PLATFORM.get_attn_backend_cls = staticmethod(_any_attention)
+
+
+class _KernelLibraries:
+    """Stands in for the libraries in which some models write their kernels."""
+
+    def find_spec(self, name, *_):
+        is_ours = name.partition(".")[0] in ("cuda", "cutlass", "quack", "tilelang")
+        return ModuleSpec(name, self, is_package=True) if is_ours else None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+def stand_in_for_kernel_libraries():
+    """Only once vLLM's own layers are imported, so that they choose none of those kernels."""
+    sys.meta_path.append(_KernelLibraries())
 
 
 def choose_kernels_for(sm):
