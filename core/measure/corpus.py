@@ -146,7 +146,8 @@ class _Reading:
                 f"{corpus.name} holds only images, and the model reads text: give --corpus text"
             )
         for file in files:
-            if is_data_set and file.path.name.lower().startswith(_DESCRIPTIONS):
+            describes = file.path.name.lower().startswith(_DESCRIPTIONS)
+            if is_data_set and describes and file.suffix not in FORMATS:
                 skipped["file (a README or a licence)"] += 1
             elif file.suffix in _IMAGE_SUFFIXES:
                 skipped["image"] += 1

@@ -200,7 +200,7 @@ def test_a_name_is_the_hubs_only_if_it_cannot_be_a_path(tmp_path, saved):
 
 def test_a_folder_is_read_at_any_depth_and_says_what_it_skipped(saved, tmp_path):
     files = {
-        "b/deep/c.jsonl.gz": gzip.compress(b'{"text": "b"}\n{"text": ""}\n{"text": "cu'),
+        "b/deep/licences.jsonl.gz": gzip.compress(b'{"text": "b"}\n{"text": ""}\n{"text": "cu'),
         "a.txt": "a",
         ".git/config": "hidden",
         "._a.txt": b"\0\5",
