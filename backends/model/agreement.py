@@ -85,10 +85,11 @@ def _own_network(model: LoadedModel, setup: Setup) -> Any:
 def _own_logits(network: Any, model: LoadedModel, windows: Windows) -> Tensor:
     inputs = windows.tokens.to(model.device)
     if model.inventory.task == "image":
-        logits: Tensor = network(pixel_values=inputs).logits
-        return logits
+        of_classes: Tensor = network(pixel_values=inputs).logits
+        return of_classes
     options = {"use_cache": False} if model.inventory.task == "causal" else {}
-    logits = network(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
+    mask = torch.ones_like(inputs)
+    logits: Tensor = network(input_ids=inputs, attention_mask=mask, **options).logits
     return logits[windows.scored.to(model.device)].float()
 
 

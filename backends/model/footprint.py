@@ -131,7 +131,7 @@ def _stop(*_: object) -> None:
 
 class _Counting(TorchDispatchMode):
     def __init__(self, length: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._length = length
         self.layer: int | None = _OUTSIDE
         self.is_in_scan = False

@@ -127,8 +127,22 @@ class EmulatorClient:
             self._run.warn(f"a trial may take longer than the --timeout of {timeout:g} s")
         # Apart from the trials, so that a slow link does not time one out.
         if not has_weights(self.setup.model, self.setup.revision):
-            job = self.job("download", protocol.Download(self.setup))
-            await self._run.call(job, protocol.Downloaded)
+            await self._download()
+
+    async def _download(self) -> None:
+        """The run was planned from the model's config, which its tensors may now correct."""
+        setup = self.setup.for_inspection()
+        planned = inspected(setup).inventory
+        job = self.job("download", protocol.Download(self.setup))
+        await self._run.call(job, protocol.Downloaded)
+        findings = await asyncio.to_thread(inspected, setup)
+        if findings.inventory.weights != planned.weights:
+            raise InputError(
+                f"the tensors of {planned.name} are not as its config describes them, and this "
+                "run was planned before they were downloaded: start it again, and it will use them"
+            )
+        for note in findings.notes:
+            self._run.warn(note)
 
     async def measure(self, label: str, *requests: protocol.Measure) -> list[Measurement]:
         """Those that are not cached share one reading of the model."""
