@@ -18,6 +18,7 @@ from .pointers import pointer_uses
 _PIECE = 1 << 20  # values
 _MARGIN = 1 << 24  # bytes on either side of a view, which a wrong config may write over
 _FILLS = (0, -1, math.inf, -math.inf)  # what a program puts where its kernel need not write
+_AS_BYTES = ("bool", "_x2")  # a copy changes a poisoned truth value; packed FP4 has no arithmetic
 
 # Configs sum in different orders, and round what they pass from step to step. So the coarsest of a
 # kernel's dtypes sets the tolerance. An added config is held more tightly where that allows it.
@@ -199,7 +200,7 @@ def _buffers_of_storage(views: dict[str, Any]) -> Iterator[_Buffer]:
         values.set_(storage, first, (last - first,), (1,))
         own = slice(start // width - first, stop // width - first)
         is_whole = len(names) == 1 and view.numel() * width == stop - start
-        if _is_packed(values):
+        if str(values.dtype).endswith(_AS_BYTES):
             values = _bytes(values)
         elif values.is_complex():
             values, own = values.view(values.real.dtype), slice(2 * own.start, 2 * own.stop)
@@ -226,11 +227,6 @@ def _parameter(name: str) -> str:
 def _is_filled(values: Any) -> bool:
     first = float(values[:1].double())
     return first in _FILLS and all(bool((p.double() == first).all()) for p in values.split(_PIECE))
-
-
-def _is_packed(values: Any) -> bool:
-    """Two FP4 values to a byte, which torch can do no arithmetic on."""
-    return str(values.dtype).endswith("_x2")
 
 
 def _bytes(values: Any) -> Any:

@@ -10,18 +10,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from mpconsole.core.autotune.own_formats import Csv, Json, Python, TableEntry
 from mpconsole.core.autotune.plan import Inputs, Origin, TableRow, Task, kernel_names
+from mpconsole.core.autotune.server_formats import Polar, Vllm
 from mpconsole.core.autotune.servers import other_card
-from mpconsole.core.autotune.table_formats import (
-    Csv,
-    Entries,
-    Json,
-    Polar,
-    Python,
-    TableEntry,
-    TableFormat,
-    Vllm,
-)
+from mpconsole.core.autotune.table_formats import Entries, TableFormat
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.writing import ExportFile, check_writable

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from mpconsole.core.autotune.spelling import CONFIG_NAME, clean_config, clean_shape, field_name
 from mpconsole.core.autotune.strategies import TuningSpace
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.tables import is_time, timing_rows
@@ -18,11 +19,6 @@ _FAILURES = ("", "inf", "+inf", "infinity", "nan", "failed")
 _SHAPE_NAME = re.compile(
     r"[bmnk]|dtype|layout|batch(_size)?|(num_)?(tokens|heads|experts)|seq_?len|head_dim"
     r"|hidden(_size)?|in_features|index_size|kernel",
-    re.IGNORECASE,
-)
-_CONFIG_NAME = re.compile(
-    r"(block|tile|group|split|unroll).*|b[mnk]|(num_)?(warps|stages|ctas)|maxnreg|waves_per_eu"
-    r"|matrix_instr_nonkdim|kpack",
     re.IGNORECASE,
 )
 _OPTIONAL_NAME = re.compile(r"maxnreg|pre_hook|ir_override", re.IGNORECASE)  # None in Triton
@@ -92,7 +88,7 @@ class _Table:
     def __init__(self, path: Path) -> None:
         self._path = path
         rows = timing_rows(path)
-        _, header = next(rows)
+        header = list(map(field_name, next(rows)[1]))
         if repeated := next((name for name in header if name and header.count(name) > 1), None):
             raise InputError(f"{path}: the column {repeated!r} appears twice; keep one")
         self.time = next(filter(is_time, header))
@@ -116,7 +112,7 @@ class _Table:
 
         def known(name: str) -> bool:
             return name.lower() in wanted or any(
-                usual.fullmatch(name) for usual in (_SHAPE_NAME, _CONFIG_NAME, _OPTIONAL_NAME)
+                usual.fullmatch(name) for usual in (_SHAPE_NAME, CONFIG_NAME, _OPTIONAL_NAME)
             )
 
         names = [
@@ -144,6 +140,9 @@ class _Table:
                 raise InputError(
                     f"{self._path}: {name} holds numbers, and {value!r}: write a plain number"
                 )
+        check = clean_shape if of_shape else clean_config
+        for value in read.values():
+            check({name: value}, str(self._path))  # every one may be misspelt, as 4,096 is
         return [read[cell] for cell in self.columns[name]]
 
     def times(self) -> list[float]:
@@ -165,7 +164,7 @@ class _Table:
         grouped, marks = _GROUPED_BY_DOTS.fullmatch(cell), self._decimal_marks
         if marks == {","} and (grouped or _WITH_A_COMMA.fullmatch(cell)):
             return cell.replace(".", "").replace(",", ".")
-        size = _SHAPE_NAME.fullmatch(name) or _CONFIG_NAME.fullmatch(name)
+        size = _SHAPE_NAME.fullmatch(name) or CONFIG_NAME.fullmatch(name)
         whole = marks == {"."} and cell.endswith(".000")
         if grouped and ("," in marks or (size and not whole)):
             cause = f"is the dot in {cell} a decimal point? Write a plain number"
@@ -180,7 +179,7 @@ class _Table:
             raise self._error(
                 name, cell, f"{name} is empty: fill it in, with None if that is meant"
             )
-        if _CONFIG_NAME.fullmatch(name) and _WITH_A_UNIT.fullmatch(cell):
+        if CONFIG_NAME.fullmatch(name) and _WITH_A_UNIT.fullmatch(cell):
             raise self._error(name, cell, f"{name} is {cell!r}: write a plain number")
         value = typed_value(self._number(name, cell))
         return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -226,7 +225,7 @@ def _shape_names(names: list[str], asked: Sequence[str], path: Path) -> list[str
             raise unknown(f"column of {path.name}", missing[0], names)
         chosen = [by_lower[name.lower()] for name in asked]
     else:
-        first = next((place for place, name in enumerate(names) if _CONFIG_NAME.fullmatch(name)), 0)
+        first = next((place for place, name in enumerate(names) if CONFIG_NAME.fullmatch(name)), 0)
         chosen = names[:first] + list(filter(_SHAPE_NAME.fullmatch, names))
     if not chosen or set(chosen) == set(names):
         raise InputError(

@@ -42,8 +42,9 @@ def copy_half(x, out):
     out[:4] = x[:4]
 
 
-def test_a_result_left_in_the_output_hides_no_unwritten_value_and_is_put_back():
-    x, out = torch.arange(8.0), torch.arange(8.0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool])
+def test_a_result_left_in_the_output_hides_no_unwritten_value_and_is_put_back(dtype):
+    x, out = torch.arange(8).to(dtype), torch.arange(8).to(dtype)
     assert differences(copy, copy_half, x=x, out=out) == {"out": (4, 8)}
     assert out.equal(x)
 

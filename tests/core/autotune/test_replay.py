@@ -21,6 +21,15 @@ def test_exhaustive_finds_each_best_and_starts_no_process(tmp_path, recording):
     assert not control.open_run(run["run"]).jobs
 
 
+def test_a_table_follows_its_file_of_timings(tmp_path):
+    for timings, winner in (("1,16,1\n1,32,2", 16), ("1,16,3\n1,32,2", 32)):
+        (tmp_path / "times.csv").write_text(f"m,BLOCK,ms\n{timings}\n")
+        options = "--replay", "times.csv", "--strategy", "exhaustive", "--table", "t.csv"
+        document("tune", *options, cwd=tmp_path)
+        (_, line) = (tmp_path / "t.csv").read_text().splitlines()
+        assert line.startswith(f"times,1,,{winner},")
+
+
 def test_guided_is_the_default_and_reports_only_what_it_measured(tmp_path, recording):
     recording.timings[3] = dict.fromkeys(range(10))
     run = document("tune", "--replay", write_recording(tmp_path / "t.csv", recording), code=1)

@@ -166,6 +166,32 @@ def test_a_file_that_is_no_such_table_is_left_alone(tmp_path, format, content):
         write(format, path, [row(1)])
 
 
+@pytest.mark.parametrize(
+    ("format", "old", "new", "cause"),
+    [
+        ("csv", "num_warps", "Num Warps", None),
+        ("csv", "gather,1,", "gather,1.0,", None),
+        ("json", '"gather"', '"gather\u00a0"', None),
+        ("csv", "gather,1,", 'gather,"1,024",', "batch is '1,024'"),
+        ("csv", "gather,1,", "Gather,1,", "spell it in one way"),
+        ("json", '"batch": 1,', '"batch": "1",', "batch is '1'"),
+        ("vllm", '"num_warps": 2', '"num_warps": "2"', "num_warps is '2'"),
+        ("vllm", '"1":', '"1 024":', "has the key"),
+    ],
+)
+def test_a_respelt_table_reads_the_same_or_is_refused(tmp_path, format, old, new, cause):
+    write(format, path := tmp_path / FILES[format], [row(1, 2), row(2, 8)])
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new, 1))
+    if cause:
+        with pytest.raises(InputError, match=cause):
+            warps_held(format, path, [1, 2])
+    else:
+        write(format, path, [row(1, 4)], retuned=True)
+        assert warps_held(format, path, [1, 2]) == {1: 4, 2: 8}
+
+
 def test_what_a_format_cannot_hold_is_refused(tmp_path):
     path = tmp_path / "t.json"
     square = [TableRow(kernel="k", shape={"m": m, "n": m}, config={"B": 1}) for m in (1, 2)]

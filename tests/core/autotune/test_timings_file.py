@@ -66,8 +66,10 @@ def test_which_columns_are_the_shape(tmp_path, header, asked, of_shape):
         ("m;BLOCK;ms\n1;2;0,5\n2;2;0.25\n3;2;4.096\n", "line 4: is the dot in 4.096"),
         ("m,BLOCK,ms,shared\n1,2,3,512\n1,4,3,1024\n", "is shared, after ms, a field"),
         ("m,BLOCK,ms\n1,16 rows,3\n", "line 2: BLOCK is '16 rows'"),
+        ('m,BLOCK,ms\n"16,384",2,3\n', "m is '16,384'"),
+        ("m;BLOCK;ms\n4 096;2;3\n", "m is '4 096'"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_file_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
@@ -109,3 +111,8 @@ def test_fields_may_follow_the_times_and_hold_truth_values(tmp_path):
         "[2, 64, True, 'row']",
     ]
     assert file.ignored == ("std",)
+
+
+def test_headings_in_words_are_read_as_names(tmp_path):
+    file = read(tmp_path, 'm,tile,Num Warps,ms\n8,"64,128",4,1.5\n')
+    assert file.configs == [{"tile": "64,128", "num_warps": 4}]
