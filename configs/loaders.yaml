@@ -1,7 +1,8 @@
 # Loaders that are known to read a compressed-tensors checkpoint wrongly, and to say nothing.
 # A run warns of each entry that fits one of its weights. docs/rounding.md lists them all.
-#   weights, activations: the weight's formats, by canonical name; any if left out
+#   weights, activations: the weight's formats, by canonical name; any packed ones if left out
 #   experts: true for routed experts alone, false for all other weights
+#   in: globs on the model's class
 #   stored_as: the dtypes of the source model for which it holds
 #   option: what `vllm serve` needs, to run the checkpoint as it was measured
 
@@ -9,6 +10,12 @@
   weights: [nvfp4]
   experts: true
   fault: ignores the global scale of NVFP4 experts, and gives nonsense
+  advice: load the checkpoint with vLLM
+
+- loader: transformers 5.27
+  in: [Gemma4*, GraniteMoe*, Qwen3VLMoe*]
+  experts: true
+  fault: does not load this model's packed experts, and gives nonsense
   advice: load the checkpoint with vLLM
 
 - loader: transformers with compressed-tensors 0.21

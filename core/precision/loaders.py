@@ -3,15 +3,14 @@
 import shlex
 from functools import cache
 
-import msgspec
-
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.precision.inventory import Weight
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.precision.vllm_modules import Entry
 
 
-class Misreading(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Misreading(Entry, frozen=True, kw_only=True):
     """An entry of configs/loaders.yaml."""
 
     loader: str
@@ -24,6 +23,8 @@ class Misreading(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     option: tuple[str, ...] = ()
 
     def affects(self, plan: Plan) -> bool:
+        if not self.applies_to(plan.inventory):
+            return False
         if self.stored_as and plan.inventory.dtype not in self.stored_as:
             return False
         return any(
@@ -33,7 +34,7 @@ class Misreading(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def _fits(self, weight: Weight, weights: str, activations: str) -> bool:
         return (
             self.experts in (None, weight.expert)
-            and (not self.weights or weights in self.weights)
+            and (weights in self.weights if self.weights else weights != "bfloat16")
             and (not self.activations or activations in self.activations)
         )
 

@@ -14,26 +14,28 @@ from mpconsole.core.precision.inventory import SPLIT_ALONG, Inventory, Weight
 Axis = Literal["output", "input"]
 
 
-class _Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Of a table in configs/ whose entries may hold for some classes of model only."""
+
     architectures: tuple[str, ...] = msgspec.field(default=("*",), name="in")
 
     def applies_to(self, inventory: Inventory) -> bool:
         return any(fnmatchcase(inventory.architecture, glob) for glob in self.architectures)
 
 
-class _Merge(_Entry, frozen=True):
+class _Merge(Entry, frozen=True):
     name: str
     parts: tuple[str, ...]
     also: tuple[str, ...] = ()
     irregular: bool = False
 
 
-class _Renaming(_Entry, frozen=True):
+class _Renaming(Entry, frozen=True):
     old: str = msgspec.field(name="from")
     new: str = msgspec.field(name="to")
 
 
-class _Unquantised(_Entry, frozen=True):
+class _Unquantised(Entry, frozen=True):
     modules: tuple[str, ...]
 
 
@@ -42,7 +44,7 @@ class _ModulesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     renamed: tuple[_Renaming, ...]
     matched_as: tuple[_Renaming, ...]
     unquantised: tuple[_Unquantised, ...]
-    no_packed_experts: _Entry
+    no_packed_experts: Entry
     expert_activations: dict[str, tuple[str, ...]]
     split: dict[Axis, frozenset[str]]
 

@@ -83,6 +83,9 @@ changes:
     {num_hidden_layers: 2, layers_block_type: [mamba, hybrid], hybrid_layer_ids: [1],
      attention_hidden_size: 256, attention_head_dim: 128, n_mamba_heads: 4, mamba_headdim: 64}
 
+# Their experts are stored as one stack, which we take apart. These are also checked all in FP8.
+stacked_experts: [gemma4_text, granitemoe, granitemoe_swa, granitemoeshared, llama4, qwen3_vl_moe]
+
 # These are also checked in every format, rounded, and in two shards.
 in_every_format:
   llama: {hidden_size: 256, head_dim: 128}

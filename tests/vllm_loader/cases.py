@@ -40,6 +40,8 @@ def _all_cases(model_types):
     for model_type in model_types:
         changes = TABLE["changes"].get(model_type, {})
         yield Case(model_type, model_type, model_type, changes, mixed=True)
+        if model_type in TABLE["stacked_experts"]:
+            yield Case(f"{model_type}-fp8", model_type, model_type, changes, "bf16,fp8_row")
     for name in json.loads((_HERE.parent / "cases/architectures.json").read_text()):
         changes = TABLE["changes"].get(f"shrunk-{name}", {})
         yield Case(f"shrunk-{name}", f"shrunk-{name}", changes=changes, mixed=True)

@@ -141,7 +141,7 @@ def test_experts_keep_the_sources_modules(emulator, tiny, tmp_path):
 def test_a_stack_of_experts_becomes_a_module_for_each(emulator, tiny, tmp_path):
     source = save_architecture(tmp_path / "source", "llama4_vl")
     setup = replace(tiny("llama"), model=str(source)).for_target(VLLM)
-    pack(emulator, setup, tmp_path / "packed", "w=fp8_row", only="experts.")
+    pack(emulator, setup, tmp_path / "packed", "w=fp8_row:a=fp8_row", only="experts.")
     stacks, ours = tensors_in(source), tensors_in(tmp_path / "packed")
     key = next(key for key in stacks if key.endswith("experts.gate_up_proj"))
     up, module = stacks[key][1].chunk(2, -1)[1].T.float(), key.replace("gate_up_proj", "1.up_proj")
@@ -150,7 +150,18 @@ def test_a_stack_of_experts_becomes_a_module_for_each(emulator, tiny, tmp_path):
     assert (values - up).norm() < 0.04 * up.norm()
 
 
+def test_granites_stacks_become_modules_under_the_names_that_vllm_reads(emulator, tiny, tmp_path):
+    source = save_architecture(tmp_path / "source", "granitemoe")
+    setup = replace(tiny("llama"), model=str(source)).for_target(VLLM)
+    pack(emulator, setup, tmp_path / "packed", "w=fp8_row:a=fp8_row", only="experts.")
+    moe, ours = "model.layers.1.block_sparse_moe", tensors_in(tmp_path / "packed")
+    gate = tensors_in(source)[f"{moe}.input_linear.weight"][2].chunk(2)[0].float()
+    module = f"{moe}.experts.2.gate_proj"
+    values = ours[f"{module}.weight"].float() * ours[f"{module}.weight_scale"]
+    assert (values - gate).norm() < 0.04 * gate.norm()
+
+
 def test_experts_with_no_packed_form_are_refused_before_any_file(emulator, tiny, tmp_path):
-    with pytest.raises(InputError, match=r"cannot pack .*experts"):
+    with pytest.raises(InputError, match="vLLM loads no packed experts"):
         pack(emulator, tiny("gpt_oss").for_target(VLLM), tmp_path / "packed", "w=mxfp4")
     assert not (tmp_path / "packed").exists()

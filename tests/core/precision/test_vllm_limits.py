@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.exports import vllm
@@ -152,6 +153,19 @@ def test_an_export_names_the_loaders_that_would_misread_it(modules, dtype, dtype
     notes = render(plan, "vllm", Path("recipe.yaml"))[0].notes
     assert list(notes) == loader_warnings(plan)
     assert [" ".join(note.split()[:2]) for note in notes] == loaders
+
+
+def test_transformers_misreads_packed_experts_that_were_one_stack():
+    inventory = model(EXPERTS | DENSE, "GraniteMoeForCausalLM")
+    (warning,) = loader_warnings(all_at(inventory, "w=int4"))
+    assert "does not load this model's packed experts" in warning
+    assert loader_warnings(all_at(inventory, "w=bf16")) == []
+
+
+def test_experts_share_a_group_where_layers_have_no_numbers():
+    weights = tuple(replace(weight, layer=None) for weight in model(EXPERTS).weights)
+    (group,) = VLLM.groups(replace(model(EXPERTS), weights=weights))
+    assert group.weights == weights
 
 
 def test_the_command_to_serve_keeps_activations_as_they_were_measured():
