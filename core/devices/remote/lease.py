@@ -16,6 +16,7 @@ from mpconsole.core.devices.remote import transfer
 from mpconsole.core.devices.supervisor import Slot
 from mpconsole.core.errors import RunError
 from mpconsole.core.files.reading import user_path
+from mpconsole.core.files.walking import visible_files
 from mpconsole.core.files.writing import replacing
 
 STOP_SECONDS = 20.0
@@ -135,7 +136,8 @@ class RemoteNode:
 
     async def _send(self, paths: list[str], copy: bool = False) -> None:
         def fingerprinted() -> dict[str, str]:
-            files = (file for path in paths for file in transfer.files_under(Path(path)))
+            listed = transfer.files_under if copy else _attached_files
+            files = (file for path in paths for file in listed(Path(path)))
             return {str(file): transfer.fingerprint(file) for file in files}
 
         fingerprints = await asyncio.to_thread(fingerprinted)
@@ -155,6 +157,12 @@ class RemoteNode:
                     chunk = await self.call("send", f"{folder}/{name}", offset)
                     transfer.write_chunk(temporary, offset, chunk)
         return {to / name for name in sizes}
+
+
+def _attached_files(path: Path) -> list[Path]:
+    """As a run reads a folder here: through links, and without hidden files such as `.env`."""
+    files = visible_files(path)[0] if path.is_dir() else [path]
+    return [file for file in files if file.is_file() and "__pycache__" not in file.parts]
 
 
 def _is_users_file(path: Path) -> bool:

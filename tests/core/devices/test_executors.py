@@ -202,7 +202,11 @@ def test_what_a_node_lacks_travels_to_it(ray, head_folder, monkeypatch):
     work = head_folder / "project"
     (work / "model").mkdir(parents=True)
     (work / "model" / "weights").write_bytes(os.urandom(9_000_000))
-    (work / "tool").write_text("#!/bin/sh\nwc -c < $1/weights\n")
+    (work / "model" / ".env").write_text("stays at home")
+    (work / "elsewhere").mkdir()
+    (work / "elsewhere" / "more").write_text("four")
+    (work / "model" / "linked").symlink_to(work / "elsewhere")
+    (work / "tool").write_text("#!/bin/sh\nfind $1 -type f | xargs cat | wc -c\n")
     (work / "tool").chmod(0o755)
     monkeypatch.chdir(work)
     (head_folder / "env").symlink_to(sys.prefix)
@@ -211,7 +215,7 @@ def test_what_a_node_lacks_travels_to_it(ray, head_folder, monkeypatch):
     attached = {"script": script, "attachments": [str(work / "tool"), str(work / "model")]}
     state = finished(ray.start(attached, {"request": {}}, devices="tpu"))
     said, reply = values(state)
-    assert said == "far 9000000 0,1,2,3 TPU"
+    assert said == "far 9000004 0,1,2,3 TPU"
     assert reply["serving"].endswith("/code/mpconsole/backends/serving.py")
     assert reply["python"].startswith(sys.prefix)
     slot_folder = Path(reply["serving"].partition("/code/")[0])

@@ -6,6 +6,7 @@ Their working folder was /project, their home /state and their host `host`.
 
 import json
 import os
+import re
 import shutil
 import socket
 import sys
@@ -111,6 +112,9 @@ def test_a_stored_run_opens_whole(name, private_home, tmp_path):
             assert resolved(file.text, listed, tmp_path) == resolved(
                 export["text"], listed, tmp_path
             )
+        elif export["format"] == "python":  # the code around its winners is today's
+            (winners,) = re.findall(r"(?ms)^WINNERS = .*?^\]", export["text"])
+            assert winners in file.text
         else:
             assert file.text == export["text"]
 
