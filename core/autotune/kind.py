@@ -127,9 +127,15 @@ class TuneKind(Kind[TuneSpec]):
         origin = results.plan.origin
         if origin.timing == "interpreted" and not (force or spec.force):
             raise InputError(f"run {state.id} was {origin.label}: export it with --force")
-        winners = [row for row in results.rows if row.has_winner]
         if format == "pinned":
             return pinned_files(to, results.rows, CommandTuner(spec).candidates, origin)
+        disputed = [row for row in results.rows if row.kernel_key and row.kernel_key.disputed]
+        if disputed and TABLE_FORMATS[format].serves_nearest:
+            raise InputError(
+                f"the configs of {disputed[0].kernel} disagree on {disputed[0].key}, which a "
+                f"{format} table would give another's winner: use the pinned, json or csv format"
+            )
+        winners = [row for row in results.rows if row.has_winner]
         table = TunedTable(format, to, results.plan.tasks, origin, force=force)
         return table.extended(winners, state.id, retuned=retunes(spec, results.plan))
 

@@ -49,6 +49,8 @@ class TableEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 class _OwnFormat(TableFormat):
+    serves_nearest = False
+
     def name(self, row: TableRow | TableEntry) -> str:
         kernel = f"{row.module}.{row.kernel}" if row.module else row.kernel
         return " ".join(filter(None, (kernel, label(dict(sorted(row.shape.items()))), row.key)))
@@ -139,6 +141,8 @@ class _PythonEntry(TableEntry, frozen=True, kw_only=True):
 
 
 class Python(_OwnFormat):
+    serves_nearest = True
+
     def entry(self, row: TableRow) -> TableEntry:
         entry = super().entry(msgspec.structs.replace(row, config=essentials(row.config or {})))
         own = row.kernel_key.own if row.kernel_key else None

@@ -28,6 +28,8 @@ _IDLE_OPTIONS: Point = {
 
 
 class TableFormat(ABC):
+    serves_nearest = True  # its reader gives a shape that it lacks the winner of another
+
     def __init__(self, shapes: Sequence[Point], origin: Origin) -> None:
         """Raises InputError if the format cannot tell these shapes apart."""
         self.origin = origin

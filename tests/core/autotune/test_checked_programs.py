@@ -154,7 +154,8 @@ def test_a_disputed_key_fails_alone_and_scratch_space_can_be_marked():
     assert "on out: BLOCK=256 and BLOCK=512 agree; BLOCK=32 stands alone" in failed["cause"]
 
     export = "export", run["run"], "--force", "--format"
-    assert "ACC=fp32, which is not plain data" in mpconsole(*export, "python", code=2).stderr
+    assert "ACC=fp32, which is not plain data" in mpconsole(*export, "json", code=2).stderr
+    assert "configs of total disagree" in mpconsole(*export, "python", code=2).stderr
     assert "disagree on 1 keys" in mpconsole(*export, "pinned").stderr
     total, _ = json.loads(Path("pinned/winners.json").read_text())["kernels"]
     assert [key["n"] for key in total["disputed"]] == [250]
