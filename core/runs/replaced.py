@@ -85,10 +85,6 @@ def replaced_notice(path: Path, copy: Path) -> str:
     return f"your {path} was replaced: the old one is {copy}"
 
 
-def rescue_notice(copy: Path) -> str:
-    return f"your old {copy.name}, which the run had replaced, is kept as {copy}"
-
-
 def _writer(path: Path) -> RunFolder | None:
     try:
         written = msgspec.json.decode(_record(path).read_bytes(), type=_Written)

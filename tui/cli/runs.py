@@ -10,7 +10,6 @@ from mpconsole.core.quantities import clock, date_and_time
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.journal import RunStatus
 from mpconsole.core.runs.kind import KIND_NAMES, kind_named
-from mpconsole.core.runs.replaced import rescue_notice
 from mpconsole.core.runs.settings import assignments
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.sampling import SampleSpec
@@ -130,7 +129,7 @@ def delete(reference: str) -> None:
     kept = control.delete(state)
     say(f"deleted {named}")
     for copy in kept:
-        say(rescue_notice(copy))
+        say(f"your old {copy.name}, which the run had replaced, is kept as {copy}")
 
 
 def _row(state: RunState) -> tuple[str, ...]:

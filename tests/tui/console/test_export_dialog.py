@@ -23,7 +23,7 @@ async def test_preview_difference_write_and_copy(finished, workdir):
         assert "differs" in await driven.shows('-{"default": "bf16"}')
         assert target.read_text() == '{"default": "bf16"}\n'
         await driven.press("y")
-        await driven.shows("copied")
+        await driven.shows("copied it; your")
         assert json.loads(target.read_text())["default"] == "bfp_bf8"
         assert driven.app.clipboard == target.read_text()
 

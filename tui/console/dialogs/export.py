@@ -190,9 +190,9 @@ class ExportDialog(Dialog[Mapping[str, str]]):
         app, write = self.app, partial(results.write_export, self._state, files, self._trial)
 
         def written(notices: list[str]) -> None:
-            app.notify(shorter_paths(f"Wrote {', '.join(str(f.path) for f in files)}{remark}."))
-            for notice in notices:
-                app.notify(shorter_paths(notice), severity="warning")
+            paths = ", ".join(file.path.name if notices else str(file.path) for file in files)
+            message = shorter_paths("; ".join([f"Wrote {paths}{remark}", *notices]) + ".")
+            app.notify(message, severity="warning" if notices else "information")
 
         if any(file.checkpoint for file in files):
             app.in_background(write, written, saying="Copying the checkpoint…")

@@ -1,6 +1,8 @@
 """The list of runs, with the one under the cursor and the devices below it."""
 
+import os
 import time
+from pathlib import Path
 
 from textual.app import ComposeResult
 
@@ -8,7 +10,6 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.home import private_folder
 from mpconsole.core.quantities import Ranges, byte_size, clock, date_and_time, plural
 from mpconsole.core.runs import control
-from mpconsole.core.runs.replaced import rescue_notice
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
@@ -162,15 +163,14 @@ class RunsView(RunView):
         lines, hidden = self.table.chosen, len(self.table.marked) - len(self.table.chosen)
         named = f"{plural('run', len(lines))} {Ranges.of(line.id for line in lines)}"
 
-        def delete() -> list[str]:
+        def delete() -> list[Path]:
             states = (control.open_run(str(line.id)) for line in lines)
-            return [rescue_notice(copy) for state in states for copy in control.delete(state)]
+            return [copy for state in states for copy in control.delete(state)]
 
-        def deleted(notices: list[str]) -> None:
+        def deleted(kept: list[Path]) -> None:
             self.tick()
-            self.notify(f"Deleted {named}.")
-            for notice in notices:
-                self.notify(notice, severity="warning")
+            where = f" Your old files are kept in {os.path.commonpath(kept)}" if kept else ""
+            self.notify(f"Deleted {named}.{where}")
 
         question = f"Delete {named}, with the logs? Exports stay, as do copies of your own files."
         if hidden > 0:
