@@ -11,6 +11,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.protocol import Rounding
 from mpconsole.core.measure.spec import CHECKPOINT
+from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.runs.attempt import Report
 from mpconsole.core.runs.run import Run
@@ -100,6 +101,9 @@ class TrialCheckpoint:
     async def write(self, plan: Plan) -> Loading:
         if self.by_name and self.is_original(plan):
             return self.original()
+        if plan.target.packs_rounded(plan.levels[-1].weights):
+            for warning in loader_warnings(plan):  # the test's may be one of those loaders
+                self.run.warn(warning)
         await self.emulator.write_checkpoint(plan, self.rounding, self.folder)
         return self._loading(self.folder, self.run.state.fact(SITES, list[str]) or None)
 

@@ -39,7 +39,7 @@ class Plan:
     @staticmethod
     def all_high(inventory: Inventory, target: Target) -> "Plan":
         plan = Plan(inventory, target, {}, target.doubts(inventory)).defaulting(target.high)
-        precisions = dict.fromkeys((weight.name for weight in plan.inventory.weights), plan.rest)
+        precisions = {weight.name: plan.rest_for(weight) for weight in plan.inventory.weights}
         return plan.setting(precisions | {weight.name: target.high for weight in plan.weights})
 
     @staticmethod
@@ -98,9 +98,9 @@ class Plan:
         if stray := self.out_of_reach():
             warnings.append(
                 f"{self.target.name} cannot set the format of {some_of([w.module for w in stray])}:"
-                f" it runs as {self.rest.short}"
+                f" it runs as {self.rest_for(stray[0]).short}"
             )
-        changes |= dict.fromkeys((weight.name for weight in self.unreachable), self.rest)
+        changes |= {weight.name: self.rest_for(weight) for weight in self.unreachable}
         plan = self.setting(changes)
         if refusal := plan.refusal():
             warnings.append(refusal)
@@ -149,8 +149,11 @@ class Plan:
 
     def out_of_reach(self) -> list[Weight]:
         """Weights with dtypes of their own, which the target has no way to give them."""
-        rest = self.rest.dtypes
-        return [w for w in self.unreachable if self.precisions[w.name].dtypes != rest]
+        return [
+            weight
+            for weight in self.unreachable
+            if self.precisions[weight.name].dtypes != self.rest_for(weight).dtypes
+        ]
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -183,6 +186,10 @@ class Plan:
     def rest(self) -> Precision:
         """What the toolchain gives to a matmul that no key of the config names."""
         return self.default or self.target.rest
+
+    def rest_for(self, weight: Weight) -> Precision:
+        own = self.target.rest_of_experts if weight.expert else None
+        return own or self.rest
 
     @property
     def default_is_binding(self) -> bool:

@@ -32,6 +32,7 @@ _VLLM_KV_CACHE = "kv_cache_dtype"
 _TOOLCHAIN_KEYS = (
     "device_casts",
     "runs_at",
+    "rest_of_experts",
     "casts_routers",
     "kv_cache",
     "unties_head",
@@ -121,6 +122,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # What the toolchain does that its config does not say.
     device_casts: tuple[str, ...] = ()  # the formats that the device casts; the host casts the rest
     runs_at: Precision | None = None  # with `fixed_math`: the fidelity and flags that really run
+    rest_of_experts: Precision | None = None  # in place of `rest`, for routed experts
     casts_routers: bool = False  # to the format of whatever no key names
     kv_cache: str | None = None  # its format
     unties_head: bool = False  # a tied head becomes a weight of its own; `alone` needs `head`
@@ -274,7 +276,7 @@ def load_target(name: str, base: str | Path = "") -> Target:
     """A target by its name, or from a YAML file (relative to `base`)."""
     path = _find(name, base)
     fields = {"rest": "accurate", **_fields(path, ()), "name": path.stem}
-    for key in ("high", "low", "rest", "runs_at"):
+    for key in ("high", "low", "rest", "runs_at", "rest_of_experts"):
         if fields.get(key) is not None:
             with located(f"{path}, {key}"):
                 fields[key] = Precision.parse(str(fields[key]))

@@ -59,7 +59,8 @@ def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
     if not (groups or cache or options.may_be_empty):
         raise InputError("nothing is quantised, and a recipe with no groups would fail")
     recipe = _Recipe(_RecipeStage(_Modifiers(_Modifier(groups, ignore, cache))))
-    return [ExportFile(to, to_yaml(recipe), (*split_merges(plan), *loader_warnings(plan)))]
+    notes = (*split_merges(plan), *_rounded_twice(plan), *loader_warnings(plan))
+    return [ExportFile(to, to_yaml(recipe), notes)]
 
 
 def schemes(plan: Plan) -> tuple[dict[tuple[str, str], Scheme], list[str]]:
@@ -97,6 +98,16 @@ def split_merges(plan: Plan) -> list[str]:
     return [
         f"vLLM cannot load this: it merges {some_of(split)} from parts in different formats;"
         " search again, with a target that has a group per merged module"
+    ]
+
+
+def _rounded_twice(plan: Plan) -> list[str]:
+    parts = (part for parts in merged_modules(plan.inventory).values() for part in parts)
+    if all(plan.precisions[part.name].dtypes != ("fp8_tensor", "fp8_tensor") for part in parts):
+        return []
+    return [
+        "llm-compressor gives fp8 modules a scale each, and vLLM rounds those that it merges again:"
+        " --format compressed-tensors runs as measured"
     ]
 
 

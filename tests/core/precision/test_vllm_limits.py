@@ -168,6 +168,11 @@ def test_experts_share_a_group_where_layers_have_no_numbers():
     assert group.weights == weights
 
 
+def test_a_recipe_says_that_merged_fp8_modules_are_rounded_twice():
+    (note,) = render(all_at(model(DENSE), "w=fp8:a=fp8"), "vllm", Path("recipe.yaml"))[0].notes
+    assert "rounds those that it merges again" in note
+
+
 def test_the_command_to_serve_keeps_activations_as_they_were_measured():
     command = serve_command(all_at(model(DENSE), "w=mxfp4"), "my model", shards=2)
     options = ["--tensor-parallel-size", "2", "--quantization-config.linear.activation", "null"]
@@ -186,3 +191,15 @@ def test_a_recipe_keeps_an_fp8_kv_cache():
     scheme = recipe["quant_stage"]["quant_modifiers"]["QuantizationModifier"]["kv_cache_scheme"]
     assert (scheme["num_bits"], scheme["strategy"]) == (8, "tensor")
     assert plan.target.assumes["kv_cache_dtype"] == "fp8"
+
+
+def test_experts_out_of_reach_run_at_a_precision_of_their_own(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("extends: tt-transformers\nrest_of_experts: HiFi3:w=bfp8")
+    inventory = model(DENSE | EXPERTS | {"mlp.other": (8, 8)})
+    plan = Plan.all_high(inventory, load_target(str(file))).as_run()
+    assert [plan.precisions[w.name].fidelity for w in plan.unreachable] == [
+        "HiFi3",
+        "HiFi3",
+        "HiFi2",
+    ]
