@@ -58,7 +58,7 @@ transformers.logging.disable_progress_bar()
 
 
 def inspect(question: Inspect) -> Findings:
-    """Without the model's weights."""
+    """Downloads none of the model's weights."""
     setup = question.setup
     folder = hub.fetch_description(setup)
     if question.emulate or not (folder / CONFIG).is_file():
@@ -132,7 +132,8 @@ def load_model(setup: Setup, device: torch.device) -> LoadedModel:
     inventory = emulable_inventory(setup, folder, config)
     if hub.missing_weights(setup.model, folder):
         hub.fetch_model(setup)
-        return load_model(setup, device)  # its tensors may correct its config
+        config = load_config(setup, folder)  # which its tensors may now correct
+        inventory = emulable_inventory(setup, folder, config)
     progress("loading", 0, 1)
     network = load_network(setup, folder, config, torch.float32)
     place(network, device)
