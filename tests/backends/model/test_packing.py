@@ -165,3 +165,14 @@ def test_experts_with_no_packed_form_are_refused_before_any_file(emulator, tiny,
     with pytest.raises(InputError, match="vLLM loads no packed experts"):
         pack(emulator, tiny("gpt_oss").for_target(VLLM), tmp_path / "packed", "w=mxfp4")
     assert not (tmp_path / "packed").exists()
+
+
+def test_a_module_that_transformers_renames_is_listed_by_both_names(emulator, tiny, tmp_path):
+    source = save_architecture(tmp_path / "source", "mistral3_vl")
+    setup = replace(tiny("llama"), model=str(source)).for_target(VLLM)
+    pack(emulator, setup, tmp_path / "packed", "w=nvfp4", only="0.mlp.down_proj")
+    described = json.loads((tmp_path / "packed/config.json").read_text())["quantization_config"]
+    assert described["config_groups"]["group_0"]["targets"] == [
+        "model.language_model.layers.0.mlp.down_proj",
+        "language_model.model.layers.0.mlp.down_proj",
+    ]
