@@ -35,7 +35,7 @@ _SAMPLED = 512  # of a module's outputs, to tell whether two runs part there
 def check_agreement(runner: Runner, setup: Setup) -> None:
     """Raises InputError unless a trial's own path gives the logits that the model itself does."""
     model, inventory = runner.model, runner.model.inventory
-    source = inventory.model, inventory.revision, setup.trust_remote_code
+    source = model.origin, setup.trust_remote_code
     key = cache.digest(source, model.device.type, runner.budget.resident, software_key())
     if cache.load(_SECTION, key, bool):
         return

@@ -164,7 +164,7 @@ def _shards(
     for matrix in edit.matrices:
         for each in {label(one.key) for one in deferred.sources(matrix.recipe)}:
             parts[each][1].append(matrix)
-    origin, shards = (model.inventory.model, model.inventory.revision, software_key()), {}
+    origin, shards = (*model.origin, software_key()), {}
     for each, part in parts.items():
         content = cache.digest(origin, {m.weight.name: edit.content(m) for m in part[1]})
         shards[f"model-{each}-{content[:12]}.safetensors"] = part

@@ -31,6 +31,7 @@ from mpconsole.backends.model.routers import route_router, router_weights
 from mpconsole.backends.model.seeds import token_seeds
 from mpconsole.backends.model.windows import Batch
 from mpconsole.core.errors import InputError, unknown
+from mpconsole.core.measure.models import index_digest
 from mpconsole.core.measure.protocol import Setup
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory, Weight
@@ -62,6 +63,8 @@ class LoadedModel(ABC):
         self.inventory = inventory
         self.folder = folder  # holds the checkpoint, config and tokenizer
         self.device = device
+        # Tells its tensors from any others, in a cache's keys.
+        self.origin = inventory.model, inventory.revision, index_digest(inventory.model)
         self.corrections: dict[str, Any] = {}  # to its config, by the checkpoint's tensors
         self.wiring = Wiring(device)
         self.layers = find_layers(network)[1]

@@ -82,5 +82,4 @@ def remember(name: str, model: LoadedModel, windows: Windows, tensor: Tensor) ->
 
 
 def _key(name: str, model: LoadedModel, windows: Windows) -> str:
-    source = model.inventory.model, model.inventory.revision
-    return cache.digest(name, source, windows.digest, model.device.type, software_key())
+    return cache.digest(name, model.origin, windows.digest, model.device.type, software_key())

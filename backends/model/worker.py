@@ -87,8 +87,7 @@ class Emulator:
             self.close()
             gc.collect()  # a model refers to itself, and two may not fit
             model = loading.load_model(setup, working_device())
-            source = model.inventory.model, model.inventory.revision
-            scratch = Scratch(cache.digest(source, model.device.type, software_key()))
+            scratch = Scratch(cache.digest(model.origin, model.device.type, software_key()))
             self._loaded = _identity(setup), model, scratch
             self._tensor_notes = loading.tensor_notes(setup, model.folder)
         return self._loaded[1]

@@ -10,7 +10,6 @@ import msgspec
 from mpconsole.core.devices.cards import Card, find_cards
 from mpconsole.core.devices.locks import Holder
 from mpconsole.core.devices.machine import HERE, Machine
-from mpconsole.core.devices.memory import host_bytes, usable_host_memory  # noqa: F401
 from mpconsole.core.devices.slots import CPU, STAND_IN, inherited
 from mpconsole.core.quantities import byte_size
 

@@ -113,6 +113,12 @@ def local_revision(source: str) -> str:
     return reference.read_text().strip() if reference.is_file() else ""
 
 
+def index_digest(source: str) -> str:
+    """Of a folder's index, which chooses among tensors but is no part of a stored revision."""
+    index = Path(source, SHARD_INDEX)
+    return cache.digest(index.read_bytes()) if is_folder(source) and index.is_file() else ""
+
+
 def local_folder(source: str, revision: str = "") -> Path | None:
     """The folder with the model's config, if this host has it."""
     if is_folder(source):

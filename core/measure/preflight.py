@@ -24,7 +24,13 @@ from mpconsole.core.files.writing import check_writable
 from mpconsole.core.measure.adapters import check_no_adapter
 from mpconsole.core.measure.corpus import check_corpus, corpus_digest
 from mpconsole.core.measure.memory import check_memory
-from mpconsole.core.measure.models import has_weights, local_folder, local_revision, model_source
+from mpconsole.core.measure.models import (
+    has_weights,
+    index_digest,
+    local_folder,
+    local_revision,
+    model_source,
+)
 from mpconsole.core.measure.protocol import WORKER, Findings, Inspect, Setup
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
@@ -103,7 +109,8 @@ def software_key() -> str:
 def _inventory_key(source: str, revision: str, trust_remote_code: bool) -> str:
     # Until the tensors are here to correct it, an inventory follows the config.
     is_here = has_weights(source, revision)
-    return cache.digest(source, revision, is_here, trust_remote_code, software_key())
+    model = source, revision, index_digest(source), is_here
+    return cache.digest(model, trust_remote_code, software_key())
 
 
 def preflight(setup: Setup, *, runs_here: bool = True, rounds: bool = False) -> Inventory:
@@ -148,7 +155,7 @@ def setup_key(setup: Setup) -> str:
     revision = setup.revision or local_revision(setup.model)
     corpus = setup.corpus_revision or corpus_digest(setup.corpus)
     content = replace(setup.for_results(), revision=revision, corpus=corpus, corpus_revision="")
-    return cache.digest(content, software_key())
+    return cache.digest(content, index_digest(setup.model), software_key())
 
 
 def _preflight_key(setup: Setup) -> str:

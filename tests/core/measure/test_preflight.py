@@ -75,3 +75,12 @@ def test_the_key_follows_the_source_that_makes_a_result(tmp_path, monkeypatch, f
     assert key() == checks.software_key()
     (tmp_path / file).write_text((tmp_path / file).read_text().replace("2", "3"))
     assert (key() != checks.software_key()) == counts
+
+
+def test_results_are_not_reused_once_the_index_chooses_other_tensors(tmp_path):
+    index, setup = tmp_path / "model.safetensors.index.json", Setup(model=str(tmp_path))
+    keys = set()
+    for shard in ("old", "new", "old"):
+        index.write_text(f'{{"weight_map": {{"lm_head.weight": "{shard}.safetensors"}}}}')
+        keys.add(setup_key(setup))
+    assert len(keys) == 2
