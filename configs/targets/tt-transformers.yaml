@@ -2,7 +2,8 @@ about: tt-metal's LLM library; a config for each decoder
 export: tt-transformers
 high: HiFi2+fp32:w=bfp8
 low: LoFi+l1acc:w=bfp4
-rest: HiFi2+l1acc:w=bfp8 # the head and routed experts, which a decoder config does not reach
+rest: HiFi2+l1acc:w=bfp8 # the head, which a decoder config does not reach
+rest_of_experts: LoFi+l1acc:w=bfp8 # nor does it reach routed experts
 block_axis: output
 reorders_heads: true # it interleaves the two halves of each query and key head, for its RoPE
 weights: [bf16, bfp8, bfp4]
