@@ -62,24 +62,43 @@ def fp8_row(values: Tensor) -> Tensor:
 
 
 def fp8_block(values: Tensor) -> Tensor:
-    matrices = torch.atleast_2d(values)
-    rows, columns = matrices.shape[-2:]
-    padded = pad(matrices, (0, -columns % FP8_TILE, 0, -rows % FP8_TILE))
-    tiles = padded.unflatten(-1, (-1, FP8_TILE)).unflatten(-3, (-1, FP8_TILE))
-    rounded = _fp8(tiles, (-3, -1)).reshape(padded.shape)
-    return rounded[..., :rows, :columns].reshape(values.shape)
+    return _by_tiles(values, FP8_TILE, _fp8)
 
 
 def nvfp4(values: Tensor) -> Tensor:
-    tensor_scale = _divided(values.abs().amax().float(), E4M3.largest * E2M1.largest)
-    tensor_scale = tensor_scale.clamp(min=SMALLEST_TENSOR_SCALE)
+    unit = _nvfp4_unit(values)
+    return by_blocks(values.float(), _NVFP4_BLOCK, lambda blocks: _e2m1(blocks, (-1,), unit))
 
-    def cast(blocks: Tensor) -> Tensor:
-        wanted = _divided(blocks.abs().amax(-1, keepdim=True), E2M1.largest) / tensor_scale
-        scale = E4M3.nearest(wanted.clamp(min=E4M3.smallest_normal))
-        return E2M1.nearest(blocks * (1 / tensor_scale / scale)).mul_(tensor_scale * scale)
 
-    return by_blocks(values.float(), _NVFP4_BLOCK, cast)
+def nvfp4_tiles(matrix: Tensor) -> Tensor:
+    """With a scale for each 16 x 16 tile, so that a matrix and its transpose are cast alike."""
+    unit = _nvfp4_unit(matrix)
+    return _by_tiles(matrix.float(), _NVFP4_BLOCK, lambda tiles, axes: _e2m1(tiles, axes, unit))
+
+
+def _nvfp4_unit(values: Tensor) -> Tensor:
+    """The scale of the whole tensor."""
+    unit = _divided(values.abs().amax().float(), E4M3.largest * E2M1.largest)
+    return unit.clamp(min=SMALLEST_TENSOR_SCALE)
+
+
+def _e2m1(values: Tensor, shared: tuple[int, ...], unit: Tensor) -> Tensor:
+    """With one scale across the `shared` axes, which is an E4M3 multiple of `unit`."""
+    wanted = _divided(values.abs().amax(shared, keepdim=True), E2M1.largest) / unit
+    scale = E4M3.nearest(wanted.clamp(min=E4M3.smallest_normal))
+    return E2M1.nearest(values * (1 / unit / scale)).mul_(unit * scale)
+
+
+def _by_tiles(
+    values: Tensor, side: int, cast: Callable[[Tensor, tuple[int, ...]], Tensor]
+) -> Tensor:
+    """`cast` gets the square tiles, and the two axes that run within each."""
+    matrices = torch.atleast_2d(values)
+    rows, columns = matrices.shape[-2:]
+    padded = pad(matrices, (0, -columns % side, 0, -rows % side))
+    tiles = padded.unflatten(-1, (-1, side)).unflatten(-3, (-1, side))
+    rounded = cast(tiles, (-3, -1)).reshape(padded.shape)
+    return rounded[..., :rows, :columns].reshape(values.shape)
 
 
 def _fp8(values: Tensor, shared: tuple[int, ...]) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from mpconsole.backends.formats import statistical
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
-from mpconsole.backends.formats.casts import Caster
+from mpconsole.backends.formats.casts import Caster, nvfp4_tiles
 from mpconsole.backends.formats.grids import Grid, Quantised, packed_grid, spans_matrix
 from mpconsole.backends.formats.products import cast_weights, multiply, rounds_inputs
 from mpconsole.backends.formats.served import Range, gridless_cast, served_inputs, with_headroom
@@ -44,6 +44,7 @@ class Cast(NamedTuple):
     rounded: RoundedWeights | None = None  # in place of the checkpoint
     packed: bool = False  # as codes and scales, which no device casts again
     shard: int = 0  # along the axis, if blocks restart before the matrix ends
+    tiled: bool = False  # as NVFP4 with a scale for each square tile
 
 
 class Setting(NamedTuple):
@@ -93,7 +94,8 @@ class Matrix:
         own = rounded if rounded and rounded.format == dtype and self.weight in rounded else None
         packed = setup.packed and number_format(dtype).bits < 16
         shard = 0 if packed else self.weight.shard(setup.block_axis, setup.shards)
-        cast = Cast(dtype, setup.block_axis, _caster(dtype, setup), own, packed, shard)
+        tiled = setup.nvfp4_tiles and dtype == "nvfp4"
+        cast = Cast(dtype, setup.block_axis, _caster(dtype, setup), own, packed, shard, tiled)
         return Setting(precision, cast, _caster(precision.activations, setup))
 
     @property
@@ -260,6 +262,8 @@ class Matrix:
             given = rows
             if largest is not None:  # in a tile of its own, so that only wider scales see it
                 given = torch.cat([pad(rows, (0, 0, 0, -len(rows) % _EDGE)), largest.to(rows)])
+            if cast.tiled:
+                return nvfp4_tiles(given)[: len(rows)]
             shards = given.split(width or self.inputs, 1)
             values = [cast_weights(shard, cast.dtype, cast.axis, cast.on) for shard in shards]
             return (torch.cat(values, 1) if width else values[0])[: len(rows)]

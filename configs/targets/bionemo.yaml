@@ -7,6 +7,7 @@ block_axis: input
 weights: [bf16, fp8_tensor, fp8_block, mxfp8, nvfp4]
 activations: [same]
 whole_blocks: true
+nvfp4_tiles: true # so that the forward and the backward pass see the same weights
 groups:
   - {name: layer, per: layer}
 assumes:

@@ -56,6 +56,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache: str | None = None
     unties_head: bool = False
     convolutions: bool = False
+    nvfp4_tiles: bool = False
     packed: bool = False  # Target.serves_packed
     shards: Count = 1  # tensor-parallel; blocks restart at each one's edge
 
@@ -72,6 +73,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             kv_cache=target.kv_cache and number_format(target.kv_cache).name,
             unties_head=target.unties_head,
             convolutions=target.convolutions,
+            nvfp4_tiles=target.nvfp4_tiles,
             packed=target.serves_packed,
         )
 
@@ -81,7 +83,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     def for_inspection(self) -> "Setup":
         """Less the arithmetic, so that one inspection serves every target."""
-        plain = replace(self, products="exact", device_casts=(), kv_cache=None)
+        plain = replace(self, products="exact", device_casts=(), kv_cache=None, nvfp4_tiles=False)
         return replace(plain, unties_head=False, convolutions=False, packed=False, shards=1)
 
     def for_text(self) -> "Setup":

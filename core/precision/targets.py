@@ -121,6 +121,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     settings: dict[str, Any] = {}  # the export's own vocabulary; for tt-xla, `names: vllm`
     # What the toolchain does that its config does not say.
     device_casts: tuple[str, ...] = ()  # the formats that the device casts; the host casts the rest
+    nvfp4_tiles: bool = False  # whether NVFP4 weights share a scale for 16 x 16, and not for 16
     runs_at: Precision | None = None  # with `fixed_math`: the fidelity and flags that really run
     rest_of_experts: Precision | None = None  # in place of `rest`, for routed experts
     casts_routers: bool = False  # to the format of whatever no key names

@@ -95,6 +95,9 @@ def _differences(measured: Plan, exported: Plan) -> Iterator[str]:
             f"{new.name} runs blocks along {new.block_axis}s, and this was made for {old.name},"
             f" along {old.block_axis}s: {again}"
         )
+    dtypes = {exported.precisions[weight.name].weights for weight in exported.weights}
+    if "nvfp4" in dtypes and new.nvfp4_tiles and not old.nvfp4_tiles:
+        yield f"{new.name} gives NVFP4 weights a scale for each 16 x 16, which errs more: {again}"
     if old.fixed_math and not new.fixed_math and maths == {_math(old.high)}:
         yield (
             f"{old.name} sets no fidelity, so every matmul is written as {_math(old.high)}, where"

@@ -9,8 +9,10 @@ import transformers
 from msgspec.structs import replace
 
 from mpconsole.backends.formats import matmul, quantize
+from mpconsole.backends.formats.casts import nvfp4_tiles
 from mpconsole.backends.model.worker import Emulator
 from mpconsole.core.measure.protocol import Measure, Score
+from mpconsole.core.precision.targets import load_target
 from support import tiny_models
 from support.plain_models import assert_agrees, plain_network
 from support.rounding import HIGH, TinyRounding
@@ -131,3 +133,23 @@ def test_a_checkpoint_with_a_lowered_tied_head_is_what_was_measured(tmp_path):
     assert torch.equal(rounded.lm_head.weight, network.lm_head.weight)
     rounded.lm_head.weight = torch.nn.Parameter(quantize(rounded.lm_head.weight.T, "bfp4").T)
     assert_agrees(measurement, network, rounded, tiny.emulator.splits(tiny.setup).measured)
+
+
+def test_a_large_value_coarsens_its_whole_nvfp4_tile_and_no_other():
+    matrix = torch.full((32, 32), 0.125)
+    matrix[0, 0] = 6
+    expected = matrix.clone()
+    expected[:16, :16] = 0  # under half of the smallest step, at a scale of 1
+    expected[0, 0] = 6
+    torch.testing.assert_close(nvfp4_tiles(matrix), expected, atol=0.005, rtol=0)
+
+
+def test_bionemos_nvfp4_weights_are_cast_in_tiles(emulator, tiny):
+    setup = tiny("llama").for_target(load_target("bionemo"))
+    low = dict.fromkeys(emulator.model(setup).matrices, "accurate:w=nvfp4")
+    network = plain_network(setup, "causal")
+    rounded = copy.deepcopy(network)
+    for values in (rounded.get_parameter(name).data for name in low):
+        values.copy_(nvfp4_tiles(values.T).T)  # tiles are the same either way
+    measured = emulator.handle(Measure(setup, low))
+    assert_agrees(measured, network, rounded, emulator.splits(setup).measured)
