@@ -22,6 +22,7 @@ from .digests import (
     digest_of,
     layers_of,
     python_function,
+    settings_read_by,
     without_addresses,
 )
 
@@ -50,6 +51,8 @@ def plain(value: Any) -> Any:
         return [str(item) if isinstance(item, list) else item for item in map(plain, value)]
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)  # NumPy's too
+    if type(value).__name__ == "InterpretedFunction":  # which prints only its address
+        return f"JITFunction({module_name(value.fn)}:{value.fn.__qualname__})"
     return value if is_plain(value) else without_addresses(str(value))
 
 
@@ -195,13 +198,18 @@ class Launch:
             return [self.tuner.arg_names[at] for at in self.tuner.reset_idx]
         return list(self.tuner.reset_to_zero)
 
-    @functools.cached_property
-    def signature(self) -> str:
-        """A digest of its arguments and its grid. Launches that share a key may differ in these."""
+    @property
+    def traits(self) -> list[object]:
+        """Its arguments and its grid, without the values in memory."""
         given = {**self.kwargs, **self.arguments}
         if hasattr(grid := given.get("grid"), "__code__"):
-            given["grid"] = code_text(grid.__code__)  # type: ignore[union-attr]
-        return digest_of([(name, _traits(given[name])) for name in sorted(given)])
+            given["grid"] = [code_text(grid.__code__), *settings_read_by(grid)]  # type: ignore[union-attr]
+        return [(name, _traits(given[name])) for name in sorted(given)]
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """Launches that share a key may differ in this."""
+        return digest_of(self.traits)
 
     def allowed(self, candidates: list[Fields]) -> tuple[list[Any], list[Any]]:
         """The configs that the kernel's pruning leaves: its own, and those that we add."""

@@ -17,6 +17,7 @@ import os
 import re
 import sys
 import sysconfig
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,7 @@ _FRAMEWORKS = {"triton", "torch", "numpy", "builtins", "functools"}
 _JIT_OPTIONS = ("noinline", "debug", "do_not_specialize", "do_not_specialize_on_alignment")
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _DEEPEST = 12  # objects within objects
 _LONGEST = 1000  # characters of one object's description
@@ -53,6 +55,10 @@ class Reading:
     @property
     def digest(self) -> str:
         return digest_of(sorted(set(self._parts.values())))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._parts.values())
 
     def add(self, value: Any) -> None:
         text = self._describe(value)
@@ -162,11 +168,11 @@ class Reading:
         return "".join(texts)
 
     def _named_by(self, function: Any) -> dict[str, Any]:
-        scope = {**function.__globals__, **_closure(function)}
+        scope = scope_of(function)
         named: dict[str, Any] = {}
         codes = list(_codes_in(function.__code__))
         names = {name for code in codes for name in code.co_names}
-        for first, *attributes in (chain for code in codes for chain in _chains(code)):
+        for first, *attributes in _paths(function.__code__):
             if first not in scope:
                 continue
             name, value, owner = first, scope[first], None
@@ -250,6 +256,37 @@ def python_function(kernel: Any) -> Any:
     return layers_of(kernel)[-1]
 
 
+def scope_of(function: Any) -> Mapping[str, Any]:
+    return ChainMap(_closure(function), function.__globals__)
+
+
+def settings_read_by(function: Any) -> list[object]:
+    """The plain values that it takes from around it, such as `n`, `self.splits` or `SIZES["m"]`."""
+    if inspect.ismethod(function):
+        owner, function = function.__self__, function.__func__
+        scope: Mapping[str, Any] = {**scope_of(function), "self": owner}
+    elif inspect.isfunction(function):
+        scope = scope_of(function)
+    else:
+        return []
+    values = list(function.__defaults__ or ())
+    for first, *steps in _paths(function.__code__):
+        with suppress(Exception):  # it may be a local, or not be there yet
+            values.append(functools.reduce(_follow, steps, scope[first]))
+    return [value for value in values if _is_setting(value)]
+
+
+def _follow(value: Any, step: Any) -> Any:
+    """A step is an attribute's name, or a subscript in a tuple."""
+    if isinstance(step, str):
+        return getattr(value, step)
+    return value[step[0]] if type(value) is dict or isinstance(value, (list, tuple)) else None
+
+
+def _is_setting(value: Any) -> bool:
+    return all(map(_is_setting, value)) if isinstance(value, tuple) else type(value) in PLAIN
+
+
 def is_own_file(file: str) -> bool:
     """Not one of Python's, nor of an installed package."""
     installed = "site-packages" in file or "dist-packages" in file
@@ -303,19 +340,30 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
         yield from _codes_in(inner)
 
 
-def _chains(code: CodeType) -> list[list[str]]:
-    """Each outer name that it loads, with the attributes that follow: `helpers.sizes.BLOCK`."""
-    chains: list[list[str]] = []
-    following = False
-    for step in _instructions(code):
-        if step.opname in _NAME_LOADS:
-            chains.append([step.argval])
-            following = True
-        elif following and step.opname in _ATTRIBUTE_LOADS:
-            chains[-1].append(step.argval)
-        else:
-            following = False
-    return chains
+@functools.lru_cache(maxsize=1024)
+def _paths(code: CodeType) -> list[list[Any]]:
+    """Each name that it loads, with the attributes and the constant subscripts that follow."""
+    paths: list[list[Any]] = []
+    for steps in map(_instructions, _codes_in(code)):
+        path: list[Any] = []
+        for before, step, after in zip([None, *steps], steps, [*steps[1:], None]):
+            if step.opname in _NAME_LOADS or _loads_self(step):
+                paths.append(path := [step.argval])
+            elif step.opname in _ATTRIBUTE_LOADS:
+                path.append(step.argval)
+            elif step.opname in _CONSTANT_LOADS and _is_subscript(after):
+                path.append((step.argval,))
+            elif not (_is_subscript(step) and before and before.opname in _CONSTANT_LOADS):
+                path = []
+    return paths
+
+
+def _loads_self(step: dis.Instruction) -> bool:
+    return step.opname.startswith("LOAD_FAST") and step.argval == "self"
+
+
+def _is_subscript(step: dis.Instruction | None) -> bool:
+    return step is not None and (step.opname == "BINARY_SUBSCR" or step.argrepr == "[]")
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -1,52 +1,67 @@
 """Runs configs on a launch's first values, and compares what they write.
 
 The program may have filled its card, so nothing is allocated there. The host holds one copy of the
-launch's tensors, and one of what the reference wrote. All else goes a piece at a time.
+launch's tensors, but for large inputs, and one of what the reference wrote. All else goes a piece
+at a time.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .autotuner import Fields, Launch
-from .digests import python_function
+from .digests import Reading, python_function
 from .pointers import pointer_uses
+from .tolerances import noise, tolerance
 
 _PIECE = 1 << 20  # values
 _MARGIN = 1 << 24  # bytes on either side of a view, which a wrong config may write over
-_FILLS = (0, -1, math.inf, -math.inf)  # what a program puts where its kernel need not write
+_LARGE = 1 << 28  # bytes of an input, such as a KV cache, that is too large to copy for safety
 _AS_BYTES = ("bool", "_x2")  # a copy changes a poisoned truth value; packed FP4 has no arithmetic
-
-# Configs sum in different orders, and round what they pass from step to step. So the coarsest of a
-# kernel's dtypes sets the tolerance. An added config is held more tightly where that allows it.
-_TOLERANCE, _COARSE_TOLERANCE, _FINE_TOLERANCE = 1e-2, 3e-2, 1e-3
 _ROUNDED_SHARE = 0.01  # of a quantised output's values may be one step off
+
+_Filter = Callable[[list[str], int], bool]  # of arguments that overlap, and their size in bytes
 
 
 class _Buffer:
     """A stretch of one storage, as a flat tensor. Arguments that overlap share one."""
 
-    def __init__(self, names: list[str], values: Any, own: slice | None) -> None:
-        """`own` is the part that is the argument, if it is one argument with no gaps."""
-        self.names, self.own = names, own
+    def __init__(self, views: dict[str, Any], values: Any) -> None:
+        self.names, self._views = list(views), list(views.values())
         self.dtype, self.size = values.dtype, values.numel()
         self._values, self._first = values, values.to("cpu", copy=True)
-        self._poisoned = False
+        self._poisoned: Any = None  # a mask
 
     def poison(self) -> None:
         """From now on. Else a config that leaves values unwritten passes on an earlier result."""
-        self._poisoned = self.own is not None and not _is_filled(self._first[self.own])
+        if len({view.dtype for view in self._views}) > 1:
+            return
+        own = self._first.new_zeros(self.size, dtype=sys.modules["torch"].bool)
+        for view in self._views:
+            parts = view.element_size() // self._values.element_size()  # two, if it is complex
+            start = view.storage_offset() * parts - self._values.storage_offset()
+            strides = [stride * parts for stride in view.stride()]
+            own.as_strided((*view.shape, parts), (*strides, 1), start).fill_(True)
+        if not self._is_filled(own):
+            self._poisoned = own
+
+    def _is_filled(self, own: Any) -> bool:
+        """With what a program puts where its kernel need not write: 0, -1, or a value far out."""
+        fills: set[float] = set()
+        for piece, mask in zip(self._first.split(_PIECE), own.split(_PIECE)):
+            if mask.any():
+                fills.update(map(float, piece.double()[mask].aminmax()))
+        return len(fills) == 1 and all(f in (0, -1) or f <= -100 or f >= 1e9 for f in fills)
 
     def start_of(self, at: int) -> Any:
         """A piece as each config finds it."""
         piece = self._first[at : at + _PIECE]
-        if self._poisoned and self.own:
-            piece = piece.clone()
-            part = slice(max(self.own.start - at, 0), max(self.own.stop - at, 0))
-            _bytes(piece[part]).fill_(255)  # a NaN, or -1
+        if self._poisoned is not None:
+            piece, mask = piece.clone(), self._poisoned[at : at + _PIECE, None]
+            _bytes(piece).view(piece.numel(), -1).masked_fill_(mask, 255)  # a NaN, or -1
         return piece
 
     def pieces(self) -> Iterator[tuple[int, Any]]:
@@ -65,7 +80,7 @@ class _Buffer:
 class _Written:
     """What the reference config left in one buffer."""
 
-    def __init__(self, buffer: _Buffer, *, is_update: bool) -> None:
+    def __init__(self, buffer: _Buffer, inputs: list[Any], *, is_update: bool) -> None:
         """With `is_update`, the kernel changes values that it has read, perhaps by very little."""
         self._buffer, self._is_update = buffer, is_update
         self._pieces: dict[int, Any] = {}  # those that it changed
@@ -77,6 +92,7 @@ class _Written:
                 self.count += sizes.numel()
                 total += float(sizes.nan_to_num(0, 0, 0).sum())
         self._typical = total / max(self.count, 1)
+        self._noise = noise(inputs, self.count, self._typical) if self.count else 0
 
     def differing(self, tolerance: float, *, rounds: bool) -> int:
         """How many of the buffer's values are not these. `rounds` if int8 may be quantised."""
@@ -99,8 +115,8 @@ class _Written:
         limits = sys.modules["torch"].finfo(expected.dtype)
         steps = 1 if expected.element_size() == 1 else 4
         rounding = steps * limits.eps * (expected.double().abs() + limits.tiny)
-        allowed = (tolerance * (self._sizes(expected, start) + self._typical)).maximum(rounding)
-        return allowed.nan_to_num(0, 0, 0)
+        share = tolerance * self._sizes(expected, start).clamp(min=self._typical)
+        return share.maximum(rounding).clamp(min=self._noise).nan_to_num(0, 0, 0)
 
     def _sizes(self, values: Any, start: Any) -> Any:
         sizes = values.double().abs()
@@ -110,26 +126,28 @@ class _Written:
 class Outputs:
     def __init__(self, launch: Launch, scratch: list[str]) -> None:
         self._launch, self._uses = launch, pointer_uses(python_function(launch.tuner))
-        self._buffers = list(_buffers(launch.tensors))
+        self._buffers = list(_buffers(launch.tensors, self._is_large_input))
         self._compared = [
             buffer
             for buffer in self._buffers
             if not all(_is_marked(launch, name, scratch) for name in buffer.names)
         ]
         for buffer in self._compared:
-            if _parameter(buffer.names[0]) in self._uses.only_stored:
+            if set(map(_parameter, buffer.names)) <= self._uses.only_stored:
                 buffer.poison()
         self._expected: list[_Written] = []
-        floats = [buffer.dtype for buffer in self._buffers if buffer.dtype.is_floating_point]
-        self._epsilon = max((sys.modules["torch"].finfo(dtype).eps for dtype in floats), default=0)
+        self._reference: Any = None
+        self._text = f"{Reading(launch.tuner).text} {launch.traits}"
 
     def adopt(self, config: Any) -> Fields:
         """Makes this config the reference."""
-        self._expected = []
+        self._reference, self._expected = config, []
+        read, tensors = self._uses.only_loaded, self._launch.tensors
+        inputs = [tensor for name, tensor in tensors.items() if _parameter(name) in read]
         try:
             self._run(config)
             self._expected = [
-                _Written(buffer, is_update=self._is_updated(buffer, config))
+                _Written(buffer, inputs, is_update=self._is_updated(buffer, config))
                 for buffer in self._compared
             ]
         finally:
@@ -138,15 +156,16 @@ class Outputs:
 
     def compare(self, config: Any, *, added: bool) -> Fields:
         """For each argument that it leaves unlike the reference: how many values, of how many."""
-        tolerance = _COARSE_TOLERANCE if self._epsilon > 1e-3 else _TOLERANCE
-        if added and self._epsilon < 1e-6:
-            tolerance = _FINE_TOLERANCE
-        differences = {}
+        tensors, differences = self._launch.tensors, {}
+        text = f"{self._text} {self._reference.kwargs} {config.kwargs}"
+        dtypes = [tensor.dtype for tensor in tensors.values()]
+        rounds = any(dtype.is_floating_point for dtype in dtypes)
         try:
             self._run(config)
             for buffer, expected in zip(self._compared, self._expected):
-                if wrong := expected.differing(tolerance, rounds=self._epsilon > 0):
-                    size = sum(self._launch.tensors[name].numel() for name in buffer.names)
+                share = tolerance(text, dtypes, buffer.dtype, added=added)
+                if wrong := expected.differing(share, rounds=rounds):
+                    size = sum(tensors[name].numel() for name in buffer.names)
                     differences[" and ".join(buffer.names)] = wrong, max(wrong, size)
         finally:
             self.restore()
@@ -161,6 +180,9 @@ class Outputs:
             buffer.reset(poisoned=True)
         self._launch.run_once(config)
 
+    def _is_large_input(self, names: list[str], size: int) -> bool:
+        return size > _LARGE and set(map(_parameter, names)) <= self._uses.only_loaded
+
     def _is_updated(self, buffer: _Buffer, config: Any) -> bool:
         """Not if a hook may have replaced its first values."""
         tuner, names = self._launch.tuner, set(map(_parameter, buffer.names))
@@ -169,17 +191,17 @@ class Outputs:
         return names <= self._uses.loaded and names.isdisjoint(self._launch.zeroed)
 
 
-def _buffers(tensors: dict[str, Any]) -> Iterator[_Buffer]:
+def _buffers(tensors: dict[str, Any], left_out: _Filter) -> Iterator[_Buffer]:
     storages: dict[object, dict[str, Any]] = {}
     for name, tensor in tensors.items():
         if tensor.numel() and not tensor.is_meta:
             place = str(tensor.device), tensor.untyped_storage().data_ptr()
             storages.setdefault(place, {})[name] = tensor
     for views in storages.values():
-        yield from _buffers_of_storage(views)
+        yield from _buffers_of_storage(views, left_out)
 
 
-def _buffers_of_storage(views: dict[str, Any]) -> Iterator[_Buffer]:
+def _buffers_of_storage(views: dict[str, Any], left_out: _Filter) -> Iterator[_Buffer]:
     groups: list[tuple[int, int, list[str]]] = []  # in bytes
     for name in sorted(views, key=lambda name: _span(views[name])):
         start, stop = _span(views[name])
@@ -195,16 +217,16 @@ def _buffers_of_storage(views: dict[str, Any]) -> Iterator[_Buffer]:
         first = math.ceil(max(taken, start - _MARGIN) / width)
         last = min(limit, stop + _MARGIN) // width
         taken = last * width
+        if left_out(names, stop - start):
+            continue
         # A tensor of our own, so that autograd and inference mode see nothing of it.
         values = sys.modules["torch"].empty(0, dtype=view.dtype, device=view.device)
         values.set_(storage, first, (last - first,), (1,))
-        own = slice(start // width - first, stop // width - first)
-        is_whole = len(names) == 1 and view.numel() * width == stop - start
         if str(values.dtype).endswith(_AS_BYTES):
             values = _bytes(values)
         elif values.is_complex():
-            values, own = values.view(values.real.dtype), slice(2 * own.start, 2 * own.stop)
-        yield _Buffer(names, values, own if is_whole else None)
+            values = values.view(values.real.dtype)
+        yield _Buffer({name: views[name] for name in names}, values)
 
 
 def _span(tensor: Any) -> tuple[int, int]:
@@ -222,11 +244,6 @@ def _is_marked(launch: Launch, name: str, scratch: list[str]) -> bool:
 def _parameter(name: str) -> str:
     """Of `pair[1]`, `pair`."""
     return name.partition("[")[0]
-
-
-def _is_filled(values: Any) -> bool:
-    first = float(values[:1].double())
-    return first in _FILLS and all(bool((p.double() == first).all()) for p in values.split(_PIECE))
 
 
 def _bytes(values: Any) -> Any:

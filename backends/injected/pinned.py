@@ -38,7 +38,7 @@ def _pinned(launch: Launch) -> Choice | None:
     # A config that we added goes only to the very launches on which it was checked.
     checked = {}
     for winner in winners if tuned["module"] == launch.module else ():
-        better = winner["key"] == launch.named_key and _among(added, winner["config"])
+        better = winner["key"] == launch.named_key and _among(launch, added, winner["config"])
         if better and winner["checked"] and winner["signature"] not in checked:
             checked[winner["signature"]] = better
             if winner["signature"] == launch.signature:
@@ -74,19 +74,21 @@ def _own_winner(launch: Launch, own: list[Any], winners: list[Any]) -> tuple[Any
     """The first of the program's own configs that won and can run here, and its time."""
     for winner in winners:
         best = winner["own"] or winner
-        config = _among(own, best["config"])
+        config = _among(launch, own, best["config"])
         if config and (winner["signature"] == launch.signature or _fits(launch, config)):
             return config, best["ms"]
     return (own[0], None) if len(own) == 1 else (None, None)
 
 
-def _among(configs: list[Any], fields: Fields) -> Any:
-    """Versions of Triton differ in the options that a config has."""
+def _among(launch: Launch, configs: list[Any], fields: Fields) -> Any:
+    """Versions of Triton differ in the options that a config has, but not in its keywords."""
+    keywords = fields.keys() & {name for each in launch.tuner.configs for name in each.kwargs}
 
     def agrees(config: Any) -> bool:
         own = fields_of(config)
         shared = own.keys() & fields.keys()
-        return shared >= config.kwargs.keys() and all(own[name] == fields[name] for name in shared)
+        whole = shared >= config.kwargs.keys() | keywords
+        return whole and all(own[name] == fields[name] for name in shared)
 
     def has_its_hook(config: Any) -> bool:
         return bool(config.pre_hook) == (autotuner.HOOK in fields)

@@ -1,38 +1,62 @@
-"""Which of its arguments a kernel only stores to, and which it loads from, going by its source."""
+"""Which of its arguments a kernel stores to, and which it loads from, going by its source."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
-from .digests import code_text
+from .digests import code_text, python_function, scope_of
 
 _MAKES_A_POINTER = ("make_block_ptr", "make_tensor_descriptor", "advance", "multiple_of")
 _DESCRIBES = ("dtype", "type", "shape", "block_shape")
 
+LOAD, STORE, ATOMIC, UNKNOWN = "load", "store", "atomic", "unknown"
+
 
 class PointerUses:
-    """An argument that is used in any other way, such as by a helper, is in neither set."""
-
-    def __init__(self, source: str) -> None:
-        self.only_stored: set[str] = set()
-        self.loaded: set[str] = set()
+    def __init__(
+        self, source: str, helper: Callable[[ast.expr], PointerUses | None] = lambda _: None
+    ) -> None:
+        """`helper` gives the uses of a function that the kernel calls, if they can be had."""
         function: Any = ast.parse(textwrap.dedent(source)).body[0]
-        self._nodes = list(ast.walk(function))
-        calls = [node for node in self._nodes if isinstance(node, ast.Call)]
-        stores = [name for call in calls if _verb(call) == "store" for name in _addressed(call)]
-        loads = [name for call in calls if _reads(call) for name in _addressed(call)]
-        harmless = {*stores, *self._uses_without_access()}
+        self._nodes, self._helper = list(ast.walk(function)), helper
+        known: dict[ast.AST, set[str]] = {node: set() for node in self._uses_without_access()}
+        for call in (node for node in self._nodes if isinstance(node, ast.Call)):
+            known.update(self._accesses_by(call))
+        self._accesses: dict[str, set[str]] = {}  # by parameter, in their order
         for parameter in function.args.args:
             names = self._derived_from(parameter.arg)
-            uses = {node for node in self._nodes if _is_use(node, names)}
-            if uses <= harmless and uses.intersection(stores):
-                self.only_stored.add(parameter.arg)
-            if uses.intersection(loads):
-                self.loaded.add(parameter.arg)
+            uses = (known.get(node, {UNKNOWN}) for node in self._nodes if _is_use(node, names))
+            self._accesses[parameter.arg] = set().union(*uses)
+
+    @property
+    def only_stored(self) -> set[str]:
+        return {name for name, kinds in self._accesses.items() if kinds == {STORE}}
+
+    @property
+    def only_loaded(self) -> set[str]:
+        return {name for name, kinds in self._accesses.items() if kinds == {LOAD}}
+
+    @property
+    def loaded(self) -> set[str]:
+        return {name for name, kinds in self._accesses.items() if kinds & {LOAD, ATOMIC}}
+
+    def _accesses_by(self, call: ast.Call) -> dict[ast.AST, set[str]]:
+        if helper := self._helper(call.func):
+            given: dict[Any, ast.expr] = dict(zip(helper._accesses, call.args))
+            given.update({keyword.arg: keyword.value for keyword in call.keywords})
+            return {
+                name: helper._accesses.get(parameter, {UNKNOWN})
+                for parameter, argument in given.items()
+                for name in _pointers(argument)
+            }
+        if (kind := _verb(call).partition("_")[0]) in (LOAD, STORE, ATOMIC):
+            return {name: {kind} for name in _addressed(call)}
+        return {}
 
     def _assignments(self) -> Iterator[tuple[set[str], list[ast.Name]]]:
         """The names that each one sets, and those that it may take a pointer from."""
@@ -63,11 +87,25 @@ class PointerUses:
 
 
 @functools.cache
-def pointer_uses(function: Any) -> PointerUses:
+def pointer_uses(function: Any, callers: tuple[Any, ...] = ()) -> PointerUses:
+    def helper(callee: ast.expr) -> PointerUses | None:
+        inner = python_function(named := _named(callee, scope_of(function)))
+        if inner is named or inner in (*callers, function):
+            return None
+        return pointer_uses(inner, (*callers, function))
+
     try:
-        return PointerUses(code_text(function.__code__))
+        return PointerUses(code_text(function.__code__), helper)
     except (SyntaxError, AttributeError):  # its source cannot be had
         return PointerUses("def unknown(): pass")
+
+
+def _named(node: ast.expr, scope: Mapping[str, Any]) -> Any:
+    """What `helper` or `module.helper` stands for."""
+    if isinstance(node, ast.Attribute):
+        module = _named(node.value, scope)
+        return vars(module).get(node.attr) if isinstance(module, ModuleType) else None
+    return scope.get(node.id) if isinstance(node, ast.Name) else None
 
 
 def _is_use(node: ast.AST, names: set[str]) -> bool:
@@ -76,10 +114,6 @@ def _is_use(node: ast.AST, names: set[str]) -> bool:
 
 def _verb(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else ""
-
-
-def _reads(call: ast.Call) -> bool:
-    return _verb(call) == "load" or _verb(call).startswith("atomic_")
 
 
 def _addressed(call: Any) -> list[ast.Name]:

@@ -19,7 +19,14 @@ from typing import Any
 
 from . import autotuner, card
 from .autotuner import Choice, Fields, Launch, as_timing, fields_of, median_of, one_line
-from .digests import Reading, digest_of, file_digest, own_files, python_function
+from .digests import (
+    Reading,
+    digest_of,
+    file_digest,
+    own_files,
+    python_function,
+    settings_read_by,
+)
 from .outputs import Outputs
 
 _FOLDER = Path(__file__).parent.parent
@@ -171,6 +178,7 @@ def _conditions(launch: Launch) -> str:
             sorted(triton._C.libtriton.get_cache_invalidating_env_vars().items()),
             (timer, options, launch.zeroed, vars(tuner).get("restore_value")),
             Reading(*functions, state=False).digest,
+            sorted({repr(settings_read_by(function)) for function in functions}),
             sorted(file_digest(str(file)) for file in overrides),
         )
     )

@@ -37,12 +37,13 @@ from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.runs.strategy import InOrder, explore
 from mpconsole.core.streams.autotuning import NoWinner, Tuning, Winner
+from mpconsole.core.streams.lines import last_lines
 
 _CACHE = "TRITON_CACHE_DIR"
+_KEEP_TIMES = "TRITON_CACHE_AUTOTUNING"  # in files, which give an observed program's times
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
 _ENVIRONMENT = {
     "TRITON_PRINT_AUTOTUNING": "1",
-    "TRITON_CACHE_AUTOTUNING": "1",
     "TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED": "1000",
     "TORCHINDUCTOR_CACHE_DIR": f"{SCRATCH}/inductor",  # it prints nothing for a graph it has seen
 }
@@ -53,6 +54,8 @@ _SILENCE = (
 
 
 class CommandTuner(Tuner):
+    _keeps_times = True
+
     def draft(self) -> TuningPlan:
         spec, tasks = self.spec, grid_tasks(self.spec)
         texts = [*spec.words(self._command), *spec.env.values()]
@@ -98,7 +101,7 @@ class CommandTuner(Tuner):
         def launch(step: Step, lane: Path) -> Probe:
             forget_tunings(lane)
             job = self._job(plan.tasks[step.task], lane, hints[step.task])
-            return Probe(job, partial(self._judge, run=run, lane=lane))
+            return Probe(job, partial(self._judge, run=run, job=job, lane=lane))
 
         def probe(step: Step) -> Probe:
             return launch(step, next(fresh_caches))
@@ -148,6 +151,8 @@ class CommandTuner(Tuner):
             return _PLACEHOLDER.sub(lambda found: found[1] or values[found[2]], text)
 
         env = {**_ENVIRONMENT, _CACHE: SCRATCH if spec.remote else str(lane)}
+        if self._keeps_times:
+            env[_KEEP_TIMES] = "1"
         env |= {name: filled(value) for name, value in spec.env.items()}
         job = Job(label=task.label, argv=tuple(map(filled, spec.words(self._command))), env=env)
         if spec.strategy == "observe":
@@ -169,7 +174,9 @@ class CommandTuner(Tuner):
         typed = isinstance(value, bool) and re.search(axis, " ".join(self.spec.grid))
         return typed[1] if typed else str(value)
 
-    def _judge(self, report: Report, run: Run, lane: Path) -> CommandResult | Failure | None:
+    def _judge(
+        self, report: Report, run: Run, job: Job, lane: Path
+    ) -> CommandResult | Failure | None:
         steered = Steered(report.exit)
         if (outcome := report.scratch / OUTCOME).exists():
             steered = msgspec.json.decode(outcome.read_bytes(), type=Steered)
@@ -183,6 +190,11 @@ class CommandTuner(Tuner):
         forget_tunings(lane)  # or a retry would find them, and print nothing
         if steered.relaunch:
             return Failure(steered.relaunch, "crashed", relaunch=True)
+        if _KEEP_TIMES in job.env.keys() - self.spec.env.keys() and _could_not_keep_times(report):
+            self._keeps_times = False
+            del job.env[_KEEP_TIMES]
+            run.warn("Triton cannot write these configs or keys down, so winners have no times")
+            return Failure("Triton could not write its times down", "crashed", relaunch=True)
         if report.thinned & {Winner, NoWinner}:
             return Failure(f"it printed over {Tuning.most_kept:,} autotuning results")
         self._warn(run, steered, bool(tunings))
@@ -213,6 +225,14 @@ class CommandTuner(Tuner):
                 "some kernels were only observed, and tried all their own configs: they use an "
                 "autotuner other than Triton's, or a Python that ignores or loses PYTHONPATH"
             )
+
+
+def _could_not_keep_times(report: Report) -> bool:
+    """Triton writes them as JSON, and so crashes on a config or a key that holds `tl.float32`."""
+    if report.ok:
+        return False
+    ending = "\n".join(last_lines(report.log, 500))
+    return "check_disk_cache" in ending and "is not JSON serializable" in ending
 
 
 def _may_be_the_device(failed: Trial) -> bool:

@@ -26,7 +26,7 @@ OUTCOME = "steering-outcome.json"
 
 _COMPILE_SECONDS = 600
 _CHECKED_A_SECOND = 20e6  # values, at the least: each goes to the host and is compared there
-_HELPERS = ("autotuner", "card", "digests", "outputs", "pointers")
+_HELPERS = ("autotuner", "card", "digests", "outputs", "pointers", "tolerances")
 
 
 class Steered(msgspec.Struct, frozen=True):

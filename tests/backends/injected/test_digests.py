@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from mpconsole.backends.injected.digests import Reading
+from mpconsole.backends.injected.digests import Reading, settings_read_by
 
 FILES = {
     "digested_helpers": """
@@ -130,3 +130,21 @@ def test_a_variable_counts_if_the_code_names_it(digest, monkeypatch):
     assert digest() == before
     monkeypatch.setenv("DIGESTED_LAYOUT", "rows")
     assert digest() != before
+
+
+def test_a_grid_is_known_by_the_values_that_it_reads_and_by_no_others():
+    class Layer:
+        splits, calls = 4, 0
+
+        def grid(self, meta):
+            self.calls += 1
+            return (self.splits,)
+
+    layer, rows, sizes = Layer(), 100, {"heads": [8, 2], "unread": 3}
+
+    def grid(meta, depth=5):
+        sizes["unread"] += 1
+        return rows // meta["BLOCK"], sizes["heads"][1] * depth, layer.splits
+
+    assert settings_read_by(grid) == [5, 100, 2, 4]
+    assert settings_read_by(layer.grid) == [4]

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpconsole.backends.injected import outputs
 from mpconsole.backends.injected.autotuner import tensors_in
-from mpconsole.backends.injected.pointers import PointerUses
+from mpconsole.backends.injected.pointers import PointerUses, pointer_uses
 
 
 def stores(tl, x, out):
@@ -19,6 +21,19 @@ def updates(tl, x, out):
     tl.store(out, tl.load(out) + tl.load(x))
 
 
+def multiplies(tl, x, out):
+    tl.store(out, tl.dot(tl.load(x), tl.load(x)))
+
+
+def accumulates(tl, x, out):
+    tl.atomic_add(out, tl.load(x))
+
+
+def attends(tl, x, out):
+    scores = tl.dot(tl.load(x), tl.load(x))
+    tl.store(out, tl.exp(scores - tl.max(scores)))
+
+
 def differences(reference, other, source=stores, scratch=(), added=False, **arguments):
     tensors = dict(pair for item in arguments.items() for pair in tensors_in(*item))
     launch = SimpleNamespace(
@@ -27,11 +42,13 @@ def differences(reference, other, source=stores, scratch=(), added=False, **argu
         kernel="forward",
         tensors=tensors,
         zeroed=[],
+        traits=[],
         run_once=lambda config: config.run(*tensors.values()),
     )
     check = outputs.Outputs(launch, scratch)
-    check.adopt(SimpleNamespace(run=reference, pre_hook=None))
-    return check.compare(SimpleNamespace(run=other, pre_hook=None), added=added)["differences"]
+    check.adopt(SimpleNamespace(run=reference, pre_hook=None, kwargs={}))
+    config = SimpleNamespace(run=other, pre_hook=None, kwargs={})
+    return check.compare(config, added=added)["differences"]
 
 
 def copy(x, out):
@@ -49,9 +66,17 @@ def test_a_result_left_in_the_output_hides_no_unwritten_value_and_is_put_back(dt
     assert out.equal(x)
 
 
-def test_zeros_that_the_program_put_there_need_not_be_written():
-    x = torch.tensor([1.0] * 4 + [0.0] * 4)
-    assert differences(copy, copy_half, x=x, out=torch.zeros(8)) == {}
+def test_a_result_left_in_a_column_hides_no_unwritten_value():
+    table = torch.arange(24.0).view(8, 3)
+    x = table[:, 1].clone()
+    assert differences(copy, copy_half, x=x, out=table[:, 1]) == {"out": (4, 8)}
+    assert table.flatten().equal(torch.arange(24.0))
+
+
+@pytest.mark.parametrize("fill", [0, -100, -1e9, torch.inf])
+def test_what_the_program_filled_its_output_with_need_not_be_written(fill):
+    x = torch.tensor([1.0] * 4 + [fill] * 4)
+    assert differences(copy, copy_half, x=x, out=torch.full((8,), float(fill))) == {}
 
 
 def test_unwritten_garbage_does_not_widen_the_tolerance():
@@ -74,11 +99,10 @@ def test_a_small_update_in_place_must_not_be_missed():
 @pytest.mark.parametrize(
     ("dtype", "factor", "added", "agrees"),
     [
-        (torch.float32, 1.005, False, True),
-        (torch.float32, 1.005, True, False),
+        (torch.float32, 1.001, False, False),
         (torch.float32, 1.0001, True, True),
         (torch.float16, 1.005, True, True),
-        (torch.float16, 1.05, False, False),
+        (torch.float16, 1.015, False, False),
         (torch.bfloat16, 1.03, False, True),
         (torch.float8_e4m3fn, 1.1, False, True),
         (torch.float8_e4m3fn, 1.5, False, False),
@@ -89,6 +113,56 @@ def test_the_tolerance_goes_by_the_dtype(dtype, factor, added, agrees):
     tensors = {"x": torch.full((8,), 1e-1), "out": torch.zeros(8).to(dtype)}
     found = differences(copy, lambda x, out: out.copy_(x * factor), added=added, **tensors)
     assert (not found) == agrees
+
+
+@pytest.mark.parametrize(("added", "agrees"), [(False, True), (True, False)])
+def test_a_float32_product_may_be_made_in_tf32(added, agrees):
+    tensors = {"x": torch.ones(8), "out": torch.zeros(8)}
+    found = differences(copy, lambda x, out: out.copy_(x * 1.005), multiplies, (), added, **tensors)
+    assert (not found) == agrees
+
+
+def test_split_k_may_round_each_atomic_addition_but_not_lose_one():
+    def adds(parts):
+        return lambda x, out: [out.add_(part.to(out.dtype)) for part in parts(x)]
+
+    torch.manual_seed(0)
+    tensors = {"x": torch.randn(16, 1 << 18), "out": torch.zeros(1 << 18, dtype=torch.bfloat16)}
+    whole = adds(lambda x: [x.sum(0)])
+    assert not differences(whole, adds(list), accumulates, **tensors)
+    assert differences(whole, adds(lambda x: x[1:]), accumulates, **tensors)
+
+
+def test_fp8_attention_may_round_its_weights_but_not_lose_keys():
+    torch.manual_seed(0)
+    weights, values = torch.rand(64, 256), torch.randn(256, 64).to(torch.float8_e4m3fn)
+
+    def attend(scale, keys=256):
+        rounded = (weights * scale).to(values.dtype).float() / scale
+        return lambda x, out: out.copy_(rounded[:, :keys] @ x.float()[:keys])
+
+    tensors = {"x": values, "out": torch.zeros(64, 64).half()}
+    assert not differences(attend(1), attend(0.7), attends, **tensors)
+    assert differences(attend(1), attend(1, keys=224), attends, **tensors)
+
+
+def test_sums_that_cancel_agree_whatever_crumbs_are_left():
+    def sums(block, columns=1024):
+        return lambda x, out: out.copy_(x[:, :columns].view(8, -1, block).sum(1).sum(1))
+
+    torch.manual_seed(0)
+    rows = torch.nn.functional.layer_norm(torch.randn(8, 1024), (1024,))
+    assert not differences(sums(4), sums(256), x=rows, out=torch.zeros(8))
+    assert differences(sums(4), sums(4, 1020), x=rows, out=torch.zeros(8))
+    assert differences(sums(4), sums(4, 1020), x=torch.rand(8, 1024) / 1e12, out=torch.zeros(8))
+
+
+def test_a_large_input_is_not_copied(monkeypatch):
+    monkeypatch.setattr(outputs, "_LARGE", 16)
+    made, buffer = [], outputs._Buffer
+    monkeypatch.setattr(outputs, "_Buffer", lambda *given: made.extend(given[0]) or buffer(*given))
+    assert differences(copy, copy_half, x=torch.ones(8), out=torch.zeros(8)) == {"out": (4, 8)}
+    assert made == ["out"]
 
 
 def test_nans_and_infinities_must_be_in_the_same_places():
@@ -143,12 +217,12 @@ def test_all_but_one_copy_of_a_large_tensor_goes_in_pieces(monkeypatch):
         def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
             result = operation(*args, **kwargs or {})
             if isinstance(result, torch.Tensor) and not operation._schema.returns[0].alias_info:
-                made.append(result.numel())
+                made.append(result.nbytes)
             return result
 
     with Allocations():
         assert differences(copy, copy_half, x=x, out=out) == {"out": (996, 1000)}
-    assert [size for size in made if size > 400] == [1000, 1000]
+    assert [size for size in made if size > 800] == [4000, 4000, 1000]  # the last is a mask
 
 
 def test_only_an_argument_that_is_surely_never_read_may_be_poisoned():
@@ -168,3 +242,24 @@ def kernel(a, index, plain, block, described, summed, helped, either, other):
 """)
     assert uses.only_stored == {"plain", "block", "described"}
     assert uses.loaded == {"a", "index", "summed", "either", "other"}
+    assert uses.only_loaded == {"a", "index", "other"}
+
+
+@triton.jit
+def _move(source, target, steps: tl.constexpr):
+    tl.store(target, tl.load(source))
+
+
+@triton.jit
+def _onward(pointer, steps: tl.constexpr):
+    return _onward(pointer + 1, steps - 1) if steps else pointer
+
+
+def test_a_pointer_is_followed_into_helpers():
+    def kernel(x, out, both, passed_on):
+        _move(x + 1, steps=0, target=out + 1)
+        _move(both, both, 0)
+        tl.store(passed_on, tl.load(_onward(passed_on, 2)))
+
+    uses = pointer_uses(kernel)
+    assert (uses.only_stored, uses.only_loaded) == ({"out"}, {"x"})

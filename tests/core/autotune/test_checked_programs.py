@@ -23,8 +23,9 @@ ran = {}
 
 
 def do_bench(launch, quantiles):
+    ran.clear()
     launch()
-    return [1 / ran["BLOCK"]] * 3
+    return [1 / ran["BLOCK"] / ran.get("SPEED", 1)] * 3
 
 
 def autotune(*blocks, key=(), **fields):
@@ -116,6 +117,35 @@ tma.ones[case.grid](*case.args)
 print(len(driver.timed), tma.ones.best_config.kwargs["BLOCK"])
 """
 
+# The length reaches only the grid. The winner has a keyword that the first config lacks.
+HALVES = """
+blocks = {"BLOCK": 32}, {"BLOCK": 32, "SPEED": 2}
+
+
+@triton.autotune([triton.Config(b, pre_hook=ran.update) for b in blocks], key=[], do_bench=do_bench)
+@triton.jit
+def fill(out, BLOCK: tl.constexpr, SPEED: tl.constexpr = 1):
+    tl.store(out + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1.0)
+
+
+for n in (128, 96):
+    fill[lambda meta: (n // meta["BLOCK"],)](out := torch.zeros(128))
+    print(int(out.sum()), *fill.best_config.kwargs.values())
+"""
+
+WITH_DTYPES = """
+import pretend_triton_driver, torch, triton, triton.language as tl
+
+
+@triton.autotune([triton.Config({"ACC": each}) for each in (tl.float32, tl.float16)], key=["n"])
+@triton.jit
+def rounded(x, n, ACC: tl.constexpr):
+    tl.store(x, tl.load(x).to(ACC))
+
+
+rounded[(1,)](torch.ones(4), 4)
+"""
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -143,6 +173,21 @@ def test_an_added_config_goes_only_to_the_launches_on_which_it_was_checked(tmp_p
     mpconsole("export", run["run"], "--format", "pinned", "--force")
     pinned("both.py", "and more")
     assert json.loads(Path("used").read_text()) == [[64, 32, 64, 8, 8], 2, 1]
+
+
+def test_a_pinned_config_has_all_its_keywords_and_the_grid_that_it_was_checked_on():
+    Path("halves.py").write_text(HEAD + HALVES)
+    run = document("tune", "--command", "{python} halves.py", "--candidates", "BLOCK=64")
+    mpconsole("export", run["run"], "--format", "pinned", "--force")
+    assert pinned("halves.py").splitlines() == ["128 64 2", "96 32 2"]
+
+
+def test_a_program_whose_configs_are_not_json_can_be_observed(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    shutil.copy(Path(support.__path__[0], "pretend_triton_driver.py"), tmp_path)
+    Path("dtypes.py").write_text(WITH_DTYPES)
+    run = document("tune", "--command", "{python} dtypes.py", "--strategy", "observe")
+    assert [(row["config"]["ACC"], row["ms"]) for row in run["table"]] == [("fp32", None)]
 
 
 def test_a_disputed_key_fails_alone_and_scratch_space_can_be_marked():
