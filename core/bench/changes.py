@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from mpconsole.core.bench.reported import Figure, figures_in, figures_named, figures_to_compare
 from mpconsole.core.bench.results import CaseResult, FurtherRound, figure, has_failed
-from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, LONE_DRIFT, Ratio, Round, Timing
+from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, Ratio, Round, Timing
 from mpconsole.core.errors import InputError
 
 DEFAULT_TOLERANCE = 5.0  # percent
@@ -21,6 +21,11 @@ Verdict = Literal[
     "broke", "slower", "unclear", "unreadable", "failed", "missing", "fixed", "faster", "same"
 ]
 _GRAVEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+
+
+def default_margin(tolerance: float) -> float:
+    """Whoever tolerates less than the default does, wants less to pass for the same too."""
+    return max(tolerance, DEFAULT_MARGIN * min(1, tolerance / DEFAULT_TOLERANCE))
 
 
 class SeveralFigures(InputError):
@@ -112,7 +117,7 @@ class CaseChange:
         verdict = self.verdict.upper() if self.regressed else self.verdict
         change = between = ""
         if ratio := self.ratio:
-            change = f"{_percent(ratio.value):+.1f} %"
+            change = f"{_percent(ratio.value):+,.1f} %"
             between = f"{_percent(ratio.low):+,.0f} and {_percent(ratio.high):+,.0f} %"
         return verdict, change, between, *self.texts, self.title, self.note
 
@@ -147,11 +152,14 @@ def change_of(
     except _Unreadable as reason:
         return replace(case, verdict="unreadable", note=str(reason))
     changes = [_judged(case, old, new, criteria) for old, new in pairs]
+    by_rounds = bool(before.rounds and after.rounds)
+    if not (by_rounds or _is_builtin(after)):
+        changes = [_judged_without_rounds(change, criteria) for change in changes]
     worst = min(changes, key=lambda change: change.gravity)
     if len(pairs) > 1 and worst.figures:
         worst = replace(worst, note=worst.note or worst.figures[1].name)
     was_chosen = figures_named(after.columns, criteria.metrics)
-    if worst.passes and not (was_chosen or (before.rounds and after.rounds and _is_builtin(after))):
+    if worst.passes and not (was_chosen or (by_rounds and _is_builtin(after))):
         return _checked_by_rates(worst, before, after, criteria)
     return worst
 
@@ -180,9 +188,19 @@ def _judged(case: CaseChange, old: Figure, new: Figure, criteria: Criteria) -> C
     verdict = criteria.verdict(ratio)
     if verdict == "faster" and new.is_guess:
         verdict, case = "unclear", replace(case, note=f"{new.name} may be a time or a rate")
-    elif verdict == "unclear" and LONE_DRIFT in (old.timing.drift, new.timing.drift):
-        case = replace(case, note="one reading: run with --rounds 5")
     return replace(case, verdict=verdict, ratio=ratio)
+
+
+def _judged_without_rounds(case: CaseChange, criteria: Criteria) -> CaseChange:
+    """Where a user's own samples lie apart, only rounds could show that drift is the cause."""
+    old, new = (each.timing for each in case.figures or ())
+    if not (old and new):
+        return case
+    has_samples = old.low < old.high and new.low < new.high
+    lie_apart = has_samples and new.low / old.high > 1 + criteria.tolerance / 100
+    if case.verdict == "unclear" or (case.verdict == "same" and lie_apart):
+        return replace(case, verdict="unclear", note=case.note or "run both with --rounds 5")
+    return case
 
 
 def _checked_by_rates(
@@ -275,7 +293,7 @@ def _figure_text(each: Figure) -> str:
         return "?"
     if each.in_ms:
         return f"{figure(each.ms)} ms"
-    return figure(1 / each.timing.value if each.is_rate else each.timing.value)
+    return f"{figure(1 / each.timing.value if each.is_rate else each.timing.value)} {each.name}"
 
 
 def _result_text(result: CaseResult | None) -> str:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from statistics import median, quantiles
+from statistics import NormalDist, median, quantiles
 from typing import Any
 
 import msgspec
@@ -25,6 +25,7 @@ _PERCENTILE = re.compile(r"p\d+(\.\d+)?")
 _WITH_A_UNIT = re.compile(r"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*(\w*)\s*")
 _CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:\.\d+)?)")  # as a timedelta prints
 _SECOND_MS = 1000
+_HALFWAY, _TAIL = 0.5, 0.9  # a quartile is taken to be halfway to any statistic short of the tail
 _CENTRES = ("samples", "p50", "", "mean")  # the best first; "" is a number with no statistic
 
 
@@ -233,26 +234,35 @@ def _timing(centre: _Column, family: dict[str, _Column]) -> Timing | None:
         return Timing(median(times), min(times), quantiles(times, method="inclusive")[-1])
     if not (known := _others(centre, family)):
         return Timing.lone(times[0])
-    known = [1 / number for number in known] if is_rate else known
     time = times[0]
-    low, slow = min(time, *known), max(time, *known)
+    ratios = {name: (1 / each if is_rate else each) / time for name, each in known.items()}
+    down = min(1, *ratios.values())
+    up = max(ratio ** _to_quartile(name) for name, ratio in ratios.items())
     # What is given on one side only is taken to hold on the other too.
-    low = low if low < time else time**2 / slow
-    slow = slow if slow > time else time**2 / low
-    return Timing(time, low, math.sqrt(time * slow))
+    down = down if down < 1 else 1 / up
+    up = up if up > 1 else down**-_HALFWAY
+    return Timing(time, time * down, time * up)
 
 
-def _others(centre: _Column, family: dict[str, _Column]) -> list[float]:
+def _to_quartile(statistic: str) -> float:
+    """How far a quartile lies on the way from the median to this statistic, by a normal law."""
+    share = float(statistic[1:]) / 100 if _PERCENTILE.fullmatch(statistic) else 0
+    if not _TAIL < share < 1:
+        return _HALFWAY
+    return NormalDist().inv_cdf(0.75) / NormalDist().inv_cdf(share)
+
+
+def _others(centre: _Column, family: dict[str, _Column]) -> dict[str, float]:
     """What other statistics say of the samples' range, less the outliers that a p90 leaves out."""
     given = {name: column.numbers[0] for name, column in family.items() if column.numbers}
     value = given.pop(centre.meaning.statistic, 0)
     given.pop("other", None)
     if (deviation := given.pop("deviation", 0)) > 0 and "min" not in given:
-        return [max(value - deviation, value / 1000), value + 2 * deviation]
+        return {"min": max(value - deviation, value / 1000), "max": value + 2 * deviation}
     if "p90" in given and not centre.meaning.is_rate:
         given = {name: number for name, number in given.items() if number <= given["p90"]}
     # The statistics of a single run are all the same, and tell no range.
-    return [number for number in given.values() if 0 < number < math.inf and number != value]
+    return {name: each for name, each in given.items() if 0 < each < math.inf and each != value}
 
 
 def _distinct(figures: Iterable[Figure]) -> list[Figure]:

@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from mpconsole.core.bench.changes import DEFAULT_MARGIN, DEFAULT_TOLERANCE, CaseChange, Criteria
+from mpconsole.core.bench.changes import (
+    DEFAULT_MARGIN,
+    DEFAULT_TOLERANCE,
+    CaseChange,
+    Criteria,
+    default_margin,
+)
 from mpconsole.core.bench.comparison import (
     compare,
     gate_document,
@@ -53,7 +59,7 @@ from mpconsole.tui.cli.start import GroupedCommand, conclude, launch, run_option
     "--margin",
     metavar="PERCENT",
     help="Any other is the same if it has surely changed by less than this, or else unclear."
-    f"  [default: {DEFAULT_MARGIN:g}]",
+    f"  [default: {DEFAULT_MARGIN:g}, and less with a lower --tolerance]",
 )
 def bench(
     output: str | None,
@@ -132,7 +138,7 @@ def _rerun_failed(run: str, values: dict[str, Any]) -> None:
 def _criteria(tolerance: str, margin: str | None, metrics: tuple[str, ...]) -> Criteria:
     tolerated = percentage(tolerance, "--tolerance")
     if margin is None:
-        return Criteria(tolerated, max(DEFAULT_MARGIN, tolerated), metrics)
+        return Criteria(tolerated, default_margin(tolerated), metrics)
     return Criteria(tolerated, percentage(margin, "--margin"), metrics)
 
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from mpconsole.core.bench.builtin import builtins
-from mpconsole.core.bench.changes import Criteria, SeveralFigures
+from mpconsole.core.bench.changes import Criteria, SeveralFigures, default_margin
 from mpconsole.core.bench.comparison import compare, gate_document, passes, side_by_side
 from mpconsole.core.bench.metrics import builtin_metrics, reported_metrics, round_of_each_step
 from mpconsole.core.bench.protocol import Reported, Timed
@@ -96,6 +96,11 @@ def verdicts(before, after, **criteria):
         ({"train_images_s": 10}, {"train_images_s": 1}, "slower"),
         ({"times_ms": [1, 1, 9, 9]}, {"times_ms": [1, 40, 40, 90]}, "unclear"),
         ({"time_ms": 10}, {"time_ms": 13}, "unclear"),
+        ({"p50_ms": 5, "p99_ms": 9}, {"p50_ms": 5.05, "p99_ms": 9}, "same"),
+        ({"p50_ms": 5, "p99_ms": 9}, {"p50_ms": 10, "p99_ms": 18}, "slower"),
+        ({"p50_ms": 5, "p99_ms": 9}, {"p50_ms": 5, "p99_ms": 27}, "unclear"),
+        ({"times_ms": [100, 100, 101]}, {"times_ms": [110, 110, 111]}, "unclear"),
+        ({"times_ms": [95, 100, 105]}, {"times_ms": [100, 106, 110]}, "same"),
         ({"duration_s": 60, "qps": 100}, {"duration_s": 60, "qps": 70}, "unclear"),
         ({"time_ms": 10, "qps": 100}, {"time_ms": 10.4, "qps": 100 / 1.04}, "same"),
         ({"time_ms": 1}, {"time_ms": float("nan")}, "unreadable"),
@@ -174,6 +179,18 @@ def test_the_margin_and_the_tolerance(own):
     assert verdicts(*runs[:2], margin=2) == ["unclear"]
     assert verdicts(*runs[::2]) == ["slower"]
     assert verdicts(*runs[::2], tolerance=100, margin=100) == ["same"]
+
+
+def test_a_lower_tolerance_lets_less_pass_for_the_same(own):
+    runs = [own({"time_ms": ms}) for ms in (100, 101, 105)]
+    assert [default_margin(tolerance) for tolerance in (2, 5, 20, 50)] == [16, 40, 40, 50]
+    strict = {"tolerance": 2, "margin": default_margin(2)}
+    assert [verdicts(runs[0], later, **strict) for later in runs[1:]] == [["same"], ["unclear"]]
+
+
+def test_a_row_names_a_figure_that_is_not_in_ms_and_says_how_to_settle_it(own):
+    (change,) = compare(own({"qps": 100}), own({"qps": 80}), Criteria())
+    assert (change.texts, change.note) == (["100 qps", "80.0 qps"], "run both with --rounds 5")
 
 
 def test_rounds_outweigh_a_disturbed_first_visit_and_every_step_counts(transfer):

@@ -111,14 +111,15 @@ def test_several_times_are_chosen_among_by_name():
     [
         ({"times_ms": [8, 9, 10, 11, 500]}, (8, 11)),
         ({"ms_p50": 10, "ms_min": 8, "ms_p90": 40, "ms_max": 500}, (8, 20)),
-        ({"ms_p50": 10, "ms_p99": 40}, (2.5, 20)),
+        ({"ms_p50": 10, "ms_p90": 40}, (5, 20)),
+        ({"ms_p50": 10, "ms_p99": 40}, (6.69, 14.95)),
         ({"mean_ms": 10, "std_ms": 2.2}, (7.8, 12)),
         ({"fps_p50": 0.1, "fps_max": 0.125, "fps_min": 0.025}, (8, 20)),
     ],
 )
 def test_samples_bound_their_time(metrics, bounds):
     timing = only(metrics).timing
-    assert (timing.value, timing.low, timing.high) == pytest.approx((10, *bounds))
+    assert (timing.value, timing.low, timing.high) == pytest.approx((10, *bounds), abs=0.01)
 
 
 def test_the_statistics_of_one_run_are_one_reading():
