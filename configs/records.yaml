@@ -24,7 +24,7 @@ wrapper: [data, rows, records, examples, items, instances, train]
 role: [role, from, speaker, author, sender]
 content: [content, value, text, parts, message, refusal]
 reasoning: [reasoning_content, reasoning, thinking, thought, reasoning_details, rationale, cot,
-            complex_cot]
+            complex_cot, tool_plan]
 calls: [tool_calls, function_call]
 
 roles:
@@ -41,9 +41,9 @@ roles:
   function_response: tool
   observation: tool
 
-# A part of a message is known by its `type` or, in Gemini's API, by its only key.
-call_parts: [tool_use, server_tool_use, tool_call, function_call, functioncall]
-result_parts: [tool_result, function_call_output, function_response, functionresponse]
+# A part of a message is known by its `type` or, in Gemini's and Bedrock's APIs, by its only key.
+call_parts: [tool_use, server_tool_use, tool_call, function_call, functioncall, tooluse]
+result_parts: [tool_result, function_call_output, function_response, functionresponse, toolresult]
 reasoning_parts: [thinking, reasoning, redacted_thinking]
 media_parts: [image, image_url, input_image, audio, audio_url, input_audio, video, video_url, file,
               input_file, document, inlinedata, inline_data, filedata, file_data]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.chats import names, opens_a_chat, text_names
+from mpconsole.core.measure.chats import filled, names, opens_a_chat, text_names
 from mpconsole.core.measure.tally import Tally
 from mpconsole.core.measure.text_files import PIECE, TextFile
 
@@ -43,7 +43,7 @@ class _Reader:
                     raise invalid from None
                 tally.skipped["cut last line"] += 1
                 return
-            if items := _wrapped(record):
+            if items := _wrapped(record) or _transposed(record):
                 yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
             else:
                 yield place, record
@@ -152,3 +152,25 @@ def _wrapped(record: object) -> list[object]:
     is_alone = len(lists) == 1 and text_names().isdisjoint(record)
     is_of_records = bool(items) and isinstance(items[0], dict) and not opens_a_chat(items[0])
     return items if is_alone and is_of_records else []
+
+
+def _transposed(record: object) -> list[object]:
+    """The rows of a table that is saved by columns, as pandas and `datasets` give one."""
+    if not isinstance(record, dict) or not all(map(_is_column, record.values())):
+        return []
+    known, held = names(), filled(record).keys()
+    # A single record may well have only lists, such as its messages and its tools.
+    is_paired = not (held.isdisjoint(known.prompt) or held.isdisjoint(known.reply))
+    if not (is_paired or all(isinstance(column, dict) for column in record.values())):
+        return []
+    columns = [list(each.values()) if isinstance(each, dict) else each for each in record.values()]
+    if len(set(map(len, columns))) > 1:
+        return []
+    return [dict(zip(record, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _is_column(value: object) -> bool:
+    """Its cells by their rows' numbers, or in order."""
+    if isinstance(value, dict):
+        return all(map(str.isdecimal, value))
+    return isinstance(value, list) and all(isinstance(cell, str | list) for cell in value)

@@ -27,6 +27,7 @@ from mpconsole.core.measure.chats import (
     tool_schemas,
     well_formed,
 )
+from mpconsole.core.measure.streamed import assembled
 from mpconsole.core.measure.tally import Tally
 
 Document = str | Chat
@@ -213,7 +214,7 @@ class RecordReader:
 
     def _replies(self, fields: _Fields) -> list[list[Message]]:
         known = names()
-        values = fields.take(known.reply, numbers=bool(fields.taken))
+        values = list(map(assembled, fields.take(known.reply, numbers=bool(fields.taken))))
         own = self._turn([value for value in values if not _is_response(value)], "assistant")
         rivals = [*filter(_is_response, values), *fields.take(known.rival_reply)]
         for value in fields.take(known.rival_replies):

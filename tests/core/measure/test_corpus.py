@@ -55,6 +55,8 @@ def read(path, field=""):
         ("a.jsonl", '[{"text": "a"}, "b"]', ("a", "b")),
         ("a.json", '{\n "text": "a"\n}\n{\n "text": "b"\n}', ("a", "b")),
         ("a.json", '{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}', ("a", "b")),
+        ("a.json", '{"id": {"0": 7, "1": 8}, "text": {"0": "a", "1": "b"}}', ("a", "b")),
+        ("a.json", '{"question": ["a", "a"], "answer": ["b", "b"]}', (ASKED, ASKED)),
         ("a.jsonl", '{"text": "a"}\n\ufeff{"text": "b"}', ("a", "b")),
         ("a.jsonl", '{"text": "a\u2028b"}', ("a\u2028b",)),
         ("a.jsonl", f"{MESSAGES}\n{MESSAGES}", (ASKED, ASKED)),

@@ -299,3 +299,32 @@ def test_a_named_chat_keeps_its_records_tools():
 def test_an_unknown_role_for_a_field_is_refused():
     with pytest.raises(InputError, match=r"ROLE is one of .*not 'boss=x'"):
         read(RECORD, "boss=x")
+
+
+def as_events(chunks):
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize("logged", [list, json.dumps, as_events])
+def test_a_streamed_reply_is_put_together(logged):
+    pieces = [{"name": "look"}, {"arguments": '{"for": '}, {"arguments": '"x"}'}]
+    deltas = [
+        {"role": "assistant", "content": None, "reasoning_content": "wh"},
+        {"reasoning_content": "y", "content": "caf"},
+        {"content": "é\n!"},
+        *({"tool_calls": [{"index": 0, "function": piece}]} for piece in pieces),
+        {},
+    ]
+    choices = [{"index": 0, "delta": delta} for delta in deltas]
+    choices.insert(1, {"index": 1, "delta": {"content": "b"}})
+    chunks = [*({"choices": [choice]} for choice in choices), {"choices": [], "usage": {}}]
+    reply = A | {"content": "café\n!", "reasoning_content": "why", "tool_calls": [CALL]}
+    assert read({"messages": [Q], "response": logged(chunks)}) == [chat(Q, reply), chat(Q, B)]
+
+
+def test_calls_and_their_plans_as_bedrock_and_cohere_write_them():
+    call = {"toolUse": {"name": "look", "input": {"for": "x"}}}
+    result = {"toolResult": {"content": [{"text": "found"}]}}
+    turns = [A | {"content": [call], "tool_plan": "why"}, Q | {"content": [result]}]
+    reply = A | {"content": "", "reasoning_content": "why", "tool_calls": [CALL]}
+    assert read({"messages": [Q, *turns]}) == [chat(Q, reply, RESULT)]
