@@ -5,9 +5,15 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 
+# Where runs write by default. It lies in the working folder, which may be a corpus or a model too.
+RESULTS = "mixed_precision_experiments"
+
 
 def visible_files(folder: Path) -> tuple[list[Path], int]:
-    """At any depth and through links, in order; and how many hidden names were left out."""
+    """At any depth and through links, in order; and how many hidden names were left out.
+
+    Our own results are none of them.
+    """
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
@@ -19,6 +25,8 @@ def visible_files(folder: Path) -> tuple[list[Path], int]:
             continue
         seen.add(real)
         hidden += sum(name.startswith(".") for name in (*folders, *files))
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and name != RESULTS
+        )
         found += [Path(parent, name) for name in files if not name.startswith(".")]
     return sorted(found), hidden

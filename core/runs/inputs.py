@@ -14,9 +14,10 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.home import home, named_files
+from mpconsole.core.files.walking import RESULTS
 from mpconsole.core.files.writing import is_stream, write_atomically
 from mpconsole.core.runs.folder import RunFolder
-from mpconsole.core.runs.replaced import is_as_written
+from mpconsole.core.runs.replaced import was_written
 from mpconsole.core.runs.settings import Setting, settings_of
 from mpconsole.core.runs.spec import RunSpec
 
@@ -40,12 +41,15 @@ class Input:
             return True
         if not os.path.isdir(self.path):  # noqa: PTH112
             return False
-        is_inside = path.resolve().is_relative_to(self.path.resolve())
+        file, folder = path.resolve(), self.path.resolve()
+        is_inside = file.is_relative_to(folder)
+        if is_inside and RESULTS in file.relative_to(folder).parts:
+            return False
         if is_inside and self.role == "--corpus":  # a new file there would be read as text too
             return True
-        if not path.is_file() or is_as_written(path):  # a result may lie beside a model's files
+        if not path.is_file() or was_written(path):  # a result may lie beside a model's files
             return False
-        return is_inside or any(_same(path, file) for file in self.path.rglob("*"))
+        return is_inside or any(_same(path, each) for each in self.path.rglob("*"))
 
 
 def named_inputs(spec: RunSpec) -> list[Input]:

@@ -8,6 +8,8 @@ import hashlib
 import json
 import os
 import shutil
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from mpconsole.core.files.home import home, private_folder
 from mpconsole.core.files.reading import file_digest
 from mpconsole.core.files.writing import append_line, replacing, write_atomically
 from mpconsole.core.runs.folder import RunFolder
+
+_MOST_NAMED = 3  # files of one folder, each in a warning of its own
 
 
 class _Written(msgspec.Struct):
@@ -34,9 +38,9 @@ def note_written(folder: RunFolder, path: Path) -> None:
             )
 
 
-def is_as_written(path: Path) -> bool:
-    """Whether a run wrote this file, if only one that is deleted, and nobody has changed it."""
-    return _writer(path) is not None
+def was_written(path: Path) -> bool:
+    """Whether a run has written to this path, though it be deleted, or the file edited since."""
+    return _record(path).exists()
 
 
 def is_users(path: Path) -> bool:
@@ -83,6 +87,19 @@ def replacements(folder: RunFolder) -> dict[Path, Path]:
 
 def replaced_notice(path: Path, copy: Path) -> str:
     return f"your {path} was replaced: the old one is {copy}"
+
+
+def replaced_notices(folder: RunFolder) -> Iterator[str]:
+    """Many files of one folder, such as the logs that an earlier release saved, share one."""
+    by_folder = defaultdict(list)
+    for copy, path in replacements(folder).items():
+        by_folder[path.parent].append(replaced_notice(path, copy))
+    for parent, notices in by_folder.items():
+        if len(notices) <= _MOST_NAMED:
+            yield from notices
+        else:
+            files = f"{len(notices)} of your files in {parent}"
+            yield f"{files} were replaced: the old ones are in {folder.replaced}"
 
 
 def _writer(path: Path) -> RunFolder | None:

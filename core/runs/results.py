@@ -18,7 +18,7 @@ from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.outputs import Changed, changed_outputs, keep_outputs
-from mpconsole.core.runs.replaced import replaced_notice, replacements
+from mpconsole.core.runs.replaced import replaced_notices
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
@@ -72,7 +72,7 @@ def summary(state: RunState) -> tuple[list[str], list[str]]:
 
 def _warnings(state: RunState, changed: list[Changed]) -> list[str]:
     """Those of the journal come first, since whoever followed the run has seen them."""
-    replaced = (replaced_notice(path, copy) for copy, path in replacements(state.folder).items())
+    replaced = replaced_notices(state.folder)
     return [*state.warnings, *replaced, *(output.warning for output in changed)]
 
 

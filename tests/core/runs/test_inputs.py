@@ -10,6 +10,7 @@ from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.bench.spec import BenchSpec
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import append_line, replacing, write_atomically
+from mpconsole.core.measure.corpus import corpus_digest
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.inputs import Input, check_destination, named_inputs
@@ -97,6 +98,15 @@ def test_a_models_file_is_known_where_its_link_leads_and_a_corpus_takes_no_new_o
             check_destination(path, [Input(folder, role)])
 
 
+def test_the_working_folder_may_be_the_corpus_or_the_model(tmp_path):
+    spec = stand_in_search(tmp_path, 2, save_logs=True)
+    digest = corpus_digest(str(tmp_path))
+    for path in kind_named("search").destinations(spec):
+        write_atomically(path, "a result")
+        check_destination(path, [Input(tmp_path, "--corpus"), Input(tmp_path, "--model")])
+    assert corpus_digest(str(tmp_path)) == digest
+
+
 def test_exports_and_later_writes_are_checked_too(tmp_path):
     state = ended(control.start(stand_in_search(tmp_path, 2, share=0.3, output="Tiny/mixed.json")))
     before = contents(tmp_path)
@@ -112,9 +122,10 @@ def test_exports_and_later_writes_are_checked_too(tmp_path):
         results.plan_export(state, None, state.folder.journal)
     assert contents(tmp_path) == before
 
-    # Its own result, beside the model's files, is not one of them, even once the run is gone.
+    # Its own result, beside the model's files, is not one of them, even once it is edited.
     results.write_export(state, results.plan_export(state))
     control.delete(state)
+    append_line(tmp_path / "Tiny/mixed.json", "\n")
     check_destination(tmp_path / "Tiny/mixed.json", [Input(tmp_path / "Tiny", "--model")])
 
 

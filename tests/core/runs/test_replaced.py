@@ -7,7 +7,7 @@ import pytest
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import new_folder
-from mpconsole.core.runs.replaced import replacements, rescue_copies
+from mpconsole.core.runs.replaced import replaced_notices, replacements, rescue_copies
 from mpconsole.core.runs.user_files import borrow_file, replace_file, settle_files, write_files
 from support.commands import mpconsole
 from support.quick_search import ended, stand_in_search
@@ -51,6 +51,18 @@ def test_a_result_is_the_users_once_its_run_is_gone(tmp_path):
     second.spec.unlink()
     (notice,) = replace_file(first, path, "3")
     assert named_copy(notice).read_text() == "2"
+
+
+def test_many_files_of_one_folder_share_a_warning(tmp_path, theirs):
+    folder, logs = a_run(), [tmp_path / f"logs/{number}.log" for number in range(9)]
+    logs[0].parent.mkdir()
+    for path in (theirs, *logs):
+        path.write_text(path.name)
+        replace_file(folder, path, "ours")
+    one, many = replaced_notices(folder)
+    assert named_copy(one).read_text() == "c.json"
+    assert many.startswith(f"9 of your files in {tmp_path / 'logs'} were replaced")
+    assert all((named_copy(many) / log.name).read_text() == log.name for log in logs)
 
 
 def test_a_file_that_was_given_back_was_not_replaced(theirs):

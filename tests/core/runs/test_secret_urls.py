@@ -24,6 +24,7 @@ KEY = "MadeUp5ecretValue000"
         "https://api.telegram.org/bot1234:%s/sendMessage",
         "https://maker.ifttt.com/trigger/done/with/key/%s",
         "https://hc-ping.com/%s",
+        "https://conda.anaconda.org/t/%s/team",
         "https://chat.googleapis.com/v1/spaces/A/messages?key=%s&x=1",
         "https://b.s3.amazonaws.com/m.bin?X-Amz-Expires=60&X-Amz-Signature=%s",
         "https://cdn.example.org/m.bin?Expires=1&amp;Signature=%s&amp;Key-Pair-Id=K1",
@@ -53,6 +54,8 @@ def test_the_secret_goes_and_the_rest_of_the_line_stays(form):
     [
         "https://docs.github.com/en/webhooks/about-webhooks",
         "https://github.com/org/repo/blob/0a1b2c3d4e5f/hooks/pre_commit.py",
+        "https://github.com/org/repo/tree/v2.4.0/tools/hooks/run_clang17.sh",
+        "http://[::1]:8000/org/model@main",
         "https://huggingface.co/org/Model-135M/resolve/main/config.json?download=true",
         "http://localhost:8000/v1/models/org/model@main ray://head:10001",
         "https://example.org/?code=404&key=name&design=flat&page=2",
@@ -77,6 +80,16 @@ def test_a_variables_url_is_known_in_pieces(variable, url, printed, monkeypatch)
     assert KEY not in Secrets.of({"env": {variable: url}}).mask(printed)
     monkeypatch.setenv(variable, url)
     assert KEY not in masked(printed + json.dumps(url))
+
+
+def test_a_webhooks_secret_needs_no_digit():
+    assert masked("https://hooks.slack.com/services/T0/B0/madeupsecretvalue").endswith("/***")
+
+
+def test_a_users_name_in_a_url_is_not_sought_elsewhere_and_a_token_is(monkeypatch):
+    monkeypatch.setenv("REPO", "https://alice@example.org/r.git")
+    monkeypatch.setenv("MIRROR", f"https://{KEY}@example.org/r.git")
+    assert masked(f"/home/alice {KEY}") == "/home/alice ***"
 
 
 def test_a_webhook_is_not_saved_with_a_run():
