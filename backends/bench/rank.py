@@ -25,6 +25,7 @@ from mpconsole.backends.bench.workload import Place, is_out_of_memory
 from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.serving import serve_typed
 from mpconsole.core.bench.protocol import CountGpus, LeaveGroup, Peaks, RankRequest, Skipped, Timed
+from mpconsole.core.bench.timings import Probes
 from mpconsole.core.bench.work import Work
 
 _ALL_THREADS = torch.get_num_threads()
@@ -86,7 +87,8 @@ def measure(request: RankRequest, place: Place) -> Timed:
         name = workload.implementation + " (emulated)" * workload.emulated
         print(f"rank {place.rank} on {place.device}: {name}, {error:.1e} off the reference")
     on_cpu = place.device.type == "cpu"
-    probes = probe_host() if on_cpu and request.further_round else ()
+    moved = request.problem.work().moved
+    probes = probe_host(moved) if on_cpu and request.further_round else None
     began, waited_before = time.monotonic(), seconds_waited(place.ranks)
     times = time_workload(workload, place, request.runs, request.warmups, request.seconds)
     waited = (seconds_waited(place.ranks) - waited_before) / (time.monotonic() - began)
@@ -95,7 +97,7 @@ def measure(request: RankRequest, place: Place) -> Timed:
     return Timed(
         times_ms=times,
         waited=max(0.0, waited) if on_cpu else 0,  # a card does not wait with its host
-        probes_ms=tuple(map(min, probes, probe_host())) if probes else (),
+        probes=probes and Probes.combined([probes, probe_host(moved)], min),
         implementation=workload.implementation,
         emulated=workload.emulated,
         device=_device_name(place.device),

@@ -1,6 +1,8 @@
 """The time of each run, by CUDA events or the wall clock."""
 
 import time
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -8,9 +10,11 @@ import torch.distributed as dist
 
 from mpconsole.backends.bench.workload import Place, Workload
 from mpconsole.core.bench.definitions import MAX_REPEATS
+from mpconsole.core.bench.timings import Probes
 
 _TRACED_RUNS = 3
-_PROBE_RUNS = 8
+_PROBE_RUNS, _COPY_RUNS = 8, 4
+_MOST_COPIED = 128 << 20  # bytes, read and written
 _LARGEST_BATCH = 256  # of runs that only fill the time
 _CYCLES_A_SECOND = 3e9  # more than any GPU's clock
 _LEAST_HOLD, _MOST_HOLD = 50e-6, 5e-3  # seconds
@@ -33,17 +37,29 @@ def time_workload(
     return steps
 
 
-def probe_host() -> tuple[float, ...]:
-    """Milliseconds of a fixed loop, and of handing data from one thread to another.
+def probe_host(moved: float) -> Probes:
+    """Beside a case that moves so many bytes."""
+    memory = _memory_to_copy()
+    cpu = Place(memory.device)
 
-    In a virtual machine, these follow what shares each core, and how far apart the cores lie.
-    Either can change for minutes, which is longer than a sweep.
-    """
+    def least_ms(work: Callable[[], object], runs: int = _PROBE_RUNS) -> float:
+        return min(_by_wall_clock(Workload("", work, list, "float32"), cpu, runs))
+
     whole = torch.ones(1 << 16)  # two threads share this, and one takes its upper half alone
-    half, cpu = whole[1 << 15 :], Place(whole.device)
-    probes = (lambda: sum(range(2000)), lambda: (whole.neg_(), half.neg_()))
-    steps = (Workload("", probe, list, "float32") for probe in probes)
-    return tuple(min(_by_wall_clock(step, cpu, _PROBE_RUNS)) for step in steps)
+    half = whole[1 << 15 :]
+    count = max(1, min(int(moved) // (2 * memory.element_size()), len(memory) // 2))
+    source, target = memory[:count].fill_(1), memory[count : 2 * count]
+    copies = max(1, moved / (2 * source.nbytes))
+    return Probes(
+        loop_ms=least_ms(lambda: sum(range(2000))),
+        handover_ms=least_ms(lambda: (whole.neg_(), half.neg_())),
+        copy_ms=copies * least_ms(lambda: target.copy_(source), _COPY_RUNS),
+    )
+
+
+@cache  # so that its pages are faulted in only once, and only those that are used
+def _memory_to_copy() -> torch.Tensor:
+    return torch.empty(_MOST_COPIED // 4, dtype=torch.float32)
 
 
 def write_trace(workload: Workload, place: Place, path: Path) -> None:

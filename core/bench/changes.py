@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from mpconsole.core.bench.reported import Figure, figures_in, figures_named, figures_to_compare
 from mpconsole.core.bench.results import CaseResult, FurtherRound, figure, has_failed
-from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, Ratio, Round, Timing
+from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, RANKS_DRIFT, Ratio, Round, Timing
 from mpconsole.core.errors import InputError
 
 DEFAULT_TOLERANCE = 5.0  # percent
@@ -241,7 +241,7 @@ def _paired_figures(
 
 
 def _builtin_figures(side: Side, by_rounds: bool) -> list[Figure]:
-    drift = CARD_DRIFT if _is_timed_by_a_card(side.result) else HOST_DRIFT
+    drift = _drift_of(side.result)
     if by_rounds:
         timings = {
             step: Timing.of_rounds([each.steps[step] for each in side.rounds], drift)
@@ -252,11 +252,15 @@ def _builtin_figures(side: Side, by_rounds: bool) -> list[Figure]:
     return [Figure(step, (), timing, False, True) for step, timing in timings.items()]
 
 
-def _is_timed_by_a_card(result: CaseResult) -> bool:
+def _drift_of(result: CaseResult) -> float:
+    """By the clock that timed it."""
     builtin, metadata = result.case.entry.builtin, result.measurement.metadata
-    if builtin is None or metadata["device"].startswith("cpu"):
-        return False
-    return not builtin.problem(result.case.parameters, metadata["num_devices"]).work().host_memory
+    if builtin is None:
+        return HOST_DRIFT
+    work = builtin.problem(result.case.parameters, metadata["num_devices"]).work()
+    if metadata["device"].startswith("cpu"):
+        return RANKS_DRIFT if work.ranks > 1 else HOST_DRIFT
+    return HOST_DRIFT if work.host_memory else CARD_DRIFT
 
 
 def _first_timing(side: Side, drift: float) -> Timing:

@@ -99,7 +99,7 @@ def builtin_metrics(
 
 def round_of_each_step(work: Work, timed: Timed) -> dict[str, Round]:
     """By the steps' names. The case as a whole has none."""
-    rounds = [Round.of(times, timed.waited, timed.probes_ms) for times in _ticked(timed)]
+    rounds = [Round.of(times, timed.waited, timed.probes) for times in _ticked(timed)]
     named = {name: rounds[step.position] for name, step in work.steps.items()}
     if work.by_slowest_step:
         return named

@@ -6,6 +6,7 @@ import msgspec
 
 from mpconsole.core.bench.builtin import Dialect
 from mpconsole.core.bench.problems import Problem
+from mpconsole.core.bench.timings import Probes
 
 BUILTIN_WORKER = "mpconsole.backends.bench"
 
@@ -32,7 +33,7 @@ class Peaks(msgspec.Struct, frozen=True):
 class Timed(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     times_ms: list[list[float]]  # each step's runs
     waited: float = 0  # the share of the time in which its threads waited for a core
-    probes_ms: tuple[float, ...] = ()  # of fixed work: the faster of just before and just after
+    probes: Probes | None = None  # the faster of just before and just after
     implementation: str
     emulated: bool
     device: str

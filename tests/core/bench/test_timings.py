@@ -9,7 +9,7 @@ import pytest
 from mpconsole.core.bench.changes import Criteria
 from mpconsole.core.bench.results import FurtherRound
 from mpconsole.core.bench.rounds import LEAST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, is_unfinished
-from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, Ratio, Round, Timing
+from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, Probes, Ratio, Round, Timing
 
 
 def simulated_run(rng, ms, drift=0.06, bursts=0.3, neighbour=0.1):
@@ -24,7 +24,8 @@ def simulated_run(rng, ms, drift=0.06, bursts=0.3, neighbour=0.1):
         stretch = rng.uniform(1.3, 8) if in_burst else 1
         level = ms * host * stretch * math.exp(rng.gauss(0, 0.03))
         times = [level * (1 + rng.expovariate(20)) for _ in range(5)]
-        found = Round.of(times, (1 - 1 / stretch) / 2, (host * math.exp(rng.gauss(0, 0.05)),))
+        probes = Probes(host * math.exp(rng.gauss(0, 0.05)), 0.004, 0.001)
+        found = Round.of(times, (1 - 1 / stretch) / 2, probes)
         rounds.append(FurtherRound(steps={"": found}))
     return [each.steps[""] for each in rounds]
 
@@ -70,16 +71,35 @@ def test_wide_samples_are_never_the_same():
     assert verdict(Timing(5, 1, 9), Timing(5, 1, 9)) == "unclear"
 
 
-def test_rounds_that_all_waited_for_a_core_or_for_a_slow_host_blame_no_code():
-    def timing(ms, **round):
-        return Timing.of_rounds([Round.of([ms, ms], **round)] * 5)
+def timing(ms, **round):
+    return Timing.of_rounds([Round.of([ms, ms], **round)] * 5)
 
+
+def test_rounds_that_all_waited_for_a_core_blame_no_code():
     assert verdict(timing(10), timing(20)) == "slower"
     assert verdict(timing(10), timing(20, waited=0.5)) == "unclear"
     assert verdict(timing(10), timing(20, waited=1.3)) == "unclear"
-    assert verdict(timing(10, probes_ms=(2, 1)), timing(15, probes_ms=(2, 1))) == "slower"
-    assert verdict(timing(10, probes_ms=(2, 1)), timing(15, probes_ms=(2, 1.5))) == "unclear"
-    assert verdict(timing(10, probes_ms=(2, 1.5)), timing(15, probes_ms=(2, 1))) == "slower"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ((10, 2, 0.004, 1), (15, 2, 0.004, 1), "slower"),
+        ((10, 2, 0.004, 1), (15, 3, 0.004, 1), "unclear"),
+        ((10, 3, 0.004, 1), (15, 2, 0.004, 1), "slower"),
+        # Slower hand-overs explain microseconds, and slower memory only the time spent on it.
+        ((0.009, 2, 0.004, 0.001), (0.015, 2, 0.01, 0.001), "unclear"),
+        ((10, 2, 0.004, 1), (15, 2, 0.01, 2), "slower"),
+        ((10, 2, 0.004, 1), (10, 2, 0.01, 2), "same"),
+        ((1, 2, 0.004, 1), (2, 2, 0.004, 2), "unclear"),
+        # Memory that is twice as fast could hide twice the work.
+        ((2, 2, 0.004, 2), (2, 2, 0.004, 1), "unclear"),
+    ],
+)
+def test_a_change_in_the_host_counts_as_far_as_the_case_could_feel_it(before, after, expected):
+    old, new = (timing(ms, probes=Probes(*probes)) for ms, *probes in (before, after))
+    assert verdict(old, new) == expected
+    assert verdict(new, old) == expected.replace("slower", "faster")
 
 
 def test_an_unsteady_case_gets_more_rounds_and_a_costly_one_fewer():
