@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mpconsole.core.measure.chats import (
+from mpconsole.core.measure.text.chats import (
     CALLS,
     REASONING,
     Chat,

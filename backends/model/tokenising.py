@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 
 from mpconsole.backends.model.templates import NO_TEMPLATE, Template
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.chats import Chat
 from mpconsole.core.measure.corpus import BETWEEN_DOCUMENTS, Corpus, More, joined
-from mpconsole.core.measure.records import Document
-from mpconsole.core.measure.tally import Tally
-from mpconsole.core.measure.text_files import PIECE
+from mpconsole.core.measure.text.chats import Chat
+from mpconsole.core.measure.text.files import PIECE
+from mpconsole.core.measure.text.records import Document
+from mpconsole.core.measure.text.tally import Tally
 from mpconsole.core.runs.intake import Intake
 
 SAMPLE_CHARACTERS = 1 << 19  # a longer corpus is sampled, not tokenised whole

@@ -25,11 +25,11 @@ from mpconsole.backends.model.tokenising import (
 )
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.measure.chats import Chat
 from mpconsole.core.measure.corpus import Corpus, read_corpus, read_verbatim
 from mpconsole.core.measure.memory import BATCH_TOKENS, IMAGE_TOKENS
 from mpconsole.core.measure.preflight import setup_key
 from mpconsole.core.measure.protocol import Setup
+from mpconsole.core.measure.text.chats import Chat
 from mpconsole.core.precision.inventory import Objective
 from mpconsole.core.runs.intake import Intake
 

@@ -22,18 +22,18 @@ from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.files.reading import MIB, user_path
 from mpconsole.core.files.walking import visible_files
-from mpconsole.core.measure.chats import Chat, text_names
-from mpconsole.core.measure.corpus_files import (
+from mpconsole.core.measure.text.chats import Chat, text_names
+from mpconsole.core.measure.text.data_sets import HUB_CHARACTERS, HUB_NAME, hub_copy
+from mpconsole.core.measure.text.files import NotText, TextFile
+from mpconsole.core.measure.text.formats import (
     FORMATS,
     Format,
     format_of,
     records_of,
     sequences_of,
 )
-from mpconsole.core.measure.data_sets import HUB_CHARACTERS, HUB_NAME, hub_copy
-from mpconsole.core.measure.records import Document, RecordReader, UnclearRecord, named_fields
-from mpconsole.core.measure.tally import Tally
-from mpconsole.core.measure.text_files import NotText, TextFile
+from mpconsole.core.measure.text.records import Document, RecordReader, UnclearRecord, named_fields
+from mpconsole.core.measure.text.tally import Tally
 from mpconsole.core.runs.intake import Unit
 
 BETWEEN_DOCUMENTS = "\n\n"

@@ -45,7 +45,7 @@ _PREFLIGHTS = "preflights"
 _EMULATOR_SOURCE = (
     "backends/model/*.py",
     "backends/formats/*.py",
-    "core/measure/*.py",
+    "core/measure/**/*.py",
     "core/precision/*.py",
     "core/runs/intake.py",
     "core/streams/accuracy.py",

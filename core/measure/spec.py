@@ -16,7 +16,7 @@ from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
 from mpconsole.core.measure.preflight import inspect_model, preflight
 from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Products, Protocol, Setup
-from mpconsole.core.measure.records import named_fields
+from mpconsole.core.measure.text.records import named_fields
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mpconsole.backends.model.templates import REARRANGED, UNFIT, Template, survives
-from mpconsole.core.measure.chats import Chat
+from mpconsole.core.measure.text.chats import Chat
 from support.tiny_models import byte_tokenizer
 
 TOOL = {"type": "function", "function": {"name": "look", "description": "Looks it up"}}

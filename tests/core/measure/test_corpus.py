@@ -8,8 +8,7 @@ import tracemalloc
 import pytest
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure import corpus, data_sets
-from mpconsole.core.measure.chats import Chat
+from mpconsole.core.measure import corpus
 from mpconsole.core.measure.corpus import (
     check_corpus,
     corpus_digest,
@@ -17,6 +16,8 @@ from mpconsole.core.measure.corpus import (
     read_corpus,
     read_verbatim,
 )
+from mpconsole.core.measure.text import data_sets
+from mpconsole.core.measure.text.chats import Chat
 
 ASKED = Chat.of(("user", "a"), ("assistant", "b"))
 MESSAGES = json.dumps(ASKED.messages)

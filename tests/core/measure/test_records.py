@@ -3,9 +3,9 @@ import json
 import pytest
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.chats import Chat
-from mpconsole.core.measure.records import RecordReader
-from mpconsole.core.measure.tally import Tally
+from mpconsole.core.measure.text.chats import Chat
+from mpconsole.core.measure.text.records import RecordReader
+from mpconsole.core.measure.text.tally import Tally
 
 Q, A = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 B = {"role": "assistant", "content": "b"}

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.chats import filled, names, opens_a_chat, text_names
-from mpconsole.core.measure.tally import Tally
-from mpconsole.core.measure.text_files import PIECE, TextFile
+from mpconsole.core.measure.text.chats import filled, names, opens_a_chat, text_names
+from mpconsole.core.measure.text.files import PIECE, TextFile
+from mpconsole.core.measure.text.tally import Tally
 
 Entry = tuple[str, Any]  # where in its file, and the record
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import MAX_TEXT_BYTES
-from mpconsole.core.measure.data_sets import open_zstd
+from mpconsole.core.measure.text.data_sets import open_zstd
 
 PIECE = 1 << 16  # characters
 

@@ -8,10 +8,10 @@ from itertools import chain, islice, product
 from typing import Literal
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.data_sets import arrow_rows, parquet_rows
-from mpconsole.core.measure.json_records import Entry, json_records
-from mpconsole.core.measure.tally import Tally
-from mpconsole.core.measure.text_files import PIECE, TextFile
+from mpconsole.core.measure.text.data_sets import arrow_rows, parquet_rows
+from mpconsole.core.measure.text.files import PIECE, TextFile
+from mpconsole.core.measure.text.json_records import Entry, json_records
+from mpconsole.core.measure.text.tally import Tally
 
 Format = Literal["text", "json", "csv", "fasta", "parquet", "arrow"]
 

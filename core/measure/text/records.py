@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.chats import (
+from mpconsole.core.measure.text.chats import (
     CALLS,
     REASONING,
     ROLES,
@@ -27,8 +27,8 @@ from mpconsole.core.measure.chats import (
     tool_schemas,
     well_formed,
 )
-from mpconsole.core.measure.streamed import assembled
-from mpconsole.core.measure.tally import Tally
+from mpconsole.core.measure.text.streamed import assembled
+from mpconsole.core.measure.text.tally import Tally
 
 Document = str | Chat
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from mpconsole.core.measure.chats import CALLS, names, parsed
+from mpconsole.core.measure.text.chats import CALLS, names, parsed
 
 _EVENT = "data:"  # starts a line of server-sent events
 _LAST_EVENT = "[DONE]"

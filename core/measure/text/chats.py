@@ -11,7 +11,7 @@ import msgspec
 
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
-from mpconsole.core.measure.tally import Tally
+from mpconsole.core.measure.text.tally import Tally
 
 # It has a `role` and a `content`, both strings, and may have `reasoning_content` and `tool_calls`.
 # Its other keys are the record's own.

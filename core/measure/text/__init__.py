@@ -1,0 +1,1 @@
+"""How the files and records of a corpus become text and chats."""
