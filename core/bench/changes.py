@@ -188,6 +188,8 @@ def _judged(case: CaseChange, old: Figure, new: Figure, criteria: Criteria) -> C
     verdict = criteria.verdict(ratio)
     if verdict == "faster" and new.is_guess:
         verdict, case = "unclear", replace(case, note=f"{new.name} may be a time or a rate")
+    elif verdict == "unclear" and ratio.host_has_moved:
+        case = replace(case, note="the host's own speed changed")
     return replace(case, verdict=verdict, ratio=ratio)
 
 

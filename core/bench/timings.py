@@ -108,6 +108,7 @@ class Ratio:
     value: float
     low: float
     high: float
+    host_has_moved: bool = False  # by more than the usual drift
 
     @classmethod
     def between(cls, before: Timing, after: Timing) -> "Ratio":
@@ -115,9 +116,11 @@ class Ratio:
         drift = math.hypot(before.drift, after.drift)
         drift = min(drift, _BOUND_FROM_ONE_DIFFERENCE * abs(math.log(ratio)))
         # A host that has slowed may be the cause of a rise, and one that has sped up may hide one.
-        down = math.hypot(after.below, before.above, drift, _slowing_by_host(before, after))
-        up = math.hypot(after.above, before.below, drift, _slowing_by_host(after, before))
-        return cls(ratio, ratio / math.exp(down), ratio * math.exp(up))
+        slowed, sped_up = _slowing_by_host(before, after), _slowing_by_host(after, before)
+        down = math.hypot(after.below, before.above, drift, slowed)
+        up = math.hypot(after.above, before.below, drift, sped_up)
+        host_has_moved = max(slowed, sped_up) > HOST_DRIFT
+        return cls(ratio, ratio / math.exp(down), ratio * math.exp(up), host_has_moved)
 
 
 def _slowing_by_host(start: Timing, end: Timing) -> float:

@@ -100,6 +100,7 @@ def test_a_change_in_the_host_counts_as_far_as_the_case_could_feel_it(before, af
     old, new = (timing(ms, probes=Probes(*probes)) for ms, *probes in (before, after))
     assert verdict(old, new) == expected
     assert verdict(new, old) == expected.replace("slower", "faster")
+    assert Ratio.between(old, new).host_has_moved or expected != "unclear"
 
 
 def test_an_unsteady_case_gets_more_rounds_and_a_costly_one_fewer():
