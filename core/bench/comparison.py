@@ -88,7 +88,7 @@ def _case_line(changes: Sequence[CaseChange | None]) -> Line:
     any_change = next(filter(None, changes))
     texts = [any_change.texts[0], *(change.texts[1] if change else "-" for change in changes)]
     verdicts = ["", *(change.summary if change else "" for change in changes)]
-    return Line(any_change.title, texts, verdicts, _times_ms(changes))
+    return Line(any_change.title, texts, verdicts, _times_ms(changes), changes_matter_most=True)
 
 
 def _times_ms(changes: Sequence[CaseChange | None]) -> list[float | None]:

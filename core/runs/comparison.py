@@ -38,6 +38,7 @@ class Line:
     texts: Sequence[str]
     changes: Sequence[str] = ()  # against the first run
     values: Sequence[object] = ()  # for a script
+    changes_matter_most: bool = False  # as verdicts do
 
     @property
     def differs(self) -> bool:
@@ -45,7 +46,14 @@ class Line:
 
     def cell(self, run: int) -> str:
         change = self.changes[run] if self.changes else ""
-        return (self.texts[run] or "-") + f" ({change})" * bool(change)
+        text = self.texts[run] or "-"
+        return f"{text} ({change})" if change else text
+
+    def brief(self, run: int) -> str:
+        """For a column that is too narrow for the cell."""
+        if self.changes_matter_most and self.changes[run]:
+            return self.changes[run]
+        return self.texts[run]
 
 
 @dataclass(frozen=True)

@@ -205,3 +205,8 @@ def test_a_run_without_rounds_is_compared_by_its_rows(transfer):
     assert verdicts(stored, transfer((1, 1), *[(0.5, 0.5)] * 5)) == ["same"]
     assert verdicts(stored, transfer((2, 2))) == ["slower"]
     assert verdicts(stored, transfer((1, 2))) == ["unclear"]
+
+
+def test_a_narrow_column_keeps_the_verdict(own):
+    line = side_by_side([own({"time_ms": 1}), own({"time_ms": 3})]).parts["cases"][-1]
+    assert [line.brief(0), line.brief(1)] == ["1.00 ms", "SLOWER +200.0 %"]

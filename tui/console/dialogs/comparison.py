@@ -32,7 +32,7 @@ def _column(place: int, name: str) -> Column[_Row]:
         return row.line.cell(place) if row.line else None
 
     def brief(row: _Row) -> str:
-        return row.line.texts[place] if row.line else ""
+        return row.line.brief(place) if row.line else ""
 
     return Column(name, cell, style=_style, flexible=True, narrowest=15, brief=brief)
 
