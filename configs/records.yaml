@@ -9,7 +9,7 @@ history: [history, chat_history, messages, conversations, conversation, chat, di
 prompt: [instruction, prompt, question, query, problem, input, inputs, context, request]
 lesser_prompt: [user, human] # if it has a reply, and no other prompt: `user` is often an id
 reply: [completion, response, output, outputs, solution, answer, answers, assistant, reply, target,
-        targets, generation, generated_text, message]
+        targets, generation, generated_text, message, canonical_solution]
 # Each of these is a reply of its own to the same prompt.
 rival_reply: [chosen, rejected, preferred_output, non_preferred_output, response_a, response_b,
               response_0, response_1, conversation_a, conversation_b]
