@@ -49,12 +49,18 @@ class Reading:
         self._parts: dict[Any, str] = {}
         self._open: list[int] = []  # the containers that are being described
         self._described: dict[int, tuple[Any, str]] = {}  # held, so that no id is used twice
+        # A variable's name may reach `os.environ` through a helper's argument, or from a list.
+        self._words: set[str] = set()
+        self._reads_environment = False
         for root in roots:
             self.add(root)
 
     @property
     def digest(self) -> str:
-        return digest_of(sorted(set(self._parts.values())))
+        words = self._words - {"_"}  # a common separator, and where a shell puts its command
+        variables = words & os.environ.keys() if self._reads_environment else ()
+        settings = (f"${name}={os.environ[name]}" for name in variables)
+        return digest_of(sorted({*self._parts.values(), *settings}))
 
     @property
     def text(self) -> str:
@@ -68,6 +74,8 @@ class Reading:
     def _describe(self, value: Any) -> str:
         if type(value).__name__ == "constexpr":
             value = value.value
+        if type(value) is str:
+            self._words.add(value)
         if type(value) in PLAIN or isinstance(value, enum.Enum):
             return repr(value)
         if id(value) in self._open or len(self._open) > _DEEPEST:
@@ -183,9 +191,8 @@ class Reading:
                 named[name if named.get(name, value) is value else first + name] = value
         for module in self._imported_by(function, codes):
             named.update(self._members(module, names))
-        if names & {"environ", "getenv"}:
-            words = [word for code in codes for word in code.co_consts if isinstance(word, str)]
-            named.update({f"${word}": os.environ[word] for word in words if word in os.environ})
+        self._reads_environment |= bool(names & {"environ", "getenv"})
+        self._words.update(word for code in codes for word in _words_in(code.co_consts))
         if function.__defaults__ or function.__kwdefaults__:
             keywords = function.__kwdefaults__ or {}
             named["defaults"] = (function.__defaults__, *keywords.items())
@@ -325,6 +332,14 @@ def code_text(code: CodeType) -> str:
     )
 
 
+def _words_in(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, (tuple, frozenset)):
+        for item in constant:
+            yield from _words_in(item)
+
+
 def _plain_steps(code: CodeType) -> list[dis.Instruction]:
     return [step for step in _instructions(code) if not inspect.iscode(step.argval)]
 
@@ -347,8 +362,10 @@ def _paths(code: CodeType) -> list[list[Any]]:
     for steps in map(_instructions, _codes_in(code)):
         path: list[Any] = []
         for before, step, after in zip([None, *steps], steps, [*steps[1:], None]):
-            if step.opname in _NAME_LOADS or _loads_self(step):
+            if step.opname in _NAME_LOADS:
                 paths.append(path := [step.argval])
+            elif _loads_self(step):
+                paths.append(path := ["self"])
             elif step.opname in _ATTRIBUTE_LOADS:
                 path.append(step.argval)
             elif step.opname in _CONSTANT_LOADS and _is_subscript(after):
@@ -359,7 +376,9 @@ def _paths(code: CodeType) -> list[list[Any]]:
 
 
 def _loads_self(step: dis.Instruction) -> bool:
-    return step.opname.startswith("LOAD_FAST") and step.argval == "self"
+    """From Python 3.13, one step may store or load another local first."""
+    last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
+    return "LOAD_FAST" in step.opname and last == ("self",)
 
 
 def _is_subscript(step: dis.Instruction | None) -> bool:

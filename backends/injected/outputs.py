@@ -1,18 +1,21 @@
 """Runs configs on a launch's first values, and compares what they write.
 
 The program may have filled its card, so nothing is allocated there. The host holds one copy of the
-launch's tensors, but for large inputs, and one of what the reference wrote. All else goes a piece
-at a time.
+launch's tensors, but for large inputs, and one of what the reference wrote, or two if inputs had to
+be varied. All else goes a piece at a time.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
+from zlib import crc32
 
-from .autotuner import Fields, Launch
+from .autotuner import Fields, Launch, swapped
 from .digests import Reading, python_function
 from .pointers import pointer_uses
 from .tolerances import noise, tolerance
@@ -34,27 +37,41 @@ class _Buffer:
         self.dtype, self.size = values.dtype, values.numel()
         self._values, self._first = values, values.to("cpu", copy=True)
         self._poisoned: Any = None  # a mask
+        self.varied: Any = None  # a mask
 
     def poison(self) -> None:
         """From now on. Else a config that leaves values unwritten passes on an earlier result."""
-        if len({view.dtype for view in self._views}) > 1:
+        if (own := self._own()) is None:
             return
+        # A program puts 0, -1 or a value far out where its kernel need not write.
+        fill = self._fill(own)
+        if fill is None or not (fill in (0, -1) or fill <= -100 or fill >= 1e9):
+            self._poisoned = own
+
+    def placeholder(self) -> Any:
+        """A mask of the arguments' values, if they are all one real number. Else None."""
+        own = self._own() if self.dtype.is_floating_point else None
+        return None if own is None or self._fill(own) is None else own
+
+    def _own(self) -> Any:
+        """A mask of the arguments' values, unless their dtypes differ."""
+        if len({view.dtype for view in self._views}) > 1:
+            return None
         own = self._first.new_zeros(self.size, dtype=sys.modules["torch"].bool)
         for view in self._views:
             parts = view.element_size() // self._values.element_size()  # two, if it is complex
             start = view.storage_offset() * parts - self._values.storage_offset()
             strides = [stride * parts for stride in view.stride()]
             own.as_strided((*view.shape, parts), (*strides, 1), start).fill_(True)
-        if not self._is_filled(own):
-            self._poisoned = own
+        return own
 
-    def _is_filled(self, own: Any) -> bool:
-        """With what a program puts where its kernel need not write: 0, -1, or a value far out."""
+    def _fill(self, own: Any) -> float | None:
+        """The one value that they hold, if there is only one."""
         fills: set[float] = set()
         for piece, mask in zip(self._first.split(_PIECE), own.split(_PIECE)):
             if mask.any():
                 fills.update(map(float, piece.double()[mask].aminmax()))
-        return len(fills) == 1 and all(f in (0, -1) or f <= -100 or f >= 1e9 for f in fills)
+        return fills.pop() if len(fills) == 1 else None
 
     def start_of(self, at: int) -> Any:
         """A piece as each config finds it."""
@@ -62,6 +79,12 @@ class _Buffer:
         if self._poisoned is not None:
             piece, mask = piece.clone(), self._poisoned[at : at + _PIECE, None]
             _bytes(piece).view(piece.numel(), -1).masked_fill_(mask, 255)  # a NaN, or -1
+        elif self.varied is not None:
+            torch = sys.modules["torch"]
+            generator = torch.Generator("cpu").manual_seed(crc32(f"{self.names} {at}".encode()))
+            # Less than 1, so that a count or an index that is kept as a float stays what it was.
+            offsets = torch.rand(piece.numel(), generator=generator, device="cpu") / 2
+            piece = (piece.double() + offsets * self.varied[at : at + _PIECE]).to(self.dtype)
         return piece
 
     def pieces(self) -> Iterator[tuple[int, Any]]:
@@ -136,40 +159,71 @@ class Outputs:
             if set(map(_parameter, buffer.names)) <= self._uses.only_stored:
                 buffer.poison()
         self._expected: list[_Written] = []
+        self._expected_if_varied: list[_Written] = []
         self._reference: Any = None
         self._text = f"{Reading(launch.tuner).text} {launch.traits}"
 
     def adopt(self, config: Any) -> Fields:
         """Makes this config the reference."""
-        self._reference, self._expected = config, []
+        self._reference, self._expected, self._expected_if_varied = config, [], []
+        self._expected = self._written_by(config)
+        return {
+            "written": sum(written.count for written in self._expected),
+            "unseen": self._uses.may_store_elsewhere,
+        }
+
+    def compare(self, config: Any, *, added: bool) -> Fields:
+        """For each argument that it leaves unlike the reference: how many values, of how many."""
+        differences = self._differences(config, self._expected, added=added)
+        if added and not differences and self._placeholders:
+            differences = self._differences_if_varied(config)
+        return {"differences": differences}
+
+    @functools.cached_property
+    def _placeholders(self) -> dict[_Buffer, Any]:
+        """Inputs such as a warm-up's zeros, on which a wrong config agrees too. With masks."""
+        masks = {
+            buffer: buffer.placeholder()
+            for buffer in self._buffers
+            if set(map(_parameter, buffer.names)) <= self._uses.only_loaded
+        }
+        return {buffer: mask for buffer, mask in masks.items() if mask is not None}
+
+    def _differences_if_varied(self, config: Any) -> Fields:
+        """Only for a config of ours: the program's own may count on what its inputs are like."""
+        with ExitStack() as stack:
+            for buffer, mask in self._placeholders.items():
+                stack.enter_context(swapped(buffer, "varied", mask))
+            self._expected_if_varied = self._expected_if_varied or self._written_by(self._reference)
+            return self._differences(config, self._expected_if_varied, added=True)
+
+    def _written_by(self, config: Any) -> list[_Written]:
         read, tensors = self._uses.only_loaded, self._launch.tensors
         inputs = [tensor for name, tensor in tensors.items() if _parameter(name) in read]
         try:
             self._run(config)
-            self._expected = [
+            return [
                 _Written(buffer, inputs, is_update=self._is_updated(buffer, config))
                 for buffer in self._compared
             ]
         finally:
             self.restore()
-        return {"written": sum(written.count for written in self._expected)}
 
-    def compare(self, config: Any, *, added: bool) -> Fields:
-        """For each argument that it leaves unlike the reference: how many values, of how many."""
+    def _differences(self, config: Any, reference: list[_Written], *, added: bool) -> Fields:
         tensors, differences = self._launch.tensors, {}
         text = f"{self._text} {self._reference.kwargs} {config.kwargs}"
         dtypes = [tensor.dtype for tensor in tensors.values()]
         rounds = any(dtype.is_floating_point for dtype in dtypes)
         try:
             self._run(config)
-            for buffer, expected in zip(self._compared, self._expected):
+            for buffer, expected in zip(self._compared, reference):
                 share = tolerance(text, dtypes, buffer.dtype, added=added)
                 if wrong := expected.differing(share, rounds=rounds):
                     size = sum(tensors[name].numel() for name in buffer.names)
                     differences[" and ".join(buffer.names)] = wrong, max(wrong, size)
         finally:
             self.restore()
-        return {"differences": differences}
+        return differences
 
     def restore(self) -> None:
         for buffer in self._buffers:

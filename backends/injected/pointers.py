@@ -16,6 +16,23 @@ _DESCRIBES = ("dtype", "type", "shape", "block_shape")
 
 LOAD, STORE, ATOMIC, UNKNOWN = "load", "store", "atomic", "unknown"
 
+_ADDRESS = "(address)"
+
+
+class _Addresses(ast.NodeTransformer):
+    """Gives one name to all pointers that are made from numbers, and not from a parameter."""
+
+    def __init__(self, function: Any) -> None:
+        self._parameters = {parameter.arg for parameter in function.args.args}
+
+    def visit_Call(self, call: ast.Call) -> ast.Call | ast.BinOp:
+        self.generic_visit(call)
+        if _verb(call) not in ("to", "cast") or not any(map(_is_pointer_type, call.args)):
+            return call
+        if any(name.id in self._parameters for name in _addressed(call)):
+            return call
+        return ast.BinOp(ast.Name(_ADDRESS, ast.Load()), ast.Add(), call)
+
 
 class PointerUses:
     def __init__(
@@ -23,15 +40,25 @@ class PointerUses:
     ) -> None:
         """`helper` gives the uses of a function that the kernel calls, if they can be had."""
         function: Any = ast.parse(textwrap.dedent(source)).body[0]
+        _Addresses(function).visit(function)
         self._nodes, self._helper = list(ast.walk(function)), helper
+        callees = [node.func for node in self._nodes if isinstance(node, ast.Call)]
         known: dict[ast.AST, set[str]] = {node: set() for node in self._uses_without_access()}
         for call in (node for node in self._nodes if isinstance(node, ast.Call)):
             known.update(self._accesses_by(call))
         self._accesses: dict[str, set[str]] = {}  # by parameter, in their order
-        for parameter in function.args.args:
-            names = self._derived_from(parameter.arg)
+
+        def accesses(first: str) -> set[str]:
+            names = self._derived_from(first)
             uses = (known.get(node, {UNKNOWN}) for node in self._nodes if _is_use(node, names))
-            self._accesses[parameter.arg] = set().union(*uses)
+            return set().union(*uses)
+
+        for parameter in function.args.args:
+            self._accesses[parameter.arg] = accesses(parameter.arg)
+        # As a grouped matmul does, whose tensors come as a table of addresses.
+        self.may_store_elsewhere: bool = bool(accesses(_ADDRESS) - {LOAD}) or any(
+            inner.may_store_elsewhere for inner in map(helper, callees) if inner
+        )
 
     @property
     def only_stored(self) -> set[str]:
@@ -114,6 +141,10 @@ def _is_use(node: ast.AST, names: set[str]) -> bool:
 
 def _verb(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else ""
+
+
+def _is_pointer_type(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and _verb(node) == "pointer_type"
 
 
 def _addressed(call: Any) -> list[ast.Name]:

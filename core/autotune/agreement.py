@@ -23,6 +23,7 @@ class Output(msgspec.Struct, frozen=True):
 
     failure: str = ""
     written: int = 0  # values that the reference changed
+    unseen: bool = False  # it may also write to memory that is no argument's
     differences: dict[str, tuple[int, int]] = {}  # by argument: how many values, of how many
 
 
@@ -49,6 +50,7 @@ class Agreement:
         self.agreed: list[int] = []  # the first is the reference
         self._configs, self._own, self._runner = configs, own, runner
         self.written = 0  # values that the reference changed; with none, nothing can be compared
+        self._unseen = False
 
     def next_witness(self, working: Iterable[int]) -> int | None:
         """An own config to check even if it is never timed.
@@ -83,6 +85,9 @@ class Agreement:
         if not (is_own or self.written):
             own_configs = "change none of its tensors" if self.agreed else "all failed"
             return self._failed(number, f"cannot be checked: the program's configs {own_configs}")
+        if self._unseen and not is_own:
+            cause = "cannot be checked: the kernel stores to addresses, and not only to its tensors"
+            return self._failed(number, cause)
         output = self._runner.compare(number) if self.agreed else self._runner.adopt(number)
         if output.failure:
             return self._failed(number, output.failure)
@@ -94,7 +99,7 @@ class Agreement:
             failure += " from those of the program's own configs"
             return ConfigTiming(self._configs[number], None, failure, cause="wrong")
         if not self.agreed:
-            self.written = output.written
+            self.written, self._unseen = output.written, output.unseen
         self.agreed.append(number)
         return None
 

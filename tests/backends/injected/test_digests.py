@@ -1,5 +1,7 @@
 import importlib
+import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -76,7 +78,10 @@ def case(shape, step=STEP):
 @pytest.fixture
 def digest(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    # Before Triton 3.4, an autotuner asks a GPU for its timer as soon as it is made.
     monkeypatch.setenv("TRITON_INTERPRET", "0")
+    driver = SimpleNamespace(active=SimpleNamespace(get_benchmarker=lambda: None))
+    monkeypatch.setattr("triton.runtime.autotuner.driver", driver, raising=False)
 
     def after_edit(old="", new=""):
         assert any(old in text for text in FILES.values())
@@ -130,6 +135,41 @@ def test_a_variable_counts_if_the_code_names_it(digest, monkeypatch):
     assert digest() == before
     monkeypatch.setenv("DIGESTED_LAYOUT", "rows")
     assert digest() != before
+
+
+def _setting(name):
+    return os.environ.get(name)
+
+
+_VARIABLE = "DIGESTED_SPLITS"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: _setting("DIGESTED_SPLITS"),
+        lambda: os.environ.get(_VARIABLE),
+        lambda: [os.getenv(name) for name in ("DIGESTED_HEADS", "DIGESTED_SPLITS")],
+    ],
+)
+def test_a_variable_counts_however_its_name_gets_there(function, monkeypatch):
+    monkeypatch.setenv(_VARIABLE, "2")
+    before = Reading(function).digest
+    monkeypatch.setenv(_VARIABLE, "4")
+    assert Reading(function).digest != before
+
+
+def test_a_grid_reads_self_right_after_another_local():
+    """Python 3.13 makes one step of the two."""
+
+    class Layer:
+        splits, heads = 4, 8
+
+        def grid(self, meta):
+            block = meta["BLOCK"]
+            return max(block, self.splits), min(meta, self.heads)
+
+    assert settings_read_by(Layer().grid) == [4, 8]
 
 
 def test_a_grid_is_known_by_the_values_that_it_reads_and_by_no_others():

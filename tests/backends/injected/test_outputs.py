@@ -263,3 +263,29 @@ def test_a_pointer_is_followed_into_helpers():
 
     uses = pointer_uses(kernel)
     assert (uses.only_stored, uses.only_loaded) == ({"out"}, {"x"})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("fill", [0.0, 1.0])
+def test_a_warm_ups_inputs_hide_no_wrong_config_of_ours(dtype, fill):
+    def largest(count):
+        return lambda x, out: out.copy_(x[:, :count].float().amax(1))
+
+    x, out = torch.full((16, 64), fill).to(dtype), torch.zeros(16)
+    assert "out" in differences(largest(64), largest(2), added=True, x=x, out=out)
+    assert not differences(largest(64), largest(128), added=True, x=x, out=out)
+    assert not differences(largest(64), largest(2), x=x, out=out)
+    assert (x.float() == fill).all() and not out.any()
+
+
+@pytest.mark.parametrize(
+    ("body", "elsewhere"),
+    [
+        ("c = tl.load(x).to(tl.pointer_type(tl.float16)); tl.store(c + 1, 0)", True),
+        ("at = tl.load(x); tl.atomic_add(tl.cast(at, tl.pointer_type(tl.int32)), 1)", True),
+        ("w = tl.load(x).to(tl.pointer_type(tl.float16)); tl.store(out, tl.load(w + 1))", False),
+        ("tl.store((out + 4).to(tl.pointer_type(tl.int32)), tl.load(x))", False),
+    ],
+)
+def test_a_store_through_a_table_of_addresses_is_known(body, elsewhere):
+    assert PointerUses(f"def kernel(x, out): {body}").may_store_elsewhere == elsewhere

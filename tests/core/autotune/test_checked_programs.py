@@ -14,7 +14,7 @@ from mpconsole.backends.injected import card
 from support.commands import document, mpconsole
 from support.versions import older
 
-pytestmark = pytest.mark.skipif(older("triton", "3.4"), reason="its autotuner needs a GPU")
+pytestmark = pytest.mark.skipif(older("triton", "3.2"), reason="its autotuner takes no timer")
 
 HEAD = """
 import json, sys, torch, triton, triton.language as tl
@@ -133,6 +133,29 @@ for n in (128, 96):
     print(int(out.sum()), *fill.best_config.kwargs.values())
 """
 
+# Each kernel writes something that a wrong config writes too.
+UNTELLING = """
+@autotune(16, 32)
+@triton.jit
+def warmed_up(x, out, done, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at))
+    tl.store(done, 1.0)
+
+
+@autotune(16, 32)
+@triton.jit
+def grouped(addresses, done, BLOCK: tl.constexpr):
+    out = tl.load(addresses).to(tl.pointer_type(tl.float32))
+    tl.store(out + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1.0)
+    tl.store(done, 1.0)
+
+
+grid, out = lambda meta: (96 // meta["BLOCK"],), torch.zeros(96)
+warmed_up[grid](torch.zeros(96), out, torch.zeros(1))
+grouped[grid](torch.tensor([out.data_ptr()]), torch.zeros(1))
+"""
+
 WITH_DTYPES = """
 import pretend_triton_driver, torch, triton, triton.language as tl
 
@@ -182,6 +205,16 @@ def test_a_pinned_config_has_all_its_keywords_and_the_grid_that_it_was_checked_o
     assert pinned("halves.py").splitlines() == ["128 64 2", "96 32 2"]
 
 
+def test_an_added_config_cannot_win_on_zeros_or_by_writing_where_nothing_is_compared():
+    Path("untelling.py").write_text(HEAD + UNTELLING)
+    run = document("tune", "--command", "{python} untelling.py", "--candidates", "BLOCK=64")
+    assert [row["config"]["BLOCK"] for row in run["table"]] == [32, 32]
+    zeros, addresses = (row["failures"][0]["cause"] for row in run["table"])
+    assert zeros.startswith("wrong result: 32 of the 96 values of out")
+    assert addresses.startswith("cannot be checked: the kernel stores to addresses")
+
+
+@pytest.mark.skipif(older("triton", "3.4"), reason="the pretend driver is a newer Triton's")
 def test_a_program_whose_configs_are_not_json_can_be_observed(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     shutil.copy(Path(support.__path__[0], "pretend_triton_driver.py"), tmp_path)

@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import triton
 from msgspec.structs import replace
 
 from mpconsole.core.autotune.plan import ConfigTiming, KernelKey, Origin, TableRow, Task
@@ -87,6 +88,13 @@ def test_the_python_module_looks_up_the_nearest_shape(tmp_path):
         lookup("absent", batch=1)
 
 
+def test_the_python_module_launches_every_option_that_this_triton_has(tmp_path):
+    options = dict.fromkeys(triton.Config({}).all_kwargs(), 2)
+    write("python", tmp_path / "t.py", [row(1, **options)])
+    config = runpy.run_path(str(tmp_path / "t.py"))["lookup"](batch=1)
+    assert config.all_kwargs() == TILES | options
+
+
 def test_the_python_module_gives_an_added_config_only_to_its_own_shape(tmp_path):
     key = KernelKey("source", "H100", {}, own=ConfigTiming(row(1, 2).config, 1.0))
     write("python", tmp_path / "t.py", [replace(row(1, 8), kernel_key=key)])
@@ -107,7 +115,6 @@ def test_the_python_module_calls_each_configs_own_hook(tmp_path):
     rows = [TableRow(kernel="k", shape={"n": n}, config=c) for n, c in enumerate(configs, 1)]
     write("python", tmp_path / "t.py", rows)
     module = runpy.run_path(str(tmp_path / "t.py"))
-    triton = module["triton"]
     tuner = object.__new__(triton.runtime.Autotuner)
     tuner.configs = [
         triton.Config({"B": b}, pre_hook=h) for b, h in enumerate([None, zero, fill], 1)
