@@ -1,13 +1,10 @@
 """Checks and times one candidate a request, keeping the last shape's tensors."""
 
 import faulthandler
-import os
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -18,11 +15,9 @@ from mpconsole.backends.autotune.kernel import Case
 from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel
 from mpconsole.backends.autotune.precompile import Compiled, Precompiler
 from mpconsole.backends.injected.autotuner import one_line
-from mpconsole.backends.injected.digests import digest_of, file_digest, is_own_file
+from mpconsole.backends.injected.digests import FilesRead, digest_of, file_digest
 from mpconsole.core.autotune.protocol import Describe, Description, KernelTiming, TimeKernel
 from mpconsole.core.points import Point, label
-
-_SYSTEM_FOLDERS = (("proc",), ("sys",), ("dev",), ("etc",))
 
 
 class KernelTimer:
@@ -41,7 +36,7 @@ class KernelTimer:
     def describe(self, request: Describe) -> Description:
         kernel = load_kernel(request.kernel)
         # A case that cannot be made is reported with its shape.
-        with _files_read() as files, suppress(Exception):
+        with FilesRead() as files, suppress(Exception):
             if request.shape is not None:
                 self._case(request.kernel, request.shape)
         digest = digest_of((kernel.revision.reading, sorted(map(file_digest, files))))
@@ -124,26 +119,6 @@ class KernelTimer:
     def _failed(self, cause: str, *, whole_shape: bool = False) -> KernelTiming:
         print(cause)
         return KernelTiming(self._device.origin, failure=cause, whole_shape=whole_shape)
-
-
-@contextmanager
-def _files_read() -> Iterator[set[str]]:
-    """The user's data files that are opened for reading meanwhile."""
-    files: set[str] = set()
-    listening = True
-
-    def note(event: str, details: tuple[Any, ...]) -> None:
-        if listening and event == "open" and not isinstance(details[0], int):
-            path, reads = Path(os.fsdecode(details[0])).absolute(), not details[2] & os.O_WRONLY
-            is_data = path.suffix not in (".py", ".pyc") and path.parts[1:2] not in _SYSTEM_FOLDERS
-            if reads and is_data and is_own_file(str(path)) and path.is_file():
-                files.add(str(path))
-
-    sys.addaudithook(note)  # which cannot be removed
-    try:
-        yield files
-    finally:
-        listening = False
 
 
 @contextmanager

@@ -32,6 +32,7 @@ _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_SYSTEM_FOLDERS = (("proc",), ("sys",), ("dev",), ("etc",))
 _DEEPEST = 12  # objects within objects
 _LONGEST = 1000  # characters of one object's description
 
@@ -227,6 +228,30 @@ class Reading:
         if package in _FRAMEWORKS or package == "mpconsole":  # wherever they are installed
             return False
         return is_own_file(_file_of(sys.modules.get(module or "")))
+
+
+class FilesRead:
+    """The user's data files that are opened for reading, from now until a `with` block ends."""
+
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self._listening = True
+        sys.addaudithook(self._note)  # which cannot be removed
+
+    def __enter__(self) -> set[str]:
+        return self.files
+
+    def __exit__(self, *_error: object) -> None:
+        self._listening = False
+
+    def _note(self, event: str, details: tuple[Any, ...]) -> None:
+        if event != "open" or not self._listening or isinstance(details[0], int):
+            return
+        with suppress(OSError, ValueError):  # the opening itself says what is wrong with a path
+            path, reads = Path(os.fsdecode(details[0])).absolute(), not details[2] & os.O_WRONLY
+            is_data = path.suffix not in (".py", ".pyc") and path.parts[1:2] not in _SYSTEM_FOLDERS
+            if reads and is_data and is_own_file(str(path)) and path.is_file():
+                self.files.add(str(path))
 
 
 def digest_of(value: object) -> str:

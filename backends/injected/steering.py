@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import os
 import socket
 import sys
 import threading
@@ -20,6 +21,7 @@ from typing import Any
 from . import autotuner, card
 from .autotuner import Choice, Fields, Launch, as_timing, fields_of, median_of, one_line
 from .digests import (
+    FilesRead,
     Reading,
     digest_of,
     file_digest,
@@ -31,7 +33,11 @@ from .outputs import Outputs
 
 _FOLDER = Path(__file__).parent.parent
 
+_SETTINGS_FILES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
 _thread = threading.local()
+_read = FilesRead()  # from the start, as a program may read its settings before it imports Triton
 
 
 @functools.cache
@@ -132,6 +138,7 @@ def _device_works() -> bool:
 
 def _describe(launch: Launch, configs: list[Any]) -> Fields:
     source = autotuner.source_of(launch.tuner)
+    files = {*own_files(), *source.files, *_settings_files()}
     return {
         "origin": {
             "timing": "interpreted" if card.interpreting() else "measured",
@@ -142,7 +149,7 @@ def _describe(launch: Launch, configs: list[Any]) -> Fields:
         "kernel": launch.kernel,
         "module": launch.module,
         "file": python_function(launch.tuner).__code__.co_filename,
-        "files": sorted({*own_files(), *(file for file in source.files if Path(file).is_file())}),
+        "files": sorted(file for file in files if Path(file).is_file()),
         "source": source.digest,
         "printed_key": str(launch.key),
         "key": launch.named_key,
@@ -152,6 +159,16 @@ def _describe(launch: Launch, configs: list[Any]) -> Fields:
         "configs": list(map(fields_of, configs)),
         "opaque": [_opaque(config) for config in configs],
     }
+
+
+def _settings_files() -> list[str]:
+    """Those that the program has read so far, such as a model's, which may set its shapes."""
+    caches = (Path(os.environ[name]).absolute() for name in _CACHES if os.environ.get(name))
+    folders = tuple(f"{folder}{os.sep}" for folder in (_FOLDER, *caches))
+    files = _read.files.copy()  # other threads may add to it
+    return [
+        file for file in files if file.endswith(_SETTINGS_FILES) and not file.startswith(folders)
+    ]
 
 
 def _opaque(config: Any) -> list[str]:

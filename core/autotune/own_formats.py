@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from mpconsole.core.autotune.plan import TableRow, Task
-from mpconsole.core.autotune.spelling import clean_config, clean_shape
+from mpconsole.core.autotune.spelling import clean_config, clean_shape, field_name
 from mpconsole.core.autotune.table_formats import Entries, TableFormat, essentials, plain_config
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
@@ -188,6 +188,10 @@ class Csv(_OwnFormat):
                 f"{', '.join(_OWN_COLUMNS)} in this order: name another"
             )
         key, ms = header.index("key"), header.index("ms")
+        for name in header[key + 1 : ms]:
+            # `Block M` may have been BLOCK_M or block_m, and a kernel takes only one of them.
+            if " " in name and name.istitle() and not field_name(name).islower():
+                raise InputError(f"{path}: spell the column {name!r} as the kernel does")
         winners = []
         for line, cells in rows:
             if len(cells) <= ms or any(cells[len(header) :]):

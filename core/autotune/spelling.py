@@ -15,6 +15,7 @@ _OPTION_IN_WORDS = re.compile(r"num (warps|stages|ctas)|waves per eu", re.IGNORE
 # Also one whose thousands are set apart. But 007 is a name, and a tile may be 64,128.
 _NUMBER_AS_TEXT = re.compile(r"\s*(0|[1-9]\d*|[1-9]([,\s]\d{3})+)(\.\d+)?\s*")
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+")
+WITH_A_UNIT = re.compile(r"[\d.,]+\s+[^\W\d]+")
 
 
 def field_name(heading: str) -> str:
@@ -35,6 +36,9 @@ def clean_shape(shape: Point, where: str) -> Point:
 def clean_config(config: Point, where: str) -> Point:
     """Only the usual sizes must be numbers: Intel's `grf_mode` is the text "256"."""
     named = {field_name(name): value for name, value in config.items()}
+    for name, value in named.items():
+        if CONFIG_NAME.fullmatch(name) and WITH_A_UNIT.fullmatch(str(value)):
+            raise _misspelt(name, value, where)
     return {
         name: _size(name, value, where) if CONFIG_NAME.fullmatch(name) else value
         for name, value in named.items()

@@ -45,7 +45,7 @@ class NewKey(msgspec.Struct, frozen=True):
     kernel: str
     module: str
     file: str
-    files: list[str]  # of the user's own code
+    files: list[str]  # of the user's own code and settings
     source: str
     printed_key: str
     key: Point

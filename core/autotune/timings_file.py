@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from mpconsole.core.autotune.spelling import CONFIG_NAME, clean_config, clean_shape, field_name
+from mpconsole.core.autotune.spelling import (
+    CONFIG_NAME,
+    WITH_A_UNIT,
+    clean_config,
+    clean_shape,
+    field_name,
+)
 from mpconsole.core.autotune.strategies import TuningSpace
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.tables import is_time, timing_rows
@@ -34,7 +40,6 @@ _REMARK_NAME = re.compile(
 _GROUPED_BY_DOTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _GROUPED_BY_A_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
 _WITH_A_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-_WITH_A_UNIT = re.compile(r"[\d.,]+\s+[^\W\d]+")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?")
 
 
@@ -179,7 +184,7 @@ class _Table:
             raise self._error(
                 name, cell, f"{name} is empty: fill it in, with None if that is meant"
             )
-        if CONFIG_NAME.fullmatch(name) and _WITH_A_UNIT.fullmatch(cell):
+        if CONFIG_NAME.fullmatch(name) and WITH_A_UNIT.fullmatch(cell):
             raise self._error(name, cell, f"{name} is {cell!r}: write a plain number")
         value = typed_value(self._number(name, cell))
         return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -223,6 +223,17 @@ def test_a_program_whose_configs_are_not_json_can_be_observed(tmp_path, monkeypa
     assert [(row["config"]["ACC"], row["ms"]) for row in run["table"]] == [("fp32", None)]
 
 
+def test_a_tables_shape_is_run_again_once_a_file_of_settings_changes():
+    Path("sized.py").write_text(
+        HEAD + DOUBLE % "16, 32" + 'double(64, getattr(torch, json.load(open("model.json"))))'
+    )
+    tune = "tune", "--command", "{python} sized.py", "--table", "t.csv", "--force"
+    for dtype, status in [("float32", "done"), ("float32", "kept"), ("float16", "done")]:
+        Path("model.json").write_text(json.dumps(dtype))
+        rows = [row for row in document(*tune)["table"] if dtype in row["key"]]
+        assert [row["status"] for row in rows] == [status]
+
+
 def test_a_disputed_key_fails_alone_and_scratch_space_can_be_marked():
     Path("sums.py").write_text(HEAD + SUMS)
     run = document("tune", "--command", "{python} sums.py", "--scratch", "by_parts.parts", code=1)

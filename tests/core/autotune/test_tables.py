@@ -177,6 +177,8 @@ def test_a_file_that_is_no_such_table_is_left_alone(tmp_path, format, content):
     ("format", "old", "new", "cause"),
     [
         ("csv", "num_warps", "Num Warps", None),
+        ("csv", "BLOCK_SIZE_M", "Block Size M", "'Block Size M' as the kernel does"),
+        ("csv", ",16,32,", ",16 rows,32,", "BLOCK_SIZE_M is '16 rows'"),
         ("csv", "gather,1,", "gather,1.0,", None),
         ("json", '"gather"', '"gather\u00a0"', None),
         ("csv", "gather,1,", 'gather,"1,024",', "batch is '1,024'"),
