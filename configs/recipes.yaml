@@ -87,18 +87,17 @@ served:
 algorithms:
   GPTQModifier:
     [block_size, dampening_frac, percdamp, actorder, offload_hessians, batched_quantization,
-     sequential_update, sequential_targets, quantize, num_calibration_steps,
-     disable_quantization_observer_epoch]
-  AWQModifier: [mappings, duo_scaling, n_grid, offload_device, sequential_targets, max_chunk_memory]
-  AutoRoundModifier:
-    [iters, lr, batch_size, enable_torch_compile, device_ids, disable_opt_rtn, sequential_targets]
+     quantize, disable_quantization_observer_epoch]
+  AWQModifier: [mappings, duo_scaling, n_grid, offload_device, max_chunk_memory]
+  AutoRoundModifier: [iters, lr, batch_size, enable_torch_compile, device_ids, disable_opt_rtn]
   SmoothQuantModifier: &smoothing
-    [smoothing_strength, mappings, algorithm, num_calibration_steps, calibration_function]
+    [smoothing_strength, mappings, algorithm, calibration_function]
   LogarithmicEqualizationModifier: *smoothing
 
 # Fields of any modifier that change no number.
 bookkeeping:
-  [index, group, start, end, update, requires_calibration_data, bypass_divisibility_checks]
+  [index, group, start, end, update, requires_calibration_data, bypass_divisibility_checks,
+   sequential_update, sequential_targets, num_calibration_steps]
 
 # Modifiers after which the model is another, so that its formats alone would say nothing of it.
 refused:

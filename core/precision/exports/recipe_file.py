@@ -74,7 +74,7 @@ class _Modifier(msgspec.Struct):
     """The fields by which any modifier gives formats."""
 
     config_groups: dict[str, Any] | None = None
-    scheme: str | dict[str, Names] | None = None
+    scheme: str | dict[str, Any] | None = None
     targets: Names = "Linear"
     ignore: Names | None = None
     kv_cache_scheme: Arguments | None = None
@@ -203,7 +203,8 @@ class _Reader:
                 )
         if name != _PLAIN and name not in known.algorithms:
             raise unknown("modifier", name, (_PLAIN, *known.algorithms))
-        modifier = convert(fields, _Modifier, name)
+        given = {key: value for key, value in fields.items() if value is not None}
+        modifier = convert(given, _Modifier, name)
         allowed = {*_Modifier.__struct_fields__, *known.bookkeeping}
         allowed.update(known.algorithms.get(name, ()))
         with located(name):
@@ -244,6 +245,8 @@ class _Reader:
         groups: dict[str, Any] = modifier.config_groups or {}
         if isinstance(modifier.scheme, str):
             groups = {modifier.scheme: modifier.targets}
+        elif modifier.scheme and "weights" in modifier.scheme:  # as early releases allowed
+            groups = {"scheme": {"targets": modifier.targets} | modifier.scheme}
         elif modifier.scheme:
             groups = modifier.scheme
         for name, given in groups.items():

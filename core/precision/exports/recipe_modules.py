@@ -49,6 +49,10 @@ class Modules:
         names = filter(_compiled(entry).match, self._by_name)
         return {number for name in names for number in self._by_name[name]}
 
+    def holds_within(self, entry: str) -> bool:
+        """Whether a pattern is found anywhere in a name, and not only at its start."""
+        return any(map(_compiled(entry).search, self._by_name))
+
 
 def precedence(entry: str) -> tuple[bool, bool, str]:
     """The least wins: a name, then the first pattern in the alphabet, then a class."""

@@ -1,7 +1,9 @@
 """The plan that vLLM runs, once llm-compressor has applied a recipe to a model."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -57,13 +59,16 @@ class _Matcher:
             with located(f"{quantiser.name}, {scheme.name}"):
                 claims |= {entry: (scheme, found) for entry, found in self._targets(scheme).items()}
         with located(f"{quantiser.name}, ignore"):
-            settled = self._ignored(quantiser.ignore)
+            ignored = self._ignored(quantiser.ignore)
+        settled = set(ignored)
         for entry in sorted(claims, key=precedence):
             scheme, found = claims[entry]
             with located(f"{quantiser.name}, {scheme.name}"):
                 for place in sorted(found - settled):
                     self._give(place, scheme.dtypes, entry, quantiser.name)
             settled |= found
+        with located(f"{quantiser.name}, ignore"):
+            self._check_renamed(quantiser.ignore, settled - ignored)
 
     def dtypes(self) -> dict[str, Dtypes]:
         """By parameter. A stack of experts is one, though it is many modules."""
@@ -102,7 +107,23 @@ class _Matcher:
             self.warnings.append(f"the recipe's target {entry!r} matches no nn.Linear of {model}")
         return found
 
+    @cached_property
+    def _stored(self) -> Modules:
+        return Modules(self._inventory, as_stored=True)
+
+    def _check_renamed(self, entries: list[str], reached: set[int]) -> None:
+        """Recipes for transformers 4 name Mixtral's experts as its checkpoint does."""
+        for entry in entries:
+            if meant := self._stored.matching(entry) & reached:
+                raise InputError(f"{entry!r} keeps nothing unquantised: {self._renamed(meant)}")
+
+    def _renamed(self, places: set[int]) -> str:
+        name = self._modules.all[min(places)].name
+        return f"llm-compressor goes by the names that transformers gives, such as {name}"
+
     def _hint(self, entry: str) -> str:
+        if places := self._stored.matching(entry) - self._modules.matching(entry):
+            return self._renamed(places)
         if _is_conv1d(self._inventory):
             return _CONV1D
         if entry.isidentifier() and entry[0].isupper():
@@ -114,11 +135,19 @@ class _Matcher:
         """Patterns for other models' modules are usual, but a name that fits none is a slip."""
         found = {entry: self._modules.matching(entry) for entry in entries}
         idle = [e for e, places in found.items() if not (places or e.startswith(PATTERN))]
-        if idle and not self._inventory.text_half:
+        if self._inventory.text_half:  # its inventory lacks the other towers
+            idle = [entry for entry in idle if self._modules.matching(_within(entry))]
+        if idle:
             self.warnings.append(
                 f"the recipe ignores {some_of(idle)}, which is no matrix of"
                 f" {self._inventory.name}: a name does not stand for the modules within it"
             )
+        for entry, places in found.items():
+            if not places and entry.startswith(PATTERN) and self._modules.holds_within(entry):
+                self.warnings.append(
+                    f"the recipe's {entry!r} ignores nothing, as a pattern matches from the start"
+                    f" of a name: write {PATTERN}.*{entry.removeprefix(PATTERN)}"
+                )
         return set().union(*found.values())
 
     def _give(self, place: int, dtypes: Dtypes, entry: str, modifier: str) -> None:
@@ -132,6 +161,11 @@ class _Matcher:
         if dtypes != UNQUANTISED:
             _check_reach(module, entry)
         self._given[place] = dtypes, modifier
+
+
+def _within(name: str) -> str:
+    """A pattern for the modules inside the one of this name."""
+    return PATTERN + re.escape(f"{name}.")
 
 
 def _is_conv1d(inventory: Inventory) -> bool:

@@ -290,6 +290,37 @@ def test_entries_that_do_nothing_are_pointed_out(read):
     assert "'re:.*w1' matches no" in target and "ignores model.layers.0, which" in ignored
 
 
+def test_an_ignore_that_misses_what_it_means_is_pointed_out(read):
+    (warning,) = read(plain(ignore=["lm_head", "re:down_proj"])).warnings
+    assert warning.endswith("write re:.*down_proj")
+    recipe = plain(ignore=["lm_head", "model.visual.fc", "model.language_model.layers.0.mlp"])
+    (warning,) = read(recipe, replace(DENSE, text_half=True)).warnings
+    assert "ignores model.language_model.layers.0.mlp, which" in warning
+
+
+@pytest.mark.parametrize("field", ["ignore", "targets"])
+def test_experts_by_their_stored_names_are_refused_with_the_names_to_use(read, field):
+    recipe = plain(
+        **{field: [r"re:.*block_sparse_moe\.experts", *["lm_head"] * (field == "ignore")]}
+    )
+    with pytest.raises(InputError, match=r"such as model.layers.0.mlp.experts.0.gate_proj"):
+        read(recipe, EXPERTS)
+    both = plain(ignore=["lm_head", "re:.*block_sparse_moe.experts", "re:.*mlp.experts"])
+    assert not any("experts" in module for module in quantised(read(both, EXPERTS)))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"targets": None, "config_groups": None},
+        {"sequential_update": False, "sequential_targets": ["LlamaDecoderLayer"]},
+        {"scheme": {"weights": INT4, "input_activations": None}},
+    ],
+)
+def test_what_earlier_releases_wrote_is_read(read, fields):
+    assert quantised(read(plain(**fields))) == all_but_the_head(("int4", "bfloat16"))
+
+
 def test_a_kv_cache_may_be_all_that_is_quantised(read):
     recipe = staged(QuantizationModifier={"kv_cache_scheme": FP8_CACHE})
     plan = read(recipe)
