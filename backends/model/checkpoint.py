@@ -9,6 +9,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -29,6 +30,7 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.reading import read_text
+from mpconsole.core.measure.adapters import is_adapter
 from mpconsole.core.measure.checkpoint_folder import rewriting, weights_digest
 from mpconsole.core.measure.models import CONFIG, SHARD_INDEX, holds_weights, weight_files
 from mpconsole.core.measure.preflight import (
@@ -122,13 +124,13 @@ def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint
     if folder.resolve() == source.resolve():
         raise InputError(f"{folder} is the model itself: name another folder for the checkpoint")
     check_checkpoint_folder(folder)
-    tensors = read_checkpoint(source)
+    tensors = _with_embedding(model, edit, read_checkpoint(source))
     shards, quantisation = _shards(model, tensors, edit), edit.quantisation(tensors.values())
     missing = {file: shard for file, shard in shards.items() if not _is_whole(folder / file)}
     check_space(folder, int(sum(starmap(edit.nbytes, missing.values()))), "the checkpoint")
 
     notes = hub.fetch_other_files(model.inventory.model, source)
-    others = _other_files(source, folder, tensors.keys())
+    others = _other_files(source, folder, tensors)
     files = {*shards, *others, SHARD_INDEX}
     adapt_config = partial(_config, quantisation, model.corrections)
     with rewriting(folder, files) as ours:
@@ -148,6 +150,22 @@ def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint
         ours.put_index(json.dumps(index, indent=2, sort_keys=True))
     progress("writing the checkpoint", 1, 1)
     return Checkpoint(str(folder), (*notes, *ours.notes), weights_digest(shards.keys()), size)
+
+
+def _with_embedding(
+    model: LoadedModel, edit: Edit, tensors: dict[str, Stored]
+) -> dict[str, Stored]:
+    """Of a tied pair, safetensors' own saver keeps only the head, and vLLM reads only the other."""
+    head, inventory = model.head, model.inventory
+    if not (head and inventory.tied_head) or head in edit.matrices or inventory.text_half:
+        return tensors
+    table = model.network.get_input_embeddings()
+    path = next(path for path, module in model.network.named_modules() if module is table)
+    if any(f".{key}".endswith(f".{path.rpartition('.')[2]}.weight") for key in tensors):
+        return tensors
+    renamed = {head.weight.name: f"{path}.weight"}
+    own = (replace(one, key=renamed.get(key, key)) for key, one in tensors.items())
+    return {one.key: one for one in own}
 
 
 def _shards(
@@ -178,8 +196,8 @@ def _is_whole(shard: Path) -> bool:
         return False
 
 
-def _other_files(source: Path, folder: Path, keys: Set[str]) -> list[str]:
-    """All but hidden ones and other copies of the weights, which a loader might prefer to ours."""
+def _other_files(source: Path, folder: Path, tensors: Mapping[str, Stored]) -> list[str]:
+    """All but hidden ones, adapters, and copies of the weights, which a loader might prefer."""
     found, own = [], set(weight_files(source))
     for parent, folders, files in os.walk(source):
         here = Path(parent)
@@ -195,15 +213,20 @@ def _other_files(source: Path, folder: Path, keys: Set[str]) -> list[str]:
             continue
         for path in (here / name for name in files if not name.startswith(".")):
             name = str(path.relative_to(source))
-            is_copy = holds_weights(name) or (here == source and _repeats(path, keys))
-            if path.is_file() and not (path in own or is_copy):
+            is_copy = holds_weights(name) or _repeats(path, tensors, beside=here == source)
+            if path.is_file() and not (path in own or is_copy or is_adapter(path)):
                 found.append(name)
     return sorted(found)
 
 
-def _repeats(file: Path, keys: Set[str]) -> bool:
-    is_shard = file.suffix == ".safetensors" and _is_whole(file)
-    return is_shard and not keys.isdisjoint(read_shard(file))
+def _repeats(file: Path, tensors: Mapping[str, Stored], *, beside: bool) -> bool:
+    """Unless it lies `beside` them, a file with some of their keys may be of another model."""
+    if not (file.suffix == ".safetensors" and _is_whole(file)):
+        return False
+    held = read_shard(file)
+    if beside:
+        return not tensors.keys().isdisjoint(held)
+    return all(key in tensors and tensors[key].shape == one.shape for key, one in held.items())
 
 
 def _config(quantisation: dict[str, Any] | None, corrections: Mapping[str, Any], file: Path) -> str:

@@ -21,11 +21,15 @@ from mpconsole.backends.model.sources import have_same_values
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.adapters import HOW_TO_MERGE
 from mpconsole.core.measure.models import CONFIG
+from mpconsole.core.precision.inventory import reason_to_keep
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _LARGE = 1 << 20  # elements
 _IN_A_LAYER = re.compile(r"\.\d+\.")
-_ADAPTER = re.compile(r"\.(lora_[AaBb]|lora_embedding_[AB]|base_layer)(\.|$)")
+_ADAPTER = re.compile(
+    r"(^|\.)(lora_[AaBb]|lora_embedding_[AB]|base_layer|modules_to_save|token_adapter|ia3_l|"
+    r"prompt_encoder|prompt_embeddings)(\.|$)"
+)
 # What older code and trainers saved beside the weights, and nothing computes with.
 _LEFT_OVER = re.compile(
     r"(inv_freq|(cos|sin)_cached|embed_positions|position_ids|masked_bias|causal_mask|"
@@ -47,17 +51,17 @@ def stored_dtype(tensors: Iterable[Stored]) -> torch.dtype | None:
 def corrections(network: Any, tensors: Mapping[str, Stored]) -> dict[str, Any]:
     """The settings of a language model that its tensors contradict. `network` may be empty."""
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
-    table = _stored_weight(network, embedding, tensors)
+    is_tied = getattr(head, "weight", None) is embedding.weight
+    own = _stored_weight(network, head, tensors) if is_tied else None
+    table = _stored_weight(network, embedding, tensors) or own  # some savers keep only the head
     if table is None:
         return {}
     found: dict[str, Any] = {}
     vocabulary = getattr(network.config.get_text_config(), "vocab_size", None)
     if vocabulary and (added := table.shape[0] - len(embedding.weight)):
         found["vocab_size"] = vocabulary + added
-    if getattr(head, "weight", None) is embedding.weight:
-        own = _stored_weight(network, head, tensors)
-        if own and not have_same_values(own, table):
-            found["tie_word_embeddings"] = False
+    if own and own != table and not have_same_values(own, table):
+        found["tie_word_embeddings"] = False
     return found
 
 
@@ -109,7 +113,8 @@ def check_fit(model: str, network: Any, report: Mapping[str, Any]) -> None:
         )
     gaps = (name for name, parameter in network.named_parameters() if parameter.is_meta)
     if missing := sorted({*report["missing_keys"], *gaps}):
-        raise InputError(f"the checkpoint of {model} lacks {missing[0]}{_hint(network, missing)}")
+        hint = _hint(network, missing, unexpected)
+        raise InputError(f"the checkpoint of {model} lacks {missing[0]}{hint}")
     if unused := _unused(network, set(unexpected)):
         raise InputError(
             f"the checkpoint of {model} holds {unused[0]}, which the model of its {CONFIG} has no "
@@ -125,8 +130,14 @@ def check_fit(model: str, network: Any, report: Mapping[str, Any]) -> None:
                     )
 
 
-def _hint(network: Any, missing: list[str]) -> str:
+def _hint(network: Any, missing: list[str], unexpected: list[str]) -> str:
     """A model that was saved without its head looks just like one whose head is tied."""
+    last = missing[-1]
+    if wrapped := next((key for key in unexpected if key.endswith(f".{last}")), None):
+        return (
+            f", as its keys start with {wrapped.removesuffix(last)!r}, which no loader expects: "
+            "save the model without the wrapper that it was trained in"
+        )
     if len(missing) == 1:
         module = network.get_submodule(missing[0].rpartition(".")[0])
         if module is network.get_output_embeddings() and missing[0].endswith(".weight"):
@@ -135,18 +146,23 @@ def _hint(network: Any, missing: list[str]) -> str:
 
 
 def _unused(network: Any, unexpected: Set[str]) -> list[str]:
-    """Those in its layers, or in one of its modules. The rest are of other towers and heads."""
+    """Those in its layers or in one of its modules, and norms beside its layers. The rest are of
+    other towers and heads."""
     stack = find_layers(network)[0]
     owners = {
         name.rpartition(".")[0] for name, _ in network.named_parameters(remove_duplicate=False)
     }
+    beside = {stack.rpartition(".")[0], f"{network.base_model_prefix}.embeddings"} - {""}
     names = {key: _in_network(network, key) for key in unexpected if not _LEFT_OVER.search(key)}
     drafts = {layer_of(name, stack) for name in names.values() if _DRAFTING.search(name)}
 
     def is_its_own(name: str) -> bool:
         if (layer := layer_of(name, stack)) is not None:
             return layer not in drafts
-        return name.rpartition(".")[0] in owners - {""}
+        module = name.rpartition(".")[0]
+        parent, _, leaf = module.rpartition(".")
+        is_its_norm = parent in beside and "norm" in leaf.lower() and not reason_to_keep(module)
+        return (is_its_norm and not _DRAFTING.search(name)) or module in owners - {""}
 
     return sorted(key for key, name in names.items() if is_its_own(name))
 

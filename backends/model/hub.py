@@ -89,6 +89,11 @@ def missing_weights(model: str, folder: Path) -> dict[str, int]:
             _download(model, folder.name, [SHARD_INDEX])
     missing = [name for name in _needed(model, folder, files) if not (folder / name).is_file()]
     if SINGLE_FILE in missing and SINGLE_FILE not in files:
+        if other := min([*files, *(p.name for p in folder.glob("*.safetensors"))], default=None):
+            raise InputError(
+                f"{model} has {other}, but no {SINGLE_FILE} and no {SHARD_INDEX}, which loaders "
+                "look for: rename a single file, or give shards their index"
+            )
         raise InputError(
             f"{model} has no {SINGLE_FILE}: only safetensors are loaded, as pickled weights can "
             "run code"

@@ -24,6 +24,7 @@ from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.quantised import QUANTISATION
 from mpconsole.backends.model.sources import (
+    is_stale,
     quantisation_of,
     read_checkpoint,
     source_notes,
@@ -52,6 +53,13 @@ from mpconsole.core.measure.protocol import Findings, Inspect, Setup
 from mpconsole.core.precision.inventory import Footprint, Inventory, Objective
 
 _FOOTPRINTS = "footprints"
+_PORTABLE_ATTENTION = (None, "eager", "sdpa")
+_PLAIN_OUTPUTS = {
+    "return_dict": True,
+    "output_router_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -192,7 +200,20 @@ def _stated_config(setup: Setup, folder: Path) -> Any:
         )
     for each in (config, config.get_text_config()):  # we dequantise as we read
         vars(each).pop(QUANTISATION, None)
+    _as_for_inference(config)
     return config
+
+
+def _as_for_inference(config: Any) -> None:
+    """A trainer leaves its own choice of kernels and outputs in a config. None changes a logit."""
+    for setting, value in _PLAIN_OUTPUTS.items():
+        if hasattr(config, setting):
+            setattr(config, setting, value)
+    if config._attn_implementation not in _PORTABLE_ATTENTION:
+        config._attn_implementation = None
+    for part in vars(config).values():
+        if isinstance(part, transformers.PretrainedConfig):
+            _as_for_inference(part)
 
 
 def load_splits(setup: Setup, folder: Path, config: Any) -> Splits:
@@ -318,7 +339,7 @@ def check_emulable(setup: Setup, folder: Path, config: Any, inventory: Inventory
             f"the {CONFIG} of {setup.model} has transformers load {named}, which other loaders "
             f"do not: rename that {SINGLE_FILE} or {SHARD_INDEX}, and take out transformers_weights"
         )
-    if quantisation := quantisation_of(folder):
+    if (quantisation := quantisation_of(folder)) and not is_stale(quantisation, folder):
         quantisation.check(setup.model)
     # Older versions share keys only through the cache, so without one they run another model.
     shares_keys = getattr(config.get_text_config(), "num_kv_shared_layers", 0)

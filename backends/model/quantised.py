@@ -1,6 +1,7 @@
 """Sources that are published as codes and scales, and are read as the values those stand for."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,18 +29,43 @@ _INPUT_SCALES = (
     "{module}.input_scale",
     "{module}.input_scale_ub",
     "{module}.activation_scale",
+    "{module}.act_scale",
+    "{module}.output_scale",
     "{key}_input_scale",
     "{key}_activation_scale",
 )
-_ZERO_POINTS = ("{key}_zero_point", "{module}.input_zero_point")
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_ZERO_POINTS = ("{key}_zero_point", "{module}.input_zero_point", "{module}.output_zero_point")
+_CACHE_SCALES = (
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".prob_output_scale",
+)
+
+_COMPRESSED_TENSORS = ("compressed-tensors", "compressed_tensors")
+# These store codes. Others, such as BitNet, may quantise float weights as they run.
+_STORING_CODES = ("bitsandbytes", "gptq", "awq", "modelopt", "quark", *_COMPRESSED_TENSORS)
+_OF_CODES = re.compile(r"(qweight|absmax|_packed|weight_scale)$")
 
 
 class _Weights(msgspec.Struct):
     type: str = "int"
     num_bits: int = 8
-    block_structure: Tile | None = None
+    block_structure: Tile | str | None = None  # early releases wrote 128x128
     group_size: int | None = None
+
+    @property
+    def tile(self) -> Tile | None:
+        if self.group_size:
+            return 1, self.group_size
+        if not isinstance(self.block_structure, str):
+            return self.block_structure
+        sides = re.fullmatch(r"(\d+)x(\d+)", self.block_structure)
+        return (int(sides[1]), int(sides[2])) if sides else None
 
 
 class _Group(msgspec.Struct):
@@ -52,6 +78,8 @@ class Quantisation(msgspec.Struct):
     quant_method: str = "an unnamed method"
     weight_block_size: Tile | None = None
     quant_algo: str | None = None  # ModelOpt's
+    quantization: Any = None  # where its own file keeps that
+    global_quant_config: dict[str, Any] | None = None  # Quark's
     config_groups: dict[str, _Group | list[str]] | None = None  # compressed-tensors'
     transform_config: dict[str, Any] | None = None  # its rotations of the weights
 
@@ -62,17 +90,24 @@ class Quantisation(msgspec.Struct):
                 "are read: give the model that it was made from"
             )
 
+    def needs_codes(self) -> bool:
+        """Whether a checkpoint that has none is simply not quantised."""
+        return self.quant_method in _STORING_CODES and not self.transform_config
+
     def tiles(self) -> list[Tile]:
         """Those that it names."""
-        named = [self.weight_block_size]
-        for weights in self._weights():
-            named.append((1, weights.group_size) if weights.group_size else weights.block_structure)
+        named = [self.weight_block_size, *(weights.tile for weights in self._weights())]
         return [tile for tile in named if tile and min(tile) > 0]
 
     def _is_fp8(self) -> bool:
-        if self.quant_algo:
-            return self.quant_algo.startswith("FP8")
-        if self.quant_method == "compressed-tensors":
+        match self:
+            case (
+                Quantisation(quant_algo=str(name))
+                | Quantisation(quantization={"quant_algo": str(name)})
+                | Quantisation(global_quant_config={"weight": {"dtype": str(name)}})
+            ):
+                return name.upper().startswith("FP8")
+        if self.quant_method in _COMPRESSED_TENSORS:
             kinds = {(weights.type, weights.num_bits) for weights in self._weights()}
             return kinds == {("float", 8)} and not self.transform_config
         return self.quant_method in ("fp8", "fbgemm_fp8")
@@ -152,6 +187,14 @@ def dequantised(stored: dict[str, Stored], described: Quantisation | None) -> di
     if any(isinstance(one, _Fp8) for one in tensors.values()):
         return {key: one for key, one in tensors.items() if not key.endswith(_CACHE_SCALES)}
     return tensors
+
+
+def is_of_codes(tensor: Stored) -> bool:
+    """Whether it is a weight's codes or their scales. A buffer may hold integers too."""
+    is_narrow = tensor.dtype.startswith(("F8", "I", "U")) and tensor.key.endswith(
+        ("weight", "proj")
+    )
+    return is_narrow or bool(_OF_CODES.search(tensor.key))
 
 
 def _beside(key: str, forms: tuple[str, ...], tensors: dict[str, Stored]) -> list[Stored]:

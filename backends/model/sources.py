@@ -5,7 +5,13 @@ from pathlib import Path
 
 import torch
 
-from mpconsole.backends.model.quantised import QUANTISATION, Dequantised, Quantisation, dequantised
+from mpconsole.backends.model.quantised import (
+    QUANTISATION,
+    Dequantised,
+    Quantisation,
+    dequantised,
+    is_of_codes,
+)
 from mpconsole.backends.model.shards import Stored, read_shard
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
@@ -16,6 +22,7 @@ from mpconsole.core.measure.models import (
     SINGLE_FILE,
     by_index,
     local_revision,
+    weight_bytes,
     weight_files,
 )
 
@@ -24,6 +31,13 @@ def quantisation_of(folder: Path) -> Quantisation | None:
     stored = read_json(folder / CONFIG)
     described = stored.get(QUANTISATION) or (stored.get("text_config") or {}).get(QUANTISATION)
     return convert(described, Quantisation, folder / CONFIG) if described else None
+
+
+def is_stale(described: Quantisation, folder: Path) -> bool:
+    """Whether it outlived its codes, as when a QLoRA is merged into weights in bf16."""
+    if not described.needs_codes() or weight_bytes(folder) is None:
+        return False
+    return not any(map(is_of_codes, stored_tensors(folder).values()))
 
 
 def read_checkpoint(folder: Path) -> dict[str, Stored]:
@@ -59,6 +73,11 @@ def source_notes(name: str, folder: Path) -> list[str]:
         stored_as = " and ".join(sorted(methods))
         notes.append(
             f"{name} is stored as {stored_as}: its values in bf16 count as the unrounded model."
+        )
+    if (described := quantisation_of(folder)) and is_stale(described, folder):
+        notes.append(
+            f"The {CONFIG} of {name} says that it is quantised, by {described.quant_method}, but "
+            "its tensors are not: they are measured as they are, and a checkpoint's config agrees."
         )
     if stale := _stale_copy(folder):
         notes.append(

@@ -5,6 +5,8 @@ it into them already. So nothing says which model such a folder stands for. No l
 a subfolder.
 """
 
+import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -20,6 +22,12 @@ ADAPTER_FILES = (
     "*lora_weights.*",
     "lora.safetensors",
 )
+# Under any other name, a file is known by its keys, which each of these formats has at its start.
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".gguf", ".lora")
+_ADAPTER_KEY = re.compile(rb"\.lora_(A|B|[ab]\b|down\.|up\.|embedding_)")
+_START_BYTES = 1 << 16
+# Some models have such keys themselves, and loading one tells whether they are its own.
+_OWN_FILES = ("model.", "model-", "pytorch_model", "consolidated")
 HOW_TO_MERGE = "merge it into its base model (peft's `merge_and_unload`), and give the result"
 
 
@@ -33,8 +41,11 @@ def check_no_adapter(model: str, folder: Path) -> None:
 
 def adapter_notes(model: str, folder: Path) -> tuple[str, ...]:
     """About those in subfolders."""
-    holders = {path.parent for glob in ADAPTER_FILES for path in folder.glob(f"*/**/{glob}")}
-    inside = sorted(str(holder.relative_to(folder)) for holder in holders)
+    inside = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if (here := Path(parent)) != folder and any(is_adapter(here / name) for name in files):
+            inside.append(str(here.relative_to(folder)))
     if not inside:
         return ()
     listed = inside[0] if len(inside) == 1 else f"{inside[0]} and {len(inside) - 1} more"
@@ -42,6 +53,20 @@ def adapter_notes(model: str, folder: Path) -> tuple[str, ...]:
     return (f"{name} is measured without the adapter in {listed}, and no checkpoint gets it.",)
 
 
+def is_adapter(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    if any(fnmatchcase(file.name, glob) for glob in ADAPTER_FILES):
+        return True
+    if file.suffix not in _TENSOR_SUFFIXES:
+        return False
+    try:
+        with file.open("rb") as opened:
+            return bool(_ADAPTER_KEY.search(opened.read(_START_BYTES)))
+    except OSError:  # nor can a loader read it, then
+        return False
+
+
 def _adapter_files(folder: Path) -> list[str]:
-    names = sorted(path.name for path in folder.glob("*") if path.is_file())
-    return [name for name in names if any(fnmatchcase(name, glob) for glob in ADAPTER_FILES)]
+    others = (path for path in folder.glob("*") if not path.name.startswith(_OWN_FILES))
+    return sorted(path.name for path in others if is_adapter(path))

@@ -105,6 +105,9 @@ def test_codes_are_never_taken_for_values(emulator, tiny, tmp_path):
         emulator.model(setup)
 
 
+_QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3"}}}
+
+
 def _float8(bits, **more):
     weights = {"type": "float", "num_bits": bits, **more}
     return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
@@ -121,6 +124,15 @@ def _float8(bits, **more):
         (_float8(8, block_structure=[16, 8]), "scale", (4, 4), "input_scale"),
         (_float8(8, group_size=16), "scale", (64, 2), "input_scale"),
         (None, "scale", (), "input_scale"),
+        ({"quant_method": "fp8"}, "scale", (), "act_scale"),
+        (
+            {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8"}},
+            "scale",
+            (),
+            "v_scale",
+        ),
+        (_QUARK, "scale", (), "output_scale"),
+        (_float8(8, block_structure="16x8"), "scale", (4, 4), "k_zero_point"),
     ],
 )
 def test_fp8_is_read_whatever_shares_a_scale(tiny, tmp_path, described, scale, shape, beside):
@@ -154,7 +166,8 @@ def test_a_stack_of_fp8_experts_is_read_whole_and_singly(tmp_path, shape):
 )
 def test_other_codes_of_compressed_tensors_are_refused(tiny, tmp_path, described):
     folder = shutil.copytree(tiny("llama").model, tmp_path / "model")
-    rewrite(folder, everything(folder), quantization_config=described)
+    scale = {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}
+    rewrite(folder, everything(folder) | scale, quantization_config=described)
     with pytest.raises(InputError, match="quantised already, by compressed-tensors"):
         inspect(Inspect(replace(tiny("llama"), model=str(folder)), emulate=True))
 

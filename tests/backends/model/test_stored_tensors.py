@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -111,6 +112,10 @@ def test_the_tensors_give_the_vocabulary_and_the_dtype(own, stated):
         ({}, "model.layers.1.self_attn.q_norm.weight", "q_norm.weight, which the model"),
         ({}, "lm_head.bias", "lm_head.bias, which the model"),
         ({}, "base_model.model.lm_head.lora_A.weight", "holds an adapter"),
+        ({}, "lm_head.modules_to_save.default.weight", "holds an adapter"),
+        ({}, "model.embed_tokens.token_adapter.trainable_tokens_delta", "holds an adapter"),
+        ({}, "prompt_encoder.default.embedding.weight", "holds an adapter"),
+        ({}, "model.embedding_norm.weight", "embedding_norm.weight, which the model"),
     ],
 )
 def test_other_disagreements_are_refused_by_name(own, stated, added, message):
@@ -130,6 +135,7 @@ def test_layers_beyond_the_config_are_seen_in_a_base_models_checkpoint(own):
 def test_what_nothing_computes_with_is_no_disagreement(own):
     keys = ["model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.summary.weight"]
     keys += ["model.layers.3.eh_proj.weight", "model.layers.3.mlp.up_proj.weight"]
+    keys += ["model.mtp_norm.weight", "model.visual.norm.weight"]
     rewrite(own.model, everything(own.model) | {key: torch.ones(2) for key in keys})
     assert findings(own).inventory.layers == 3
 
@@ -156,6 +162,87 @@ def test_an_adapter_in_a_subfolder_is_named_and_not_shipped(emulator, own, tmp_p
     assert "without the adapter in tuned" in note
     assert note in emulator.handle(WriteDecoy(own, str(tmp_path / "out"))).notes
     assert not list((tmp_path / "out").rglob("adapter*"))
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "save"),
+    [
+        ("tuned.safetensors", "q_proj.lora_A.weight", save_file),
+        ("epoch3.pt", "attn.lora_B", torch.save),
+        ("adapters.npz", "q_proj.lora_a", lambda tensors, path: numpy.savez(path, **tensors)),
+    ],
+)
+def test_an_adapter_of_any_name_is_known_by_its_keys(emulator, own, tmp_path, file, key, save):
+    inside = Path(own.model, "runs", "1")
+    inside.mkdir(parents=True)
+    save({key: torch.ones(4, 32)}, inside / file)
+    torch.save(
+        {"args.lora_alpha": 16, "args.lora_dropout": 0}, Path(own.model, "training_args.bin")
+    )
+    (note,) = emulator.handle(WriteDecoy(own, str(tmp_path / "out"))).notes
+    assert "without the adapter in runs/1" in note
+    assert not list((tmp_path / "out").rglob(file))
+    shutil.move(inside / file, own.model)
+    with pytest.raises(InputError, match=rf"holds an adapter \({file}\)"):
+        findings(own)
+
+
+def test_a_copy_of_the_weights_in_a_subfolder_is_not_shipped(emulator, own, tmp_path):
+    for name, tensors in (("final", everything(own.model)), ("draft", {DOWN: torch.ones(2, 2)})):
+        Path(own.model, name).mkdir()
+        save_file(tensors, Path(own.model, name, "model.safetensors"))
+    emulator.handle(WriteDecoy(own, str(tmp_path / "out")))
+    assert [path.parent.name for path in (tmp_path / "out").glob("*/*.safetensors")] == ["draft"]
+
+
+def test_a_tied_pair_that_was_saved_as_the_head_is_written_as_the_embedding(
+    emulator, own, tmp_path
+):
+    tensors = everything(own.model)
+    saved = {key.replace(EMBEDDING, "lm_head.weight"): each for key, each in tensors.items()}
+    rewrite(own.model, saved, vocab_size=256)
+    emulator.handle(WriteDecoy(own, str(tmp_path / "out")))
+    written = everything(tmp_path / "out")
+    assert written.keys() == tensors.keys()
+    assert torch.equal(written[EMBEDDING], tensors[EMBEDDING])
+
+
+@pytest.mark.parametrize(
+    ("kind", "stated"),
+    [
+        ("llama", {"_attn_implementation": "flash_attention_2"}),
+        ("llama", {"attn_implementation": "flash_attention_2", "return_dict": False}),
+        ("mixtral", {"output_router_logits": True, "output_attentions": True}),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
+    ],
+)
+def test_what_a_trainer_left_in_the_config_changes_no_figure(
+    emulator, tiny, tmp_path, kind, stated
+):
+    setup, low = tiny(kind), {"model.layers.0.self_attn.o_proj.weight": "accurate:w=bfp4"}
+    expected = emulator.handle(Measure(setup, low)).kl
+    configure(folder := shutil.copytree(setup.model, tmp_path / "m"), **stated)
+    measured = emulator.handle(Measure(replace(setup, model=str(folder)), low))
+    assert measured.kl == pytest.approx(expected)
+    assert any("but its tensors are not" in note for note in measured.notes) == (
+        "quantization_config" in stated
+    )
+
+
+def test_a_method_that_quantises_as_it_runs_is_not_taken_for_left_over(own):
+    configure(own.model, quantization_config={"quant_method": "bitnet"})
+    with pytest.raises(InputError, match="quantised already, by bitnet"):
+        findings(own)
+
+
+def test_a_wrappers_prefix_and_a_lost_index_are_named(own):
+    rewrite(own.model, {f"_orig_mod.{key}": each for key, each in everything(own.model).items()})
+    with pytest.raises(InputError, match=r"its keys start with '_orig_mod\.'"):
+        findings(own)
+    Path(own.model, "model.safetensors").rename(Path(own.model, FIRST))
+    with pytest.raises(InputError, match=f"has {FIRST}, but no model.safetensors and no"):
+        findings(own)
 
 
 def test_an_added_token_with_no_row_is_refused_only_if_it_is_used(emulator, own, tmp_path):
