@@ -111,7 +111,7 @@ def test_remote_code_does_not_run_unasked(own, tmp_path):
     [
         ({"model_type": "nonesuch"}, "cannot read the config .* `nonesuch`"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "give a causal or masked"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised already"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised already"),
         ({"max_position_embeddings": 16}, "at most 16 tokens"),
     ],
 )

@@ -236,6 +236,15 @@ def test_a_method_that_quantises_as_it_runs_is_not_taken_for_left_over(own):
         findings(own)
 
 
+@pytest.mark.parametrize(("method", "codes"), [("awq", "qweight"), ("bitsandbytes", "weight")])
+def test_a_config_whose_codes_are_there_is_not_taken_for_left_over(own, method, codes):
+    tensors = everything(own.model)
+    tensors[DOWN.replace("weight", codes)] = tensors.pop(DOWN).to(torch.uint8)
+    rewrite(own.model, tensors, quantization_config={"quant_method": method})
+    with pytest.raises(InputError, match=f"quantised already, by {method}"):
+        findings(own)
+
+
 def test_a_wrappers_prefix_and_a_lost_index_are_named(own):
     rewrite(own.model, {f"_orig_mod.{key}": each for key, each in everything(own.model).items()})
     with pytest.raises(InputError, match=r"its keys start with '_orig_mod\.'"):
