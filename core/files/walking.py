@@ -6,7 +6,7 @@ from pathlib import Path
 from mpconsole.core.errors import InputError
 
 # Where runs write by default. It lies in the working folder, which may be a corpus or a model too.
-RESULTS = "mixed_precision_experiments"
+EXPERIMENTS = Path("mixed_precision_experiments")
 
 
 def visible_files(folder: Path) -> tuple[list[Path], int]:
@@ -26,7 +26,7 @@ def visible_files(folder: Path) -> tuple[list[Path], int]:
         seen.add(real)
         hidden += sum(name.startswith(".") for name in (*folders, *files))
         folders[:] = sorted(
-            name for name in folders if not name.startswith(".") and name != RESULTS
+            name for name in folders if not name.startswith(".") and name != EXPERIMENTS.name
         )
         found += [Path(parent, name) for name in files if not name.startswith(".")]
     return sorted(found), hidden

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.home import home, named_files
-from mpconsole.core.files.walking import RESULTS
+from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import is_stream, write_atomically
 from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.replaced import was_written
@@ -43,7 +43,7 @@ class Input:
             return False
         file, folder = path.resolve(), self.path.resolve()
         is_inside = file.is_relative_to(folder)
-        if is_inside and RESULTS in file.relative_to(folder).parts:
+        if is_inside and EXPERIMENTS.name in file.relative_to(folder).parts:
             return False
         if is_inside and self.role == "--corpus":  # a new file there would be read as text too
             return True

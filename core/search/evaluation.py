@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.protocol import has_exact_products, runs_at
 from mpconsole.core.measure.spec import CHECKPOINT
@@ -25,7 +26,6 @@ from mpconsole.core.search.packing import pack_spec
 from mpconsole.core.search.paths import eval_config, eval_files, packed_format
 from mpconsole.core.search.report.document import eval_document
 from mpconsole.core.search.report.text import eval_lines, trial_line
-from mpconsole.core.search.scores import EXPERIMENTS
 from mpconsole.core.search.spec import EvalSpec
 
 if TYPE_CHECKING:

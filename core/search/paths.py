@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_bytes, read_text
+from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.models import describes_model, holds_weights
 from mpconsole.core.measure.spec import CHECKPOINT, TrialSpec
@@ -15,7 +16,6 @@ from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target
 from mpconsole.core.search.facts import Paths
-from mpconsole.core.search.scores import EXPERIMENTS
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
 
 PACKED = "compressed-tensors"

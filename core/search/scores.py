@@ -17,6 +17,7 @@ import msgspec
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_json, read_yaml
+from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.models import (
@@ -39,8 +40,6 @@ from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.search.spec import TargetName
-
-EXPERIMENTS = Path("mixed_precision_experiments")
 
 
 class Sensitivity(msgspec.Struct, frozen=True):
