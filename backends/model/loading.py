@@ -24,7 +24,7 @@ from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.quantised import QUANTISATION
 from mpconsole.backends.model.sources import (
-    is_stale,
+    is_left_over,
     quantisation_of,
     read_checkpoint,
     source_notes,
@@ -339,7 +339,7 @@ def check_emulable(setup: Setup, folder: Path, config: Any, inventory: Inventory
             f"the {CONFIG} of {setup.model} has transformers load {named}, which other loaders "
             f"do not: rename that {SINGLE_FILE} or {SHARD_INDEX}, and take out transformers_weights"
         )
-    if (quantisation := quantisation_of(folder)) and not is_stale(quantisation, folder):
+    if (quantisation := quantisation_of(folder)) and not is_left_over(quantisation, folder):
         quantisation.check(setup.model)
     # Older versions share keys only through the cache, so without one they run another model.
     shares_keys = getattr(config.get_text_config(), "num_kv_shared_layers", 0)

@@ -33,7 +33,7 @@ def quantisation_of(folder: Path) -> Quantisation | None:
     return convert(described, Quantisation, folder / CONFIG) if described else None
 
 
-def is_stale(described: Quantisation, folder: Path) -> bool:
+def is_left_over(described: Quantisation, folder: Path) -> bool:
     """Whether it outlived its codes, as when a QLoRA is merged into weights in bf16."""
     if not described.needs_codes() or weight_bytes(folder) is None:
         return False
@@ -74,7 +74,7 @@ def source_notes(name: str, folder: Path) -> list[str]:
         notes.append(
             f"{name} is stored as {stored_as}: its values in bf16 count as the unrounded model."
         )
-    if (described := quantisation_of(folder)) and is_stale(described, folder):
+    if (described := quantisation_of(folder)) and is_left_over(described, folder):
         notes.append(
             f"The {CONFIG} of {name} says that it is quantised, by {described.quant_method}, but "
             "its tensors are not: they are measured as they are, and a checkpoint's config agrees."
