@@ -15,7 +15,8 @@ from mpconsole.backends.autotune.kernel import Case
 from mpconsole.backends.autotune.loading import LoadedKernel, load_kernel
 from mpconsole.backends.autotune.precompile import Compiled, Precompiler
 from mpconsole.backends.injected.autotuner import one_line
-from mpconsole.backends.injected.digests import FilesRead, digest_of, file_digest
+from mpconsole.backends.injected.digests import digest_of, file_digest
+from mpconsole.backends.injected.own_files import FilesRead
 from mpconsole.core.autotune.protocol import Describe, Description, KernelTiming, TimeKernel
 from mpconsole.core.points import Point, label
 

@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .bytecode import code_text
 from .card import interpreting, synchronize
 from .digests import (
     PLAIN,
     Reading,
-    code_text,
     digest_of,
     layers_of,
     python_function,

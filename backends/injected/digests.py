@@ -6,8 +6,6 @@ Python around it.
 
 from __future__ import annotations
 
-import ast
-import dis
 import enum
 import functools
 import hashlib
@@ -16,7 +14,6 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -24,15 +21,13 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from .bytecode import code_text, codes_in, instructions, loaded_paths, words_in
+from .own_files import file_of, is_own_file, is_standard
+
 PLAIN = (bool, int, float, str, type(None))
 
 _FRAMEWORKS = {"triton", "torch", "numpy", "builtins", "functools"}
 _JIT_OPTIONS = ("noinline", "debug", "do_not_specialize", "do_not_specialize_on_alignment")
-_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_SYSTEM_FOLDERS = (("proc",), ("sys",), ("dev",), ("etc",))
 _DEEPEST = 12  # objects within objects
 _LONGEST = 1000  # characters of one object's description
 
@@ -94,7 +89,7 @@ class Reading:
     def _describe_code(self, value: Any) -> str:
         """Empty for anything but a function, a class or a module."""
         if isinstance(value, ModuleType):
-            file = _file_of(value) if self._is_own(value.__name__) else ""
+            file = file_of(value) if self._is_own(value.__name__) else ""
             return self._describe_file(file) if file else value.__name__
         if isinstance(value, type):
             return self._describe_class(value)
@@ -113,7 +108,7 @@ class Reading:
         is_kernel = function is not value and _package(function) != "triton"
         if is_kernel or self._is_own(function.__module__):
             self._read(function, layers_of(value)[:-1])
-        elif _package(function) not in _FRAMEWORKS and not _is_standard(function):
+        elif _package(function) not in _FRAMEWORKS and not is_standard(function):
             self._parts[function] = code_text(function.__code__)
         return code_text(function.__code__) if _is_lambda(function) else function.__name__
 
@@ -179,9 +174,9 @@ class Reading:
     def _named_by(self, function: Any) -> dict[str, Any]:
         scope = scope_of(function)
         named: dict[str, Any] = {}
-        codes = list(_codes_in(function.__code__))
+        codes = list(codes_in(function.__code__))
         names = {name for code in codes for name in code.co_names}
-        for first, *attributes in _paths(function.__code__):
+        for first, *attributes in loaded_paths(function.__code__):
             if first not in scope:
                 continue
             name, value, owner = first, scope[first], None
@@ -193,7 +188,7 @@ class Reading:
         for module in self._imported_by(function, codes):
             named.update(self._members(module, names))
         self._reads_environment |= bool(names & {"environ", "getenv"})
-        self._words.update(word for code in codes for word in _words_in(code.co_consts))
+        self._words.update(word for code in codes for word in words_in(code.co_consts))
         if function.__defaults__ or function.__kwdefaults__:
             keywords = function.__kwdefaults__ or {}
             named["defaults"] = (function.__defaults__, *keywords.items())
@@ -201,7 +196,7 @@ class Reading:
 
     def _imported_by(self, function: Any, codes: list[CodeType]) -> Iterator[ModuleType]:
         """The user's own modules that it imports as it runs."""
-        for steps in map(_instructions, codes):
+        for steps in map(instructions, codes):
             for level, wanted, step in zip(steps, steps[1:], steps[2:]):
                 if step.opname == "IMPORT_NAME":
                     with suppress(Exception):  # the function may expect that
@@ -227,31 +222,7 @@ class Reading:
             return True
         if package in _FRAMEWORKS or package == "mpconsole":  # wherever they are installed
             return False
-        return is_own_file(_file_of(sys.modules.get(module or "")))
-
-
-class FilesRead:
-    """The user's data files that are opened for reading, from now until a `with` block ends."""
-
-    def __init__(self) -> None:
-        self.files: set[str] = set()
-        self._listening = True
-        sys.addaudithook(self._note)  # which cannot be removed
-
-    def __enter__(self) -> set[str]:
-        return self.files
-
-    def __exit__(self, *_error: object) -> None:
-        self._listening = False
-
-    def _note(self, event: str, details: tuple[Any, ...]) -> None:
-        if event != "open" or not self._listening or isinstance(details[0], int):
-            return
-        with suppress(OSError, ValueError):  # the opening itself says what is wrong with a path
-            path, reads = Path(os.fsdecode(details[0])).absolute(), not details[2] & os.O_WRONLY
-            is_data = path.suffix not in (".py", ".pyc") and path.parts[1:2] not in _SYSTEM_FOLDERS
-            if reads and is_data and is_own_file(str(path)) and path.is_file():
-                self.files.add(str(path))
+        return is_own_file(file_of(sys.modules.get(module or "")))
 
 
 def digest_of(value: object) -> str:
@@ -302,7 +273,7 @@ def settings_read_by(function: Any) -> list[object]:
     else:
         return []
     values = list(function.__defaults__ or ())
-    for first, *steps in _paths(function.__code__):
+    for first, *steps in loaded_paths(function.__code__):
         with suppress(Exception):  # it may be a local, or not be there yet
             values.append(functools.reduce(_follow, steps, scope[first]))
     return [value for value in values if _is_setting(value)]
@@ -317,97 +288,6 @@ def _follow(value: Any, step: Any) -> Any:
 
 def _is_setting(value: Any) -> bool:
     return all(map(_is_setting, value)) if isinstance(value, tuple) else type(value) in PLAIN
-
-
-def is_own_file(file: str) -> bool:
-    """Not one of Python's, nor of an installed package."""
-    installed = "site-packages" in file or "dist-packages" in file
-    return file.startswith(os.sep) and not (installed or file.startswith(_STANDARD_LIBRARY))
-
-
-def own_files() -> list[str]:
-    """Of the user's own modules that the process has loaded."""
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if not name.startswith(("mpconsole", "sitecustomize"))
-    ]
-    return sorted(filter(is_own_file, map(_file_of, modules)))
-
-
-@functools.cache
-def _lambdas(source: str) -> list[ast.Lambda]:
-    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
-
-
-@functools.lru_cache(maxsize=1024)
-def code_text(code: CodeType) -> str:
-    """Without its decorators, which may hold a list of configs."""
-    try:
-        if code.co_name != "<lambda>":
-            return re.sub(r"(?ms)\A.*?^\s*(?=def )", "", inspect.getsource(code), count=1)
-        lambdas = _lambdas("".join(inspect.findsource(code)[0]))
-        if own := [ast.unparse(node) for node in lambdas if node.lineno == code.co_firstlineno]:
-            return " ".join(own)
-    except (OSError, SyntaxError):
-        pass
-    # There is no source for code that was typed at a prompt, or made by `exec`.
-    return repr(
-        [(step.opname, step.argval) for inner in _codes_in(code) for step in _plain_steps(inner)]
-    )
-
-
-def _words_in(constant: object) -> Iterator[str]:
-    if isinstance(constant, str):
-        yield constant
-    elif isinstance(constant, (tuple, frozenset)):
-        for item in constant:
-            yield from _words_in(item)
-
-
-def _plain_steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in _instructions(code) if not inspect.iscode(step.argval)]
-
-
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    """Its own, and that of the functions, lambdas and comprehensions inside it."""
-    yield code
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _codes_in(inner)
-
-
-@functools.lru_cache(maxsize=1024)
-def _paths(code: CodeType) -> list[list[Any]]:
-    """Each name that it loads, with the attributes and the constant subscripts that follow."""
-    paths: list[list[Any]] = []
-    for steps in map(_instructions, _codes_in(code)):
-        path: list[Any] = []
-        for before, step, after in zip([None, *steps], steps, [*steps[1:], None]):
-            if step.opname in _NAME_LOADS:
-                paths.append(path := [step.argval])
-            elif _loads_self(step):
-                paths.append(path := ["self"])
-            elif step.opname in _ATTRIBUTE_LOADS:
-                path.append(step.argval)
-            elif step.opname in _CONSTANT_LOADS and _is_subscript(after):
-                path.append((step.argval,))
-            elif not (_is_subscript(step) and before and before.opname in _CONSTANT_LOADS):
-                path = []
-    return paths
-
-
-def _loads_self(step: dis.Instruction) -> bool:
-    """From Python 3.13, one step may store or load another local first."""
-    last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
-    return "LOAD_FAST" in step.opname and last == ("self",)
-
-
-def _is_subscript(step: dis.Instruction | None) -> bool:
-    return step is not None and (step.opname == "BINARY_SUBSCR" or step.argrepr == "[]")
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -430,11 +310,6 @@ def _is_lambda(function: Any) -> bool:
     return bool(function.__code__.co_name == "<lambda>")
 
 
-def _is_standard(function: Any) -> bool:
-    file = function.__code__.co_filename
-    return bool(file.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in file)
-
-
 def _is_own_package(name: str) -> bool:
     spec = None if name in {*_FRAMEWORKS, "mpconsole"} else importlib.util.find_spec(name)
     places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
@@ -444,10 +319,3 @@ def _is_own_package(name: str) -> bool:
 def _package(value: Any) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return str(name).partition(".")[0]
-
-
-def _file_of(module: Any) -> str:
-    """Asks the module nothing, since a lazy one would import what it is asked for."""
-    if not issubclass(type(module), ModuleType):
-        return ""
-    return str(object.__getattribute__(module, "__dict__").get("__file__") or "")

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from .digests import code_text, python_function, scope_of
+from .bytecode import code_text
+from .digests import python_function, scope_of
 
 _MAKES_A_POINTER = ("make_block_ptr", "make_tensor_descriptor", "advance", "multiple_of")
 _DESCRIBES = ("dtype", "type", "shape", "block_shape")

@@ -21,15 +21,14 @@ from typing import Any
 from . import autotuner, card
 from .autotuner import Choice, Fields, Launch, as_timing, fields_of, median_of, one_line
 from .digests import (
-    FilesRead,
     Reading,
     digest_of,
     file_digest,
-    own_files,
     python_function,
     settings_read_by,
 )
 from .outputs import Outputs
+from .own_files import FilesRead, own_files
 
 _FOLDER = Path(__file__).parent.parent
 

@@ -10,7 +10,7 @@ import msgspec
 
 from mpconsole.core.autotune.grid import distinct
 from mpconsole.core.autotune.plan import KernelKey, Origin, TableRow, kernel_names
-from mpconsole.core.devices.injection import injected_files
+from mpconsole.core.devices.injection import AUTOTUNER_HELPERS, injected_files
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.writing import ExportFile
@@ -89,7 +89,7 @@ def pinned_files(
         kernel.take(keys)
 
     text = msgspec.json.format(msgspec.json.encode(_Pinned(kernels=list(kernels.values()))))
-    code = injected_files("pinned", "autotuner", "card", "digests")
+    code = injected_files("pinned", *AUTOTUNER_HELPERS)
     return [
         ExportFile(path, text.decode() + "\n", tuple(_notes(folder, rows))),
         *(ExportFile(folder / name, source.decode()) for name, source in code.items()),

@@ -17,7 +17,7 @@ from mpconsole.core.autotune.agreement import Output
 from mpconsole.core.autotune.plan import ConfigTiming, KeyTuning, Origin
 from mpconsole.core.autotune.steering import NewKey, ProgramLost, Steering, SteeringRequest
 from mpconsole.core.autotune.table_formats import essentials
-from mpconsole.core.devices.injection import SOURCES, injected_files
+from mpconsole.core.devices.injection import AUTOTUNER_HELPERS, SOURCES, injected_files
 from mpconsole.core.devices.jobs import SCRATCH, Exit, Job
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.points import label
@@ -26,7 +26,7 @@ OUTCOME = "steering-outcome.json"
 
 _COMPILE_SECONDS = 600
 _CHECKED_A_SECOND = 20e6  # values, at the least: each goes to the host and is compared there
-_HELPERS = ("autotuner", "card", "digests", "outputs", "pointers", "tolerances")
+_HELPERS = (*AUTOTUNER_HELPERS, "outputs", "pointers", "tolerances")
 
 
 class Steered(msgspec.Struct, frozen=True):

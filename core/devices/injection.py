@@ -5,6 +5,8 @@ import os
 from mpconsole.core.files.home import CONFIGS
 
 SOURCES = CONFIGS.parent / "backends" / "injected"
+# A module that takes over Triton's autotuner needs these beside it.
+AUTOTUNER_HELPERS = ("autotuner", "bytecode", "card", "digests", "own_files")
 
 
 def injected_files(module: str, *helpers: str) -> dict[str, bytes]:
