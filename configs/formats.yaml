@@ -7,6 +7,7 @@
 #   tt_xla: its name in a tt-xla config
 #   weights_only: whether no toolchain has it for activations
 #   calibrated: whether vLLM fixes a scale of such activations beforehand, from calibration text
+#   gguf:   whether it is one of llama.cpp's types. Its `block` is then what must divide a row
 # Any other integer format is known by the form of its name: see docs/number-formats.md.
 float32: {bits: 32, error: 0, short: fp32, ttnn: true, about: IEEE single precision}
 bfloat16: {bits: 16, error: 0.0017, short: bf16, ttnn: true, tt_xla: bf16, about: brain float}
@@ -43,3 +44,33 @@ int4_g64:
 int4_g32:
   {bits: 4.5, error: 0.095, block: 32, short: int4_g32, weights_only: true,
    about: "int4 in blocks of 32"}
+q8_0:
+  {bits: 8.5, error: 0.005, block: 32, short: q8_0, gguf: true,
+   about: "llama.cpp; 8-bit integers, a scale for each 32"}
+q6_k:
+  {bits: 6.5625, error: 0.0173, block: 256, short: q6_k, gguf: true,
+   about: "llama.cpp; 6-bit integers, a scale for each 16"}
+q5_k:
+  {bits: 5.5, error: 0.0351, block: 256, short: q5_k, gguf: true,
+   about: "llama.cpp; 5-bit integers, a scale and a minimum for each 32"}
+q5_0:
+  {bits: 5.5, error: 0.0401, block: 32, short: q5_0, gguf: true,
+   about: "llama.cpp; 5-bit integers, a scale for each 32"}
+q4_k:
+  {bits: 4.5, error: 0.0705, block: 256, short: q4_k, gguf: true,
+   about: "llama.cpp; 4-bit integers, a scale and a minimum for each 32"}
+iq4_nl:
+  {bits: 4.5, error: 0.0734, block: 32, short: iq4_nl, gguf: true,
+   about: "llama.cpp; 16 uneven values, a scale for each 32"}
+q4_0:
+  {bits: 4.5, error: 0.0809, block: 32, short: q4_0, gguf: true,
+   about: "llama.cpp; 4-bit integers, a scale for each 32"}
+iq4_xs:
+  {bits: 4.25, error: 0.0745, block: 256, short: iq4_xs, gguf: true,
+   about: "llama.cpp; iq4_nl with 6-bit scales"}
+q3_k:
+  {bits: 3.4375, error: 0.144, block: 256, short: q3_k, gguf: true,
+   about: "llama.cpp; 3-bit integers, a scale for each 16"}
+q2_k:
+  {bits: 2.625, error: 0.262, block: 256, short: q2_k, gguf: true,
+   about: "llama.cpp; 2-bit integers, a scale and a minimum for each 16"}

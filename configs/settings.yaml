@@ -15,7 +15,7 @@
   settings: [run, trial, prompt, raw, tokens, passages]
 
 - title: Model
-  settings: [model, modules, trust_remote_code]
+  settings: [model, modules, gguf, trust_remote_code]
 - title: Goal
   settings: [relative, threshold, share, fit, require, maximize, minimize, metric]
 - title: Precision
@@ -23,7 +23,8 @@
 - title: Search
   settings: [effort, max_trials, strategy, skip_baselines, scores]
 - title: Your own test
-  settings: [test, command, figure, pattern, env_prefix, confirm, trust, linger, devices_per_trial]
+  settings: [test, command, runtime, figure, pattern, env_prefix, confirm, trust, linger,
+             devices_per_trial]
 - title: Emulator
   settings: [corpus, corpus_field, memory, windows, window_tokens, scored_tokens, score_windows,
              seed, products, protocol]

@@ -18,6 +18,7 @@ from mpconsole.backends.formats.blocks import (
     SMALLEST_NORMAL,
     by_blocks,
 )
+from mpconsole.backends.formats.gguf_blocks import decode, encode
 from mpconsole.backends.formats.grids import FP8_TILE, SMALLEST_TENSOR_SCALE
 from mpconsole.backends.formats.integers import cast_to_integers
 from mpconsole.backends.formats.packer import device_bfp4, device_bfp8
@@ -50,7 +51,16 @@ def quantize(tensor: Tensor, name: str, on: Caster = "host") -> Tensor:
 def _cast(dtype: str, on: Caster) -> Callable[[Tensor], Tensor]:
     if integers := IntegerFormat.parse(dtype):
         return partial(cast_to_integers, integers=integers)
+    if number_format(dtype).gguf:
+        return partial(_gguf_cast, dtype=dtype)
     return (_DEVICE_CASTS if on == "device" else _CASTS)[dtype]
+
+
+def _gguf_cast(values: Tensor, dtype: str) -> Tensor:
+    def cast(blocks: Tensor) -> Tensor:
+        return decode(encode(blocks.flatten(0, -2), dtype), dtype).to(blocks).view(blocks.shape)
+
+    return by_blocks(values.float(), number_format(dtype).block, cast)
 
 
 def fp8_tensor(values: Tensor) -> Tensor:

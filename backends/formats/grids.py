@@ -69,6 +69,16 @@ class Grid:
         codes = self.elements.nearest(blocks / scales).flatten(1)
         return Quantised(codes[:, : matrix.shape[1]], scales[..., 0])
 
+    def best_scales(
+        self, blocks: Tensor, importance: Tensor, _units: Tensor | None = None
+    ) -> Tensor:
+        """[..., 1] for [..., size]: of those that it offers, the ones that lose least."""
+        usual, values = self.usual(blocks), blocks[..., None, :]
+        tried = self.storable(usual[..., None] * usual.new_tensor(self.factors)[:, None])
+        errors = values - self.elements.nearest(values / tried).mul_(tried)
+        losses = errors.square_().mul_(importance[..., None, :]).sum(-1)
+        return tried[..., 0].take_along_dim(losses.argmin(-1, keepdim=True), -1)
+
 
 def spread(scales: Tensor, size: int, columns: int) -> Tensor:
     """Each element's own."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mpconsole.backends.formats.gguf_grids import GgufGrid
 from mpconsole.backends.formats.grids import Grid, spread
 from mpconsole.core.measure.protocol import BlockAxis
 
@@ -87,6 +88,31 @@ class Curvature:
             moments.add(slab)
 
 
+class RowCurvature:
+    """H alone, for a vocabulary's rows, between which feedback gains next to nothing.
+
+    Its estimate has the size of the true loss, so that those of a row's two uses can be added.
+    """
+
+    def __init__(self, inputs: int, device: torch.device | str) -> None:
+        self._inputs = Moments(inputs, _INPUT_SHRINKAGE, device)
+        self._energy = torch.zeros((), device=device)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self._inputs.strips, self._energy]
+
+    def observe(self, inputs: Tensor, gradient: Tensor) -> None:
+        """As in Curvature."""
+        of_inputs, of_gradient = _norms(inputs), _norms(gradient)
+        self._inputs.add(_scaled(inputs, (of_gradient / of_inputs).sqrt_()))
+        self._energy += (of_inputs * of_gradient).square().sum()
+
+    def estimate(self) -> Tensor:
+        shape = self._inputs.estimate()
+        return shape * (self._energy / shape.diagonal().sum()) if self._energy else shape
+
+
 def _norms(rows: Tensor) -> Tensor:
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
     return norms
@@ -97,6 +123,47 @@ def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
     return rows * factors.nan_to_num(nan=0, posinf=0).to(rows.dtype)
 
 
+class Across:
+    """A, factored, with its rows in the order in which they are rounded.
+
+    What matters most is rounded first, while all the rest is still free to make up for it.
+    """
+
+    def __init__(self, curvature: Tensor) -> None:
+        height = len(curvature)
+        padded = _padded(curvature, torch.arange(height, device=curvature.device), _TILE)
+        order = padded.diagonal().argsort(stable=True, descending=True)
+        factor, roots = _unit_factor(padded[order][:, order].flip(0, 1), _TILE)
+        self.size = len(padded)
+        self.places = order.argsort()[:height]  # of the matrix's rows
+        self.upper = factor.flip(0, 1, 2)
+        self.inside = _unit_diagonal(roots.flip(0, 1, 2)).mT.contiguous()  # U', within each tile
+
+
+class Along:
+    """B, likewise. The rightmost columns are rounded first, and a block's stay together."""
+
+    def __init__(self, curvature: Tensor, grid: Grid | GgufGrid, shard: int = 0) -> None:
+        # The scale of a block that fits in a tile is chosen as its turn comes. Any other is fixed.
+        has_choice = isinstance(grid, GgufGrid) or len(grid.factors) > 1
+        self.in_turn = has_choice and grid.size <= _WIDEST_TILE
+        self.tile = grid.size if self.in_turn else _TILE
+        self.diagonal = curvature.diagonal().clone()
+        places = torch.arange(len(curvature), device=curvature.device)
+        if shard:  # a device pads each with zeros
+            places += places // shard * (-shard % grid.size)
+        padded = _padded(curvature, places, self.tile)
+        runs = padded.diagonal().view(-1, self.tile if self.in_turn else len(padded))
+        by_sum = runs.sum(1).argsort(stable=True)
+        order = (by_sum[:, None] * runs.shape[1] + runs[by_sum].argsort(stable=True)).flatten()
+        self.lower, roots = _unit_factor(padded[order][:, order], self.tile)
+        self.size = len(padded)
+        self.places = order.argsort()[places]  # of the matrix's columns
+        self.block_places = self.places[places % grid.size == 0]  # of each block's first column
+        self.inside = _unit_diagonal(roots)  # L, within each tile
+        self.importance = roots.diagonal(0, 1, 2).square()[:, None]
+
+
 def round_slabs(
     slabs: Iterable[Tensor], curvature: Curvature, grid: Grid, axis: BlockAxis, shard: int = 0
 ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -104,51 +171,45 @@ def round_slabs(
 
     Those run along `axis`. Along the inputs, they restart after each `shard`.
     """
-    inputs = curvature.inputs.estimate()
-    for slab, moments in zip(slabs, curvature.outputs, strict=True):
-        outputs = moments.estimate()
-        if axis == "input":
-            yield round_with_feedback(slab, outputs, inputs, grid, shard)
-        else:
-            values, scales = round_with_feedback(slab.T, inputs, outputs, grid)
-            yield values.T, scales.T
+    pairs = zip(slabs, curvature.outputs, strict=True)
+    if axis == "input":
+        along = Along(curvature.inputs.estimate(), grid, shard)
+        for slab, outputs in pairs:
+            values, scales = round_with_feedback(slab, Across(outputs.estimate()), along, grid)
+            yield values, scales[..., 0]
+    else:
+        across = Across(curvature.inputs.estimate())
+        for slab, outputs in pairs:
+            along = Along(outputs.estimate(), grid)
+            values, scales = round_with_feedback(slab.T, across, along, grid)
+            yield values.T, scales[..., 0].T
 
 
 @torch.inference_mode()
 def round_with_feedback(
-    matrix: Tensor, across: Tensor, along: Tensor, grid: Grid, shard: int = 0
+    matrix: Tensor, across: Across, along: Along, grid: Grid | GgufGrid, units: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The [rows, columns] matrix on the grid, and the scales of its blocks, which run along rows.
 
-    `across` is A, [rows, rows], and `along` is B, [columns, columns]; both are positive definite.
+    The scales are [rows, blocks, 1] or, for a `GgufGrid` with its `units`, [rows, blocks, 2].
     """
-    height, width = matrix.shape
-    # The scale of a block that fits in a tile is chosen as its turn comes. Any other is fixed now.
-    in_turn = grid.size <= _WIDEST_TILE and len(grid.factors) > 1
-    tile, fixed = grid.size if in_turn else _TILE, None
-    places = torch.arange(width, device=matrix.device)
-    places += places // (shard or width) * (-shard % grid.size)  # a device pads each with zeros
-    if not in_turn:
-        importance = grid.blocks(along.diagonal()[None])
-        fixed = spread(
-            _best_scales(grid.blocks(matrix), importance, grid)[..., 0], grid.size, width
-        )
-    across = _padded(across, torch.arange(height).to(places), _TILE)
-    along = _padded(along, places, tile)
-    # What matters most is rounded first, while all the rest is still free to make up for it.
-    rows = across.diagonal().argsort(stable=True, descending=True)
-    runs = along.diagonal().view(-1, tile if in_turn else len(along))
-    order = runs.sum(1).argsort(stable=True)
-    columns = (order[:, None] * runs.shape[1] + runs[order].argsort(stable=True)).flatten()
-    moved = rows.argsort()[:height, None], columns.argsort()[places]
+    rows, tiles = across.places[:, None], along.block_places // along.tile
 
-    def arranged(values: Tensor, filler: float) -> Tensor:
-        return values.new_full((len(rows), len(columns)), filler).index_put_(moved, values)
+    def arranged(values: Tensor, columns: Tensor, width: int, filler: float) -> Tensor:
+        shape = across.size, width, *values.shape[2:]
+        return values.new_full(shape, filler).index_put_((rows, columns), values)
 
-    sides = across[rows][:, rows], along[columns][:, columns]
-    given = None if fixed is None else arranged(fixed, 1)
-    values, scales = _sweep(arranged(matrix, 0), *sides, grid, tile, given)
-    return values[moved], scales[moved[0], moved[1][places % grid.size == 0]]
+    weights = arranged(matrix, along.places, along.size, 0)
+    if along.in_turn:
+        if units is not None:
+            units = arranged(units, tiles, along.size // along.tile, 1)
+        values, scales = _sweep(weights, across, along, grid, units=units)
+        return values[rows, along.places], scales[rows, tiles]
+    assert isinstance(grid, Grid)
+    scales = grid.best_scales(grid.blocks(matrix), grid.blocks(along.diagonal[None]))
+    each = spread(scales[..., 0], grid.size, matrix.shape[1])
+    values, _ = _sweep(weights, across, along, grid, arranged(each, along.places, along.size, 1))
+    return values[rows, along.places], scales
 
 
 def _padded(curvature: Tensor, places: Tensor, multiple: int) -> Tensor:
@@ -161,23 +222,27 @@ def _padded(curvature: Tensor, places: Tensor, multiple: int) -> Tensor:
 
 
 def _sweep(
-    matrix: Tensor, across: Tensor, along: Tensor, grid: Grid, width: int, fixed: Tensor | None
+    matrix: Tensor,
+    across: Across,
+    along: Along,
+    grid: Grid | GgufGrid,
+    fixed: Tensor | None = None,
+    units: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Values and their scales. Tiles on a diagonal do not feed each other, so it is one step."""
+    """The values and, unless each element's scale is `fixed`, the scales that were chosen.
+
+    Tiles on a diagonal do not feed each other, so each diagonal is one step.
+    """
+    width, upper, lower = along.tile, across.upper, along.lower
     rows, columns = len(matrix) // _TILE, matrix.shape[1] // width
 
     def tiles(whole: Tensor, offset: int) -> Tensor:
-        return whole.view(rows, _TILE, columns, width).diagonal(offset, 0, 2).movedim(-1, 0)
+        return whole.view(rows, _TILE, columns, -1).diagonal(offset, 0, 2).movedim(-1, 0)
 
-    upper, upper_roots = (each.flip(0, 1, 2) for each in _unit_factor(across.flip(0, 1), _TILE))
-    lower, lower_roots = _unit_factor(along, width)
-    upper_inside, lower_inside = (
-        roots / roots.diagonal(0, 1, 2)[:, None] for roots in (upper_roots, lower_roots)
-    )
     errors = matrix.new_zeros(columns, rows, _TILE, width)  # E
     filtered = torch.zeros_like(matrix)  # U' E
     values = torch.empty_like(matrix)
-    scales = torch.empty_like(matrix) if fixed is None else fixed
+    scales = matrix.new_empty(len(matrix), columns, 1 if units is None else 2)
     for offset in range(columns - 1, -rows, -1):
         original, top, left = tiles(matrix, offset), max(0, -offset), max(0, offset)
         row, column = slice(top, top + len(original)), slice(left, left + len(original))
@@ -185,27 +250,26 @@ def _sweep(
         from_above = upper[row, : row.stop * _TILE].mT @ above
         from_right = filtered.view(rows, _TILE, -1)[row, :, right] @ lower[column, right]
         wanted = original + from_above + from_right
-        if fixed is None:
-            importance = lower_roots[column].diagonal(0, 1, 2).square()[:, None]
-            tiles(scales, offset).copy_(_best_scales(wanted, importance, grid))
-        inside = upper_inside[row].mT.contiguous(), lower_inside[column]
-        chosen = _settled(wanted, tiles(scales, offset).contiguous(), *inside, grid)
+        inside = across.inside[row], along.inside[column]
+        if fixed is not None:
+            chosen = _settled(wanted, tiles(fixed, offset).contiguous(), *inside, grid)
+        else:
+            own_units = None if units is None else tiles(units, offset)
+            best = grid.best_scales(wanted, along.importance[column], own_units)
+            tiles(scales, offset).copy_(best)
+            # A minimum moves a block's whole grid, which leaves its errors as they are.
+            minimums = 0 if units is None else best[..., 1:]
+            steps = best[..., :1].expand_as(wanted).contiguous()
+            chosen = _settled(wanted + minimums, steps, *inside, grid).sub_(minimums)
         tiles(values, offset).copy_(chosen)
         errors.diagonal(-offset).movedim(-1, 0).copy_(original - chosen)
         tiles(filtered, offset).copy_(original - chosen + from_above)
     return values, scales
 
 
-def _best_scales(blocks: Tensor, importance: Tensor, grid: Grid) -> Tensor:
-    """[..., 1] for [..., size]: of those that the grid offers, the ones that lose least."""
-    usual = grid.usual(blocks)
-    tried = grid.storable(usual[..., None] * usual.new_tensor(grid.factors)[:, None])
-    errors = blocks[..., None, :] - grid.elements.nearest(blocks[..., None, :] / tried).mul_(tried)
-    losses = errors.square_().mul_(importance[..., None, :]).sum(-1)
-    return tried[..., 0].take_along_dim(losses.argmin(-1, keepdim=True), -1)
-
-
-def _settled(wanted: Tensor, scales: Tensor, upper: Tensor, lower: Tensor, grid: Grid) -> Tensor:
+def _settled(
+    wanted: Tensor, scales: Tensor, upper: Tensor, lower: Tensor, grid: Grid | GgufGrid
+) -> Tensor:
     """Tiles on the grid, with feedback within each. A round settles one more diagonal or so."""
     chosen = grid.elements.nearest(wanted / scales).mul_(scales)
     for _ in range(sum(wanted.shape[1:])):
@@ -214,6 +278,10 @@ def _settled(wanted: Tensor, scales: Tensor, upper: Tensor, lower: Tensor, grid:
         if torch.equal(chosen.mul_(scales), before):
             break
     return chosen
+
+
+def _unit_diagonal(roots: Tensor) -> Tensor:
+    return roots / roots.diagonal(0, 1, 2)[:, None]
 
 
 def _unit_factor(curvature: Tensor, size: int) -> tuple[Tensor, Tensor]:

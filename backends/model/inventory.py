@@ -113,7 +113,16 @@ def take_inventory(network: Any, model: str, revision: str, task: Task) -> Inven
         routed_share=_routed_share(network, weights),
         widest=traced.widest if traced else 0,
         kv_heads=_kv_heads(network),
+        embedding=_embedding(network) if task == "causal" else None,
     )
+
+
+def _embedding(network: Any) -> Weight | None:
+    table = network.get_input_embeddings()
+    for path, module in network.named_modules():
+        if module is table and isinstance(module, nn.Embedding):
+            return Weight(f"{path}.weight", path, tuple(module.weight.shape), role="embedding")
+    return None
 
 
 def _classifier(network: Any) -> nn.Module | None:

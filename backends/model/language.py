@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig
 
+from mpconsole.backends.model.embedding import Embedding
 from mpconsole.backends.model.kv_cache import cast_states, casting_kv
 from mpconsole.backends.model.linears import Multiply, has_own_code, through
 from mpconsole.backends.model.matrices import Matrix
@@ -43,6 +44,16 @@ class LanguageModel(LoadedModel):
             layers = self.stages[:-1]
             self._after_layers = self.run(self._probe, layers) if layers else None
             self.has_kv_cache = inventory.task == "causal" and self._probe_kv_cache()
+
+    @cached_property
+    def embedding(self) -> Embedding:
+        """It joins the prologue when it is first asked for, since few targets can lower it."""
+        weight = self.inventory.embedding
+        assert weight
+        embedding = Embedding(weight, self._recipe(weight), self.wiring)
+        embedding.take_over(self.network.get_input_embeddings())
+        self.prologue.insert(0, embedding)
+        return embedding
 
     def logits(
         self,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mpconsole.backends.formats import statistical
+from mpconsole.backends.formats import gguf_blocks, statistical
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.casts import Caster, nvfp4_tiles
 from mpconsole.backends.formats.grids import Grid, Quantised, packed_grid, spans_matrix
@@ -45,6 +45,11 @@ class Cast(NamedTuple):
     packed: bool = False  # as codes and scales, which no device casts again
     shard: int = 0  # along the axis, if blocks restart before the matrix ends
     tiled: bool = False  # as NVFP4 with a scale for each square tile
+    encoded: str = ""  # in one of llama.cpp's types: the name under which `rounded` has its bytes
+
+    def load_encoded(self, expert: int) -> Tensor:
+        assert self.rounded
+        return self.rounded.load(self.encoded, expert)
 
 
 class Setting(NamedTuple):
@@ -117,9 +122,14 @@ class Matrix:
         self, expert: int, cast: Cast | None, dtype: torch.dtype = torch.float32, rows: int = 0
     ) -> Iterator[tuple[slice, Tensor]]:
         """Runs of one expert's outputs, with their values, which must not be changed."""
+        step = rows or self._rows(SLICE_ELEMENTS)
+        if cast and cast.encoded:
+            encoded, device = cast.load_encoded(expert), self._wiring.device
+            for part in runs(slice(0, self.outputs), step):
+                yield part, gguf_blocks.decode(encoded[part], cast.dtype).to(device, dtype)
+            return
         source = self.source(expert, cast.rounded if cast else None)
         cast_rows = self._row_cast(source, expert, cast) if cast else None
-        step = rows or self._rows(SLICE_ELEMENTS)
         elements = _CACHED_ELEMENTS if self._wiring.device.type == "cpu" else SLICE_ELEMENTS
         edge = cast.shard if cast and cast.axis == "output" else 0
         for part in runs(slice(0, self.outputs), step, edge if step < self.outputs else 0):
@@ -193,6 +203,8 @@ class Matrix:
         if precision and cast and cast.packed and rounds_inputs(precision):
             pieces = [served_inputs(piece, precision.activations, input_range) for piece in pieces]
             precision = precision.replace(activations="float32")
+        elif cast and cast.encoded and on == "device":
+            pieces = [gguf_blocks.cast_inputs(piece, cast.dtype) for piece in pieces]
 
         def each_product(values: Tensor, first_output: int) -> Iterator[Tensor]:
             if precision is None or not statistical.has_noise(precision):

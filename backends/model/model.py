@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from mpconsole.backends.formats.served import Range
 from mpconsole.backends.model import kv_cache
 from mpconsole.backends.model.attention import FusedAttention
-from mpconsole.backends.model.deferred import Deferred, Rearrangement
+from mpconsole.backends.model.deferred import Deferred, Rearrangement, Recipe
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
 from mpconsole.backends.model.inventory import find_layers
 from mpconsole.backends.model.linears import through
@@ -140,7 +140,7 @@ class LoadedModel(ABC):
     def apply(self, config: Config) -> None:
         self.kv_cache = config.kv_cache
         exact = Setting()
-        for matrix in (*self.matmuls.values(), *self.routers):
+        for matrix in (*self.matmuls.values(), *self.routers, *self.prologue):
             matrix.setting = config.settings.get(matrix, exact)
 
     def drop(self) -> None:
@@ -265,13 +265,16 @@ class LoadedModel(ABC):
         return singly if sound(singly) else []
 
     def _matrix(self, weight: Weight) -> Matrix:
+        return Matrix(weight, self._recipe(weight), self.wiring)
+
+    def _recipe(self, weight: Weight) -> Recipe:
         parameter = self.network.get_parameter(weight.name)
         if not isinstance(parameter, Deferred):
             raise InputError(
                 f"cannot emulate {self.inventory.model}: transformers computes {weight.name} as "
                 "it loads it; save the loaded model, and give that"
             )
-        return Matrix(weight, parameter.recipe, self.wiring)
+        return parameter.recipe
 
     def _module_of(self, matrix: Matrix) -> Any:
         return self.network.get_submodule(matrix.weight.name.rpartition(".")[0])

@@ -25,6 +25,7 @@ class RoundedWeights:
     """A folder named FORMAT-KEY. Its tensors have their parameters' shapes, or one expert's.
 
     They are values or, for a packed checkpoint, codes with their [outputs, blocks] of scales.
+    In one of llama.cpp's types they are [outputs, bytes].
     """
 
     folder: Path
@@ -39,7 +40,8 @@ class RoundedWeights:
     def save(
         self, name: str, tensor: Tensor, expert: int = 0, scales: Tensor | None = None
     ) -> None:
-        stored = {name: tensor.to("cpu", STORED_DTYPE).contiguous()}
+        dtype = STORED_DTYPE if tensor.is_floating_point() else tensor.dtype
+        stored = {name: tensor.to("cpu", dtype).contiguous()}
         stored |= {} if scales is None else {_SCALES: scales.cpu().contiguous()}
         with replacing(self._path(name, expert)) as temporary:
             try:

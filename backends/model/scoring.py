@@ -1,6 +1,6 @@
 """Sensitivity scores from output gradients. `protocol.Scores` gives the formula."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.nn.functional import one_hot
 from mpconsole.backends.formats import statistical
 from mpconsole.backends.formats.products import is_plain, multiply, rounds_inputs
 from mpconsole.backends.model.blocks import Runner
+from mpconsole.backends.model.embedding import Embedding
 from mpconsole.backends.model.gradients import Call, Observer, sweep
 from mpconsole.backends.model.kv_cache import cast_states, narrowed
 from mpconsole.backends.model.matrices import Matrix, Setting
@@ -18,7 +19,7 @@ from mpconsole.backends.model.windows import Windows
 from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.memory import SCORING_TOKENS
-from mpconsole.core.measure.protocol import Score, Scores
+from mpconsole.core.measure.protocol import Score, Scores, Setup
 from mpconsole.core.precision.formats import Precision
 
 # TOP1 p5 is set by the worst few windows. They are often odd ones, such as another language, that
@@ -35,6 +36,34 @@ def score_weights(
     runner: Runner, calibration: Windows, request: Score, rounded: RoundedWeights | None
 ) -> Scores:
     model, setup = runner.model, request.setup
+    held = model.matmuls if setup.unties_head else model.matrices
+    high, *middle, low = map(Precision.parse, (request.high, *request.middle, request.low))
+    # Compensation was for the lowest level, so any other is scored as a plain cast.
+    settings = {
+        matrix: [
+            *(matrix.setting_for(level, setup) for level in (high, *middle)),
+            matrix.setting_for(low, setup, rounded),
+        ]
+        for matrix in held.values()
+        if setup.convolutions or not matrix.weight.convolution
+    }
+    formats = request.kv_caches if model.has_kv_cache else ()
+    by_level, kv_caches = score_settings(runner, calibration, setup, settings, formats)
+    return Scores(by_level[-1], tuple(by_level[:-1]), kv_caches)
+
+
+def score_settings(
+    runner: Runner,
+    calibration: Windows,
+    setup: Setup,
+    settings: Mapping[Matrix, Sequence[Setting | None]],
+    kv_formats: Sequence[str] = (),
+) -> tuple[list[dict[str, float]], dict[str, float]]:
+    """The scores of each level after the first, and those of the KV cache.
+
+    Each matrix has a setting for each level, or None for a level at which it is not to be scored.
+    """
+    model = runner.model
     count = min(setup.score_windows, len(calibration))
     share = 0 if model.inventory.task == "image" else _UNUSUAL_SHARE  # pixels have no rare tokens
     typical = calibration[: count - int(share * count)]
@@ -43,31 +72,34 @@ def score_weights(
     if count > len(typical):
         unusual = calibration[len(typical) :].most_unusual(count - len(typical))
         batches += runner.batches(unusual, SCORING_TOKENS)
-    held = model.matmuls if setup.unties_head else model.matrices
-    matrices = [m for m in held.values() if setup.convolutions or not m.weight.convolution]
-    formats = request.kv_caches if model.has_kv_cache else ()
-    damage = _Damage(matrices, formats, len(batches), request, rounded)
+    damage = _Damage(settings, kv_formats, len(batches))
     sweep(runner, batches, damage, setup.seed, "scoring", damage.key)
     if not all(sums.isfinite().all() for sums in damage.results.values()):
         raise RunError(f"{model.inventory.model} gave gradients that are not finite")
     # Nothing says what a matrix is worth that no prediction has depended on.
-    scored = [m.weight for m in matrices if damage.results[m.weight.name][-1].any()]
+    scored = [m for m in settings if damage.results[m.weight.name][-1].any()]
     if not scored:
         raise RunError(f"the predictions of {model.inventory.model} depend on none of its matrices")
-    squares = torch.stack([damage.results[w.name][:-1] for w in scored], -1).cpu().double()
+    squares = torch.stack([damage.results[m.weight.name][:-1] for m in scored], -1).cpu().double()
     divisor = 2 * typical.scored.sum()
 
-    def ranked(level: Tensor) -> dict[str, float]:
-        # All windows share out the damage, but only a fair sample can tell how much there is.
-        typical_part = (level[:for_scale].sum() / level.sum()).nan_to_num()
-        damages = (level.sum(0) * typical_part / divisor).tolist()
-        scores = {w.name: own / w.elements for w, own in zip(scored, damages, strict=True)}
+    def ranked(level: int) -> dict[str, float]:
+        # All windows share out the damage, but only a fair sample can tell how much there is. A
+        # level that only some matrices have is too small a sample, and goes by all the levels.
+        is_whole = all(settings[matrix][level + 1] for matrix in scored)
+        sample = squares[level] if is_whole else squares.sum(0)
+        typical_part = (sample[:for_scale].sum() / sample.sum()).nan_to_num()
+        damages = (squares[level].sum(0) * typical_part / divisor).tolist()
+        scores = {
+            matrix.weight.name: own / matrix.weight.elements
+            for matrix, own in zip(scored, damages, strict=True)
+            if settings[matrix][level + 1]
+        }
         return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
-    *middle, low = map(ranked, squares)
-    kv_squares = damage.results.get(_KV, torch.zeros(len(batches), len(formats))).cpu().double()
+    kv_squares = damage.results.get(_KV, torch.zeros(len(batches), len(kv_formats))).cpu().double()
     kv_damages = (kv_squares[:for_scale].sum(0) / divisor).tolist()
-    return Scores(low, tuple(middle), dict(zip(formats, kv_damages, strict=True)))
+    return list(map(ranked, range(len(squares)))), dict(zip(kv_formats, kv_damages, strict=True))
 
 
 class _Damage(Observer):
@@ -76,40 +108,39 @@ class _Damage(Observer):
 
     def __init__(
         self,
-        matrices: Sequence[Matrix],
+        settings: Mapping[Matrix, Sequence[Setting | None]],
         kv_formats: Sequence[str],
         batches: int,
-        request: Score,
-        rounded: RoundedWeights | None,
     ) -> None:
         super().__init__()
-        self.matrices, self.sees_kv = matrices, any(map(narrowed, kv_formats))
+        self.matrices, self.sees_kv = settings.keys(), any(map(narrowed, kv_formats))
         self._kv_formats, self._batches = kv_formats, batches
-        setup = request.setup
-        high, *middle, low = map(Precision.parse, (request.high, *request.middle, request.low))
-        self._levels = len(middle) + 1
-        # Compensation was for the lowest level, so any other is scored as a plain cast.
-        self._settings = {
-            matrix: [
-                *(matrix.setting_for(level, setup) for level in (high, *middle)),
-                matrix.setting_for(low, setup, rounded),
-            ]
-            for matrix in matrices
+        self._levels = max(map(len, settings.values()), default=1) - 1
+        self._settings = {matrix: list(filter(None, own)) for matrix, own in settings.items()}
+        self._places = {
+            matrix: [place for place, setting in enumerate(own[1:]) if setting]
+            for matrix, own in settings.items()
         }
-        self.key = cache.digest(str(list(self._settings.values())), kv_formats)
+        self.key = cache.digest(str(list(settings.values())), kv_formats)
         self._held: dict[tuple[Matrix, int], list[_Slice]] = {}
 
     def nbytes(self, matrix: Matrix) -> int:
-        copies = self._levels + (not all(is_plain(s.precision) for s in self._settings[matrix]))
+        settings = self._settings[matrix]
+        copies = len(settings) - all(is_plain(setting.precision) for setting in settings)
         return copies * matrix.weight.elements * torch.bfloat16.itemsize
 
     def add(self, matrix: Matrix, expert: int, calls: Iterable[Call], *, last: bool) -> None:
         if not (calls := list(calls)):
             return
+        for call in calls:
+            self._squares(matrix)[-1, call.batch] += bool(call.gradient.any())
+        if isinstance(matrix, Embedding):
+            self._add_lookups(matrix, calls)
+            return
         if not (last or (matrix, expert) in self._held):
             self._held[matrix, expert] = list(self._slices(matrix, expert))
         high, *levels = self._settings[matrix]
-        squares = self._squares(matrix)
+        squares, places = self._squares(matrix), self._places[matrix]
         by_token: dict[tuple[int, int], Tensor] = {}
         slices = self._held.get((matrix, expert)) or self._slices(matrix, expert)
         for part, at_high, lower in slices:
@@ -122,11 +153,17 @@ class _Damage(Observer):
                         by_token[level, index] = effects.sum(1) + by_token.get((level, index), 0)
                     else:
                         by_window = one_hot(call.windows).T.float() @ effects
-                        squares[level, call.batch] += by_window.square().sum().cpu()
+                        squares[places[level], call.batch] += by_window.square().sum().cpu()
         for (level, index), sums in by_token.items():
-            squares[level, calls[index].batch] += sums.square().sum().cpu()
+            squares[places[level], calls[index].batch] += sums.square().sum().cpu()
+
+    def _add_lookups(self, embedding: Embedding, calls: Sequence[Call]) -> None:
+        high, *levels = self._settings[embedding]
         for call in calls:
-            squares[-1, call.batch] += bool(call.gradient.any())
+            before = embedding.rows(call.inputs, high.cast)
+            for place, level in zip(self._places[embedding], levels, strict=True):
+                effects = (embedding.rows(call.inputs, level.cast) - before) * call.gradient
+                self._squares(embedding)[place, call.batch] += effects.sum(1).square().sum().cpu()
 
     def finish(self, matrix: Matrix, expert: int) -> None:
         self._held.pop((matrix, expert), None)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from msgspec.structs import replace
@@ -23,12 +24,21 @@ from mpconsole.backends.model.rounding import round_weights
 from mpconsole.backends.model.samples import sample
 from mpconsole.backends.model.scoring import score_weights
 from mpconsole.backends.model.windows import Splits
+from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.measure import memory, protocol
 from mpconsole.core.measure.models import local_revision, weight_bytes
-from mpconsole.core.measure.preflight import check_packer, setup_key, software_key
+from mpconsole.core.measure.preflight import (
+    check_gguf_package,
+    check_packer,
+    setup_key,
+    software_key,
+)
 from mpconsole.core.measure.protocol import Measure, Measurement, Setup, emulation_notes
 from mpconsole.core.precision.formats import Precision, number_format
+
+if TYPE_CHECKING:
+    from mpconsole.backends.model.llama_cpp.requests import GgufRequests
 
 _CLASSES_FOR_PCC = 10  # the correlation of two logits is always 1 or -1
 
@@ -39,6 +49,7 @@ class Emulator:
         self._runner: tuple[Hashable, Runner] | None = None
         self._splits: dict[str, Splits] = {}
         self._tensor_notes: list[str] = []
+        self._gguf: tuple[Hashable, GgufRequests] | None = None
 
     @torch.no_grad()
     @without_tf32()
@@ -46,7 +57,8 @@ class Emulator:
         setup = request.setup
         match request:
             case protocol.Inspect():
-                return loading.inspect(request)
+                findings = loading.inspect(request)
+                return findings if setup.gguf is None else self._with_layout(findings, setup)
             case protocol.Prepare():
                 return estimate(request)
             case protocol.Download():
@@ -56,6 +68,14 @@ class Emulator:
                 return self._measure([request])[0]
             case protocol.MeasureAll():
                 return self._measure(request.requests)
+            case protocol.Score() if setup.gguf is not None:
+                return self.gguf(setup).score(request)
+            case protocol.RoundLevels():
+                return self.gguf(setup, rounds=True).round(request)
+            case protocol.WriteGguf():
+                return self.gguf(setup).write(request)
+            case protocol.RunPrograms():
+                return self.gguf(setup).run_programs(request)
             case protocol.Score():
                 runner, calibration = self.runner(setup), self.splits(setup).calibration
                 return score_weights(runner, calibration, request, _rounded(request.rounded))
@@ -106,11 +126,20 @@ class Emulator:
             self._runner = asked, runner
         return self._runner[1]
 
+    def gguf(self, setup: Setup, *, rounds: bool = False) -> "GgufRequests":
+        check_gguf_package()
+        from mpconsole.backends.model.llama_cpp.requests import GgufRequests
+
+        runner = self.runner(setup, rounds=rounds)
+        if self._gguf is None or self._gguf[0] != (runner, setup):
+            self._gguf = (runner, setup), GgufRequests(runner, self.splits(setup), setup)
+        return self._gguf[1]
+
     def close(self) -> None:
         """Removes what only a resume would need."""
         if self._loaded:
             self._loaded[2].remove()
-        self._loaded = self._runner = None
+        self._loaded = self._runner = self._gguf = None
 
     def splits(self, setup: Setup) -> Splits:
         model = self.model(setup)
@@ -119,6 +148,24 @@ class Emulator:
             config = loading.load_config(setup, model.folder)
             self._splits[key] = loading.load_splits(setup, model.folder, config)
         return self._splits[key]
+
+    def _with_layout(self, findings: protocol.Findings, setup: Setup) -> protocol.Findings:
+        """A file from the converter is matched by its contents, which takes the model's weights."""
+        from mpconsole.backends.model.llama_cpp.families import own_layout
+        from mpconsole.backends.model.llama_cpp.requests import layout_of
+
+        inventory, folder = findings.inventory, hub.fetch_description(setup)
+        if inventory.embedding is None:
+            raise InputError(
+                f"a GGUF file is for a causal language model, and {setup.model} is none"
+            )
+        if setup.gguf:
+            layout, inventory = layout_of(self.model(setup), setup), self.model(setup).inventory
+        else:
+            network = loading.empty_network(setup, loading.load_config(setup, folder))
+            layout = own_layout(network, inventory, loading.load_tokenizer(setup, folder), folder)
+        inventory = replace(inventory, gguf=layout.summary())
+        return replace(findings, inventory=inventory, notes=(*findings.notes, *layout.notes))
 
     def _measure(self, requests: Sequence[Measure]) -> list[Measurement]:
         runner = self.runner(requests[0].setup)
@@ -136,6 +183,8 @@ class Emulator:
         return Trial(request, self._config(request), self.splits(text).measured)
 
     def _config(self, request: Measure) -> Config:
+        if request.setup.gguf is not None:
+            return self.gguf(request.setup).config(request)
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}
         routers = Precision.parse(request.routers) if request.routers else None
         setup, rounded, ranges = request.setup, _rounded(request.rounded), None

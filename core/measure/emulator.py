@@ -83,11 +83,12 @@ class EmulatorClient:
         return [msgspec.structs.replace(first, start=start, stop=stop) for start, stop in ranges]
 
     def job(self, label: str, request: Request) -> Job:
+        named = self.setup.corpus, self.setup.model, self.setup.gguf or ""
         return Job(
             label=label,
             argv=module_command(protocol.WORKER),
             request=request,
-            attachments=tuple(filter(os.path.isabs, (self.setup.corpus, self.setup.model))),
+            attachments=tuple(filter(os.path.isabs, named)),
         )
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
@@ -183,15 +184,28 @@ class EmulatorClient:
         request = protocol.Round(
             self.setup, high, low, weights, reorders, tuple(middle), self._effort
         )
+        return await self._round(request)
+
+    async def round_levels(self, levels: dict[str, tuple[str, ...]]) -> Rounding:
+        """Likewise, for llama.cpp."""
+        return await self._round(protocol.RoundLevels(self.setup, levels, self._effort))
+
+    async def _round(self, request: protocol.Round | protocol.RoundLevels) -> Rounding:
         await self.ready()
         rounding = await self._run.call(self.job("rounding", request), Rounding)
         self.key = cache.digest(self.key, rounding.digest)  # one made anew may differ
         return rounding
 
-    async def write_checkpoint(self, plan: Plan, rounding: Rounding, folder: Path) -> Checkpoint:
+    async def write_checkpoint(
+        self, plan: Plan, rounding: Rounding | None, folder: Path
+    ) -> Checkpoint:
         """In the form that the plan's target loads."""
+        if plan.target.writes_gguf:
+            measure = self.measure_request(plan, rounding)
+            return await self._write(protocol.WriteGguf(measure, str(folder)))
         if plan.target.packs_rounded(plan.levels[-1].weights):
             return await self.pack(plan, rounding, folder)
+        assert rounding
         lowered = tuple(weight.name for weight in plan.at_last_level)
         return await self._write(
             protocol.WriteCheckpoint(self.setup, rounding.folder, lowered, str(folder))
@@ -214,7 +228,11 @@ class EmulatorClient:
         return await self._run.call(self.job("sampling", request), protocol.Samples)
 
     async def _write(
-        self, request: protocol.WriteCheckpoint | protocol.WriteDecoy | protocol.Pack
+        self,
+        request: protocol.WriteCheckpoint
+        | protocol.WriteDecoy
+        | protocol.Pack
+        | protocol.WriteGguf,
     ) -> Checkpoint:
         await self.ready()
         job = replace(self.job("checkpoint", request), products=(request.folder,))

@@ -17,12 +17,14 @@ PRINTED_STEP = 0.01  # devices print percentages with two decimals
 SIZE = "model_bytes"
 SHARE = "lowered_share"
 SPEED = "tokens_per_second"
+TTFT = "ttft_ms"
 PATTERN = "accuracy"  # the name of what `--pattern` reads
 
 TOP_FIGURES = tuple(f"top{rank}_{name}" for rank in (1, 5) for name in STATISTICS)
 PLAN_FIGURES = (SIZE, SHARE)  # known without a trial
 EMULATED_FIGURES = (*TOP_FIGURES, "kl", "pcc", SPEED)
-PRINTED_FIGURES = (*TOP_FIGURES, "pcc", "prefill_pcc", "decode_pcc", SPEED, "ttft_ms")
+RUNTIME_FIGURES = (*(name for name in TOP_FIGURES if name.startswith("top1")), "kl", SPEED, TTFT)
+PRINTED_FIGURES = (*TOP_FIGURES, "pcc", "prefill_pcc", "decode_pcc", SPEED, TTFT)
 
 
 class Figure(msgspec.Struct, frozen=True):

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from mpconsole.core.devices.memory import host_bytes
 from mpconsole.core.devices.processes import describe_exit
+from mpconsole.core.devices.remote.transfer import fingerprint
 from mpconsole.core.devices.workers import Worker
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.files import cache
@@ -43,13 +44,14 @@ _INVENTORIES = "inventories"
 _PREFLIGHTS = "preflights"
 # Not all of our code, so that a change to the console does not cost hours of rounding.
 _EMULATOR_SOURCE = (
-    "backends/model/*.py",
+    "backends/model/**/*.py",
     "backends/formats/*.py",
     "core/measure/**/*.py",
     "core/precision/*.py",
     "core/runs/intake.py",
     "core/streams/accuracy.py",
     "configs/formats.yaml",
+    "configs/gguf.yaml",
     "configs/models.yaml",
     "configs/openings.yaml",
     "configs/records.yaml",
@@ -92,7 +94,7 @@ def ask_inspector(question: Inspect) -> Findings:
             raise RunError(f"inspecting {model} failed: {cause}")
     findings = msgspec.convert(answer.reply, Findings)
     key = _inventory_key(model, findings.inventory.revision, question.setup.trust_remote_code)
-    cache.store(_INVENTORIES, key, findings.inventory)
+    cache.store(_INVENTORIES, key, replace(findings.inventory, gguf=None))
     return findings
 
 
@@ -127,6 +129,8 @@ def preflight(setup: Setup, *, runs_here: bool = True, rounds: bool = False) -> 
         )
     if folder := local_folder(setup.model, setup.revision):
         check_no_adapter(setup.model, folder)
+    if setup.gguf is not None:
+        check_gguf_package()
     findings = inspected(setup)
     if runs_here or setup.memory:
         most = setup.memory or max(findings.gpu_bytes, host_bytes())
@@ -162,7 +166,8 @@ def _preflight_key(setup: Setup) -> str:
     # Hosts that share a home do not share their GPUs; and scoring reads no more text than is cut.
     checked = replace(setup, block_axis="output", score_windows=1)
     is_here = has_weights(setup.model, setup.revision)
-    return cache.digest(setup_key(checked), is_here, socket.gethostname())
+    converted = fingerprint(Path(setup.gguf)) if setup.gguf else None
+    return cache.digest(setup_key(checked), is_here, socket.gethostname(), converted)
 
 
 def check_roundable(dtype: str, *, packed: bool) -> None:
@@ -184,6 +189,11 @@ def check_packer() -> None:
             "a packed checkpoint needs compressed-tensors: "
             "pip install 'mpconsole[compressed-tensors]'"
         )
+
+
+def check_gguf_package() -> None:
+    if not find_spec("gguf"):
+        raise InputError("a GGUF file needs the gguf package: pip install 'mpconsole[gguf]'")
 
 
 def check_checkpoint_folder(folder: Path) -> None:

@@ -29,6 +29,8 @@ Protocol = Literal["windows", "tt-xla"]
 # "general" is the default text's measured windows, whatever the corpus.
 Split = Literal["measured", "general"]
 
+ByLevel = dict[str, dict[str, float]]  # scores, by format and then by weight
+
 _MODELLED_FLAGS = ("fp32", "l1acc")
 
 
@@ -59,6 +61,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     nvfp4_tiles: bool = False
     packed: bool = False  # Target.serves_packed
     shards: Count = 1  # tensor-parallel; blocks restart at each one's edge
+    # For llama.cpp: the converter's file, or empty where we write the metadata ourselves.
+    gguf: str | None = None
 
     @property
     def most_windows(self) -> int:
@@ -75,6 +79,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             convolutions=target.convolutions,
             nvfp4_tiles=target.nvfp4_tiles,
             packed=target.serves_packed,
+            gguf=(self.gguf or "") if target.writes_gguf else None,
         )
 
     def for_results(self) -> "Setup":
@@ -82,13 +87,13 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, memory=None)
 
     def for_inspection(self) -> "Setup":
-        """Less the arithmetic, so that one inspection serves every target."""
+        """Less the arithmetic, so that one inspection serves every target but llama.cpp."""
         plain = replace(self, products="exact", device_casts=(), kv_cache=None, nvfp4_tiles=False)
         return replace(plain, unties_head=False, convolutions=False, packed=False, shards=1)
 
     def for_text(self) -> "Setup":
         """Less all that no window, and nothing that the unrounded model does, depends on."""
-        return replace(self.for_inspection(), block_axis="output")
+        return replace(self.for_inspection(), block_axis="output", gguf=None)
 
     def on_default_text(self) -> "Setup":
         return replace(self, corpus="", corpus_field="", corpus_revision="", protocol="windows")
@@ -229,12 +234,21 @@ class Round(msgspec.Struct, frozen=True, tag=True):
     effort: Effort = "quick"  # how much text it is fitted to
 
 
+class RoundLevels(msgspec.Struct, frozen=True, tag=True):
+    """Round each weight to some of llama.cpp's types, from one pass. Replies with Rounding."""
+
+    setup: Setup
+    levels: dict[str, tuple[str, ...]]  # by weight
+    effort: Effort = "quick"
+
+
 class Rounding(msgspec.Struct, frozen=True):
-    folder: str
+    folder: str  # or for RoundLevels, the name under which the cache lists what was rounded
     scores: dict[str, float]  # as in Scores, of the error that is left
     middle: tuple[dict[str, float], ...] = ()  # as in Scores
     digest: str = ""  # of the weights that were asked for
     tokens: int = 0  # that they were fitted to
+    by_level: ByLevel = {}  # for RoundLevels, in place of `scores`: against the unrounded model
 
 
 class WriteCheckpoint(msgspec.Struct, frozen=True, tag=True):
@@ -260,6 +274,34 @@ class Pack(msgspec.Struct, frozen=True, tag=True):
     folder: str
     schemes: dict[str, dict[str, Any]]  # a recipe's config groups, by `scheme_name`
     ignore: tuple[str, ...]
+
+    @property
+    def setup(self) -> Setup:
+        return self.measure.setup
+
+
+class WriteGguf(msgspec.Struct, frozen=True, tag=True):
+    """Write what a Measure measures as a GGUF file in this folder. Replies with Checkpoint."""
+
+    measure: Measure
+    folder: str
+
+    @property
+    def setup(self) -> Setup:
+        return self.measure.setup
+
+
+class RunPrograms(msgspec.Struct, frozen=True, tag=True):
+    """Have llama.cpp's programs measure that file on a Measure's windows, and print the figures.
+
+    Replies with how many windows the split has in all.
+    """
+
+    measure: Measure
+    runtime: str  # as in `find_programs`
+    times: bool = False  # whether llama-bench times its generation
+    times_prompt: bool = False  # and its reading of a prompt too
+    if_present: bool = False  # if so, a host without the programs replies with 0
 
     @property
     def setup(self) -> Setup:
@@ -322,6 +364,9 @@ Request = (
     | WriteCheckpoint
     | WriteDecoy
     | Pack
+    | RoundLevels
+    | WriteGguf
+    | RunPrograms
     | Sample
 )
 

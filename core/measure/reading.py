@@ -32,7 +32,10 @@ class Fault(msgspec.Struct, frozen=True):
 
 
 class Windows(msgspec.Struct, frozen=True):
-    """The emulator's figures on each window, from which their uncertainty follows."""
+    """The figures on each window, from which their uncertainty follows.
+
+    llama.cpp's programs give no `top5` and no `pcc`, which are then empty.
+    """
 
     top1: tuple[float, ...]
     top5: tuple[float, ...]
@@ -43,7 +46,7 @@ class Windows(msgspec.Struct, frozen=True):
     pooled: bool = False  # an image agrees or it does not, so only means of images say anything
 
     @staticmethod
-    def joined(parts: Sequence[Measurement], scored_tokens: int) -> "Windows":
+    def joined(parts: Sequence["Measurement | Windows"], scored_tokens: int) -> "Windows":
         """From measurements of consecutive ranges of windows."""
         last = parts[-1]
         return Windows(
@@ -78,6 +81,8 @@ class Windows(msgspec.Struct, frozen=True):
     def figures(self) -> dict[str, float]:
         figures: dict[str, float] = {}
         for name, values in (("top1", self.top1), ("top5", self.top5)):
+            if not values:
+                continue
             ordered = [statistics.fmean(values)] if self.pooled else sorted(values)
             figures |= {
                 f"{name}_min": ordered[0],
@@ -86,7 +91,8 @@ class Windows(msgspec.Struct, frozen=True):
                 f"{name}_mean": statistics.fmean(ordered),
                 f"{name}_max": ordered[-1],
             }
-        return figures | {"kl": statistics.fmean(self.kl), "pcc": statistics.fmean(self.pcc)}
+        means = {"kl": self.kl, "pcc": self.pcc}
+        return figures | {name: statistics.fmean(own) for name, own in means.items() if own}
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

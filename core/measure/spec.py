@@ -12,12 +12,14 @@ from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.files.reading import read_bytes
 from mpconsole.core.measure.corpus import corpus_source
 from mpconsole.core.measure.figures import PLAN_FIGURES
+from mpconsole.core.measure.llama_cpp import PERPLEXITY, required_programs
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
 from mpconsole.core.measure.preflight import inspect_model, preflight
 from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Products, Protocol, Setup
 from mpconsole.core.measure.text.records import named_fields
 from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.gguf import LLAMA_CPP
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import environment_variable
@@ -100,6 +102,15 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
     shards: Annotated[
         Count, About("Tensor-parallel shards, at whose edges blocks restart.", "N")
     ] = _DEFAULTS.shards
+    gguf: Annotated[
+        str | None,
+        About(
+            "For llama.cpp: this model as its converter wrote it, for the metadata.",
+            "PATH",
+            "ours, for Llama, Mistral and Qwen",
+            example="model-bf16.gguf",
+        ),
+    ] = None
 
     @property
     def model_name(self) -> str:
@@ -122,10 +133,12 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
             products=self.products,
             memory=self.memory,
             shards=self.shards,
+            gguf=self.gguf and str(self.path(self.gguf)),
         ).for_target(target)
 
     def emulable_inventory(self, target: Target, *, rounds: bool = False) -> Inventory:
         """The model's inventory, once the emulator is known to cope with model and corpus."""
+        self._check_gguf(target)
         return preflight(
             self.setup(target).for_inspection(), runs_here=not self.remote, rounds=rounds
         )
@@ -140,6 +153,19 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
                 )
         if self.shards > 1 and (refusal := plan.refusal(self.shards)):
             raise InputError(f"with --shards {self.shards}, {refusal}")
+
+    def _check_gguf(self, target: Target) -> None:
+        if not target.writes_gguf:
+            if self.gguf:
+                raise InputError(f"--gguf is for --target {LLAMA_CPP}, and not for {target.name}")
+        elif self.gguf and not self.path(self.gguf).is_file():
+            raise InputError(f"--gguf: no such file: {self.path(self.gguf)}")
+        elif self.shards > 1:
+            raise InputError(
+                f"{target.name} splits a tensor only between blocks: leave out --shards"
+            )
+        elif self.protocol != "windows":
+            raise InputError(f"--protocol {self.protocol} is not for {target.name}")
 
     def _corpus_source(self) -> str:
         if self.corpus:
@@ -203,6 +229,14 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
             example="python measure.py {config}",
         ),
     ] = None
+    runtime: Annotated[
+        str | None,
+        About(
+            "Run trials in llama.cpp's own programs: those on PATH, or those in a folder.",
+            "llama.cpp|FOLDER",
+            example=LLAMA_CPP,
+        ),
+    ] = None
     figure: Annotated[
         dict[str, str],
         About(
@@ -224,7 +258,7 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
         Count, About("How many of the --devices each trial takes.", "N")
     ] = 1
     confirm: Annotated[
-        bool, About("Measure the result again, to learn how noisy your test is.")
+        bool, About("Measure the result again, to learn your test's noise, or in llama.cpp.")
     ] = True
     trust: Annotated[
         tuple[Literal["config", "baseline", "reference"], ...],
@@ -241,30 +275,57 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
         return self.path(self.modules).stem if self.modules else super().model_name
 
     @property
+    def has_own_test(self) -> bool:
+        return self.test is not None or self.command is not None
+
+    @property
     def emulated(self) -> bool:
-        return self.test is None and self.command is None
+        return not self.has_own_test and self.runtime is None
 
     @property
     def device_name(self) -> str:
-        return self.test or self.command or "emulator"
+        return self.test or self.command or self.runtime or "emulator"
+
+    @property
+    def names_llama_cpp(self) -> bool:
+        """Whether it has a setting that only that target takes."""
+        return bool(self.gguf or self.runtime)
+
+    @property
+    def is_for_llama_cpp(self) -> bool:
+        """As far as its settings tell, without reading any file."""
+        return self.names_llama_cpp or getattr(self, "target", None) == LLAMA_CPP
+
+    def programs(self) -> str:
+        """The runtime as `find_programs` takes it."""
+        if self.runtime in (None, LLAMA_CPP):
+            return LLAMA_CPP
+        return str(self.path(self.runtime or ""))
 
     def unused(self) -> Iterator[str]:
         yield from super().unused()
-        if self.emulated:
-            yield from ("figure", "env_prefix", "linger", "devices_per_trial", "confirm", "trust")
+        if not self.is_for_llama_cpp:
+            yield from ("gguf", "runtime")
+        if not self.has_own_test:
+            yield from ("figure", "env_prefix", "linger", "devices_per_trial", "trust")
+            yield from () if self.is_for_llama_cpp else ("confirm",)
             yield from () if self.remote else ("python",)
-        else:
+        if not self.emulated:
             yield from ("products", "protocol")
         if self.modules:
             yield from set(ModelSpec.__struct_fields__) - {*RunSpec.__struct_fields__, "model"}
 
     def has_private_config(self, target: Target) -> bool:
         """Whether the user's test is told each trial's config, and so needs no shared file."""
+        if target.writes_gguf:  # the file that it is given is the whole model
+            return True
         by_variable = bool(target.config_variable or (self.modules and self.env_prefix))
         return by_variable or CONFIG in (self.command or "")
 
     def can_set_cache(self, target: Target) -> bool:
         """Whether a trial can be told the KV cache's format."""
+        if target.writes_gguf:
+            return False
         return (
             self.emulated or target.export == "tt-transformers" or KV_CACHE in (self.command or "")
         )
@@ -280,6 +341,8 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
             raise InputError("give one of --model and --modules")
         if self.modules and self.corpus:
             raise InputError("--corpus is for the emulator, which needs a --model")
+        if self.modules and self.is_for_llama_cpp:
+            raise InputError("a GGUF file is made from a --model, and --modules has no weights")
         if self.modules and self.emulated:
             raise InputError(
                 "the emulator needs a --model: with --modules, add --test or --command"
@@ -288,6 +351,7 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     def check_device(self, target: Target) -> None:
         if self.test is not None and self.command is not None:
             raise InputError("--test and --command both name the device's trial: give one")
+        self._check_runtime(target)
         if self.test is not None:
             self._check_test(self.test)
         if self.command is not None:
@@ -297,13 +361,13 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
                 raise InputError(f"the command's script {self.path(script)} does not exist")
         with located("--figure"):
             FigureRecogniser(self.figure)
-        if self.figure and self.emulated:
+        if self.figure and not self.has_own_test:
             raise InputError("--figure reads your own test's output: add --test or --command")
         if self.env_prefix:
             environment_variable(self.env_prefix)
         if self.modules and target.export != "ttnn":
             raise InputError(f"--modules gives a ttnn policy, which {target.name} does not load")
-        if self.devices_per_trial > 1 and self.emulated:
+        if self.devices_per_trial > 1 and not self.has_own_test:
             raise InputError(
                 "the emulator takes one device: --devices-per-trial is for your own test"
             )
@@ -313,6 +377,26 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
             raise InputError(
                 f"other hosts do not share your config file: use {CONFIG} in --command"
             )
+
+    def _check_runtime(self, target: Target) -> None:
+        if self.runtime is not None and self.has_own_test:
+            raise InputError("--runtime and your own test both name the device's trial: give one")
+        if target.writes_gguf and self.has_own_test and CHECKPOINT not in (self.command or ""):
+            raise InputError(
+                f"your test must be told each trial's GGUF file: "
+                f"use a --command with {CHECKPOINT}, or --runtime {LLAMA_CPP}"
+            )
+        if self.runtime is None:
+            return
+        if not target.writes_gguf:
+            raise InputError(f"--runtime is for --target {LLAMA_CPP}, and not for {target.name}")
+        if self.scored_tokens != self.window_tokens // 2:
+            raise InputError(
+                f"{PERPLEXITY} scores the second half of a window: "
+                f"give --scored-tokens {self.window_tokens // 2}"
+            )
+        if not self.remote:
+            required_programs(self.programs(), self.env.get("PATH"))
 
     def _check_test(self, test: str) -> None:
         """Without pytest: collecting a device's tests may open the device."""

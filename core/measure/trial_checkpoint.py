@@ -9,6 +9,7 @@ import msgspec
 from mpconsole.core.devices.injection import injected_files
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.llama_cpp import GGUF_NAME
 from mpconsole.core.measure.protocol import Rounding
 from mpconsole.core.measure.spec import CHECKPOINT
 from mpconsole.core.precision.loaders import loader_warnings
@@ -82,7 +83,7 @@ class Loading:
 class TrialCheckpoint:
     run: Run
     emulator: EmulatorClient
-    rounding: Rounding
+    rounding: Rounding | None  # only a GGUF file is written without one
     start: Plan
     parent: Path  # holds the checkpoint, and the toolchain's cache of it
     by_name: bool  # whether the test asks for the model by its own name
@@ -91,6 +92,11 @@ class TrialCheckpoint:
     def folder(self) -> Path:
         """Some toolchains go by its last part."""
         return self.parent / self.start.inventory.name
+
+    @property
+    def path(self) -> Path:
+        """What the test is told to load."""
+        return self.folder / GGUF_NAME if self.start.target.writes_gguf else self.folder
 
     def is_original(self, plan: Plan) -> bool:
         """Whether its checkpoint would be the model as it came."""
@@ -117,8 +123,8 @@ class TrialCheckpoint:
     def _loading(self, folder: Path | None, sites: list[str] | None = None) -> Loading:
         if folder and self.emulator.wrote_a_copy:
             raise InputError(
-                f"--round with your own test needs a folder that the hosts share, and {folder} "
-                "is on this one alone"
+                "your own test needs its checkpoint in a folder that the hosts share, and "
+                f"{folder} is on this one alone"
             )
         env, cache = {}, self.parent / ".cast-weights"
         if variable := self.start.target.weight_cache_variable:

@@ -51,7 +51,8 @@ class CommandDevice:
     @property
     def source(self) -> str:
         """As in Reading. The text and the arithmetic are the user's, and unknown to us."""
-        return self.checkpoint.rounding.digest if self.checkpoint else ""
+        rounding = self.checkpoint.rounding if self.checkpoint else None
+        return rounding.digest if rounding else ""
 
     @property
     def shared_file(self) -> str | None:
@@ -65,6 +66,8 @@ class CommandDevice:
     @property
     def why_ignored(self) -> str:
         """The likely cause, should every config measure the same."""
+        if self.target.writes_gguf:
+            return f"It may not read the file that {CHECKPOINT} names."
         if prefix := self.spec.env_prefix:
             return f"It may not read {environment_variable(prefix)}, or {self.config}."
         if variable := self.target.config_variable:
@@ -131,7 +134,7 @@ class CommandDevice:
             test = os.path.expanduser(self.spec.test)  # noqa: PTH111
             asks = self.output.wants_top1 and self._knows_accuracy_option(self.spec.test)
             return (self.spec.interpreter, "-m", "pytest", test, *[_ACCURACY_OPTION] * asks, "-s")
-        checkpoint = str(self.checkpoint.folder) if self.checkpoint else ""
+        checkpoint = str(self.checkpoint.path) if self.checkpoint else ""
         cache = kv_cache_option(plan.target.kv_cache or "bf16")
         return tuple(
             word.replace(CONFIG, self._private_config)

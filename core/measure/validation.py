@@ -38,3 +38,20 @@ class AsDevice(msgspec.Struct, frozen=True):
     top1_mean: float
     kl: float
     baseline: float | None = None
+
+
+class Confirmation(msgspec.Struct, frozen=True):
+    """Its figures in llama.cpp, beside the emulator's on the same tokens."""
+
+    kl: float
+    emulated_kl: float
+    top1_mean: float
+    emulated_top1_mean: float
+    windows: int
+    agrees: bool
+
+    def __str__(self) -> str:
+        return (
+            f"llama.cpp gives KL {self.kl:.4f} on {self.windows} of those windows, "
+            f"and the emulator {self.emulated_kl:.4f}"
+        )

@@ -41,6 +41,7 @@ class NumberFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tt_xla: str = ""
     weights_only: bool = False
     calibrated: bool = False
+    gguf: bool = False
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -155,6 +156,8 @@ class Precision(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def short(self) -> str:
         """The text that a person would type. It parses back too."""
+        if number_format(self.weights).gguf and self == _exact(self.weights):
+            return self.weights
         text = "+".join((self.fidelity, *self.flags))
         for key, dtype in (("w", self.weights), ("a", self.activations)):
             if dtype != _PLAIN_DTYPE:
@@ -209,9 +212,15 @@ def _base(name: str) -> Precision:
         dtype = number_format(name.rpartition("=")[2])
     except InputError:
         raise unknown("fidelity or preset", name, (*FIDELITIES, *PRESETS)) from None
+    if dtype.gguf:  # llama.cpp has nothing else to set
+        return _exact(dtype.name)
     raise InputError(
         f"{name!r} is not a fidelity or preset: put one first, as in HiFi2+fp32:w={dtype.short}"
     )
+
+
+def _exact(weights: str) -> Precision:
+    return Precision("HiFi4", fp32=True, weights=weights)
 
 
 def _ttnn_dtype(name: str) -> Any:

@@ -11,7 +11,9 @@ import msgspec
 from mpconsole.core.files.documents import convert, read_yaml
 from mpconsole.core.files.home import CONFIGS
 
-Role = Literal["q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down", "head", "other"]
+Role = Literal[
+    "q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down", "head", "embedding", "other"
+]
 Objective = Literal["causal", "masked", "image"]  # what the emulator can run
 Task = Objective | Literal["unknown"]
 
@@ -100,6 +102,13 @@ class Footprint(msgspec.Struct, frozen=True):
     joined: int = 1  # the most layers that have to run as one block
 
 
+class GgufTensors(msgspec.Struct, frozen=True):
+    """Where a GGUF file holds the weights whose types can be chosen."""
+
+    by_weight: dict[str, dict[str, int]]  # each of its tensors, with the elements that it has there
+    fixed_bytes: int  # of all else: the metadata, the tokenizer and the other tensors
+
+
 class Inventory(msgspec.Struct, frozen=True, dict=True):
     model: str  # a hub name, or an absolute folder
     revision: str  # the hub's commit, or a digest of a folder's file sizes and times
@@ -123,6 +132,8 @@ class Inventory(msgspec.Struct, frozen=True, dict=True):
     widest: int = 0  # the most elements that a matmul outside the head gives for one token
     kv_heads: int = 0  # of its attention; 0 if unknown
     footprint: Footprint = Footprint()  # of a language model that is to be emulated
+    embedding: Weight | None = None  # a causal model's. It is among `unlowerable` too
+    gguf: GgufTensors | None = None  # if it was inspected for llama.cpp
 
     @cached_property
     def derived(self) -> dict[Hashable, Any]:

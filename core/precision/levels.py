@@ -25,10 +25,11 @@ _FIDELITY_ERRORS = {"LoFi": 0.026, "HiFi2": 0.004, "HiFi3": 0.0001, "HiFi4": 0.0
 _BF16_SUMS_ERROR = 0.012
 
 
-def rank(precision: Precision) -> tuple[float, float, int, bool]:
-    """Orders precisions, lowest first."""
-    weights, activations = (number_format(dtype).bits for dtype in precision.dtypes)
-    return weights, activations, FIDELITIES.index(precision.fidelity), precision.fp32
+def rank(precision: Precision) -> tuple[float, float, int, bool, float]:
+    """Orders precisions, lowest first. Several of llama.cpp's types differ only in their error."""
+    weights, activations = map(number_format, precision.dtypes)
+    fidelity, accuracy = FIDELITIES.index(precision.fidelity), -weights.error if weights.gguf else 0
+    return weights.bits, activations.bits, fidelity, precision.fp32, accuracy
 
 
 def parse_levels(text: str, target: Target) -> Levels:
@@ -36,6 +37,11 @@ def parse_levels(text: str, target: Target) -> Levels:
     typed = [part.strip() for part in text.split(",") if part.strip()]
     with located("--levels"):
         levels = tuple(_level(part, target) for part in typed)
+        if target.writes_gguf:  # few people know that IQ4_XS is smaller than Q4_0
+            levels = tuple(sorted(set(levels), key=rank, reverse=True))
+            if len(levels) < 2:
+                raise InputError("give two or more, as in q8_0,q4_0")
+            return levels
         if len(levels) < 2:
             raise InputError("give two or more, highest first, as in bf16,bfp8,bfp4")
         for (above, high), (below, low) in pairwise(zip(typed, levels, strict=True)):

@@ -9,7 +9,14 @@ import msgspec
 
 from mpconsole.core.precision import vllm_limits
 from mpconsole.core.precision.formats import Precision, number_format
-from mpconsole.core.precision.inventory import CONVOLUTION, NOT_EMULATED, Inventory, Weight
+from mpconsole.core.precision.gguf import tensor_bytes
+from mpconsole.core.precision.inventory import (
+    CONVOLUTION,
+    NOT_EMULATED,
+    GgufTensors,
+    Inventory,
+    Weight,
+)
 from mpconsole.core.precision.levels import Levels, level_names, rank
 from mpconsole.core.precision.policy import EVERYTHING, FUSED_EXPERTS, Policy
 from mpconsole.core.precision.targets import Group, Target
@@ -35,6 +42,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inventory", self.target.loaded(self.inventory))
+        object.__setattr__(self, "chosen_levels", self.chosen_levels or self.target.levels)
 
     @staticmethod
     def all_high(inventory: Inventory, target: Target) -> "Plan":
@@ -47,12 +55,13 @@ class Plan:
         """As the policy is written; `as_run` gives what a device makes of it."""
         plan = Plan.all_high(inventory, target).defaulting(policy.fallback)
         reached = plan.weights + [w for w in plan.unreachable if policy.pins(w.module)]
-        plan = plan.setting({weight.name: policy.resolve(weight.module) for weight in reached})
+        plan = plan.setting({w.name: policy.resolve(policy.name_for(w)) for w in reached})
         if head := plan.inventory.tied_head:
             plan = plan.raising_head(policy.resolve(head.module))
         defaults = EVERYTHING, FUSED_EXPERTS
         named = {at for at, rule in enumerate(policy.rules) if rule.glob not in defaults}
-        matched = any(named.intersection(policy.matching(w.module)) for w in plan.inventory.weights)
+        names = map(policy.name_for, plan.inventory.weights)
+        matched = any(named.intersection(policy.matching(name)) for name in names)
         return replace(plan, matches_nothing=bool(named) and not matched).warning(*policy.warnings)
 
     def defaulting(self, default: Precision) -> "Plan":
@@ -108,6 +117,13 @@ class Plan:
 
     def refused(self, shards: int = 1) -> dict[Weight, str]:
         """Weights that the toolchain cannot run in their formats, though it has those; and why."""
+        if self.target.writes_gguf:
+            dtypes = ((w, number_format(self.precisions[w.name].weights)) for w in self.weights)
+            return {
+                weight: f"{dtype.short} needs rows of a multiple of {dtype.block}, not {width}"
+                for weight, dtype in dtypes
+                if dtype.gguf and (width := weight.sides[0]) % dtype.block
+            }
         if not (self.target.serves_packed and self.inventory.sized):
             return {}
         return dict(vllm_limits.refusals(self.inventory, self.precisions, shards))
@@ -252,7 +268,18 @@ class Plan:
         return f"{text} of the {100 * self.reach:.0f} % of the matrices that are within reach"
 
     def bytes_of(self, weight: Weight) -> float:
-        return number_format(self.precisions[weight.name].weights).bytes_of(weight.elements)
+        return self.bytes_at(weight, self.precisions[weight.name])
+
+    def bytes_at(self, weight: Weight, precision: Precision) -> float:
+        if held := self._gguf:
+            return sum(
+                tensor_bytes(n, precision.weights) for n in held.by_weight[weight.name].values()
+            )
+        return number_format(precision.weights).bytes_of(weight.elements)
+
+    @property
+    def _gguf(self) -> GgufTensors | None:
+        return self.inventory.gguf if self.target.writes_gguf else None
 
     @property
     def bytes(self) -> int:
@@ -265,6 +292,8 @@ class Plan:
     @property
     def model_bytes(self) -> int | None:
         """Of every parameter as the target stores it, a tied one once. None if unknown."""
+        if held := self._gguf:
+            return held.fixed_bytes + self.bytes
         inventory = self.inventory
         cast = set(inventory.router_names if self.target.casts_routers else ())
         rest = number_format(self.rest.weights)

@@ -90,6 +90,14 @@ class Policy:
         """The position of the rule that reaches `module`, or None if the default does."""
         return next(iter(self.matching(module)), None)
 
+    def name_for(self, weight: Weight) -> str:
+        """Of a target's own name for it and the model's, the one that a rule matches first."""
+        own = weight.name.removesuffix(WEIGHT)
+        if own == weight.module or (position := self.first_match(own)) is None:
+            return weight.module
+        rival = self.first_match(weight.module)
+        return own if rival is None or position < rival else weight.module
+
     def pins(self, module: str) -> bool:
         """Whether a rule names `module`. A `*` rule is only a default."""
         position = self.first_match(module)
@@ -199,7 +207,7 @@ def reach(policy: Policy, inventory: Inventory) -> list[list[Weight]]:
     """The weights that each rule decides, and last those left to the default."""
     reached: list[list[Weight]] = [[] for _ in range(len(policy.rules) + 1)]
     for weight in inventory.weights:
-        position = policy.first_match(weight.module)
+        position = policy.first_match(policy.name_for(weight))
         reached[-1 if position is None else position].append(weight)
     return reached
 
@@ -208,7 +216,7 @@ def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
     """By the rule's position: it matches nothing, or earlier rules take all that it matches."""
     winners: list[set[int]] = [set() for _ in policy.rules]  # over what each matches
     for weight in inventory.weights:
-        positions = policy.matching(weight.module)
+        positions = policy.matching(policy.name_for(weight))
         for position in positions:
             winners[position].add(positions[0])
     # An imported tt-xla config has that glob whether or not the model has experts.

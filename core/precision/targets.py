@@ -12,6 +12,7 @@ from mpconsole.core.files.documents import YAML_SUFFIXES, convert, read_yaml
 from mpconsole.core.files.home import named_files
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.precision.formats import Precision, number_format
+from mpconsole.core.precision.gguf import LLAMA_CPP, SMALLEST_BLOCK, as_in_gguf, without_layer
 from mpconsole.core.precision.inventory import CONVOLUTION, Inventory, Role, Weight
 from mpconsole.core.precision.vllm_modules import merged_modules, unquantised
 
@@ -20,7 +21,7 @@ SAME_AS_WEIGHTS = "same"
 # Their scales are powers of two, so a cast leaves values that are on their grid alone.
 SURVIVE_A_CAST = ("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4")
 
-ExportName = Literal["tt-xla", "tt-transformers", "ttnn", "bionemo", "vllm"]
+ExportName = Literal["tt-xla", "tt-transformers", "ttnn", "bionemo", "vllm", "llama.cpp"]
 _Place = tuple[str, str]  # a group's name and label
 
 # Compiler options that a target's own keys restate.
@@ -43,6 +44,7 @@ _TOOLCHAIN_KEYS = (
     "packs",
     "weight_cache_variable",
     "model_variable",
+    "levels",
 )
 
 
@@ -112,6 +114,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     block_axis: Literal["output", "input"]  # the features along which a block's neighbours lie
     weights: tuple[str, ...]  # the dtypes that it has
     activations: tuple[str, ...]  # likewise; `same` stands for the weights'
+    levels: tuple[Precision, ...] = ()  # that a search chooses among, if not just `high` and `low`
     groupings: tuple[Grouping, ...] = msgspec.field(default=(), name="groups")
     alone: tuple[Role, ...] = ()  # the roles that are lowered one by one
     fixed_math: bool = False  # its config cannot set fidelity, so a search uses `high`'s
@@ -140,6 +143,10 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """Whether its toolchain loads codes and scales."""
         return self.export == "vllm" and self.block_axis == "input"
 
+    @property
+    def writes_gguf(self) -> bool:
+        return self.export == LLAMA_CPP
+
     def packs_rounded(self, dtype: str) -> bool:
         """Whether weights rounded to `dtype` ship as codes and scales, and not as bf16."""
         return self.serves_packed and (self.packs or dtype not in SURVIVE_A_CAST)
@@ -151,6 +158,8 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def loaded(self, inventory: Inventory) -> Inventory:
         """The model as this toolchain holds it."""
+        if self.writes_gguf:
+            return as_in_gguf(inventory)
         inventory = inventory if self.convolutions else inventory.without_convolutions()
         return inventory.untied() if self.unties_head else inventory
 
@@ -160,12 +169,17 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         One that is fused with a matmul out of reach, such as a router, is out of reach too.
         """
         inventory = self.loaded(inventory)
-        key = (self.groupings, self.alone, self.modules_alone, self.serves_packed)
+        key = (self.groupings, self.alone, self.modules_alone, self.serves_packed, self.export)
         if key not in inventory.derived:
             inventory.derived[key] = self._groups(inventory)
         return list(inventory.derived[key])
 
     def _groups(self, inventory: Inventory) -> list[Group]:
+        if self.writes_gguf:
+            by_tensor: dict[str, list[Weight]] = {}
+            for weight in inventory.weights:
+                by_tensor.setdefault(weight.module, []).append(weight)
+            return [Group(name, without_layer(name), tuple(own)) for name, own in by_tensor.items()]
         if self.modules_alone and not inventory.sized:
             return [Group(weight.name, weight.role, (weight,)) for weight in inventory.weights]
         places = {weight.name: self._place(weight) for weight in inventory.weights}
@@ -273,6 +287,11 @@ def target_names() -> list[str]:
     return sorted(named_files("targets"), key=lambda name: name != DEFAULT_TARGET)
 
 
+def target_name(given: str) -> str:
+    """Of a target that was given by its name or as a file."""
+    return Path(given).stem if given.lower().endswith(YAML_SUFFIXES) else given
+
+
 def load_target(name: str, base: str | Path = "") -> Target:
     """A target by its name, or from a YAML file (relative to `base`)."""
     path = _find(name, base)
@@ -281,10 +300,17 @@ def load_target(name: str, base: str | Path = "") -> Target:
         if fields.get(key) is not None:
             with located(f"{path}, {key}"):
                 fields[key] = Precision.parse(str(fields[key]))
+    if isinstance(fields.get("levels"), list):
+        with located(f"{path}, levels"):
+            fields["levels"] = [Precision.parse(str(level)) for level in fields["levels"]]
     target = convert(fields, Target, path)
     with located(path):
-        if misfit := target.format_misfit(target.high) or target.format_misfit(target.low):
-            raise InputError(misfit)
+        for precision in (target.high, target.low, *target.levels):
+            if misfit := target.format_misfit(precision):
+                raise InputError(misfit)
+        bits = [number_format(level.weights).bits for level in target.levels]
+        if bits and (bits != sorted(bits, reverse=True) or bits[0] == bits[-1]):
+            raise InputError("levels must be of two sizes or more, the largest first")
         if number_format(target.low.weights).bits >= number_format(target.high.weights).bits:
             raise InputError("low must have smaller weights than high")
         _check_toolchain(target)
@@ -292,6 +318,8 @@ def load_target(name: str, base: str | Path = "") -> Target:
 
 
 def _check_toolchain(target: Target) -> None:
+    if target.writes_gguf and number_format(target.low.weights).block != SMALLEST_BLOCK:
+        raise InputError(f"low must be a type with blocks of {SMALLEST_BLOCK}, which all can have")
     with located("device_casts"):
         for name in target.device_casts:
             if not (cast := number_format(name)).ttnn or not cast.block:

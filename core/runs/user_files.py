@@ -1,5 +1,6 @@
 """Writing over the user's files so that they can always have them back."""
 
+import filecmp
 import glob
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.files.writing import ExportFile, check_writable, replacing, write_atomically
 from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.inputs import (
     Input,
@@ -53,6 +54,18 @@ def replace_file(folder: RunFolder, path: Path, content: str | bytes) -> list[st
         return []
     note_replaced(folder, path, copy)
     return [replaced_notice(path, copy)]
+
+
+def move_into_place(folder: RunFolder, finished: Path, path: Path) -> None:
+    """As `replace_file`, for a file too large for memory, which is on the same disk."""
+    check_destination(path, stored_inputs(folder))
+    differs = is_users(path) and not filecmp.cmp(path, finished, shallow=False)
+    copy = copy_to_run(folder, path) if differs else None
+    if copy:
+        note_replaced(folder, path, copy)
+    with replacing(path) as temporary:
+        finished.rename(temporary)
+    note_written(folder, path)
 
 
 def write_files(files: Sequence[ExportFile], inputs: Sequence[Input] = ()) -> list[str]:

@@ -10,7 +10,8 @@ from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.devices import Candidate, EmulatedDevice
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import SPEED
-from mpconsole.core.measure.protocol import cast_warnings, unmodelled_flags
+from mpconsole.core.measure.protocol import Rounding, cast_warnings, unmodelled_flags
+from mpconsole.core.measure.runtime import RuntimeDevice
 from mpconsole.core.measure.spec import CHECKPOINT
 from mpconsole.core.measure.trial_checkpoint import TrialCheckpoint
 from mpconsole.core.measure.trial_output import TrialOutput
@@ -23,10 +24,17 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import spec_values
 from mpconsole.core.runs.user_files import borrow_file, replace_file, settle_files
 from mpconsole.core.search import facts
-from mpconsole.core.search.exploration import Exploration
+from mpconsole.core.search.exploration import Device, Exploration
 from mpconsole.core.search.gate import EvalResults, Gate
+from mpconsole.core.search.gguf_result import check_in_llama_cpp, write_gguf
 from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.paths import config_files, eval_config, eval_files
+from mpconsole.core.search.paths import (
+    config_files,
+    eval_config,
+    eval_files,
+    gguf_file,
+    trial_folder,
+)
 from mpconsole.core.search.preparation import Prepared, prepare
 from mpconsole.core.search.reference import check_reference
 from mpconsole.core.search.report.cautions import cautions
@@ -77,21 +85,37 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
     def files(measured: Plan, to: Path) -> list[ExportFile]:
         return eval_files(spec, measured, to, verbatim=measured is plan)
 
-    device: EmulatedDevice | CommandDevice
-    if spec.emulated:
+    device: Device
+    emulator = None
+    if plan.target.writes_gguf or not spec.has_own_test:
         emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
-        device = EmulatedDevice(run, emulator, None, SPEED in spec.goal.needed)
-        _warn_of_flags(run, plan)
+    if plan.target.writes_gguf and (spec.output or spec.has_own_test):
+        await run.lock_file(gguf_file(spec))
+    checkpoint = None
+    if emulator and not spec.has_own_test:
+        device = _our_device(spec, run, emulator, None, plan)
     else:
+        if emulator:
+            folder = trial_folder(gguf_file(spec))
+            checkpoint = TrialCheckpoint(run, emulator, None, plan, folder, by_name=False)
         output = TrialOutput(run, spec, spec.goal.needed, strict=True)
         path = eval_config(spec, plan.target)
-        device = CommandDevice(run, spec, plan.target, output, path, files)
+        device = CommandDevice(run, spec, plan.target, output, path, files, checkpoint)
         if not device.private:
             await run.lock_file(path)
     exploration = Exploration(run, spec.goal, options, gate.ladder, candidate, device)
-    strategy = await exploration.explore()
+    try:
+        strategy = await exploration.explore()
+    finally:
+        if checkpoint:
+            shutil.rmtree(checkpoint.parent, ignore_errors=True)
     settle_files(run.folder, keep=False)
     await exploration.validate(strategy)
+    if strategy.winner and emulator and plan.target.writes_gguf:
+        if spec.emulated and spec.confirm:
+            await check_in_llama_cpp(run, emulator, plan, None)
+        if spec.output:
+            await write_gguf(run, emulator, plan, None, gguf_file(spec))
     if strategy.winner:
         return Ended(status="done")
     results = EvalResults(run.state)
@@ -104,17 +128,19 @@ def _search(spec: SearchSpec, run: Run, prepared: Prepared) -> Exploration:
 
     def candidate(point: LadderPoint) -> Candidate:
         plan = ladder.plan(start, point)
+        if plan.target.writes_gguf:
+            bits = f"{8 * plan.bytes / plan.elements:.2f} bits"
+            return Candidate(point, _ROLES.get(point.role, bits), plan)
         counts = [len(weights) for weights in plan.by_level().values()]
         by_level = f"levels {'/'.join(map(str, counts))}"
         label = by_level if len(counts) > 2 else f"{counts[1]} weights"
         return Candidate(point, _ROLES.get(point.role, label), plan)
 
     on = partial(Exploration, run, spec.goal, spec.options, ladder, candidate)
-    if spec.emulated:
-        _warn_of_flags(run, start)
-        return on(EmulatedDevice(run, prepared.emulator, rounding, SPEED in spec.goal.needed))
+    if not spec.has_own_test:
+        return on(_our_device(spec, run, prepared.emulator, rounding, start))
     checkpoint = None
-    if prepared.trial_folder and rounding:
+    if prepared.trial_folder:
         by_name = CHECKPOINT not in (spec.command or "")
         checkpoint = TrialCheckpoint(
             run, prepared.emulator, rounding, start, prepared.trial_folder, by_name
@@ -125,9 +151,18 @@ def _search(spec: SearchSpec, run: Run, prepared: Prepared) -> Exploration:
     return on(device, partial(check_reference, run, spec, device, start))
 
 
-def _warn_of_flags(run: Run, plan: Plan) -> None:
+def _our_device(
+    spec: SearchSpec | EvalSpec,
+    run: Run,
+    emulator: EmulatorClient,
+    rounding: Rounding | None,
+    plan: Plan,
+) -> EmulatedDevice | RuntimeDevice:
+    if spec.runtime:
+        return RuntimeDevice(run, emulator, rounding, spec.programs(), spec.goal.needed)
     if flags := unmodelled_flags([*plan.precisions.values(), *plan.levels]):
         run.warn(f"The emulator does not model {', '.join(flags)}.")
+    return EmulatedDevice(run, emulator, rounding, SPEED in spec.goal.needed)
 
 
 def _parent_study(run: Run) -> Study | None:
@@ -160,7 +195,11 @@ async def _write_result(spec: SearchSpec, run: Run, prepared: Prepared, plan: Pl
     files = config_files(spec, plan, Path(paths.config))
     for caution in chain(cautions(SearchResults(run.state)), *(file.notes for file in files)):
         run.warn(caution)
-    if paths.checkpoint and prepared.rounding:
+    if paths.checkpoint and plan.target.writes_gguf:
+        if spec.emulated and spec.confirm:
+            await check_in_llama_cpp(run, prepared.emulator, plan, prepared.rounding)
+        await write_gguf(run, prepared.emulator, plan, prepared.rounding, Path(paths.checkpoint))
+    elif paths.checkpoint and prepared.rounding:
         folder, name, target = Path(paths.checkpoint), plan.inventory.name, plan.target
         written = await prepared.emulator.write_checkpoint(plan, prepared.rounding, folder)
         facts.CHECKPOINT.note(run, written)

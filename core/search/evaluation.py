@@ -9,8 +9,9 @@ from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.protocol import has_exact_products, runs_at
 from mpconsole.core.measure.spec import CHECKPOINT
-from mpconsole.core.precision.exports.convert import export_formats, not_emulated, render
+from mpconsole.core.precision.exports.convert import export_formats, misfit, not_emulated, render
 from mpconsole.core.precision.formats import Precision, number_format
+from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.comparison import Comparison, Quantity
@@ -23,7 +24,13 @@ from mpconsole.core.search.comparison import changed_weights, config_outcome
 from mpconsole.core.search.gate import EvalResults, Gate
 from mpconsole.core.search.goal import check_figures, check_percentages
 from mpconsole.core.search.packing import pack_spec
-from mpconsole.core.search.paths import eval_config, eval_files, packed_format
+from mpconsole.core.search.paths import (
+    check_gguf_file,
+    eval_config,
+    eval_files,
+    gguf_file,
+    packed_format,
+)
 from mpconsole.core.search.report.document import eval_document
 from mpconsole.core.search.report.text import eval_lines, trial_line
 from mpconsole.core.search.spec import EvalSpec
@@ -41,18 +48,20 @@ class EvalKind(Kind[EvalSpec]):
     def check(self, spec: EvalSpec) -> EvalSpec:
         if spec.config is not None and spec.rules is not None:
             raise InputError("--config and --rules both say what to measure: give one")
-        if CHECKPOINT in (spec.command or ""):
-            raise InputError(
-                f"eval writes no checkpoint: put your checkpoint's folder in place of {CHECKPOINT}"
-            )
         spec.check_model()
         check_percentages(spec.require, spec.figure)
         check_figures(spec, spec.goal.requirements)
         gate = Gate.of(spec)
+        if gate.plan.target.writes_gguf:
+            _check_gguf(spec, gate.plan)
+        elif CHECKPOINT in (spec.command or ""):
+            raise InputError(
+                f"eval writes no checkpoint: put your checkpoint's folder in place of {CHECKPOINT}"
+            )
         spec.check_device(gate.plan.target)
         spec.check_shards(gate.plan)
         _check_can_fail(spec, gate)
-        if not spec.emulated:
+        if spec.has_own_test:
             eval_files(spec, gate.plan, eval_config(spec, gate.plan.target), verbatim=True)
         return spec
 
@@ -83,6 +92,14 @@ class EvalKind(Kind[EvalSpec]):
             lines.insert(1, f"that is the recipe's formats with plain rounding, without {without}")
         return lines
 
+    def files(self, state: RunState) -> dict[str, Path]:
+        written = facts.CHECKPOINT.of(state)
+        return {"checkpoint": Path(written.folder)} if written else {}
+
+    def next_step(self, state: RunState) -> str:
+        written = facts.CHECKPOINT.of(state)
+        return f"`{run_command(written.folder)}` runs it" if written else ""
+
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return trial_line(EvalResults(state), trial)
 
@@ -99,7 +116,8 @@ class EvalKind(Kind[EvalSpec]):
             return {}
         spec, formats = state.spec(EvalSpec), export_formats()
         folder = spec.path(EXPERIMENTS / "configs")
-        names = dict.fromkeys([stored.target.export, *formats])
+        others = stored.target.exports if stored.target.writes_gguf else formats
+        names = dict.fromkeys([stored.target.export, *others])
         files = {name: folder / f"{spec.model_name}.{name}{formats[name].suffix}" for name in names}
         return files | packed_format(spec, stored.target)
 
@@ -112,6 +130,13 @@ class EvalKind(Kind[EvalSpec]):
         stored = facts.PLAN.of(state)
         assert stored is not None
         return render(stored.plan(), format, to)
+
+
+def _check_gguf(spec: EvalSpec, plan: Plan) -> None:
+    if reason := misfit(plan):
+        raise InputError(reason.removeprefix(f"cannot export for {LLAMA_CPP}: "))
+    if spec.output:
+        check_gguf_file(gguf_file(spec))
 
 
 def _check_can_fail(spec: EvalSpec, gate: Gate) -> None:

@@ -69,18 +69,19 @@ class Evidence:
     def estimate(self, config: Config, figure: Figure) -> Estimate:
         if figure.name in PLAN_FIGURES:
             return Estimate(config.values[figure.name])
-        if not config.windows:
+        if _is_repeated(config, figure):
             noise, readings = self.noise(figure.name), len(config.repeats(figure.name))
             error = noise.deviation / math.sqrt(readings)
             return Estimate(config.values[figure.name], error, noise.freedom)
         if not _is_sampled(config, figure):
             return Estimate(config.values[figure.name])
+        assert config.windows
         count = len(config.windows)
         return _summarised(config, figure, resampled(config.windows, figure.name, count), count)
 
     def interval(self, config: Config, figure: Figure) -> tuple[float, float] | None:
         """With 95 % confidence. None where nothing has shown the figure to vary."""
-        if config.windows:
+        if config.windows and not _is_repeated(config, figure):
             varies = _is_sampled(config, figure) and len(config.windows) > 1
             return interval(config.windows, figure.name) if varies else None
         estimate = self.estimate(config, figure)
@@ -181,6 +182,11 @@ class Evidence:
 
 def window_looks(windows: int, available: int) -> list[int]:
     return sorted({min(times * windows, available) for times in _WINDOW_LOOKS})
+
+
+def _is_repeated(config: Config, figure: Figure) -> bool:
+    """Whether its uncertainty is that of repeated readings, as a time's is even among windows."""
+    return not config.windows or (figure.cost and figure.name in config.figures)
 
 
 def _is_sampled(config: Config, figure: Figure) -> bool:

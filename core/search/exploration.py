@@ -9,6 +9,7 @@ from mpconsole.core.measure.devices import Candidate, EmulatedDevice, reused_tri
 from mpconsole.core.measure.protocol import WINDOWS_FACTOR, math_label, runs_at
 from mpconsole.core.measure.reading import Reading
 from mpconsole.core.measure.resampling import validation
+from mpconsole.core.measure.runtime import RuntimeDevice
 from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.measure.validation import AsDevice
 from mpconsole.core.precision.plan import Plan
@@ -27,6 +28,8 @@ from mpconsole.core.search.verdicts import Verdict
 
 _CURVE_POINTS = 400  # more than a terminal can draw
 
+Device = EmulatedDevice | RuntimeDevice | CommandDevice
+
 
 @dataclass(frozen=True)
 class Exploration:
@@ -35,7 +38,7 @@ class Exploration:
     options: Options
     ladder: Ladder
     candidate: Callable[[LadderPoint], Candidate]
-    device: EmulatedDevice | CommandDevice
+    device: Device
     # Called before each trial of the user's test, with that trial's plan.
     before_trial: Callable[[Plan], Awaitable[None]] | None = None
 
@@ -111,6 +114,9 @@ class Exploration:
         candidate, known = self.candidate(point), strategy.study.config(point)
         if isinstance(self.device, EmulatedDevice):
             return await self.device.measure(candidate, self._next_stops(strategy, known))
+        if isinstance(self.device, RuntimeDevice):
+            stop, earlier = self._next_stops(strategy, known)[-1], known.windows if known else None
+            return await self.device.measure(candidate, stop, earlier)
         if self.before_trial:
             await self.before_trial(candidate.plan)
         if any(row.point.rungs == point.rungs for row in strategy.study.rows):
@@ -127,7 +133,7 @@ class Exploration:
     def _width(self) -> int | None:
         """How many trials may run at once. None is as many as there are slots."""
         run, device = self.run, self.device
-        if isinstance(device, EmulatedDevice):
+        if not isinstance(device, CommandDevice):
             return None
         cards = device.spec.devices_per_trial
         if cards > run.widest:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import msgspec
 
 from mpconsole.core.measure.protocol import Checkpoint
-from mpconsole.core.measure.validation import AsDevice, Validation
+from mpconsole.core.measure.validation import AsDevice, Confirmation, Validation
 from mpconsole.core.precision.plan import StoredPlan
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.ladder import Ladder, LadderPoint
@@ -68,6 +68,7 @@ START = Fact("start", StoredPlan)  # every weight's precision before any is lowe
 LADDER = Fact("ladder", Ladder)
 SCORED_BY = Fact("scored_by", str)
 ROUNDING = Fact("rounding", str)  # a digest of the rounded weights
+ROUNDED_LEVELS = Fact("rounded_levels", dict[str, tuple[str, ...]])  # for llama.cpp, by weight
 FITTED_TOKENS = Fact("fitted_tokens", int)
 INHERITED = Fact("inherited", int)  # how many of the trials are its parent's
 
@@ -84,4 +85,5 @@ CURVE = Fact("curve", list[Predicted])
 CONFIDENCE = Fact("confidence", Confidence)
 VALIDATION = Fact("validation", Validation)
 AS_DEVICE = Fact("as_device", AsDevice)
-CHECKPOINT = Fact("checkpoint", Checkpoint)
+CONFIRMATION = Fact("confirmation", Confirmation)
+CHECKPOINT = Fact("checkpoint", Checkpoint)  # for llama.cpp, its `folder` is the GGUF file

@@ -66,7 +66,7 @@ class Source:
         if not (isinstance(spec, SearchSpec) and spec.round and start):
             return EmulatorClient(run, setup), None
         emulator = EmulatorClient(run, setup, rounds=True, effort=spec.effort)
-        rounding = await emulator.round(start)
+        rounding = await rounding_of(self.state, emulator, start)
         if rounding.digest != facts.ROUNDING.of(self.state):
             raise InputError(
                 f"the weights that run {self.state.id} measured have left the cache, and rounding "
@@ -75,11 +75,20 @@ class Source:
         return emulator, rounding
 
 
+async def rounding_of(search: RunState, emulator: EmulatorClient, start: Plan) -> Rounding:
+    """The weights that a search asks for. The worker keeps those that it has rounded before."""
+    if (levels := facts.ROUNDED_LEVELS.of(search)) is not None:
+        return await emulator.round_levels(levels)
+    return await emulator.round(start)
+
+
 def changes_for_target(spec: TrialSpec, target: str) -> dict[str, str]:
     """They also clear all that was for the old one. A user's test loads only that one's files."""
     settings = settings_of(type(spec))
     own_test = ("test", "command", "figure", "pattern", "env_prefix", "devices_per_trial")
-    stale = (name for name in ("levels", "policy", *BOUND, *own_test) if name in settings)
+    stale = (
+        name for name in ("levels", "policy", "runtime", *BOUND, *own_test) if name in settings
+    )
     given = (name for name in stale if getattr(spec, name) != settings[name].default)
     return {"target": target} | dict.fromkeys(given, "")
 

@@ -7,8 +7,13 @@ from functools import cached_property
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.measure.spec import KV_CACHE
-from mpconsole.core.precision.exports.convert import plan_from_file, plan_from_policy
+from mpconsole.core.precision.exports.convert import (
+    has_gguf_types,
+    plan_from_file,
+    plan_from_policy,
+)
 from mpconsole.core.precision.exports.policy_file import load_policy
+from mpconsole.core.precision.gguf import LLAMA_CPP
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.levels import cache_formats, parse_levels, rank
 from mpconsole.core.precision.plan import Plan, StoredPlan
@@ -35,7 +40,9 @@ class Gate:
     @staticmethod
     def of(spec: EvalSpec) -> "Gate":
         plan = _given_plan(spec)
-        if spec.config and spec.levels is None and (found := _search_of(spec, plan.inventory)):
+        # A search for llama.cpp starts from its first level, just as an eval does.
+        may_borrow = spec.config and spec.levels is None and not plan.target.writes_gguf
+        if may_borrow and (found := _search_of(spec, plan.inventory)):
             return found
         return Gate(plan, _baseline(spec, plan))
 
@@ -102,19 +109,26 @@ class EvalResults(Results):
 
 
 def _given_plan(spec: EvalSpec) -> Plan:
-    name = spec.target or ("ttnn" if spec.modules else None)
-    named = load_target(name, spec.workdir) if name else None
-    target = named or load_target(DEFAULT_TARGET)
     policy = None if spec.rules is None else load_policy(spec.rules, base=spec.workdir)
     if spec.config is not None:
         read_text(spec.path(spec.config))  # a missing file need not wait for the inspection
-    inventory = spec.emulable_inventory(target) if spec.emulated else spec.inventory()
+    name = spec.target or ("ttnn" if spec.modules else None)
+    # Only llama.cpp has an inventory of its own, so it must be known before the config is read.
+    config = spec.path(spec.config) if spec.config else None
+    if not name and (spec.names_llama_cpp or has_gguf_types(policy or config)):
+        name = LLAMA_CPP
+    named = load_target(name, spec.workdir) if name else None
+    target = named or load_target(DEFAULT_TARGET)
+    is_emulable = spec.emulated or spec.gguf or target.writes_gguf
+    inventory = spec.emulable_inventory(target) if is_emulable else spec.inventory()
     if spec.config is not None:
         plan = plan_from_file(spec.path(spec.config), inventory, named)
     elif policy:
         plan = plan_from_policy(policy, inventory, named)
     else:
         plan = Plan.all_high(inventory, target)
+    if plan.target.writes_gguf != target.writes_gguf:
+        raise InputError(f"that is a config for {plan.target.name}, and not for {target.name}")
     if spec.levels is not None:
         plan = replace(plan, chosen_levels=parse_levels(spec.levels, plan.target))
     return _with_cache(spec, plan)
@@ -123,6 +137,8 @@ def _given_plan(spec: EvalSpec) -> Plan:
 def _with_cache(spec: EvalSpec, plan: Plan) -> Plan:
     if spec.kv_cache is None:
         return plan
+    if plan.target.writes_gguf:
+        raise InputError("a GGUF file does not say the KV cache's format: leave out --kv-cache")
     if not spec.can_set_cache(plan.target):
         raise InputError(
             f"nothing would tell your test the --kv-cache: use {KV_CACHE} in --command"

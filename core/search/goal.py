@@ -18,6 +18,7 @@ from mpconsole.core.measure.figures import (
     PATTERN,
     PLAN_FIGURES,
     PRINTED_FIGURES,
+    RUNTIME_FIGURES,
     SHARE,
     SIZE,
     SPEED,
@@ -298,23 +299,28 @@ def check_figures(
     spec: TrialSpec, requirements: Sequence[Requirement], *others: Figure, by_pattern: bool = False
 ) -> None:
     """Refuse a figure that no trial could give."""
-    given = EMULATED_FIGURES if spec.emulated else (*PRINTED_FIGURES, *spec.figure)
+    given: tuple[str, ...] = EMULATED_FIGURES if spec.emulated else RUNTIME_FIGURES
+    if spec.has_own_test:
+        given = (*PRINTED_FIGURES, *spec.figure)
     known = [*given, *PLAN_FIGURES, PATTERN] if by_pattern else [*given, *PLAN_FIGURES]
     figures = (*others, *(each.figure for each in requirements))
+    real = "--runtime llama.cpp" if spec.is_for_llama_cpp else "--test or --command"
     for name in (figure.name for figure in figures):
+        if spec.runtime and name in PRINTED_FIGURES and name not in known:
+            raise InputError(f"llama.cpp's programs give no {name}, only {', '.join(given)}")
         if name == "kl" and name not in known:
             raise InputError("only the emulator measures kl: read your test's with --figure")
         if name in PRINTED_FIGURES and name not in known:
-            raise InputError(f"the emulator has no {name}: add --test or --command")
+            raise InputError(f"the emulator has no {name}: add {real}")
         if name not in known:
-            own = "" if spec.emulated else f" (--figure {name}=REGEX reads your own)"
+            own = f" (--figure {name}=REGEX reads your own)" if spec.has_own_test else ""
             raise InputError(f"{unknown('figure', name, known)}{own}")
     for each in requirements:
         figure = each.figure
         if figure.name == SPEED and spec.emulated and not each.relative:
             raise InputError(
                 f"{each}: the emulator only estimates speed, so bound it by the baseline's, "
-                "as in 1.2x, or add --test or --command"
+                f"as in 1.2x, or add {real}"
             )
         ours = figure.name not in spec.figure and not each.relative
         if ours and figure.top is not None and each.value > figure.top:

@@ -12,7 +12,8 @@ from mpconsole.core.files.writing import ExportFile, check_writable
 from mpconsole.core.measure.figures import SIZE, known_figure
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer, check_roundable
 from mpconsole.core.measure.spec import CHECKPOINT, CONFIG
-from mpconsole.core.precision.exports.convert import export_formats, noted
+from mpconsole.core.precision.exports.convert import ANY_PLAN, export_formats, noted
+from mpconsole.core.precision.gguf import LLAMA_CPP
 from mpconsole.core.precision.levels import level_names, parse_levels
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
@@ -30,7 +31,9 @@ from mpconsole.core.search.follow_up import changes_for_target
 from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percentages
 from mpconsole.core.search.packing import pack_spec
 from mpconsole.core.search.paths import (
+    GGUF,
     check_clear_of_checkpoint,
+    check_gguf_file,
     config_files,
     experiment_config,
     packed_format,
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
 
 _REPORT = "report"
+_TYPES_ALONE = "this has the types alone: the GGUF file has the values that were measured"
 
 
 class SearchKind(Kind[SearchSpec]):
@@ -58,6 +62,8 @@ class SearchKind(Kind[SearchSpec]):
     def check(self, spec: SearchSpec) -> SearchSpec:
         if spec.modules and spec.target == DEFAULT_TARGET:
             spec = msgspec.structs.replace(spec, target="ttnn")
+        if spec.names_llama_cpp and spec.target == DEFAULT_TARGET:
+            spec = msgspec.structs.replace(spec, target=LLAMA_CPP)
         check_search(spec)
         return spec
 
@@ -83,6 +89,8 @@ class SearchKind(Kind[SearchSpec]):
         target = load_target(spec.target, spec.workdir)
         paths = search_paths(spec, target)
         # A test that reads its config from one place must find it there. Each run keeps a copy.
+        if target.writes_gguf and paths.checkpoint:
+            return {"output": Path(paths.checkpoint), "results": Path(paths.report)}
         config = paths.config if spec.emulated or spec.has_private_config(target) else None
         named = {"output": config, "results": paths.report, "checkpoint": paths.checkpoint}
         return {name: Path(path) for name, path in named.items() if path}
@@ -144,6 +152,8 @@ class SearchKind(Kind[SearchSpec]):
             return [ExportFile(to, report_text(results))]
         plan = results.plan(results.best.point)
         files = _exported(results, plan, to, format)
+        if plan.target.writes_gguf:
+            return noted(files, [_TYPES_ALONE])
         if results.spec.round and (results.written or not force):
             files = with_weights(results, files)
         elif results.spec.round:
@@ -165,12 +175,13 @@ class SearchKind(Kind[SearchSpec]):
         if state.active and to == _config_formats(results)[format]:
             raise InputError(f"run {state.id} is still using {to}: export to another file")
         config = results.study.config(row.point)
-        if results.spec.round and config is not results.best:
+        needs_weights = results.spec.round and not results.plan(row.point).target.writes_gguf
+        if needs_weights and config is not results.best:
             raise InputError(
                 f"trial {number} needs a checkpoint of its own: rerun with a goal that it meets"
             )
         files = _exported(results, results.plan(row.point), to, format)
-        if results.spec.round:
+        if needs_weights:
             files = with_weights(results, files)
         files = noted(files, list(cache_cautions(results, row.point)))
         if row.void or config is None or not config.measured:
@@ -200,7 +211,10 @@ def _config_formats(results: SearchResults) -> dict[str, Path]:
     own = {results.start.target.export: Path(paths.config)}
     names = export_formats() if results.start.inventory.sized else results.start.target.exports
     others = {name: experiment_config(results.spec, name) for name in names}
-    return own | others | own | packed_format(results.spec, results.start.target)
+    packed = packed_format(results.spec, results.start.target)
+    if results.start.target.writes_gguf and paths.checkpoint:
+        return own | {GGUF: Path(paths.checkpoint), ANY_PLAN: others[ANY_PLAN]}
+    return own | others | own | packed
 
 
 KIND = SearchKind()
@@ -211,14 +225,14 @@ def check_search(spec: SearchSpec) -> None:
     target = load_target(spec.target, spec.workdir)
     spec.check_device(target)
     _check_goal(spec, target)
-    _check_rounding(spec)
+    _check_rounding(spec, target)
     levels = parse_levels(spec.levels, target) if spec.levels is not None else (target.low,)
-    if spec.round:
+    if spec.round and not target.writes_gguf:
         check_roundable(levels[-1].weights, packed=target.serves_packed)
         if target.packs_rounded(levels[-1].weights):
             check_packer()
     paths = search_paths(spec, target)
-    _check_paths(paths)
+    _check_paths(paths, target)
     if scores := scores_file(spec, target):
         read_json(scores)  # a malformed file need not wait for the model's inspection
     space = search_space(spec, target)
@@ -234,7 +248,7 @@ def _check_goal(spec: SearchSpec, target: Target) -> None:
             raise InputError(f"{' and '.join(given)} are different goals: give one")
     if spec.pattern is not None:
         PatternRecogniser(spec.pattern)
-        if spec.emulated:
+        if not spec.has_own_test:
             raise InputError("--pattern reads your own test's output: add --test or --command")
     goal = spec.goal
     check_percentages(spec.require, spec.figure)
@@ -257,7 +271,11 @@ def _check_goal(spec: SearchSpec, target: Target) -> None:
         )
 
 
-def _check_rounding(spec: SearchSpec) -> None:
+def _check_rounding(spec: SearchSpec, target: Target) -> None:
+    if target.writes_gguf:
+        if spec.checkpoint:
+            raise InputError(f"for {target.name}, the checkpoint is the GGUF file: use --output")
+        return
     if spec.round and spec.modules:
         raise InputError("--round changes the weights, so it needs a --model")
     loads_checkpoint = CHECKPOINT in (spec.command or "")
@@ -265,12 +283,14 @@ def _check_rounding(spec: SearchSpec) -> None:
         raise InputError("only --round writes a checkpoint: add it")
 
 
-def _check_paths(paths: Paths) -> None:
+def _check_paths(paths: Paths, target: Target) -> None:
+    if paths.checkpoint and target.writes_gguf:
+        check_gguf_file(Path(paths.checkpoint))
     check_writable(Path(paths.config))
     check_writable(Path(paths.report))
     if paths.logs:
         check_writable(Path(paths.logs), folder=True)
-    if paths.checkpoint:
+    if paths.checkpoint and not target.writes_gguf:
         check_checkpoint_folder(Path(paths.checkpoint))
         check_clear_of_checkpoint(map(Path, (paths.config, paths.report)), Path(paths.checkpoint))
 
@@ -285,8 +305,11 @@ def _check_reach(spec: SearchSpec, space: SearchSpace) -> None:
         sized = each.figure.name == SIZE and not each.figure.higher
         bound = each.value * ((space.start.model_bytes or 0) if each.relative else 1)
         if sized and not each.allows(least := lowest.model_bytes or 0, bound):
+            last = level_names(lowest.levels)[-1]
+            if lowest.target.writes_gguf:
+                last = "the lowest level that its width allows"
             raise InputError(
                 f"{byte_size(bound)} is out of reach: with all that can be lowered at "
-                f"{level_names(lowest.levels)[-1]}, the model takes {byte_size(least)} "
+                f"{last}, the model takes {byte_size(least)} "
                 f"({least:,} bytes)"
             )

@@ -102,18 +102,21 @@ def build_ladder(
     middle: Sequence[Mapping[str, float]] = (),
     caches: Mapping[str, float | None] | None = None,
     kv_tokens: int = 0,
+    by_size: bool = False,
 ) -> Ladder:
     """`scores` are of the last level, and `caches` has the damage of each of the KV cache's.
 
-    Equal scores keep the order that `scores` has them in.
+    Equal scores keep the order that `scores` has them in. With `by_size`, a group passes over any
+    level that another beats on both size and damage.
     """
     levels, places = start.levels, {name: place for place, name in enumerate(scores or ())}
     costs = _costs(levels)
     saved = [(costs[0] - cost) / (costs[0] - costs[-1]) / start.elements for cost in costs]
-    chains = [
-        list(_chain(start, group, _damages(levels, group, scores, middle), saved))
-        for group in groups
-    ]
+    chains = []
+    for group in groups:
+        by_level, moves = _damages(levels, group, scores, middle), start.moves(group)
+        moves = _unbeaten(moves, levels, by_level) if by_size else moves
+        chains.append(list(_chain(start, group, moves, by_level, saved)))
     if caches:
         # Without a score, the cache is taken for as sensitive as the mean group of each layer.
         usual = sum(rung.damage for chain in chains for rung in chain) / len(chains)
@@ -187,25 +190,36 @@ def _damages(
     else:
         added = [max(noise(level) - noise(levels[0]), _LEAST_NOISE) for level in levels[1:]]
         between = [last * min(each / added[-1], 1) for each in added[:-1]]
-    return list(accumulate([0.0, *between, last], max))
+    return [0.0, *between, last]
 
 
-def _chain(start: Plan, group: Group, damages: list[float], saved: list[float]) -> Iterator[Rung]:
+def _unbeaten(moves: list[int], levels: Levels, damages: list[float]) -> list[int]:
+    kept: list[int] = []
+    for move in sorted(moves, key=lambda m: (number_format(levels[m].weights).bits, damages[m])):
+        if not kept or damages[move] < damages[kept[-1]]:
+            kept.append(move)
+    return sorted(kept)
+
+
+def _chain(
+    start: Plan, group: Group, moves: list[int], damages: list[float], saved: list[float]
+) -> Iterator[Rung]:
     first, elements = group.weights[0], group.elements
-    above = start.precisions[first.name]
-    for before, level in pairwise([start.level_of(first), *start.moves(group)]):
-        below = start.levels[level]
-        sizes = [number_format(each.weights).bytes_of(elements) for each in (above, below)]
+    above, own = start.precisions[first.name], start.level_of(first)
+    reached = max(damages[: own + 1])  # a move never lessens the damage
+    for before, level in pairwise([own, *moves]):
+        below, added = start.levels[level], max(damages[level] - reached, 0.0)
+        sizes = [sum(start.bytes_at(w, each) for w in group.weights) for each in (above, below)]
         yield Rung(
             group=group.name,
             weights=tuple(group.names),
             share=(saved[level] - saved[before]) * elements,
-            damage=damages[level] - damages[before],
+            damage=added,
             level=level,
             bytes=sizes[0] - sizes[1],
             seconds=seconds(above, elements) - seconds(below, elements),
         )
-        above = below
+        above, reached = below, max(reached, damages[level])
 
 
 def _cache_chain(damages: Mapping[str, float], elements: int, per_bit: float) -> Iterator[Rung]:

@@ -15,5 +15,6 @@ class Options:
     windows: int = 32  # in the emulator's first trial of a config
     scored_tokens: int = 64
     confirm: bool = True
+    in_runtime: bool = False  # whether trials have windows, and times that are real and so noisy
     retries: int = 1
     trust: tuple[str, ...] = ()

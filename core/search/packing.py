@@ -1,8 +1,10 @@
-"""`export --format compressed-tensors`: a run that writes a packed checkpoint, and measures it."""
+"""`export --format compressed-tensors` or `gguf`: a run that writes and measures one."""
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
@@ -12,33 +14,49 @@ from mpconsole.core.measure.reading import Windows
 from mpconsole.core.precision.exports.convert import render
 from mpconsole.core.precision.exports.vllm import split_merges
 from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings, serve_command
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.folder import find_folder
+from mpconsole.core.runs.inputs import Input, stored_inputs
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind, NeedsRerun
+from mpconsole.core.runs.results import export_formats
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_target
-from mpconsole.core.search.paths import PACKED, packed_format
+from mpconsole.core.search.gguf_result import check_in_llama_cpp, write_gguf
+from mpconsole.core.search.paths import GGUF, PACKED, check_gguf_file
 
 _SERVE = "serve_command"  # a run's fact
 
 
 class PackSpec(FollowUpSpec, frozen=True, kw_only=True, tag="pack"):
-    to: Annotated[str, About("The checkpoint's folder.", "FOLDER")]
+    to: Annotated[str, About("The checkpoint's folder, or the GGUF file.", "PATH")]
+    format: Annotated[Literal["compressed-tensors", "gguf"], About("What to write.")] = (
+        "compressed-tensors"
+    )
 
 
 def pack_spec(state: RunState, format: str, to: str, trial: int | None) -> PackSpec | None:
-    if format != PACKED:
+    if not format and to.lower().endswith(f".{GGUF}"):
+        format = GGUF
+    if format not in (PACKED, GGUF):
         return None
-    spec = build_spec(PackSpec, {"run": state.id, "trial": trial, "to": "."})
-    source = _packable(spec)
-    folder = user_path(to) if to else packed_format(source.spec, source.plan.target)[PACKED]
-    folder = folder if to or not trial else folder.with_name(f"{folder.name}.trial-{trial}")
-    return PackSpec(run=state.id, trial=trial, to=str(folder), workdir=str(user_path("")))
+    spec = build_spec(PackSpec, {"run": state.id, "trial": trial, "to": ".", "format": format})
+    _packable(spec)
+    place = export_formats(state)[format]
+    if trial:
+        stem, suffix = (place.stem, place.suffix) if format == GGUF else (place.name, "")
+        place = place.with_name(f"{stem}.trial-{trial}{suffix}")
+    if to and format == GGUF and (to.endswith("/") or user_path(to).is_dir()):
+        place = user_path(to) / place.name
+    elif to:
+        place = user_path(to)
+    return replace(spec, to=str(place), workdir=str(user_path("")))
 
 
 class PackKind(Kind[PackSpec]):
@@ -46,10 +64,17 @@ class PackKind(Kind[PackSpec]):
 
     def check(self, spec: PackSpec) -> PackSpec:
         source = _packable(spec)
-        check_checkpoint_folder(spec.path(spec.to))
-        if not source.spec.remote:
-            check_packer()
+        if spec.format == GGUF:
+            check_gguf_file(spec.path(spec.to))
+        else:
+            check_checkpoint_folder(spec.path(spec.to))
+            if not source.spec.remote:
+                check_packer()
         return source.settled(spec)
+
+    def inputs(self, spec: PackSpec) -> list[Input]:
+        """Its source's are its own, such as the file that the converter wrote."""
+        return [*super().inputs(spec), *stored_inputs(find_folder(spec.run))]
 
     async def drive(self, spec: PackSpec, run: Run) -> Ended:
         from mpconsole.core.measure.resampling import validation  # only the runner pays for NumPy
@@ -58,21 +83,24 @@ class PackKind(Kind[PackSpec]):
         await run.lock_file(folder)
         if source.state.status not in ("done", "unmet"):
             run.warn(f"run {spec.run} is unfinished, so it may yet find a better config")
-        for warning in loader_warnings(source.plan):
-            run.warn(warning)
-        emulator, rounding = await source.emulator(run)
-        written = await emulator.pack(source.plan, rounding, folder)
-        measured = await emulator.measure(
-            "measuring", emulator.measure_request(source.plan, rounding)
-        )
+        plan, (emulator, rounding) = source.plan, await source.emulator(run)
+        if spec.format == GGUF:
+            if source.spec.emulated and source.spec.confirm:
+                await check_in_llama_cpp(run, emulator, plan, rounding)
+            await write_gguf(run, emulator, plan, rounding, folder)
+            run.note(_SERVE, run_command(str(folder)))
+        else:
+            for warning in loader_warnings(plan):
+                run.warn(warning)
+            facts.CHECKPOINT.note(run, await emulator.pack(plan, rounding, folder))
+            run.note(_SERVE, serve_command(plan, str(folder), source.spec.shards))
+        measured = await emulator.measure("measuring", emulator.measure_request(plan, rounding))
         windows = Windows.joined(measured, source.spec.scored_tokens)
         facts.VALIDATION.note(run, validation(windows, figure_named("kl")))
-        facts.CHECKPOINT.note(run, written)
-        run.note(_SERVE, serve_command(source.plan, written.folder, source.spec.shards))
         return Ended(status="done")
 
     def title(self, spec: PackSpec) -> str:
-        return f"run {spec.run} as {PACKED}"
+        return f"run {spec.run} as {spec.format}"
 
     def document(self, state: RunState) -> dict[str, Any]:
         written = facts.CHECKPOINT.of(state)
@@ -83,6 +111,7 @@ class PackKind(Kind[PackSpec]):
             "serve": state.fact(_SERVE, str),
             "emulated": True,
             "holdout": facts.VALIDATION.of(state),
+            "confirmation": facts.CONFIRMATION.of(state),
         }
 
     def summary(self, state: RunState) -> list[str]:
@@ -93,6 +122,8 @@ class PackKind(Kind[PackSpec]):
         if not (written and held_out):
             return []
         lines = [f"{byte_size(written.bytes)} packed; KL {held_out.kl_text}, emulated"]
+        if confirmation := facts.CONFIRMATION.of(state):
+            lines.append(str(confirmation))
         if command := state.fact(_SERVE, str):
             lines.append(f"`{command}` runs it as measured")
         return lines
@@ -103,13 +134,18 @@ class PackKind(Kind[PackSpec]):
 
     def command(self, spec: PackSpec) -> str:
         trial = ["--trial", str(spec.trial)] if spec.trial else []
-        words = ["mpconsole", "export", spec.run, *trial, "--format", PACKED, "--to", spec.to]
+        words = ["mpconsole", "export", spec.run, *trial, "--format", spec.format, "--to", spec.to]
         return shlex.join(words)
 
 
 def _packable(spec: PackSpec) -> Source:
     source = Source.of(spec)
     plan = source.plan
+    if spec.format == GGUF:
+        if plan.target.writes_gguf:
+            return source
+        cause = f"run {source.state.id} is for {plan.target.name}, and a GGUF file is {LLAMA_CPP}'s"
+        raise NeedsRerun(cause, source.state, changes_for_target(source.spec, LLAMA_CPP))
     if not plan.target.serves_packed:
         cause = f"run {source.state.id} is for {plan.target.name}, and {PACKED} is vLLM's"
         raise NeedsRerun(cause, source.state, changes_for_target(source.spec, "vllm"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import read_bytes, read_text
 from mpconsole.core.files.walking import EXPERIMENTS
-from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.files.writing import ExportFile, check_writable, is_stream
 from mpconsole.core.measure.models import describes_model, holds_weights
 from mpconsole.core.measure.spec import CHECKPOINT, TrialSpec
 from mpconsole.core.precision.exports.convert import export_formats, is_toolchains, render
@@ -19,26 +19,52 @@ from mpconsole.core.search.facts import Paths
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
 
 PACKED = "compressed-tensors"
+GGUF = "gguf"
 
 _MODEL_ZOO = "third_party/tt_forge_models"
 _CONFIGS = "mixed_precision_configs"
 
 
 def search_paths(spec: SearchSpec, target: Target) -> Paths:
-    name = spec.model_name
-    config = spec.file(spec.output) if spec.output else default_config(spec, target)
+    name, checkpoint = spec.model_name, None
+    if target.writes_gguf:
+        checkpoint = gguf_file(spec)
+        config = checkpoint.with_name(f"{checkpoint.name.removesuffix('.gguf')}.tensor-types.txt")
+    else:
+        config = spec.file(spec.output) if spec.output else default_config(spec, target)
+        if spec.round:
+            checkpoint = spec.path(spec.checkpoint or _default_checkpoint(spec, target, config))
     mark = "" if target.name == DEFAULT_TARGET else f".{target.name}"
     report = spec.file(spec.results or EXPERIMENTS / "results" / f"lowering_{name}{mark}.md")
     logs = spec.path(EXPERIMENTS / "search_logs" / name)
-    checkpoint = spec.path(spec.checkpoint or _default_checkpoint(spec, target, config))
-    if config == report:
-        raise InputError(f"--output and --results are both {config}: give each its own file")
+    if report in (config, checkpoint if target.writes_gguf else None):
+        raise InputError(f"--output and --results are both {report}: give each its own file")
     return Paths(
         str(config),
         str(report),
         str(logs) if spec.save_logs else None,
-        str(checkpoint) if spec.round else None,
+        str(checkpoint) if checkpoint else None,
     )
+
+
+def gguf_file(spec: SearchSpec | EvalSpec) -> Path:
+    return spec.file(spec.output) if spec.output else _default_gguf(spec)
+
+
+def _default_gguf(spec: TrialSpec) -> Path:
+    return spec.path(EXPERIMENTS / "checkpoints" / f"{spec.model_name}.gguf")
+
+
+def check_gguf_file(file: Path) -> None:
+    check_writable(file)
+    if is_stream(file):
+        raise InputError(f"cannot write {file}: a GGUF file needs a place on a disk")
+
+
+def trial_folder(checkpoint: Path) -> Path:
+    """Apart from the exported checkpoint, which a search that fails must leave as it was."""
+    checkpoint = checkpoint.resolve() if checkpoint.is_file() else checkpoint  # on the same disk
+    return checkpoint.with_name(f".{checkpoint.name}.trial")
 
 
 def _default_checkpoint(spec: SearchSpec, target: Target, config: Path) -> Path:
@@ -70,7 +96,9 @@ def experiment_config(spec: TrialSpec, export: str) -> Path:
 
 
 def packed_format(spec: TrialSpec, target: Target) -> dict[str, Path]:
-    """With its default folder, if the target's plans can be packed."""
+    """With its default place, if the target's plans can be packed."""
+    if target.writes_gguf:
+        return {GGUF: _default_gguf(spec)}
     folder = spec.path(EXPERIMENTS / "checkpoints" / f"{spec.model_name}-{target.name}")
     return {PACKED: folder} if target.serves_packed and spec.model else {}
 
@@ -121,6 +149,8 @@ def config_files(
 
 def eval_config(spec: EvalSpec, target: Target) -> Path:
     """Where the user's test reads an eval's config."""
+    if target.writes_gguf:  # its --output is the GGUF file
+        return default_config(spec, target)
     return spec.file(spec.output) if spec.output else default_config(spec, target)
 
 

@@ -12,8 +12,10 @@ from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs.run import Run
 from mpconsole.core.search import facts
 from mpconsole.core.search.facts import Paths
+from mpconsole.core.search.follow_up import rounding_of
+from mpconsole.core.search.gguf_levels import at_every_level, levels_to_round
 from mpconsole.core.search.ladder import Ladder, build_ladder
-from mpconsole.core.search.paths import search_paths
+from mpconsole.core.search.paths import search_paths, trial_folder
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.scores import Sensitivity
 from mpconsole.core.search.space import SearchSpace, search_space
@@ -30,11 +32,7 @@ class Prepared:
 
     @property
     def trial_folder(self) -> Path | None:
-        """Apart from the exported checkpoint, which a search that fails must leave as it was."""
-        if self.paths.checkpoint is None:
-            return None
-        exported = Path(self.paths.checkpoint)
-        return exported.with_name(f".{exported.name}.trial")
+        return trial_folder(Path(self.paths.checkpoint)) if self.paths.checkpoint else None
 
 
 async def prepare(spec: SearchSpec, run: Run) -> Prepared:
@@ -57,7 +55,10 @@ async def prepare(spec: SearchSpec, run: Run) -> Prepared:
 
     setup = spec.setup(target, inventory.revision)
     emulator = EmulatorClient(run, setup, rounds=spec.round, effort=spec.effort)
-    rounding = await emulator.round(start) if spec.round else None
+    if spec.round and target.writes_gguf and facts.ROUNDED_LEVELS.of(run.state) is None:
+        plain = await _score(spec, run, space, emulator, None)
+        facts.ROUNDED_LEVELS.note(run, levels_to_round(plain, start, spec.goal))
+    rounding = await rounding_of(run.state, emulator, start) if spec.round else None
     if rounding:
         facts.ROUNDING.note(run, rounding.digest)
         facts.FITTED_TOKENS.note(run, rounding.tokens)
@@ -74,7 +75,9 @@ async def _score(
     rounding: Rounding | None,
 ) -> Ladder:
     start, found = space.start, space.sensitivity
-    if found is None and rounding:
+    if start.target.writes_gguf:
+        found = await _gguf_scores(space, emulator, rounding)
+    elif found is None and rounding:
         found = Sensitivity(rounding.scores, "the emulator", True, middle=rounding.middle)
     elif found is None and space.emulable:
         scores = await emulator.scores(start.levels, space.caches)
@@ -98,4 +101,15 @@ async def _score(
         middle=found.middle if found else (),
         caches={dtype: found.kv_caches.get(dtype) if found else None for dtype in space.caches},
         kv_tokens=spec.kv_tokens,
+        by_size=start.target.writes_gguf and not spec.goal.timed,
     )
+
+
+async def _gguf_scores(
+    space: SearchSpace, emulator: EmulatorClient, rounding: Rounding | None
+) -> Sensitivity:
+    target = space.start.target
+    scored = space.sensitivity or Sensitivity(
+        (await emulator.scores((target.high, target.low))).scores, "the emulator", in_nats=True
+    )
+    return at_every_level(scored, space.start, rounding.by_level if rounding else {})

@@ -30,7 +30,7 @@ from mpconsole.core.measure.models import (
 )
 from mpconsole.core.measure.spec import ModelSpec, TrialSpec
 from mpconsole.core.precision.plan import Plan, some_of
-from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
+from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target, target_name
 from mpconsole.core.quantities import number
 from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.journal import Ended
@@ -174,7 +174,7 @@ def _why_run_differs(run: RunState, model: str, target: Target) -> str:
     spec = run.spec(ScoreSpec)
     if model not in (spec.model.strip(), str(spec.path(spec.model.strip()))):
         return f"run {run.id} made them for {spec.model}"
-    if Path(spec.target).stem != target.name:
+    if target_name(spec.target) != target.name:
         return f"run {run.id} made them for {spec.target}"
     if _changed_since(model, run.created):
         return f"the model has changed since run {run.id} made them"
@@ -227,7 +227,7 @@ class ScoreKind(Kind[ScoreSpec]):
         return {"output": spec.output_path(load_target(spec.target, spec.workdir))}
 
     def title(self, spec: ScoreSpec) -> str:
-        return f"{spec.model_name} for {Path(spec.target).stem}"
+        return f"{spec.model_name} for {target_name(spec.target)}"
 
     def document(self, state: RunState) -> dict[str, Any]:
         return {"model": state.values["model"], "scores": state.fact("output", str)}

@@ -53,7 +53,7 @@ def search_space(spec: SearchSpec, target: Target) -> SearchSpace:
 
 
 def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> SearchSpace:
-    levels = parse_levels(spec.levels, target) if spec.levels is not None else ()
+    levels = parse_levels(spec.levels, target) if spec.levels is not None else target.levels
     first = levels[0] if levels else target.high
     policy = load_policy(spec.policy, first, spec.workdir) if spec.policy else None
     inventory, emulable, warnings = _inventory(spec, target, scored=scores is not None)
@@ -67,7 +67,8 @@ def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> Search
     free = [g for g in start.free_groups if g.name not in pinned and plan.moves(g)]
     for number, level in enumerate(plan.levels):
         spec.check_shards(plan.at_level(number, free))
-        if refusal := plan.all_at(level).refusal():
+        # For llama.cpp it is the rule that a tensor has only the levels that its width allows.
+        if not target.writes_gguf and (refusal := plan.all_at(level).refusal()):
             skipped = number_format(level.weights).short
             plan = plan.warning(f"{refusal}; the search leaves out {skipped} for those")
     if inventory.text_half:
@@ -93,7 +94,7 @@ def _inventory(
     spec: SearchSpec, target: Target, *, scored: bool
 ) -> tuple[Inventory, bool, list[str]]:
     """With whether the emulator can run the model, and why not, if that costs us the scores."""
-    if spec.emulated or spec.round or spec.corpus:
+    if spec.emulated or spec.round or spec.corpus or spec.gguf or target.writes_gguf:
         return spec.emulable_inventory(target, rounds=spec.round), True, []
     if scored or spec.modules:
         return spec.inventory(), False, []
@@ -178,12 +179,13 @@ def _pinning(plan: Plan, policy: Policy) -> StartingPlan:
     plan = plan.defaulting(target.with_own_math(policy.fallback))
     precisions, pinned = {}, set()
     for group in plan.groups:
-        pins = [weight.module for weight in group.weights if policy.pins(weight.module)]
+        names = {weight: policy.name_for(weight) for weight in group.weights}
+        pins = [name for name in names.values() if policy.pins(name)]
         if pins:
             pinned.update(group.names)
         # Members that no rule names follow the pin; `as_run` settles pins that disagree.
-        for weight in group.weights:
-            asked = policy.resolve(pins[0] if pins and weight.module not in pins else weight.module)
+        for weight, name in names.items():
+            asked = policy.resolve(pins[0] if pins and name not in pins else name)
             precisions[weight.name] = target.with_own_math(asked)
     if (head := plan.inventory.tied_head) and (plan.chosen_levels or not target.fixed_math):
         plan = plan.raising_head(target.with_own_math(policy.resolve(head.module)))

@@ -31,7 +31,7 @@ GOALS = (
     "confirm",
 )
 # Those that fit one model or one target, and so do not outlive it.
-BOUND = ("pin", "scores", "output", "results", "checkpoint")
+BOUND = ("pin", "scores", "gguf", "output", "results", "checkpoint")
 
 TargetName = Annotated[str, About("The toolchain to export for: see `mpconsole targets`.", "NAME")]
 LevelList = Annotated[
@@ -39,7 +39,7 @@ LevelList = Annotated[
     About(
         "The dtypes or precisions to choose among, highest first.",
         "LIST",
-        "the target's two",
+        "the target's own",
         example="bf16,bfp8,bfp4",
         read=comma_separated,
     ),
@@ -55,7 +55,7 @@ def _metric(value: object, name: str) -> str:
 class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
         *EXCLUSIVE_GOALS,
-        ("test", "command"),
+        ("test", "command", "runtime"),
         ("model", "modules"),
     )
 
@@ -141,7 +141,10 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         str | None, About("Your own result line, with a group for the figure.", "REGEX")
     ] = None
 
-    output: Annotated[str | None, About("The config to write.", "PATH", "tt-xla's path")] = None
+    output: Annotated[
+        str | None,
+        About("The config to write; for llama.cpp, the GGUF file.", "PATH", "tt-xla's path"),
+    ] = None
     results: Annotated[str | None, About("The Markdown report to write.", "PATH")] = None
     checkpoint: Annotated[
         str | None, About("The folder for --round.", "PATH", "beside the config")
@@ -180,13 +183,13 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
 
     def unused(self) -> Iterator[str]:
         yield from super().unused()
-        if self.emulated:
+        if not self.has_own_test:
             yield "pattern"
         if self.modules:
             yield from ("round", "fit")
         if self.pattern:
             yield "metric"
-        if not self.round:
+        if self.is_for_llama_cpp or not self.round:
             yield "checkpoint"
         if self.levels is None:
             yield "kv_tokens"
@@ -226,7 +229,7 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
 class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
         ("config", "rules"),
-        ("test", "command"),
+        ("test", "command", "runtime"),
         ("model", "modules"),
     )
 
@@ -246,7 +249,11 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     ] = None
     output: Annotated[
         str | None,
-        About("Where your test reads its config; it is put back.", "PATH", "tt-xla's path"),
+        About(
+            "Where your test reads its config; it is put back. Or a GGUF file to write.",
+            "PATH",
+            "tt-xla's path",
+        ),
     ] = None
 
     @property
@@ -261,4 +268,4 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
 def _measuring(spec: TrialSpec) -> dict[str, Any]:
     """The options that a search and an eval share."""
     names = ("windows", "scored_tokens", "confirm", "retries", "trust")
-    return {name: getattr(spec, name) for name in names}
+    return {name: getattr(spec, name) for name in names} | {"in_runtime": bool(spec.runtime)}

@@ -141,7 +141,11 @@ class SearchStrategy:
         if leader and self.verdicts.of(leader) is Verdict.OPEN:
             return Measure(self.verdicts.next_to_settle(leader))
         if self._checks is None:
-            return None
+            options = self._options
+            repeats_times = options.in_runtime and options.confirm and self._goal.timed
+            return (
+                Measure(leader.point) if repeats_times and leader and not leader.rows[1:] else None
+            )
         surprised = bool(self._learns and self.posterior and self.posterior.was_surprised())
         return self._checks.at_the_end(leader, surprised=surprised)
 

@@ -73,7 +73,8 @@ class Config:
 
     def repeats(self, figure: str) -> list[float]:
         """Each independent reading of a figure."""
-        rows = self.measured[-1:] if self.windows else self.measured
+        is_cumulative = self.windows is not None and self.windows.column(figure)
+        rows = self.measured[-1:] if is_cumulative else self.measured
         return [row.reading.figures[figure] for row in rows if figure in row.reading.figures]
 
     @cached_property

@@ -8,7 +8,14 @@ from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import YAML_SUFFIXES, parse_json, parse_yaml
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.files.writing import ExportFile
-from mpconsole.core.precision.exports import bionemo, recipes, tt_transformers, tt_xla, vllm
+from mpconsole.core.precision.exports import (
+    bionemo,
+    recipes,
+    tensor_types,
+    tt_transformers,
+    tt_xla,
+    vllm,
+)
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.exports.policy_file import (
     load_policy,
@@ -18,6 +25,7 @@ from mpconsole.core.precision.exports.policy_file import (
 )
 from mpconsole.core.precision.exports.recipe_file import is_recipe, may_be_recipe, parse_recipe
 from mpconsole.core.precision.formats import Precision, number_format, number_formats
+from mpconsole.core.precision.gguf import LLAMA_CPP
 from mpconsole.core.precision.inventory import CONVOLUTION, Inventory
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.policy import Policy, rule_warnings
@@ -49,6 +57,7 @@ _FORMATS = {
     "ttnn": ExportFormat(".yaml", "policy YAML, rule text, shell line", render_for_ttnn),
     "bionemo": ExportFormat(".yaml", "Hydra YAML, overrides, stats config", bionemo.render),
     "vllm": ExportFormat(".yaml", "llm-compressor recipe", vllm.render),
+    LLAMA_CPP: ExportFormat(".txt", "--tensor-type-file of llama-quantize", tensor_types.render),
     ANY_PLAN: ExportFormat(".yaml", "mpconsole policy", render_policy),
 }
 
@@ -68,6 +77,10 @@ def render(
         if export not in plan.target.exports:
             if not plan.inventory.sized:
                 raise InputError("its config is for a whole model, and this is a list of modules")
+            if LLAMA_CPP in (export, plan.target.export):
+                raise InputError(
+                    f"{plan.target.name} has other formats: search with --target {export}"
+                )
             plan = replace(plan, target=load_target(export), default=None)
             held = {weight.name: plan.precisions[weight.name] for weight in plan.inventory.weights}
             plan = replace(plan, precisions=held)  # less any convolutions that it cannot reach
@@ -152,6 +165,8 @@ def _check_fit(plan: Plan) -> None:
                 f" multiple of {block}: {_smaller_blocks(precision.weights, inputs)}"
                 "pin it to another format"
             )
+    if target.writes_gguf and (refusal := plan.refusal()):
+        raise InputError(refusal)
     for group in plan.split_groups():
         kinds = {plan.precisions[name] for name in group.names}
         if len({kind.dtypes for kind in kinds}) > 1 or not target.fixed_math:
@@ -188,6 +203,8 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
     def loading(export: str) -> Target:
         return target if target and target.export == export else load_target(export)
 
+    if tensor_types.is_tensor_types(text := read_text(path, MAX_CONFIG_BYTES)):
+        return tensor_types.read(text, path, inventory, loading(LLAMA_CPP)).as_run()
     document, is_json = _document(path)
     if is_recipe(document):
         return recipes.read(document, path, inventory, loading("vllm"))
@@ -199,6 +216,16 @@ def plan_from_file(path: Path, inventory: Inventory, target: Target | None = Non
             target = load_target("tt-xla-vllm")
         return tt_xla.read(document, path, inventory, loading("tt-xla")).as_run()
     return plan_from_policy(load_policy(path), inventory, target)
+
+
+def has_gguf_types(config: Policy | Path | None) -> bool:
+    """Whether a policy, or any file that `plan_from_file` reads, is for llama.cpp."""
+    if isinstance(config, Path):
+        if tensor_types.is_tensor_types(read_text(config, MAX_CONFIG_BYTES)):
+            return True
+        config = None if is_toolchains(config) else load_policy(config)
+    precisions = (config.default, *(rule.precision for rule in config.rules)) if config else ()
+    return any(number_format(precision.weights).gguf for precision in precisions)
 
 
 def is_toolchains(path: Path) -> bool:
@@ -228,7 +255,9 @@ def _document(path: Path) -> tuple[object, bool]:
 
 def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None = None) -> Plan:
     """What the device runs, given a policy. With no target, the first that has its formats."""
-    plan = Plan.from_policy(inventory, target or target_for(policy), policy)
+    if (own := target or target_for(policy)).writes_gguf:
+        policy = policy.assuming(own.high)
+    plan = Plan.from_policy(inventory, own, policy)
     plan = plan.warning(*rule_warnings(policy, plan.inventory).values()).as_run()
     if target and any(target.with_own_math(p) != p for p in set(plan.precisions.values())):
         return plan.warning(
@@ -240,6 +269,8 @@ def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None
 
 def target_for(policy: Policy) -> Target:
     precisions: set[Precision] = {policy.default, *(rule.precision for rule in policy.rules)}
+    if has_gguf_types(policy):
+        return load_target(LLAMA_CPP)
     # Of the NVIDIA targets, vllm's groups are the smaller, so it changes a policy less.
     names = sorted(target_names(), key=lambda name: name not in (DEFAULT_TARGET, "ttnn", "vllm"))
     targets = [load_target(name) for name in names]

@@ -42,7 +42,7 @@ def _nothing_gained(results: SearchResults) -> Iterator[str]:
     objective, best = results.goal.objective, results.best
     others_passed = any(not results.misses(config) for config in results.study.lowered)
     if best and not best.point.rungs and others_passed and objective in results.goal.timed:
-        doubt = "" if results.spec.emulated else ": does your test load the config?"
+        doubt = ": does your test load the config?" if results.spec.has_own_test else ""
         yield f"no config that passed beats the baseline's {objective.name} beyond its noise{doubt}"
 
 
@@ -52,7 +52,7 @@ def _coarse_metric(results: SearchResults) -> Iterator[str]:
     figure = results.goal.figure
     values = [value for c in results.study.measured for value in c.repeats(figure.name)]
     step = metric_step(values, spec.scored_tokens)
-    is_one_prompt = not spec.emulated or spec.protocol == "tt-xla"
+    is_one_prompt = spec.has_own_test or spec.protocol == "tt-xla"
     if threshold is None or not (step and figure.higher and is_one_prompt):
         return
     acts_as = step * math.ceil((threshold - PRINTED_STEP / 2) / step)

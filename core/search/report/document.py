@@ -4,6 +4,7 @@ from typing import Any
 
 from mpconsole.core.measure.figures import SIZE
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.search import facts
 from mpconsole.core.search.facts import Paths
 from mpconsole.core.search.gate import GIVEN, EvalResults
 from mpconsole.core.search.goal import Values
@@ -34,9 +35,10 @@ def search_document(results: SearchResults) -> dict[str, Any]:
 
 
 def eval_document(results: EvalResults) -> dict[str, Any]:
-    best, gate = results.best, results.gate
+    best, gate, written = results.best, results.gate, facts.CHECKPOINT.of(results.state)
     return {
         **_result(results, results.plan(GIVEN) if gate else None),
+        "checkpoint": written.folder if written else None,
         "baseline_run": gate.borrowed.run if gate and gate.borrowed else None,
         "misses": results.misses(best) if best and results.state.status == "unmet" else [],
     }
@@ -54,11 +56,12 @@ def _result(results: Results, plan: Plan | None) -> dict[str, Any]:
         "figures": best.figures | estimates if best else {},
         "intervals": results.confidence.intervals,
         "windows": len(best.windows) if best and best.windows else None,
-        "readings": len(best.measured) if best and not results.spec.emulated else None,
+        "readings": len(best.measured) if best and results.spec.has_own_test else None,
         "model_bytes": plan.model_bytes if plan else None,
         "baseline_figures": baseline.figures if baseline else {},
         "baseline_bytes": start.model_bytes if start else None,
         "as_device": results.as_device,
+        "confirmation": facts.CONFIRMATION.of(results.state),
         "trials": sum(trial.measured for trial in results.state.trials),
         "history": [_history_entry(results, row) for row in results.rows],
     }

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from mpconsole.core.files.markdown import code, code_block, plain, table
 from mpconsole.core.measure.figures import figure_named
+from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
 from mpconsole.core.measure.models import AUTO_CLASSES
 from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.gguf import run_command
 from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.loaders import serve_command
 from mpconsole.core.precision.plan import Plan, some_of
@@ -74,6 +76,9 @@ def _setting(results: SearchResults, plan: Plan) -> Iterator[str]:
             f"{code(spec.corpus) if spec.corpus else 'the default text'}. Each has its own text, "
             "so this p5 is harsher than that of a device test with one prompt: do not compare them"
         )
+    elif spec.runtime:
+        text = code(spec.corpus) if spec.corpus else "the default text"
+        yield f"- Test: {PERPLEXITY} on windows of {text}, and {BENCH}"
     else:
         yield f"- Test: {code(masked(spec.device_name))}"
     if intake := Intake.of(results.state):
@@ -111,6 +116,8 @@ def _result(results: SearchResults, best: Config, plan: Plan) -> Iterator[str]:
             yield f"- {_text(results.label(figure))}: {with_interval(results, figure)}"
     for sentence in filter(None, (assurance(results), why_not_the_best_looking(results))):
         yield f"- {_text(sentence[0].upper() + sentence[1:])}"
+    if confirmation := facts.CONFIRMATION.of(results.state):
+        yield f"- {confirmation}"
     if real := results.as_device:
         yield f"- The device's products: {real.math}"
     if plan.chosen_levels and plan.target.kv_cache and plan.inventory.kv_elements:
@@ -128,6 +135,11 @@ def _deployment(results: SearchResults, plan: Plan) -> Iterator[str]:
     state, target = results.state, plan.target
     paths, written = facts.PATHS.of(state), facts.CHECKPOINT.of(state)
     if not (paths and written):
+        return
+    if target.writes_gguf:
+        yield "The GGUF file holds all that was measured."
+        yield f"{code(paths.config)} has only its types, for llama-quantize.\n"
+        yield code_block(run_command(written.folder))
         return
     if not (weights := measured_weights(state)):
         yield f"{code(written.folder)} no longer holds the weights that were measured."
@@ -169,7 +181,8 @@ def _other_figures(results: SearchResults) -> Iterator[str]:
 
 
 def _levels(plan: Plan) -> Iterator[str]:
-    levels = zip(plan.levels, plan.by_level().values(), strict=True) if plan.chosen_levels else ()
+    is_told = plan.chosen_levels and not plan.target.writes_gguf  # whose levels are its dtypes
+    levels = zip(plan.levels, plan.by_level().values(), strict=True) if is_told else ()
     return table(("level", "weights"), ((code(level.short), len(own)) for level, own in levels))
 
 

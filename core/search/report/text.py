@@ -4,9 +4,12 @@ import shlex
 from collections.abc import Iterator
 
 from mpconsole.core.measure.figures import SIZE, SPEED, TOP_FIGURES, Figure, figure_named
+from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.journal import Trial
+from mpconsole.core.search import facts
 from mpconsole.core.search.gate import EvalResults
 from mpconsole.core.search.goal import Values
 from mpconsole.core.search.paths import PACKED
@@ -28,7 +31,9 @@ def search_lines(results: SearchResults) -> Iterator[str]:
     yield from filter(None, (_meaning(results, plan), assurance(results)))
     yield from filter(None, [why_not_the_best_looking(results)])
     yield from _speed(results, best)
-    if plan.chosen_levels:
+    if plan.target.writes_gguf:
+        yield from _gguf_lines(results, plan)
+    elif plan.chosen_levels:
         counts = [f"{len(weights)} at {name}" for name, weights in plan.by_level().items()]
         moved = any(rung.cache for rung in results.study.ladder.rungs)
         cache = f"; the KV cache at {plan.target.kv_cache}" if moved else ""
@@ -46,6 +51,8 @@ def eval_lines(results: EvalResults) -> Iterator[str]:
     if size := model_size(results, plan):
         yield f"the whole model is {size}"
     yield from filter(None, [assurance(results)])
+    if plan.target.writes_gguf:
+        yield from _gguf_lines(results, plan)
     shown = {figure.name for figure in results.shown}
     if others := _brief({name: y for name, y in best.figures.items() if name not in shown}):
         yield f"its other figures are {others}"
@@ -53,6 +60,15 @@ def eval_lines(results: EvalResults) -> Iterator[str]:
         borrowed, level = results.gate.borrowed, results.gate.baseline.commonest().short
         which = f"that of search {borrowed.run}" if borrowed else f"at {level}"
         yield f"the baseline, {which}, has {_brief(baseline.figures)}"
+
+
+def _gguf_lines(results: Results, plan: Plan) -> Iterator[str]:
+    counts = (
+        f"{len(own)} at {number_format(dtype).short}" for dtype, own in plan.by_dtype().items()
+    )
+    yield f"weights are {', '.join(counts)}: {8 * plan.bytes / plan.elements:.2f} bits on average"
+    if confirmation := facts.CONFIRMATION.of(results.state):
+        yield str(confirmation)
 
 
 def model_size(results: Results, plan: Plan) -> str:
@@ -88,9 +104,9 @@ def assurance(results: Results) -> str:
     is_paired = best.windows is not None and any(each.relative for each in measured)
     bounds = ", ".join(str(each) if is_paired else each.text(baseline) for each in measured)
     source = basis(best)
-    if spec.emulated:
+    if not spec.has_own_test:
         source += " paired with the baseline's" if is_paired else ""
-        source += ", with exact products" if spec.products == "exact" else ""
+        source += ", with exact products" if spec.emulated and spec.products == "exact" else ""
     elif len(best.measured) == 1:
         source += ", unconfirmed"
     elif results.study.figure.name not in confidence.intervals:
@@ -105,6 +121,8 @@ def next_step(results: SearchResults) -> str:
     spec, written, start, id = results.spec, results.written, results.start, results.state.id
     if not (written and start):
         return ""
+    if written.checkpoint and start.target.writes_gguf:
+        return f"`{run_command(written.checkpoint)}` runs it"
     if written.checkpoint:
         return "load the checkpoint in place of the model, as the report says"
     if start.target.serves_packed and spec.model:
@@ -149,6 +167,8 @@ def _headline(results: Results, best: Config, plan: Plan) -> str:
             parts.append(f"{results.label(figure)} {with_interval(results, figure)}")
     if results.spec.emulated:
         parts.append("emulated")
+    elif results.spec.runtime:
+        parts.append(f"in {LLAMA_CPP}")
     line = ", ".join(filter(None, parts))
     return line if results.state.status in ("done", "unmet") else f"{line} (so far)"
 
@@ -172,6 +192,8 @@ def _speed(results: SearchResults, best: Config) -> Iterator[str]:
         yield f"{results.label(figure)} is {figure.text(now)}{times}"
     if not timed:
         cause = "that takes your own test" if results.spec.emulated else "your test printed none"
+        if results.spec.emulated and results.plan(best.point).target.writes_gguf:
+            cause = f"that takes --runtime {LLAMA_CPP}"
         yield f"its speed was not measured: {cause}"
 
 

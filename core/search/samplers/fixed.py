@@ -1,5 +1,6 @@
 """Given points: an eval's config, or the one that the scores choose for a share or a size."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 
@@ -40,7 +41,11 @@ def cheapest_point(ladder: Ladder, share: float) -> LadderPoint:
 
 
 def _cheapest(ladder: Ladder, savings: Sequence[float], needed: float) -> LadderPoint:
-    """Climb to just below what is needed, then make the least damaging move that reaches it."""
+    """Climb to just below what is needed, then make the least damaging move that reaches it.
+
+    Where the next move is far larger than that, as an embedding's is, two other ways may do better:
+    to climb on without it, or to make it and give back some of the moves before it.
+    """
     saved, rungs = list(accumulate(savings, initial=0.0)), ladder.rungs
     step = next((i for i, s in enumerate(saved) if s >= needed - SHARE_SLACK), len(ladder))
     if step == 0 or saved[step] <= needed + SHARE_SLACK:
@@ -48,5 +53,27 @@ def _cheapest(ladder: Ladder, savings: Sequence[float], needed: float) -> Ladder
     missing = needed - SHARE_SLACK - saved[step - 1]
     next_moves = {rungs[i].group: i for i in reversed(range(step - 1, len(ladder)))}
     enough = sorted(index for index in next_moves.values() if savings[index] >= missing)
-    last = min(enough, key=lambda index: rungs[index].damage)
-    return LadderPoint(step) if last == step - 1 else LadderPoint(step - 1, (last,))
+    ways = [[*range(step - 1), min(enough, key=lambda index: rungs[index].damage)]]
+    if not ladder.has_two_levels:
+        ways.append(_giving_back(ladder, savings, list(range(step)), needed))
+        others = [i for i in range(step, len(ladder)) if rungs[i].group != rungs[step - 1].group]
+        further = list(accumulate(savings[index] for index in others))
+        if (count := bisect_left(further, missing) + 1) <= len(others):
+            ways.append(_giving_back(ladder, savings, [*range(step - 1), *others[:count]], needed))
+    return LadderPoint.of(min(ways, key=lambda way: sum(rungs[index].damage for index in way)))
+
+
+def _giving_back(
+    ladder: Ladder, savings: Sequence[float], taken: list[int], needed: float
+) -> list[int]:
+    """Less those that can be spared, the most damaging for their saving first."""
+    spare = sum(savings[index] for index in taken) - needed
+    kept: list[int] = []
+    held: set[str] = set()  # groups with a later move that stays, and so needs the earlier ones
+    for index in reversed(taken):
+        if ladder.rungs[index].group not in held and savings[index] <= spare:
+            spare -= savings[index]
+        else:
+            kept.append(index)
+            held.add(ladder.rungs[index].group)
+    return kept

@@ -5,7 +5,14 @@ from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.grids import exponent_grid, packed_grid, spread
 from mpconsole.backends.formats.products import cast_weights
-from mpconsole.backends.model.feedback import Curvature, Moments, round_slabs, round_with_feedback
+from mpconsole.backends.model.feedback import (
+    Across,
+    Along,
+    Curvature,
+    Moments,
+    round_slabs,
+    round_with_feedback,
+)
 from mpconsole.core.precision.targets import SURVIVE_A_CAST
 
 BFP4 = exponent_grid(SHARED_EXPONENT["bfloat4_b"])
@@ -16,8 +23,8 @@ def round_matrix(matrix, curvature, grid, axis):
     return torch.cat([values for values, _ in slabs])
 
 
-def fed_back(*arguments):
-    return round_with_feedback(*arguments)[0]
+def fed_back(matrix, across, along, grid, shard=0):
+    return round_with_feedback(matrix, Across(across), Along(along, grid, shard), grid)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +67,8 @@ def test_values_are_codes_times_scales_that_a_checkpoint_can_hold(name):
     matrix, across, along = torch.randn(150, 384), covariance(150), covariance(384)
     matrix[0], matrix[1, :128] = 0, 1e-9
     grid = packed_grid(name, 384, matrix.abs().max().item())
-    values, scales = round_with_feedback(matrix, across, along, grid)
-    each = spread(scales, grid.size, 384)
+    values, scales = round_with_feedback(matrix, Across(across), Along(along, grid), grid)
+    each = spread(scales[..., 0], grid.size, 384)
     assert torch.equal(grid.elements.nearest(values / each) * each, values)
     assert torch.equal(grid.storable(scales), scales)
     errors = (matrix - own for own in (values, grid.cast(matrix).values(grid.size)))

@@ -60,7 +60,7 @@ def rule_rows(policy: Policy, plan: Plan | None) -> list[RuleRow]:
 def module_rows(policy: Policy, plan: Plan, compared: Plan | None) -> list[ModuleRow]:
     rows = []
     for weight in plan.inventory.weights:
-        position, runs = policy.first_match(weight.module), plan.precisions[weight.name]
+        position, runs = policy.first_match(policy.name_for(weight)), plan.precisions[weight.name]
         asked = policy.default if position is None else policy.rules[position].precision
         other = compared.precisions[weight.name] if compared else runs
         number = None if position is None else position + 1

@@ -1,0 +1,261 @@
+"""The layout of a file from llama.cpp's own converter, and the check that it is this model's.
+
+The converter renames, reorders, stacks and splits a model's matrices, differently for each
+architecture. It leaves each row whole, so we find ours in the file by their contents.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as GgmlType
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mpconsole.backends.model.language import LanguageModel
+from mpconsole.backends.model.llama_cpp.layout import (
+    FLOAT_TYPES,
+    FileTensor,
+    Layout,
+    Part,
+)
+from mpconsole.backends.model.loading import explained
+from mpconsole.backends.model.matrices import Matrix
+from mpconsole.core.errors import InputError
+from mpconsole.core.precision.gguf import (
+    CONVERTER,
+    EMBEDDING_TENSOR,
+    HEAD_TENSOR,
+    SMALLEST_BLOCK,
+    known,
+)
+from mpconsole.core.precision.plan import some_of
+
+_HASHED_AT_ONCE = 1 << 20  # elements
+# Those that describe the converter's own file, and not the model.
+_OF_THE_FILE = ("GGUF.*", "split.*", "general.alignment")
+_OTHER_TOKENS = 0.01  # of a vocabulary: the converter respells a few added ones
+
+
+def converted_layout(file: Path, model: LanguageModel, tokenizer: Any) -> Layout:
+    with explained(f"cannot read {file} as a GGUF file"):
+        reader = gguf.GGUFReader(file)
+        fields = {key: _value(field) for key, field in reader.fields.items()}
+        architecture = fields[gguf.Keys.General.ARCHITECTURE].value
+    _check_is_whole(file, reader, fields)
+    tensors = _matched(reader.tensors, model)
+    in_file = {part.weight for tensor in tensors for part in tensor.parts}
+    left = [matrix for name, matrix in model.matrices.items() if name not in in_file]
+    others = [
+        held for held, tensor in zip(reader.tensors, tensors, strict=True) if not tensor.parts
+    ]
+    differing = _differing_matrix(left, others) or _differing_norm(reader.tensors, model)
+    if not differing and model.embedding.weight.name not in in_file:
+        differing = _differing_matrix([model.embedding], others)
+    if not differing and not _has_tokens(fields, tokenizer):
+        differing = "tokenizer"
+    if differing:
+        raise InputError(
+            f"{file} was not made from {model.inventory.model}, as their {differing} differs: "
+            f"convert this very model with {CONVERTER}"
+        )
+    metadata = {
+        key: each
+        for key, each in fields.items()
+        if each.value != [] and not any(fnmatchcase(key, glob) for glob in _OF_THE_FILE)
+    }
+    notes = []
+    if left:
+        names = some_of([matrix.weight.module for matrix in left])
+        notes.append(f"{names} cannot be quantised in the form that {file.name} has, and is copied")
+    return Layout(architecture, metadata, tensors, tuple(notes))
+
+
+def _value(field: gguf.ReaderField) -> gguf.GGUFValue:
+    kind, *inner = field.types
+    return gguf.GGUFValue(field.contents(), kind, inner[-1] if inner else None)
+
+
+def _check_is_whole(file: Path, reader: gguf.GGUFReader, fields: dict[str, gguf.GGUFValue]) -> None:
+    if (shards := fields.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)) and shards.value > 1:
+        raise InputError(
+            f"{file} is one of {shards.value}: join them with llama-gguf-split --merge"
+        )
+    if reader.endianess != gguf.GGUFEndian.LITTLE:
+        raise InputError(f"{file} is big-endian: convert the model again, without --bigendian")
+    for tensor in reader.tensors:
+        if gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1:
+            raise InputError(
+                f"{file} is quantised already ({tensor.name} is {tensor.tensor_type.name}): "
+                f"give the file that {CONVERTER} writes with --outtype bf16 or f16"
+            )
+
+
+def _matched(held: Sequence[gguf.ReaderTensor], model: LanguageModel) -> list[FileTensor]:
+    """A weight's type is ours to choose only if no tensor that is copied holds any of it."""
+    finder = _RowFinder(model)
+    is_float32 = all(each.tensor_type not in (GgmlType.F16, GgmlType.BF16) for each in held)
+    parts = {each.name: finder.parts(each) for each in held if _may_quantise(each, is_float32)}
+    while partial_weights := _not_whole(parts.values(), model):
+        parts = {
+            name: own
+            for name, own in parts.items()
+            if partial_weights.isdisjoint(part.weight for part in own)
+        }
+    return [
+        FileTensor(each.name, _shape(each), parts[each.name])
+        if parts.get(each.name)
+        else FileTensor(each.name, _shape(each), (), each.tensor_type, partial(_copy, each))
+        for each in held
+    ]
+
+
+def _may_quantise(tensor: gguf.ReaderTensor, is_float32: bool) -> bool:
+    """Among 16-bit tensors, the converter leaves in float32 only what llama.cpp needs so."""
+    shape = _shape(tensor)
+    if len(shape) < 2 or shape[-1] % SMALLEST_BLOCK or tensor.tensor_type not in FLOAT_TYPES:
+        return False
+    if tensor.tensor_type == GgmlType.F32 and not is_float32:
+        return False
+    return not any(fnmatchcase(tensor.name, glob) for glob in known().never_quantised)
+
+
+def _not_whole(by_tensor: Iterable[tuple[Part, ...]], model: LanguageModel) -> set[str]:
+    """The matrices of which these have only some rows. A vocabulary's padding may be cut off."""
+    rows: dict[str, int] = {}
+    for part in (part for parts in by_tensor for part in parts):
+        rows[part.weight] = rows.get(part.weight, 0) + len(part.rows)
+    matrices = (m for name, m in model.matrices.items() if name in rows and m is not model.head)
+    return {m.weight.name for m in matrices if rows[m.weight.name] < m.weight.experts * m.outputs}
+
+
+class _RowFinder:
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._hashes: dict[tuple[Matrix, torch.dtype], Tensor] = {}
+
+    def parts(self, tensor: gguf.ReaderTensor) -> tuple[Part, ...]:
+        """Empty unless every row of it is found."""
+        values = _values(tensor)
+        wanted = _row_hashes(values, values.dtype)
+        left, parts = torch.ones_like(wanted, dtype=torch.bool), []
+        candidates = [m for m in self._candidates(tensor.name) if m.inputs == values.shape[1]]
+        hashes = {matrix: self._hashes_of(matrix, values.dtype) for matrix in candidates}
+        # Rows of zeros are alike in every matrix, so the one that has most of the rows goes first.
+        for matrix in sorted(candidates, key=lambda m: -int(torch.isin(wanted, hashes[m]).sum())):
+            places = (left & torch.isin(wanted, hashes[matrix])).nonzero()[:, 0]
+            rows = _places_among(wanted[places], hashes[matrix])
+            left[places] = False
+            for expert in (rows // matrix.outputs).unique().tolist():
+                own = rows // matrix.outputs == expert
+                name = matrix.weight.name
+                parts.append(Part(name, expert, rows[own] % matrix.outputs, places[own]))
+        return () if left.any() else tuple(parts)
+
+    def _candidates(self, tensor: str) -> list[Matrix]:
+        """The embedding and a tied head have the same rows, so only its name tells which it is."""
+        model = self._model
+        if tensor in (EMBEDDING_TENSOR, HEAD_TENSOR):
+            return [model.embedding if tensor == EMBEDDING_TENSOR else model.head]
+        return [m for m in model.matrices.values() if m.weight.layer == _layer(tensor)]
+
+    def _hashes_of(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """Of its experts' rows, one below the other."""
+        if (matrix, dtype) not in self._hashes:
+            experts = map(matrix.source, range(matrix.weight.experts))
+            self._hashes[matrix, dtype] = torch.cat([_row_hashes(each, dtype) for each in experts])
+        return self._hashes[matrix, dtype]
+
+
+def _row_hashes(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of its values as a file of that dtype holds them."""
+    generator, hashes = torch.Generator().manual_seed(0), []
+    factors = torch.randint(1 << 62, (matrix.shape[1] * dtype.itemsize // 8,), generator=generator)
+    for rows in matrix.split(max(1, _HASHED_AT_ONCE // matrix.shape[1])):
+        words = rows.to("cpu", dtype, copy=True).contiguous().view(torch.int64)
+        # A product keeps nothing of its factors' highest bits, so those are first folded down.
+        hashes.append((words ^ words >> 29).mul_(2 * factors + 1).sum(1))
+    return torch.cat(hashes)
+
+
+def _places_among(wanted: Tensor, hashes: Tensor) -> Tensor:
+    """Rows that are alike are paired in their order, since each is rounded in its own way."""
+    ordered, order = hashes.sort(stable=True)
+    sought, places = wanted.sort(stable=True)
+    repeats = torch.arange(len(sought)) - torch.searchsorted(sought, sought)
+    last = torch.searchsorted(ordered, sought, right=True) - 1
+    found = torch.minimum(torch.searchsorted(ordered, sought) + repeats, last)
+    return torch.empty_like(places).index_put_((places,), order[found])
+
+
+def _differing_matrix(matrices: Iterable[Matrix], copied: Sequence[gguf.ReaderTensor]) -> str:
+    """The first whose values are not those of one or two of these tensors, in any order."""
+    for matrix in matrices:
+        near = [t for t in copied if _layer(t.name) == matrix.weight.layer and len(t.shape) > 1]
+        near = [tensor for tensor in near if tensor.tensor_type in FLOAT_TYPES]
+        experts = range(matrix.weight.experts)
+        for tensors in (*combinations(near, 1), *combinations(near, 2)):
+            if sum(tensor.n_elements for tensor in tensors) == matrix.weight.elements:
+                dtype = FLOAT_TYPES[tensors[0].tensor_type]
+                ours = sum(_sum_of_bits(matrix.source(expert), dtype) for expert in experts)
+                if ours == sum(_sum_of_bits(_values(tensor), dtype) for tensor in tensors):
+                    break
+        else:
+            return matrix.weight.name
+    return ""
+
+
+def _sum_of_bits(values: Tensor, dtype: torch.dtype) -> int:
+    return int(values.to(dtype).contiguous().view(torch.int16).sum(dtype=torch.int64))
+
+
+def _differing_norm(held: Sequence[gguf.ReaderTensor], model: LanguageModel) -> str:
+    """Where a model adds 1 to a norm's weights, the converter does so beforehand."""
+    vectors = [each.cpu().float() for each in model.network.parameters() if each.ndim == 1]
+    sums = torch.tensor([each.double().sum() for each in vectors])
+    lengths = torch.tensor([len(each) for each in vectors])
+    for tensor in _norms(held):
+        values = _values(tensor).double()
+        alike = sums[lengths == values.numel()]
+        tolerance = 1e-6 * float(values.abs().sum())  # for the float32 of that addition
+        gaps = torch.cat([alike, alike + values.numel()]) - values.sum()
+        if len(alike) and gaps.abs().min() > tolerance:
+            return tensor.name
+    return ""
+
+
+def _norms(held: Sequence[gguf.ReaderTensor]) -> Iterator[gguf.ReaderTensor]:
+    names = ("attn_norm.weight", "ffn_norm.weight", "output_norm.weight")
+    return (tensor for tensor in held if tensor.name.endswith(names))
+
+
+def _has_tokens(fields: dict[str, gguf.GGUFValue], tokenizer: Any) -> bool:
+    if not (listed := fields.get(gguf.Keys.Tokenizer.LIST)):
+        return False
+    vocabulary = tokenizer.get_vocab()
+    theirs = dict(enumerate(listed.value))
+    others = sum(theirs.get(number, token) != token for token, number in vocabulary.items())
+    return bool(others <= _OTHER_TOKENS * len(vocabulary))
+
+
+def _layer(tensor: str) -> int | None:
+    return int(tensor.split(".")[1]) if tensor.startswith("blk.") else None
+
+
+def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
+    return tuple(map(int, reversed(tensor.shape)))
+
+
+def _values(tensor: gguf.ReaderTensor) -> Tensor:
+    """[rows, columns], mapped from the file."""
+    data = torch.frombuffer(tensor.data, dtype=FLOAT_TYPES[tensor.tensor_type])
+    return data.view(-1, _shape(tensor)[-1])
+
+
+def _copy(tensor: gguf.ReaderTensor, _model: object) -> NDArray[Any]:
+    return tensor.data

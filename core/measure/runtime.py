@@ -1,0 +1,144 @@
+"""llama.cpp as a device, and as the check on an emulated result.
+
+A trial's job goes to the emulator's worker, which writes the config's GGUF file on its own host and
+runs the stock programs on it. Their output is the job's log, from which the figures are read.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import msgspec
+from msgspec.structs import replace
+
+from mpconsole.core.errors import InputError, RunError
+from mpconsole.core.files import cache
+from mpconsole.core.measure.devices import Candidate
+from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.figures import SPEED, TTFT
+from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
+from mpconsole.core.measure.protocol import Measurement, Rounding, RunPrograms
+from mpconsole.core.measure.reading import Reading, Windows
+from mpconsole.core.measure.validation import Confirmation
+from mpconsole.core.precision.gguf import LLAMA_CPP
+from mpconsole.core.precision.plan import Plan
+from mpconsole.core.runs.attempt import Report, Watch
+from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.run import Failure, Run
+from mpconsole.core.streams.llama_cpp import Benched, Chunk, LlamaCppRecogniser
+
+# Builds of llama.cpp differ in how they round a product's inputs and the KV cache. That may move a
+# KL by this share of itself, and by so many nats, beyond the chance of the windows at hand.
+_KL_SHARE, _KL_NATS = 0.15, 0.003
+_STANDARD_ERRORS = 3.0
+
+
+@dataclass(frozen=True)
+class RuntimeDevice:
+    run: Run
+    emulator: EmulatorClient
+    rounding: Rounding | None
+    programs: str  # as in `find_programs`
+    needed: tuple[str, ...]  # figures
+
+    @property
+    def source(self) -> str:
+        """As in Reading."""
+        return cache.digest(self.emulator.key, self.programs)
+
+    async def measure(self, candidate: Candidate, stop: int, earlier: Windows | None) -> Trial:
+        """On the windows up to `stop` that are not among the `earlier` ones. It is timed anew."""
+        first = self.emulator.measure_request(candidate.plan, self.rounding)
+        measure = replace(first, start=len(earlier or ()), stop=stop)
+        times_prompt = TTFT in self.needed
+        request = RunPrograms(measure, self.programs, times=True, times_prompt=times_prompt)
+
+        def judge(report: Report) -> Reading | Failure | None:
+            measured = _measurement(report, request)
+            if not isinstance(measured, Measurement):
+                return measured
+            if not (times := _times(report.all(Benched))):
+                return Failure(f"{BENCH} printed no speed")
+            parts: list[Windows | Measurement] = [earlier, measured] if earlier else [measured]
+            windows = Windows.joined(parts, self.emulator.setup.scored_tokens)
+            figures, config = windows.figures() | times, candidate.digest
+            return Reading(figures=figures, windows=windows, config=config, source=self.source)
+
+        await self.emulator.ready()
+        job = self.emulator.job(candidate.label, request)
+        watch = Watch(_recognisers, moves_bar=not self.run.state.trials)
+        trial = await self.run.trial(job, candidate.point, judge, watch)
+        if not trial.measured:
+            raise RunError(
+                f"{LLAMA_CPP} gave no result for {trial.label} ({trial.detail}); "
+                f"`mpconsole resume {self.run.state.id}` tries it again"
+            )
+        return trial
+
+
+async def confirm(
+    run: Run, emulator: EmulatorClient, plan: Plan, rounding: Rounding | None
+) -> Confirmation | None:
+    """The emulator's figures beside llama.cpp's. None if its programs are not on PATH."""
+    setup = emulator.setup
+    if setup.scored_tokens != setup.window_tokens // 2:  # which is what llama-perplexity scores
+        emulator = EmulatorClient(run, replace(setup, scored_tokens=setup.window_tokens // 2))
+    request = RunPrograms(emulator.measure_request(plan, rounding), LLAMA_CPP, if_present=True)
+    await emulator.ready()
+    job, watch = emulator.job(f"in {LLAMA_CPP}", request), Watch(_recognisers)
+    ended = await run.check(job, lambda report: _measurement(report, request), watch)
+    if not ended.measured:
+        raise RunError(
+            f"{LLAMA_CPP} could not run the result ({ended.detail}): see the log. "
+            "--no-confirm writes the file all the same"
+        )
+    real = msgspec.convert(ended.result, Measurement)
+    if not real.available:
+        return None
+    (emulated,) = await emulator.measure("measuring", request.measure)
+    gaps = [theirs - ours for theirs, ours in zip(real.kl, emulated.kl, strict=True)]
+    chance = statistics.stdev(gaps) / math.sqrt(len(gaps)) if gaps[1:] else 0.0
+    kl, emulated_kl = statistics.fmean(real.kl), statistics.fmean(emulated.kl)
+    # A file that is wrong also makes its windows scatter, which must not excuse it.
+    allowed = _KL_NATS + _KL_SHARE * emulated_kl + min(_STANDARD_ERRORS * chance, emulated_kl)
+    top1, emulated_top1 = statistics.fmean(real.top1), statistics.fmean(emulated.top1)
+    agrees = abs(kl - emulated_kl) <= allowed
+    return Confirmation(kl, emulated_kl, top1, emulated_top1, len(gaps), agrees)
+
+
+def _recognisers() -> list[LlamaCppRecogniser]:
+    return [LlamaCppRecogniser()]
+
+
+def _measurement(report: Report, request: RunPrograms) -> Measurement | Failure | None:
+    """Each window's own figures, from the running means. None leaves the cause to the engine."""
+    if report.exit.bad_input:
+        raise InputError(report.exit.error)
+    if not report.ok:
+        return None
+    measure, available, chunks = request.measure, report.exit.reply, report.all(Chunk)
+    wanted = range(available)[measure.start : measure.stop]
+    if len(chunks) != len(wanted):
+        return Failure(f"{PERPLEXITY} measured {len(chunks)} of {len(wanted)} windows")
+    if not all(math.isfinite(chunk.kl) for chunk in chunks):
+        return Failure(f"{PERPLEXITY} gave a KL that is not finite")
+    token = 100 / measure.setup.scored_tokens
+    top1 = (token * round(each / token) for each in _own_values([c.top1 for c in chunks]))
+    return Measurement(tuple(top1), (), _own_values([c.kl for c in chunks]), (), available)
+
+
+def _own_values(running_means: Sequence[float]) -> tuple[float, ...]:
+    sums = [count * mean for count, mean in enumerate(running_means, 1)]
+    return tuple(after - before for before, after in pairwise([0.0, *sums]))
+
+
+def _times(benched: Sequence[Benched]) -> dict[str, float]:
+    times = {}
+    for each in benched:
+        if each.prompt_tokens:
+            times[TTFT] = 1000 * each.prompt_tokens / each.tokens_per_second
+        else:
+            times[SPEED] = each.tokens_per_second
+    return times
