@@ -1,11 +1,12 @@
 PYTHON ?= python3
+CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda) micromamba)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 # A CPU build of torch brings no Triton. Other builds bring their own, which must stay.
 ENSURE_TRITON := $(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) '.[triton]'
 
-.PHONY: run test lint wheel-check ttnn vllm oldest newest
+.PHONY: run test lint wheel-check ttnn llama-cpp vllm oldest newest
 
 run: .venv/.runtime
 	$(BIN)/mpconsole
@@ -33,6 +34,13 @@ ttnn: .venv-ttnn/.installed
 	$(or $(PYTHON312),python3.12) -m venv .venv-ttnn
 	.venv-ttnn/bin/pip install --quiet ttnn msgspec pyyaml platformdirs
 	touch $@
+
+# llama.cpp's own programs run our GGUF files. The tests look for them here, and then on PATH.
+llama-cpp: .venv-llama-cpp/bin/llama-perplexity
+
+.venv-llama-cpp/bin/llama-perplexity:
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv-llama-cpp --override-channels \
+		--channel conda-forge 'llama.cpp=9222=cpu*'
 
 # vLLM's own loader reads our packed checkpoints. CASES takes globs, as in CASES='qwen3* llama'.
 VLLM_CASES := .venv-vllm/cases $(foreach glob,$(CASES),'$(glob)')

@@ -1,8 +1,10 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from mpconsole.core.measure.llama_cpp import find_programs
 from support.checkout import Checkout, inspected_model
 
 ROOT = Path(__file__).parent.parent
@@ -31,6 +33,24 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"third-party sample files are not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's programs."""
+    if not (folder := find_programs(str(ROOT / ".venv-llama-cpp")) or find_programs()):
+        pytest.skip("llama.cpp's programs are not installed: `make llama-cpp` gets them")
+    return folder
+
+
+@pytest.fixture
+def llama_cpp_on_path(llama_cpp, tmp_path_factory, monkeypatch):
+    """Its programs alone, since their environment has many others."""
+    links = tmp_path_factory.mktemp("llama-cpp")
+    for program in llama_cpp.glob("llama-*"):
+        (links / program.name).symlink_to(program)
+    monkeypatch.setenv("PATH", f"{links}{os.pathsep}{os.environ['PATH']}")
+    return links
 
 
 @pytest.fixture(scope="session")

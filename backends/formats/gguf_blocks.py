@@ -40,9 +40,9 @@ def decode(encoded: Tensor, dtype: str) -> Tensor:
     return values
 
 
-def cast_inputs(inputs: Tensor, dtype: str) -> Tensor:
-    """[tokens, in], as a CPU casts them to 8 bits for a product with weights of this type."""
-    blocks = inputs.unflatten(1, (-1, number_format(dtype).block))
+def cast_inputs(inputs: Tensor, block: int) -> Tensor:
+    """[tokens, in], as a CPU casts them to 8 bits for a product. `block` is the weights' own."""
+    blocks = inputs.unflatten(1, (-1, block))
     steps: Tensor = blocks.abs().amax(-1, keepdim=True).div_(127).clamp_(min=torch.finfo().tiny)
     return torch.div(blocks, steps).round_().mul_(steps).flatten(1)
 

@@ -59,6 +59,7 @@ class Setting(NamedTuple):
     cast: Cast | None = None
     inputs_on: Caster = "host"
     input_range: Range = (0.0, 0.0)  # in calibration, where a fixed scale needs that
+    input_block: int = 0  # for llama.cpp: so many inputs share a scale as they are cast to 8 bits
 
     @property
     def largest_input(self) -> float:
@@ -199,12 +200,12 @@ class Matrix:
         self, pieces: Sequence[Tensor], expert: int = 0, seeds: Sequence[Tensor] | None = None
     ) -> list[Tensor]:
         """Of several inputs, for one reading of the values. `seeds` are those of their rows."""
-        precision, cast, on, input_range = self.setting
+        precision, cast, on, input_range, input_block = self.setting
         if precision and cast and cast.packed and rounds_inputs(precision):
             pieces = [served_inputs(piece, precision.activations, input_range) for piece in pieces]
             precision = precision.replace(activations="float32")
-        elif cast and cast.encoded and on == "device":
-            pieces = [gguf_blocks.cast_inputs(piece, cast.dtype) for piece in pieces]
+        elif input_block:
+            pieces = [gguf_blocks.cast_inputs(piece, input_block) for piece in pieces]
 
         def each_product(values: Tensor, first_output: int) -> Iterator[Tensor]:
             if precision is None or not statistical.has_noise(precision):

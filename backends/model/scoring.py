@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from mpconsole.backends.formats import statistical
+from mpconsole.backends.formats import gguf_blocks, statistical
 from mpconsole.backends.formats.products import is_plain, multiply, rounds_inputs
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.embedding import Embedding
@@ -189,9 +189,12 @@ class _Damage(Observer):
         for pieces in zip(*(matrix.slices(expert, cast) for cast in casts), strict=True):
             values = {cast: piece for cast, (_, piece) in zip(casts, pieces, strict=True)}
             linear = [_is_linear(high, level) for level in levels]
+            apart = [
+                own and not _is_of_inputs(level) for level, own in zip(levels, linear, strict=True)
+            ]
             lower = [
                 (values[level.cast] - values[high.cast] if alone else values[level.cast]).bfloat16()
-                for level, alone in zip(levels, linear, strict=True)
+                for level, alone in zip(levels, apart, strict=True)
             ]
             yield pieces[0][0], None if all(linear) else values[high.cast].bfloat16(), lower
 
@@ -214,10 +217,18 @@ def _changes(
 
     at_high = None if high_values is None else outputs(high_values, high)
     for level, values in zip(levels, level_values, strict=True):
-        if at_high is None or _is_linear(high, level):
+        if _is_of_inputs(level):
+            errors = gguf_blocks.cast_inputs(inputs.float(), level.input_block) - inputs
+            yield multiply(errors.to(inputs.dtype), values.to(inputs.dtype))
+        elif at_high is None or _is_linear(high, level):
             yield multiply(inputs, values.to(inputs.dtype))
         else:
             yield outputs(values, level) - at_high
+
+
+def _is_of_inputs(level: Setting) -> bool:
+    """Whether it is llama.cpp's cast of the inputs alone, which is scored apart from any type."""
+    return level.cast is None and level.input_block > 0
 
 
 def _is_linear(high: Setting, level: Setting) -> bool:
@@ -231,5 +242,7 @@ def _errs_by_token(level: Setting) -> bool:
     alike. But a rounded input reaches all of its token's outputs, and compensation sets one
     output's error against another's.
     """
+    if _is_of_inputs(level):
+        return True
     assert level.precision and level.cast
     return level.cast.rounded is not None or rounds_inputs(level.precision)

@@ -30,6 +30,7 @@ Protocol = Literal["windows", "tt-xla"]
 Split = Literal["measured", "general"]
 
 ByLevel = dict[str, dict[str, float]]  # scores, by format and then by weight
+ByBlock = dict[int, dict[str, float]]  # likewise, by the size of a block
 
 _MODELLED_FLAGS = ("fp32", "l1acc")
 
@@ -220,6 +221,8 @@ class Scores(msgspec.Struct, frozen=True):
     # By format as asked: the nats that casting the whole KV cache adds against an uncast one.
     # Empty if the model has no cache that we can reach.
     kv_caches: dict[str, float] = {}
+    # For llama.cpp, whose `scores` are against the unrounded model: of casting a weight's inputs.
+    input_blocks: ByBlock = {}
 
 
 class Round(msgspec.Struct, frozen=True, tag=True):

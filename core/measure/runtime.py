@@ -19,7 +19,7 @@ from mpconsole.core.measure.devices import Candidate
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import SPEED, TTFT
 from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
-from mpconsole.core.measure.protocol import Measurement, Rounding, RunPrograms
+from mpconsole.core.measure.protocol import Measurement, Products, Rounding, RunPrograms
 from mpconsole.core.measure.reading import Reading, Windows
 from mpconsole.core.measure.validation import Confirmation
 from mpconsole.core.precision.gguf import LLAMA_CPP
@@ -29,10 +29,11 @@ from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.streams.llama_cpp import Benched, Chunk, LlamaCppRecogniser
 
-# Builds of llama.cpp differ in how they round a product's inputs and the KV cache. That may move a
-# KL by this share of itself, and by so many nats, beyond the chance of the windows at hand.
-_KL_SHARE, _KL_NATS = 0.15, 0.003
+# Builds of llama.cpp differ in their sums, and keep the KV cache in 16 bits. That may move a KL by
+# this share of itself, and by so many nats, beyond the chance of the windows at hand.
+_KL_SHARE, _KL_NATS = 0.1, 0.001
 _STANDARD_ERRORS = 3.0
+_SAME_KL = 0.03  # a share within which no other arithmetic is worth emulating
 
 
 @dataclass(frozen=True)
@@ -97,15 +98,34 @@ async def confirm(
     real = msgspec.convert(ended.result, Measurement)
     if not real.available:
         return None
-    (emulated,) = await emulator.measure("measuring", request.measure)
-    gaps = [theirs - ours for theirs, ours in zip(real.kl, emulated.kl, strict=True)]
+    kl, top1 = statistics.fmean(real.kl), statistics.fmean(real.top1)
+    (asked,) = await emulator.measure("measuring", request.measure)
+    both = [asked]
+    # A CPU casts a product's inputs to 8 bits. A build with BLAS, or for a GPU, may not.
+    other: Products = "exact" if emulator.setup.products == "device" else "device"
+    if not math.isclose(kl, statistics.fmean(asked.kl), rel_tol=_SAME_KL):
+        again = EmulatorClient(run, replace(emulator.setup, products=other))
+        both += await again.measure("measuring", again.measure_request(plan, rounding))
+    kls = [statistics.fmean(each.kl) for each in both]
+    nearest = min(both, key=lambda each: abs(statistics.fmean(each.kl) - kl))
+    return Confirmation(
+        kl=kl,
+        emulated_kl=statistics.fmean(nearest.kl),
+        top1_mean=top1,
+        emulated_top1_mean=statistics.fmean(nearest.top1),
+        windows=len(real.kl),
+        products=emulator.setup.products if nearest is asked else other,
+        agrees=min(kls) <= kl <= max(kls) or _are_alike(real.kl, nearest.kl),
+    )
+
+
+def _are_alike(real: Sequence[float], emulated: Sequence[float]) -> bool:
+    gaps = [theirs - ours for theirs, ours in zip(real, emulated, strict=True)]
     chance = statistics.stdev(gaps) / math.sqrt(len(gaps)) if gaps[1:] else 0.0
-    kl, emulated_kl = statistics.fmean(real.kl), statistics.fmean(emulated.kl)
+    kl = statistics.fmean(emulated)
     # A file that is wrong also makes its windows scatter, which must not excuse it.
-    allowed = _KL_NATS + _KL_SHARE * emulated_kl + min(_STANDARD_ERRORS * chance, emulated_kl)
-    top1, emulated_top1 = statistics.fmean(real.top1), statistics.fmean(emulated.top1)
-    agrees = abs(kl - emulated_kl) <= allowed
-    return Confirmation(kl, emulated_kl, top1, emulated_top1, len(gaps), agrees)
+    allowed = _KL_NATS + _KL_SHARE * kl + min(_STANDARD_ERRORS * chance, kl)
+    return abs(statistics.fmean(gaps)) <= allowed
 
 
 def _recognisers() -> list[LlamaCppRecogniser]:

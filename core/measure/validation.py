@@ -48,10 +48,10 @@ class Confirmation(msgspec.Struct, frozen=True):
     top1_mean: float
     emulated_top1_mean: float
     windows: int
+    products: str  # "device" or "exact": those of the emulator that are nearer to this build's
     agrees: bool
 
     def __str__(self) -> str:
-        return (
-            f"llama.cpp gives KL {self.kl:.4f} on {self.windows} of those windows, "
-            f"and the emulator {self.emulated_kl:.4f}"
-        )
+        said = f"llama.cpp gives KL {self.kl:.4f} on {self.windows} windows"
+        exact = " with exact products, as this build has them" if self.products == "exact" else ""
+        return f"{said}, and the emulator {self.emulated_kl:.4f}{exact}"

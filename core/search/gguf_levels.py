@@ -5,12 +5,13 @@ will end, so each weight is rounded only to the levels near there, and those are
 """
 
 import math
+from bisect import bisect_left
 from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
 from mpconsole.core.measure.figures import SHARE, SIZE
-from mpconsole.core.measure.protocol import ByLevel
+from mpconsole.core.measure.protocol import ByBlock, ByLevel
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.search.goal import Goal, Requirement
@@ -25,19 +26,33 @@ _UNEVEN_GAIN = 2.5
 _LEAST_GAIN, _MOST_GAIN = 1.5, 4.0  # of a whole model's KL, from rounding
 # The true KL over what a bound on TOP1 suggests. A low percentile allows far less than a mean does.
 _LEAST_FROM_TOP1, _MOST_FROM_TOP1 = 0.3, 1.5
+_WORTH_TIMING = 2.0  # times the damage: the types of one size differ by less
 _NOT_WORTH_ROUNDING = 8  # bits, at which a weight loses less than the casts of its inputs do
 
 Prices = tuple[float, float]  # the least and the greatest damage for a saving
 
 
-def at_every_level(scored: Sensitivity, start: Plan, rounded: ByLevel) -> Sensitivity:
-    """From the scores of the target's `low`, and those of the levels that have been rounded."""
+def at_every_level(
+    scored: Sensitivity, start: Plan, inputs: ByBlock, rounded: ByLevel
+) -> Sensitivity:
+    """From the scores of the target's `low`, of casting inputs, and of the rounded levels."""
     scored_error = number_format(start.target.low.weights).error
 
+    def plain(name: str, dtype: str) -> float:
+        return scored.scores[name] * (number_format(dtype).error / scored_error) ** 2
+
+    # Rounding does no harm. Where it seems to, the first scores have underrated that weight.
+    raised: dict[str, float] = {}
+    for dtype, scores in rounded.items():
+        for name in scores.keys() & scored.scores.keys():
+            raised[name] = max(
+                raised.get(name, 1.0), scores[name] / (plain(name, dtype) or math.inf)
+            )
+
     def score(name: str, level: Precision) -> float:
-        if scored.in_nats and name in rounded.get(level.weights, ()):
-            return rounded[level.weights][name]
-        return scored.scores[name] * (number_format(level.weights).error / scored_error) ** 2
+        dtype = level.weights
+        own = rounded.get(dtype, {}).get(name, plain(name, dtype) * raised.get(name, 1.0))
+        return own + inputs.get(number_format(dtype).block, {}).get(name, 0.0)
 
     names = [name for name in scored.scores if name in start.precisions]
     *middle, last = (
@@ -45,6 +60,11 @@ def at_every_level(scored: Sensitivity, start: Plan, rounded: ByLevel) -> Sensit
         for level in start.levels[1:]
     )
     return replace(scored, scores=last, middle=tuple(middle))
+
+
+def beaten_by(goal: Goal) -> float:
+    """As in `build_ladder`. A type that loses somewhat more than another may yet be faster."""
+    return _WORTH_TIMING if goal.timed else 1.0
 
 
 def levels_to_round(ladder: Ladder, start: Plan, goal: Goal) -> dict[str, tuple[str, ...]]:
@@ -84,7 +104,15 @@ def _prices(ladder: Ladder, goal: Goal, slopes: list[float]) -> Prices | None:
     first, last = (
         min(decides(ends), len(ladder) - 1) for ends in zip(*filter(None, steps), strict=True)
     )
-    return slopes[first] / _UNEVEN_GAIN, slopes[last] * _UNEVEN_GAIN
+    low, high = slopes[first] / _UNEVEN_GAIN, slopes[last] * _UNEVEN_GAIN
+    # One large move near there, as an embedding's is, may be made or not. The rest make up for it.
+    near = (
+        rung.share for rung, slope in zip(ladder.rungs, slopes, strict=True) if low <= slope <= high
+    )
+    shares, largest = ladder.shares(), max(near)
+    first = min(bisect_left(shares, shares[first] - largest), first)
+    last = min(bisect_left(shares, shares[last] + largest), len(ladder) - 1)
+    return min(low, slopes[first]), max(high, slopes[last])
 
 
 def _steps(ladder: Ladder, requirement: Requirement) -> tuple[int, int] | None:

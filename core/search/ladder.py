@@ -102,12 +102,12 @@ def build_ladder(
     middle: Sequence[Mapping[str, float]] = (),
     caches: Mapping[str, float | None] | None = None,
     kv_tokens: int = 0,
-    by_size: bool = False,
+    beaten_by: float | None = None,
 ) -> Ladder:
     """`scores` are of the last level, and `caches` has the damage of each of the KV cache's.
 
-    Equal scores keep the order that `scores` has them in. With `by_size`, a group passes over any
-    level that another beats on both size and damage.
+    Equal scores keep the order that `scores` has them in. With `beaten_by`, a group passes over a
+    level that does more than so many times the damage of one that is no larger.
     """
     levels, places = start.levels, {name: place for place, name in enumerate(scores or ())}
     costs = _costs(levels)
@@ -115,7 +115,7 @@ def build_ladder(
     chains = []
     for group in groups:
         by_level, moves = _damages(levels, group, scores, middle), start.moves(group)
-        moves = _unbeaten(moves, levels, by_level) if by_size else moves
+        moves = _unbeaten(moves, levels, by_level, beaten_by) if beaten_by else moves
         chains.append(list(_chain(start, group, moves, by_level, saved)))
     if caches:
         # Without a score, the cache is taken for as sensitive as the mean group of each layer.
@@ -193,12 +193,13 @@ def _damages(
     return [0.0, *between, last]
 
 
-def _unbeaten(moves: list[int], levels: Levels, damages: list[float]) -> list[int]:
-    kept: list[int] = []
-    for move in sorted(moves, key=lambda m: (number_format(levels[m].weights).bits, damages[m])):
-        if not kept or damages[move] < damages[kept[-1]]:
-            kept.append(move)
-    return sorted(kept)
+def _unbeaten(moves: list[int], levels: Levels, damages: list[float], factor: float) -> list[int]:
+    bits = [number_format(level.weights).bits for level in levels]
+    return [
+        move
+        for move in moves
+        if damages[move] <= factor * min(damages[m] for m in moves if bits[m] <= bits[move])
+    ]
 
 
 def _chain(

@@ -13,7 +13,7 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.search import facts
 from mpconsole.core.search.facts import Paths
 from mpconsole.core.search.follow_up import rounding_of
-from mpconsole.core.search.gguf_levels import at_every_level, levels_to_round
+from mpconsole.core.search.gguf_levels import at_every_level, beaten_by, levels_to_round
 from mpconsole.core.search.ladder import Ladder, build_ladder
 from mpconsole.core.search.paths import search_paths, trial_folder
 from mpconsole.core.search.results import SearchResults
@@ -101,15 +101,16 @@ async def _score(
         middle=found.middle if found else (),
         caches={dtype: found.kv_caches.get(dtype) if found else None for dtype in space.caches},
         kv_tokens=spec.kv_tokens,
-        by_size=start.target.writes_gguf and not spec.goal.timed,
+        beaten_by=beaten_by(spec.goal) if start.target.writes_gguf else None,
     )
 
 
 async def _gguf_scores(
     space: SearchSpace, emulator: EmulatorClient, rounding: Rounding | None
 ) -> Sensitivity:
-    target = space.start.target
-    scored = space.sensitivity or Sensitivity(
-        (await emulator.scores((target.high, target.low))).scores, "the emulator", in_nats=True
-    )
-    return at_every_level(scored, space.start, rounding.by_level if rounding else {})
+    start = space.start
+    if space.sensitivity:  # a file's scores need not be in nats, so no others can join them
+        return at_every_level(space.sensitivity, start, {}, {})
+    scores = await emulator.scores((start.target.high, start.target.low))
+    scored = Sensitivity(scores.scores, "the emulator", in_nats=True)
+    return at_every_level(scored, start, scores.input_blocks, rounding.by_level if rounding else {})

@@ -55,8 +55,9 @@ class Benchmark:
         first = self.kept("imatrix", self.importance_matrix)
 
         def quantise():
-            *pure, kind = name.split()
-            flags = ["--pure"] if pure else []
+            kind, _, embedding = name.removeprefix("pure ").partition("+")
+            flags = ["--pure"] if name.startswith("pure ") else []
+            flags += ["--token-embedding-type", embedding] if embedding else []
             files = self.options.gguf, self.file(name)
             matrix = "--imatrix", self.file("imatrix")
             second = cost(quietly_timed("llama-quantize", *matrix, *flags, *files, kind))
@@ -139,7 +140,12 @@ def main():
     parser = side_by_side.parser(__doc__)
     parser.add_argument("novel", type=lambda text: Path(text).absolute())
     parser.add_argument("--gguf", type=lambda text: Path(text).absolute(), required=True)
-    parser.add_argument("--stock", nargs="+", default=STOCK, help='such as Q4_K_M or "pure Q4_0"')
+    parser.add_argument(
+        "--stock",
+        nargs="+",
+        default=STOCK,
+        help="Q4_K_M, 'pure Q4_0', or Q4_K_M+q5_0 for that type of embedding",
+    )
     parser.add_argument("--like", nargs="*", default=[], help="the stock files whose sizes to fit")
     parser.add_argument("--long", type=int, default=4096, help="the second context; 0 for none")
     parser.add_argument("--tokens", type=int, default=8192, help="judged in each text and context")

@@ -27,12 +27,13 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.home import home
 from mpconsole.core.files.writing import check_writable
+from mpconsole.core.measure.llama_cpp import HOW_TO_GET, find_programs
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs import control
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
 
-_PACKAGES = ("mpconsole", "torch", "transformers", "triton", "textual", "numpy", "ray")
+_PACKAGES = ("mpconsole", "torch", "transformers", "triton", "textual", "numpy", "ray", "gguf")
 _VERDICTS = {True: "pass", False: "FAIL", None: "skip"}
 _WITHOUT_A_CARD = "self-test on the CPU, with no card that PyTorch can use: Triton is interpreted"
 _LOW_DISK_BYTES = 10**9
@@ -59,6 +60,7 @@ def doctor(
         "host": socket.gethostname(),
         "devices": [device for host in found for device in host.devices],
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "llama_cpp": str(programs) if (programs := find_programs()) else None,
         "disk": disk,
         "terminal": terminal,
         "problems": [
@@ -180,6 +182,7 @@ def _print(report: dict[str, Any]) -> None:
             "",
             f"host      {report['host']}",
             f"versions  {', '.join(versions)}",
+            f"llama.cpp {report['llama_cpp'] or f'not on PATH; get it with {HOW_TO_GET}'}",
             f"disk      {byte_size(disk['free'])} free for {disk['home']}",
             f"terminal  {', '.join(traits) if terminal['interactive'] else 'none'}",
             *(f"warning: {problem}" for problem in report["problems"]),

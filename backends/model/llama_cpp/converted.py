@@ -4,6 +4,7 @@ The converter renames, reorders, stacks and splits a model's matrices, different
 architecture. It leaves each row whole, so we find ours in the file by their contents.
 """
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -253,7 +254,8 @@ def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
 
 def _values(tensor: gguf.ReaderTensor) -> Tensor:
     """[rows, columns], mapped from the file."""
-    data = torch.frombuffer(tensor.data, dtype=FLOAT_TYPES[tensor.tensor_type])
+    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+        data = torch.frombuffer(tensor.data, dtype=FLOAT_TYPES[tensor.tensor_type])
     return data.view(-1, _shape(tensor)[-1])
 
 

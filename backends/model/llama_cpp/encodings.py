@@ -96,8 +96,8 @@ class Encodings:
                 store = store_of(dtype, self._key)
                 unrounded.append((matrix, store))
             cast = Cast(dtype, "input", "host", store, encoded=name)
-            casts_inputs = self.setup.products == "device"
-            settings.append(Setting(precision, cast, "device" if casts_inputs else "host"))
+            block = number_format(dtype).block if self.setup.products == "device" else 0
+            settings.append(Setting(precision, cast, input_block=block))
         self._encode(unrounded)
         return settings
 

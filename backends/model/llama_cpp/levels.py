@@ -3,7 +3,7 @@
 One sweep gives a matrix's curvature, and all of its levels are rounded from that.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache as remembered
 
 import torch
@@ -29,7 +29,7 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.memory import CURVATURE_SLAB, curvature_bytes, rounding_bytes
 from mpconsole.core.measure.preflight import check_space, setup_key
-from mpconsole.core.measure.protocol import ByLevel, Rounding, RoundLevels
+from mpconsole.core.measure.protocol import ByBlock, ByLevel, Rounding, RoundLevels
 from mpconsole.core.precision.formats import Precision, number_format
 
 Levels = Mapping[str, Collection[str]]  # by weight, its types
@@ -41,24 +41,33 @@ def score_levels(
     encodings: Encodings,
     levels: Levels,
     rounded: RoundedLevels | None = None,
-) -> ByLevel:
-    """Against the unrounded model. A head that is the embedding counts towards that."""
+    input_blocks: Sequence[int] = (),
+) -> tuple[ByLevel, ByBlock]:
+    """Against the unrounded model: of the weights' errors, and apart from those, of casting their
+    inputs in blocks of these sizes. A head that is the embedding counts towards that."""
     model, dtypes = encodings.model, sorted({dtype for own in levels.values() for dtype in own})
     pairs = [(encodings.matrices[name], dtype) for name, own in levels.items() for dtype in own]
     wanted = ((matrix, Precision.parse(dtype)) for matrix, dtype in pairs)
     found = dict(zip(pairs, encodings.settings(wanted, rounded), strict=True))
-    settings = {
-        matrix: [Setting(), *(found.get((matrix, dtype)) for dtype in dtypes)]
-        for matrix, _ in pairs
-    }
+
+    def settings_of(stored: Matrix, used: Matrix) -> list[Setting | None]:
+        multiplies = used is not model.embedding
+        of_inputs = (
+            Setting(input_block=block) if multiplies and used.inputs % block == 0 else None
+            for block in input_blocks
+        )
+        return [Setting(), *(found.get((stored, dtype)) for dtype in dtypes), *of_inputs]
+
+    settings = {matrix: settings_of(matrix, matrix) for matrix, _ in pairs}
     if is_tied := encodings.ties_head and model.embedding in settings:
-        settings[model.head] = settings[model.embedding]
-    by_level, _ = score_settings(runner, calibration, encodings.setup, settings)
+        settings[model.head] = settings_of(model.embedding, model.head)
+    scored, _ = score_settings(runner, calibration, encodings.setup, settings)
     embedding, head = model.embedding.weight.name, model.head.weight.name
-    for scores in by_level:
+    for scores in scored:
         if is_tied and head in scores:
             scores[embedding] = scores.get(embedding, 0) + scores.pop(head)
-    return dict(zip(dtypes, by_level, strict=True))
+    by_block = dict(zip(input_blocks, scored[len(dtypes) :], strict=True))
+    return dict(zip(dtypes, scored, strict=False)), by_block
 
 
 def round_levels(
@@ -90,7 +99,7 @@ def round_levels(
     name = rounded.save()
     if (scores := cache.load("rounding-scores", name, ByLevel)) is None:
         spared = splits.calibration[: setup.score_windows]  # or a fitted one might count as unusual
-        scores = score_levels(runner, spared, encodings, levels, rounded) if levels else {}
+        scores = score_levels(runner, spared, encodings, levels, rounded)[0] if levels else {}
         cache.store("rounding-scores", name, scores)
     return Rounding(name, {}, digest=rounded.digest, tokens=fitted.size, by_level=scores)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from mpconsole.backends.formats.gguf_grids import SUPER_BLOCK
 from mpconsole.backends.model import loading
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.language import LanguageModel
@@ -20,6 +21,7 @@ from mpconsole.core.measure import protocol
 from mpconsole.core.measure.llama_cpp import GGUF_NAME, find_programs, required_programs
 from mpconsole.core.measure.protocol import Measure, Setup
 from mpconsole.core.precision.formats import Precision
+from mpconsole.core.precision.gguf import SMALLEST_BLOCK
 
 
 def layout_of(model: LoadedModel, setup: Setup) -> Layout:
@@ -45,8 +47,12 @@ class GgufRequests:
     def score(self, request: protocol.Score) -> protocol.Scores:
         dtype = Precision.parse(request.low).weights
         levels = dict.fromkeys(self._held.by_weight, (dtype,))
-        scores = score_levels(self._runner, self._splits.calibration, self._encodings, levels)
-        return protocol.Scores(scores[dtype])
+        blocks = (SMALLEST_BLOCK, SUPER_BLOCK) if request.setup.products == "device" else ()
+        calibration = self._splits.calibration
+        scores, inputs = score_levels(
+            self._runner, calibration, self._encodings, levels, None, blocks
+        )
+        return protocol.Scores(scores[dtype], input_blocks=inputs)
 
     def round(self, request: protocol.RoundLevels) -> protocol.Rounding:
         return round_levels(self._runner, self._splits, self._encodings, request)

@@ -60,7 +60,9 @@ class PolicyEditor(Dialog[str]):
         self.inventory: Inventory | None = None
         self._compared: tuple[str, Policy] | None = None
         self._evaluations = Evaluations(spec)
-        self.rules = RuleList(Draft(spec.policy or "", self.target.high, spec.workdir), self.show)
+        self.rules = RuleList(
+            Draft(spec.policy or "", self.target.high, spec.workdir), self.show, self.target
+        )
         self.modules: Table[ModuleRow] = Table(
             "Modules", [], key=lambda row: row.weight.name, empty="Reading the model…", id="modules"
         )
@@ -82,6 +84,8 @@ class PolicyEditor(Dialog[str]):
 
         def read() -> Inventory | str:
             try:
+                if spec.gguf and self.target.writes_gguf:  # for that file's own names
+                    return spec.emulable_inventory(self.target)
                 return inspect_model(spec.model, spec.trust_remote_code, spec.workdir)
             except (InputError, RunError) as error:
                 return str(error)

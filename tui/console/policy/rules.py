@@ -18,6 +18,7 @@ from mpconsole.core.precision.exports.policy_file import default_notes, load_pol
 from mpconsole.core.precision.formats import FIDELITIES, FLAGS, PRESETS, Precision
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.policy import Policy, Rule
+from mpconsole.core.precision.targets import Target
 from mpconsole.core.runs import inputs
 from mpconsole.core.runs.user_files import write_files
 from mpconsole.tui.console import look
@@ -130,14 +131,19 @@ class RulePrompt(Prompt):
         edited: Callable[[str], Policy],
         preview: Callable[[Policy | None], object],
         accept: Callable[[Policy], object],
+        target: Target,
     ) -> None:
-        super().__init__(heading, text, lambda typed: accept(edited(typed)), "*.mlp.*=LoFi:w=bfp4")
+        example, self._grammar = "*.mlp.*=LoFi:w=bfp4", _GRAMMAR
+        if target.writes_gguf:
+            example = "blk.*.attn_v=q6_k"
+            self._grammar = " ".join(level.short for level in target.levels)
+        super().__init__(heading, text, lambda typed: accept(edited(typed)), example)
         self._field.select_on_focus = False
         self._field.cursor_position = len(text)
         self._edited, self._preview = edited, preview
         self._verdict = TextPane(id="verdict")
         self._verdict.can_focus = False
-        self._verdict.show([Text(_GRAMMAR, look.MUTED)])
+        self._verdict.show([Text(self._grammar, look.MUTED)])
 
     def body(self) -> ComposeResult:
         yield from super().body()
@@ -152,7 +158,7 @@ class RulePrompt(Prompt):
             self._verdict.show([Text(f"✗ {error}", look.BAD)])
             self._preview(None)
         else:
-            self._verdict.show([Text.assemble(("✓ ", look.GOOD), (_GRAMMAR, look.MUTED))])
+            self._verdict.show([Text.assemble(("✓ ", look.GOOD), (self._grammar, look.MUTED))])
             self._preview(policy)
 
     def close(self) -> None:
@@ -181,9 +187,9 @@ def _unchanged(rules: "RuleList") -> str:
 class RuleList(Rows[RuleRow]):
     """Calls `show` with None after a change, and with the would-be policy while one is typed."""
 
-    def __init__(self, draft: Draft, show: Callable[[Policy | None], None]) -> None:
+    def __init__(self, draft: Draft, show: Callable[[Policy | None], None], target: Target) -> None:
         super().__init__("Policy", RULE_COLUMNS, key=lambda row: row.position, id="rules")
-        self.draft, self._show = draft, show
+        self.draft, self._show, self._target = draft, show, target
 
     @property
     def count(self) -> int:
@@ -227,7 +233,9 @@ class RuleList(Rows[RuleRow]):
 
     async def _ask(self, heading: str, text: str, edited: Callable[[str], Policy], at: int) -> None:
         accept = partial(self._change, cursor=at)
-        await self.app.push_screen(RulePrompt(heading, text, edited, self._show, accept))
+        await self.app.push_screen(
+            RulePrompt(heading, text, edited, self._show, accept, self._target)
+        )
 
     def _change(self, policy: Policy, cursor: int) -> None:
         self.draft.change(policy)

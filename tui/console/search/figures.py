@@ -115,7 +115,7 @@ def columns_for(results: SearchResults) -> list[Column[TrialLine]]:
         Column("#", lambda line: line.number, style=look.MUTED, right=True),
         *map(column, first),
         Column("", lambda line: line.verdict, style=_verdict_style),
-        *(sampled if results.spec.emulated else []),
+        *([] if results.spec.has_own_test else sampled),
         Column("time", _took, style=look.MUTED, right=True, optional=True),
         *(column(f, optional=True) for f in reversed(others.values()) if f not in first),
         Column("weights", weights, right=True, optional=True),

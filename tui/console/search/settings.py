@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import CatalogEntry, catalog
+from mpconsole.core.precision.gguf import LLAMA_CPP
 from mpconsole.core.precision.inventory import presets
 from mpconsole.core.precision.levels import level_names, parse_levels, wider_levels
 from mpconsole.core.precision.targets import load_target, target_names
@@ -24,7 +25,7 @@ from mpconsole.tui.console.widgets.form import Field, Form, heading, spec_field
 _BOUND_TO = {
     "model": BOUND,
     "modules": ("corpus", "corpus_field", "round", *BOUND),
-    "target": BOUND,
+    "target": ("runtime", *BOUND),
 }
 # Each goal, with the settings that it takes the place of.
 _ACCURACIES, _SIZES, _OBJECTIVES = (
@@ -39,12 +40,18 @@ _GOALS = {
     "": (*_ACCURACIES, *_SIZES, *_OBJECTIVES),
 }
 _DEFAULT_GOAL = "Back to the default goal"
-_DEVICES = {"": ("test", "command", "figure", "pattern"), "test": (), "command": ()}
+_DEVICES = {
+    "": ("test", "command", "runtime", "figure", "pattern"),
+    "test": (),
+    "command": (),
+    "runtime": ("figure", "pattern"),
+}
 _FIDELITIES = "HiFi4,HiFi2,LoFi"
+_GGUF_LEVELS = ("q8_0,q6_k,q5_k,q4_k,q3_k,q2_k", "q8_0,q5_0,q4_0", "q8_0,q4_0")
 _EMULATOR = "The emulator, on this host's CPU or GPU"
 _ABOUT_MODEL = About("The model to lower: a Hugging Face name, a folder, or a file of modules.")
 _ABOUT_GOAL = About("The accuracy to keep, a size to fit in, or a speed to seek.")
-_ABOUT_DEVICE = About("What measures each config: the emulator, or your own test on a card.")
+_ABOUT_DEVICE = About("What measures each config: the emulator, your own test, or llama.cpp.")
 _MODEL_COLUMNS: list[Column[CatalogEntry]] = [
     Column("", lambda entry: entry.model, flexible=True, narrowest=40),
     Column("", lambda entry: entry.bytes or None, byte_size, right=True),
@@ -60,6 +67,8 @@ def _formats(target: str, workdir: str, levels: str | None = None) -> str:
         chosen = parse_levels(levels, loaded) if levels else (loaded.high, loaded.low)
     except InputError:
         return ""
+    if loaded.levels and not levels:
+        return f"{loaded.levels[0].short} … {loaded.levels[-1].short}"
     return (" → " if len(chosen) == 2 else ",").join(level_names(chosen))
 
 
@@ -83,13 +92,15 @@ class SearchForm(Form):
 
     def change(self, changes: Mapping[str, object]) -> None:
         spec = revised(self.spec, changes)
+        if changes.get("runtime") and not load_target(spec.target, spec.workdir).writes_gguf:
+            spec = revised(spec, {"target": LLAMA_CPP, "levels": None})
         if "target" in changes:
             target = load_target(spec.target, spec.workdir)
             if spec.levels and "levels" in changes:
                 parse_levels(spec.levels, target)
         for name, dependants in _BOUND_TO.items():
             if getattr(spec, name) != getattr(self.spec, name):
-                spec = revised(spec, dict.fromkeys(dependants))
+                spec = revised(spec, dict.fromkeys(set(dependants) - changes.keys()))
         self.adopt(spec)
         self._changed()
 
@@ -108,7 +119,7 @@ class SearchForm(Form):
             [
                 heading("Model", self._sizes.get(spec.modules or spec.model, "")),
                 Field("name", spec.model_name, edit=self.pick_model, about=_ABOUT_MODEL),
-                *fields("corpus", "corpus_field"),
+                *fields("gguf", "corpus", "corpus_field"),
                 heading("Policy", _formats(spec.target, spec.workdir, spec.levels)),
                 Field("goal", goal, edit=self.pick_goal, about=_ABOUT_GOAL),
                 replace(spec_field(spec, "levels"), edit=self.pick_levels),
@@ -117,7 +128,7 @@ class SearchForm(Form):
                 heading("Device"),
                 Field("trial", spec.device_name, edit=self.pick_device, about=_ABOUT_DEVICE),
                 *fields("figure", "env_prefix", "workdir", "devices", "hosts"),
-                *fields("memory" if spec.emulated else "reset_command", "timeout"),
+                *fields("reset_command" if spec.has_own_test else "memory", "timeout"),
                 heading("Search"),
                 *fields("max_trials", "strategy", "metric", "confirm", "products", "output"),
             ]
@@ -181,8 +192,10 @@ class SearchForm(Form):
 
         own = load_target(self.spec.target, self.spec.workdir)
         wider = wider_levels((own.high, own.low), own)
-        columns: list[Column[str]] = [Column("", lambda text: text or "the target's two")]
+        columns: list[Column[str]] = [Column("", lambda text: text or "the target's own")]
         choices = ["", *filter(None, [wider]), _FIDELITIES]
+        if own.writes_gguf:
+            choices = ["", *_GGUF_LEVELS]
         hint = "type dtypes or precisions, highest first"
         await self.app.push_screen(
             Picker(

@@ -13,6 +13,7 @@ from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.goal import Requirement
 from mpconsole.core.search.ladder import LadderPoint
+from mpconsole.core.search.report.text import next_step
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
@@ -116,6 +117,8 @@ class SearchView(KindView):
             return "{search.looser} loosens the goal, and reruns"
         if not (results and state.status == "done"):
             return ""
+        if results.start and results.start.target.writes_gguf:
+            return next_step(results)
         test = ", {search.device} then {run.start} runs it on your card" * results.spec.emulated
         return f"{{run.export}} exports it, {{run.sample}} shows its text{test}"
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from rich.text import Text
 from textual import events
 
+from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Group
@@ -17,6 +18,20 @@ _HIGH, _MIDDLE, _LOW = ("■", "blue"), ("◧", "cyan"), ("□", look.GOOD)
 _MIXED, _PINNED = ("▣", look.GOOD), ("×", "magenta")
 _IN_LAYER = re.compile(r"^.*?\d[._/]|\.weight$")
 _WIDEST_LABEL = 14
+# llama.cpp's K types show their bits, and the others of that size a letter.
+_GGUF = {
+    "bfloat16": _HIGH,
+    "q8_0": ("8", "blue"),
+    "q6_k": ("6", "blue"),
+    "q5_k": ("5", "cyan"),
+    "q5_0": ("v", "cyan"),
+    "q4_k": ("4", look.GOOD),
+    "iq4_nl": ("n", look.GOOD),
+    "q4_0": ("o", look.GOOD),
+    "iq4_xs": ("x", look.GOOD),
+    "q3_k": ("3", look.WARNING),
+    "q2_k": ("2", look.WARNING),
+}
 
 
 def _looks(levels: int) -> list[tuple[str, str]]:
@@ -88,10 +103,15 @@ class WeightMap(GridPane):
     def note(self) -> str:
         if not self.plan:
             return ""
+        config = self._config or self.plan
         if self.has_focus and (groups := self._at(self._row, self._column)):
             more = f" and {len(groups) - 1} more" if groups[1:] else ""
+            if config.target.writes_gguf:
+                more += f": {config.precisions[groups[0].names[0]].short}"
             return groups[0].name.removeprefix("model.").removesuffix(".weight") + more
-        keys = zip(_looks(len(self.plan.levels)), level_names(self.plan.levels), strict=True)
+        keys = list(zip(_looks(len(config.levels)), level_names(config.levels), strict=True))
+        if config.target.writes_gguf:  # all ten would not fit
+            keys = [(_GGUF[dtype], number_format(dtype).short) for dtype in config.by_dtype()]
         pinned = [f"{_PINNED[0]} pinned"] if self._pinned else []
         return "  ".join([*(f"{glyph} {name}" for (glyph, _), name in keys), *pinned])
 
@@ -114,6 +134,8 @@ class WeightMap(GridPane):
             return _PINNED
         config = self._config or self.plan
         assert config
+        if config.target.writes_gguf:
+            return _GGUF[config.precisions[groups[0].names[0]].weights]
         level, *others = {config.level_of(group.weights[0]) for group in groups}
         return _MIXED if others else _looks(len(config.levels))[level]
 
