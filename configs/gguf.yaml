@@ -43,9 +43,9 @@ pre_tokenizers:
 
 # Tensors that llama-quantize leaves alone, and so do we.
 never_quantised:
-  ["*ffn_gate_inp*", "*_norm.weight", "*altup*", "*laurel*", "*per_layer_model_proj*", "*conv*",
-   "position_embd.*", "token_types.*", "*time_mix_[wva][012].*", "*time_mix_g[12].*",
-   "*time_mix_decay_w[12].*"]
+  ["*ffn_gate_inp*", "*_norm.weight", "*altup*", "*laurel*", "*per_layer_model_proj*",
+   "*ssm_conv1d*", "*shortconv.conv.*", "position_embd.*", "token_types.*",
+   "*time_mix_[wva][012].*", "*time_mix_g[12].*", "*time_mix_decay_w[12].*"]
 
 # llama.cpp's usual name for a matrix of each role. These serve only where no file is in view, as in
 # the policy editor. A routed expert's ends in _exps, and a shared one's in _shexp.

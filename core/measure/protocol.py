@@ -30,7 +30,7 @@ Protocol = Literal["windows", "tt-xla"]
 Split = Literal["measured", "general"]
 
 ByLevel = dict[str, dict[str, float]]  # scores, by format and then by weight
-ByBlock = dict[int, dict[str, float]]  # likewise, by the size of a block
+ByBlock = dict[str, dict[str, float]]  # likewise, by the size of a block, as JSON spells a key
 
 _MODELLED_FLAGS = ("fp32", "l1acc")
 

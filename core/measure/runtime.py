@@ -141,7 +141,9 @@ def _measurement(report: Report, request: RunPrograms) -> Measurement | Failure 
     measure, available, chunks = request.measure, report.exit.reply, report.all(Chunk)
     wanted = range(available)[measure.start : measure.stop]
     if len(chunks) != len(wanted):
-        return Failure(f"{PERPLEXITY} measured {len(chunks)} of {len(wanted)} windows")
+        # It does not wait for its logger as it exits, so now and then its last lines are lost.
+        detail = f"{PERPLEXITY} printed {len(chunks)} of {len(wanted)} windows"
+        return Failure(detail, relaunch=True) if chunks else None
     if not all(math.isfinite(chunk.kl) for chunk in chunks):
         return Failure(f"{PERPLEXITY} gave a KL that is not finite")
     token = 100 / measure.setup.scored_tokens

@@ -52,7 +52,7 @@ def at_every_level(
     def score(name: str, level: Precision) -> float:
         dtype = level.weights
         own = rounded.get(dtype, {}).get(name, plain(name, dtype) * raised.get(name, 1.0))
-        return own + inputs.get(number_format(dtype).block, {}).get(name, 0.0)
+        return own + inputs.get(str(number_format(dtype).block), {}).get(name, 0.0)
 
     names = [name for name in scored.scores if name in start.precisions]
     *middle, last = (

@@ -66,7 +66,7 @@ def score_levels(
     for scores in scored:
         if is_tied and head in scores:
             scores[embedding] = scores.get(embedding, 0) + scores.pop(head)
-    by_block = dict(zip(input_blocks, scored[len(dtypes) :], strict=True))
+    by_block = dict(zip(map(str, input_blocks), scored[len(dtypes) :], strict=True))
     return dict(zip(dtypes, scored, strict=False)), by_block
 
 

@@ -18,17 +18,19 @@ from mpconsole.backends.model import references
 from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.windows import Windows
-from mpconsole.backends.serving import progress
+from mpconsole.backends.serving import own_log, progress
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.errors import RunError
 from mpconsole.core.files.writing import replacing
 from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
 from mpconsole.core.measure.memory import LOGIT_ROWS
 from mpconsole.core.measure.preflight import check_space
+from mpconsole.core.streams.lines import last_lines
 
 _LOG_RANGE = 16.0  # nats below the likeliest token, beyond which a reference file tells none apart
 _LARGEST_CODE = 65535
 _BATCH_TOKENS = 512  # the logits of a whole batch are held at once
+_LAST_LINES = 20  # of a failed program, among which the first error is its cause
 _GENERATED_TOKENS, _PROMPT_TOKENS = 64, 512
 
 
@@ -99,4 +101,5 @@ def _run(program: Path, *arguments: object) -> None:
     words = list(map(str, (program, *arguments, "--threads", torch.get_num_threads())))
     print(f"$ {shlex.join(words)}", flush=True)
     if code := subprocess.run(words, check=False).returncode:
-        raise RunError(f"{program.name} failed: {describe_exit(code)}")
+        errors = (line for line in last_lines(own_log(), _LAST_LINES) if "error" in line.lower())
+        raise RunError(f"{program.name} failed: {next(errors, describe_exit(code))}")

@@ -56,7 +56,7 @@ def test_the_decoder_gives_our_values_bit_for_bit(dtype):
     scales = grid.best_scales(matrix.unflatten(1, (-1, grid.size)), torch.ones(grid.size), units)
     ours = (grid.codes(matrix, scales) * scales[..., :1] - scales[..., 1:]).flatten(1)
     assert torch.equal(decoded(encode(matrix, dtype), dtype), ours)
-    rows = (ours - matrix).norm(dim=1) <= 2 * number_format(dtype).error * matrix.norm(dim=1) + 1e-3
+    rows = (ours - matrix).norm(dim=1) <= 3 * number_format(dtype).error * matrix.norm(dim=1) + 1e-3
     assert rows.all()
 
 

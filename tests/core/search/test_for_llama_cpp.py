@@ -88,7 +88,9 @@ def test_trials_in_the_runtime_on_another_host(model, llama_cpp, private_home):
 def test_the_runtime_and_the_emulator_agree_on_an_eval(model, llama_cpp_on_path):
     evaluate = ("eval", "--model", model, "--rules", "*.ffn_down=q5_0;*=q3_k", *FEW)
     emulated = document(*evaluate)
-    real = document(*evaluate, "--runtime", "llama.cpp", "--require", "ttft_ms<=1e6")
+    real = document(
+        *evaluate, "--runtime", "llama.cpp", "--require", "ttft_ms<=1e6", "--no-confirm"
+    )
     assert real["kl"] == emulated["confirmation"]["kl"]
     assert real["kl"] == pytest.approx(emulated["kl"], rel=0.1)
     assert real["top1_mean"] == pytest.approx(emulated["top1_mean"], abs=3)
@@ -174,3 +176,15 @@ def test_a_real_model_chats_in_llama_cpp_with_the_kl_that_was_emulated(llama_cpp
     assert tokens == AutoTokenizer.from_pretrained(name).encode(question)
     chat = ("-p", question, "--single-turn", "--temp", 0, "-n", 16)
     assert "Paris" in output_of("llama-cli", "-m", file, *chat)
+
+
+def test_a_trial_whose_last_lines_were_lost_is_run_again(model, llama_cpp, tmp_path):
+    (programs := tmp_path / "build" / "bin").mkdir(parents=True)
+    (programs / "llama-bench").symlink_to(llama_cpp / "llama-bench")
+    real = f'{shlex.quote(str(llama_cpp / "llama-perplexity"))} "$@"'
+    cut = f'mkdir "$0.once" && {{ {real} 2>&1 | sed "/^ *7 /,\\$d"; exit; }}'
+    (programs / "llama-perplexity").write_text(f"#!/bin/sh\n{cut}\n{real}\n")
+    (programs / "llama-perplexity").chmod(0o755)
+    evaluate = ("eval", "--model", model, "--rules", "*=q4_0", "--retries", 0, *FEW)
+    assert document(*evaluate, "--runtime", tmp_path)["windows"] == 8
+    assert (programs / "llama-perplexity.once").exists()

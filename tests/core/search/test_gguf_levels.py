@@ -176,7 +176,7 @@ def test_a_rounded_levels_own_score_counts():
 @pytest.mark.parametrize("settings", [{"fit": 10**6}, {"maximize": "tokens_per_second"}])
 def test_k_types_are_passed_over_where_their_wide_cast_of_the_inputs_does_harm(settings):
     start = Plan.all_high(model(), TARGET)
-    ladder = ladder_for(start, goal_of(**settings), inputs={256: {"model.embed.weight": 1e-6}})
+    ladder = ladder_for(start, goal_of(**settings), inputs={"256": {"model.embed.weight": 1e-6}})
     own = [TARGET.levels[rung.level].short for rung in ladder.rungs if rung.group == "token_embd"]
     assert own[:2] == ["q5_0", "iq4_nl"]
 
