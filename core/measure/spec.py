@@ -232,7 +232,7 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     runtime: Annotated[
         str | None,
         About(
-            "Run trials in llama.cpp's own programs: those on PATH, or those in a folder.",
+            "llama.cpp's own programs, from PATH or from a folder.",
             "llama.cpp|FOLDER",
             example=LLAMA_CPP,
         ),

@@ -260,6 +260,11 @@ class Plan:
         return self.elements / ((self.inventory.elements + sum(foreign)) or 1)
 
     @property
+    def bits_text(self) -> str:
+        """The mean size of an element, scales included, as llama.cpp's users know a file by it."""
+        return f"{8 * self.bytes / self.elements:.2f} bits"
+
+    @property
     def lowered_text(self) -> str:
         """`68.0 % lowered`, with what that is a share of, where much is out of reach."""
         text = f"{100 * self.lowered_share:.1f} % lowered"

@@ -129,8 +129,7 @@ def _search(spec: SearchSpec, run: Run, prepared: Prepared) -> Exploration:
     def candidate(point: LadderPoint) -> Candidate:
         plan = ladder.plan(start, point)
         if plan.target.writes_gguf:
-            bits = f"{8 * plan.bytes / plan.elements:.2f} bits"
-            return Candidate(point, _ROLES.get(point.role, bits), plan)
+            return Candidate(point, _ROLES.get(point.role, plan.bits_text), plan)
         counts = [len(weights) for weights in plan.by_level().values()]
         by_level = f"levels {'/'.join(map(str, counts))}"
         label = by_level if len(counts) > 2 else f"{counts[1]} weights"

@@ -93,7 +93,8 @@ def compare(programs: Path, file: Path, reference: Path, window_tokens: int) -> 
 
 def bench(programs: Path, file: Path, *, times_prompt: bool) -> None:
     sizes = "--n-prompt", _PROMPT_TOKENS if times_prompt else 0, "--n-gen", _GENERATED_TOKENS
-    _run(programs / BENCH, "--model", file, *sizes, "--output", "jsonl")
+    # We read the first form, and a person reads the table.
+    _run(programs / BENCH, "--model", file, *sizes, "--output", "jsonl", "--output-err", "md")
 
 
 def _run(program: Path, *arguments: object) -> None:

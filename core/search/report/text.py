@@ -66,7 +66,7 @@ def _gguf_lines(results: Results, plan: Plan) -> Iterator[str]:
     counts = (
         f"{len(own)} at {number_format(dtype).short}" for dtype, own in plan.by_dtype().items()
     )
-    yield f"weights are {', '.join(counts)}: {8 * plan.bytes / plan.elements:.2f} bits on average"
+    yield f"weights are {', '.join(counts)}"
     if confirmation := facts.CONFIRMATION.of(results.state):
         yield str(confirmation)
 
@@ -161,7 +161,9 @@ def trial_line(results: Results, trial: Trial) -> str:
 
 
 def _headline(results: Results, best: Config, plan: Plan) -> str:
-    parts = [plan.lowered_text, smaller(results, plan)]
+    # With many levels nearly everything is lowered, so the share would say little.
+    extent = f"{plan.bits_text} a weight" if plan.target.writes_gguf else plan.lowered_text
+    parts = [extent, smaller(results, plan)]
     for figure in results.shown:
         if figure.name in best.figures:
             parts.append(f"{results.label(figure)} {with_interval(results, figure)}")

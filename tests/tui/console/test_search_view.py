@@ -7,8 +7,10 @@ import pytest
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs import control
 from mpconsole.core.search.results import SearchResults
+from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.search.pins import pinned_by, toggled
 from support.console import console
+from support.gguf_files import save_wide
 from support.inventories import decoder
 from support.quick_search import ended, stand_in_search
 
@@ -185,3 +187,22 @@ async def test_any_trial_is_exported_beside_the_winner(finished):
         await driven.shows("Wrote")
     assert json.loads(winner.with_name("Tiny.trial-1.json").read_text()) == {"default": "bfp_bf8"}
     assert winner.read_text() == before
+
+
+async def test_a_search_in_llama_cpp_is_shown_in_its_own_words(workdir, llama_cpp_on_path):
+    model = save_wide(workdir / "tiny", tie_word_embeddings=True)
+    async with console() as driven:
+        driven.view.settings.adopt(SearchSpec(model=str(model), windows=4, score_windows=4))
+        await driven.press("d", *"llama", "enter", "enter")
+        await driven.press("t", *"fit", "enter", *"520kB", "enter", "s")
+        await finish(driven, "1")
+        text = await driven.shows("llama-cli -m")
+        assert "bits a weight" in text
+        assert "emulated" not in text
+        assert all(name in text for name in ("token_embd", "attn_output", "iq4_xs"))
+        driven.view.trials.focus()
+        await driven.press("g", "l")
+        assert "Same top p" in await driven.shows("tg64")
+        await driven.press("escape", "p", "a", *"blk.*.ffn_down=q4_k", "enter")
+        text = await driven.shows("of 256, not 288")
+        assert text.count("q4_k needs") == 1

@@ -242,7 +242,9 @@ class PolicyEditor(Dialog[str]):
         return module_columns(self.rules.cursor + 1, self._compared[0] if self._compared else "")
 
     def _notes(self, policy: Policy, plan: Plan) -> list[Text]:
-        problems = [self._evaluations.failure(policy), *plan.warnings, misfit(plan)]
+        refusal = misfit(plan) or ""
+        warnings = [warning for warning in plan.warnings if warning not in refusal]
+        problems = [self._evaluations.failure(policy), *warnings, refusal]
         return [
             *(Text(f"! {problem}", look.WARNING) for problem in problems if problem),
             Text(plan.size_summary),

@@ -46,6 +46,7 @@ _DEVICES = {
     "command": (),
     "runtime": ("figure", "pattern"),
 }
+_USUAL = {"runtime": LLAMA_CPP}  # what a prompt opens with, where one answer is nearly always right
 _FIDELITIES = "HiFi4,HiFi2,LoFi"
 _GGUF_LEVELS = ("q8_0,q6_k,q5_k,q4_k,q3_k,q2_k", "q8_0,q5_0,q4_0", "q8_0,q4_0")
 _EMULATOR = "The emulator, on this host's CPU or GPU"
@@ -233,7 +234,7 @@ class SearchForm(Form):
             if not name:
                 self.change(cleared)
                 return None
-            now = str(spec_field(self.spec, name).value)
+            now = str(spec_field(self.spec, name).value) or _USUAL.get(name, "")
             hint, completer = f"such as {abouts[name].example}", completer_for(abouts[name].metavar)
             return self.app.ask_text(reads(name), now, accept, hint, complete=completer)
 
