@@ -74,6 +74,11 @@ class Windows(Batch):
         pairs = zip(self.tokens.split(rows), self.scored.split(rows), strict=True)
         return [Batch(*pair) for pair in pairs]
 
+    def second_halves(self) -> "Windows":
+        """With those scored, and nothing else."""
+        length = self.tokens.shape[1]
+        return Windows(self.tokens, _last(length // 2, length).expand_as(self.tokens))
+
     def most_unusual(self, count: int) -> "Windows":
         """Those whose tokens the fewest other windows have, in their present order."""
         left = {
@@ -96,6 +101,10 @@ class Splits:
     measured: Windows
     calibration: Windows
     intake: Intake | None = None
+
+
+def _last(count: int, length: int) -> Tensor:
+    return torch.arange(length) >= length - count
 
 
 def windows_needed(setup: Setup) -> int:
@@ -146,7 +155,7 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
         text = range(len(before), len(before) + length)
         windows = _masked(tokens, text, setup.scored_tokens, tokenizer.mask_token_id, generator)
     else:
-        last = torch.arange(setup.window_tokens) >= setup.window_tokens - setup.scored_tokens
+        last = _last(setup.scored_tokens, setup.window_tokens)
         windows = Windows(tokens, last.expand_as(tokens))
     return deal(windows, setup, runs.intake)
 

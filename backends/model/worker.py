@@ -164,6 +164,7 @@ class Emulator:
         else:
             network = loading.empty_network(setup, loading.load_config(setup, folder))
             layout = own_layout(network, inventory, loading.load_tokenizer(setup, folder), folder)
+        layout.check_window(setup.window_tokens)
         inventory = replace(inventory, gguf=layout.summary())
         return replace(findings, inventory=inventory, notes=(*findings.notes, *layout.notes))
 
@@ -180,7 +181,9 @@ class Emulator:
 
     def _trial(self, request: Measure) -> Trial:
         text = request.setup.on_default_text() if request.split == "general" else request.setup
-        return Trial(request, self._config(request), self.splits(text).measured)
+        split = self.splits(text).measured
+        split = split.second_halves() if request.second_half else split
+        return Trial(request, self._config(request), split)
 
     def _config(self, request: Measure) -> Config:
         if request.setup.gguf is not None:

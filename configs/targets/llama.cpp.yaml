@@ -8,3 +8,4 @@ fixed_math: true
 block_axis: input
 weights: [bf16, q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs, q3_k, q2_k]
 activations: [bf16]
+assumes: {cache-type-k: f16, cache-type-v: f16}

@@ -163,6 +163,12 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     # The range of the split's windows, which is clipped to what there is.
     start: Index = 0
     stop: Index | None = None  # None is `setup.windows`
+    # To score each window's second half, as llama-perplexity does. The calibration stays the same.
+    second_half: bool = False
+
+    @property
+    def scored_tokens(self) -> int:
+        return self.setup.window_tokens // 2 if self.second_half else self.setup.scored_tokens
 
 
 class MeasureAll(msgspec.Struct, frozen=True, tag=True):

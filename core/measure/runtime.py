@@ -19,7 +19,7 @@ from mpconsole.core.measure.devices import Candidate
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import SPEED, TTFT
 from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
-from mpconsole.core.measure.protocol import Measurement, Products, Rounding, RunPrograms
+from mpconsole.core.measure.protocol import Measure, Measurement, Products, Rounding, RunPrograms
 from mpconsole.core.measure.reading import Reading, Windows
 from mpconsole.core.measure.validation import Confirmation
 from mpconsole.core.precision.gguf import LLAMA_CPP
@@ -83,17 +83,18 @@ async def confirm(
     run: Run, emulator: EmulatorClient, plan: Plan, rounding: Rounding | None
 ) -> Confirmation | None:
     """The emulator's figures beside llama.cpp's. None if its programs are not on PATH."""
-    setup = emulator.setup
-    if setup.scored_tokens != setup.window_tokens // 2:  # which is what llama-perplexity scores
-        emulator = EmulatorClient(run, replace(setup, scored_tokens=setup.window_tokens // 2))
-    request = RunPrograms(emulator.measure_request(plan, rounding), LLAMA_CPP, if_present=True)
+
+    def halves(client: EmulatorClient) -> Measure:
+        return replace(client.measure_request(plan, rounding), second_half=True)
+
+    request = RunPrograms(halves(emulator), LLAMA_CPP, if_present=True)
     await emulator.ready()
     job, watch = emulator.job(f"in {LLAMA_CPP}", request), Watch(_recognisers)
     ended = await run.check(job, lambda report: _measurement(report, request), watch)
     if not ended.measured:
         raise RunError(
             f"{LLAMA_CPP} could not run the result ({ended.detail}): see the log. "
-            "--no-confirm writes the file all the same"
+            "A search with --no-confirm writes the file all the same"
         )
     real = msgspec.convert(ended.result, Measurement)
     if not real.available:
@@ -105,7 +106,7 @@ async def confirm(
     other: Products = "exact" if emulator.setup.products == "device" else "device"
     if not math.isclose(kl, statistics.fmean(asked.kl), rel_tol=_SAME_KL):
         again = EmulatorClient(run, replace(emulator.setup, products=other))
-        both += await again.measure("measuring", again.measure_request(plan, rounding))
+        both += await again.measure("measuring", halves(again))
     kls = [statistics.fmean(each.kl) for each in both]
     nearest = min(both, key=lambda each: abs(statistics.fmean(each.kl) - kl))
     return Confirmation(
@@ -146,7 +147,7 @@ def _measurement(report: Report, request: RunPrograms) -> Measurement | Failure 
         return Failure(detail, relaunch=True) if chunks else None
     if not all(math.isfinite(chunk.kl) for chunk in chunks):
         return Failure(f"{PERPLEXITY} gave a KL that is not finite")
-    token = 100 / measure.setup.scored_tokens
+    token = 100 / measure.scored_tokens
     top1 = (token * round(each / token) for each in _own_values([c.top1 for c in chunks]))
     return Measurement(tuple(top1), (), _own_values([c.kl for c in chunks]), (), available)
 

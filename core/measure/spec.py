@@ -289,7 +289,8 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     @property
     def names_llama_cpp(self) -> bool:
         """Whether it has a setting that only that target takes."""
-        return bool(self.gguf or self.runtime)
+        output = getattr(self, "output", None) or ""
+        return bool(self.gguf or self.runtime or output.lower().endswith(".gguf"))
 
     @property
     def is_for_llama_cpp(self) -> bool:

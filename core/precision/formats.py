@@ -14,6 +14,8 @@ FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 FLAGS = ("fp32", "approx", "l1acc", "fullsync")
 PRESETS = {"accurate": "HiFi4+fp32", "balanced": "HiFi2+fp32", "fast": "LoFi:w=bfp8"}
 
+GGUF_TYPE = re.compile(r"[it]?q\d\w*", re.IGNORECASE)  # the form of llama.cpp's names
+
 _PLAIN_DTYPE = "bfloat16"
 _FIDELITY_BY_LOWER = {fidelity.lower(): fidelity for fidelity in FIDELITIES}
 _OPTIONS = {
@@ -90,6 +92,9 @@ def number_format(name: str) -> NumberFormat:
         return listed
     if integers := IntegerFormat.parse(spelling):
         return _unlisted(integers)
+    if GGUF_TYPE.fullmatch(spelling):
+        written = ", ".join(entry.short for entry in number_formats() if entry.gguf)
+        raise InputError(f"of llama.cpp's types we write {written}, and not {name.strip()}")
     raise unknown("dtype", name, _by_spelling())
 
 
@@ -211,8 +216,11 @@ def _base(name: str) -> Precision:
     try:
         dtype = number_format(name.rpartition("=")[2])
     except InputError:
+        if GGUF_TYPE.fullmatch(name):
+            raise
         raise unknown("fidelity or preset", name, (*FIDELITIES, *PRESETS)) from None
-    if dtype.gguf:  # llama.cpp has nothing else to set
+    # llama.cpp has nothing else to set, and whoever asks for bf16 alone wants nothing lost.
+    if "=" not in name and (dtype.gguf or dtype.name == _PLAIN_DTYPE):
         return _exact(dtype.name)
     raise InputError(
         f"{name!r} is not a fidelity or preset: put one first, as in HiFi2+fp32:w={dtype.short}"

@@ -84,11 +84,16 @@ def run_command(file: str) -> str:
 
 def _renamed(inventory: Inventory, held: GgufTensors) -> Inventory:
     everything = filter(None, (inventory.embedding, *inventory.weights, inventory.tied_head))
-    weights = tuple(
-        replace(weight, module=_module(list(held.by_weight[weight.name])))
-        for weight in everything
-        if weight.name in held.by_weight
-    )
+    head = inventory.tied_head
+    shared = [head.name, HEAD_TENSOR] if head and head.name not in held.by_weight else []
+
+    def renamed(weight: Weight) -> Weight:
+        tensors = list(held.by_weight[weight.name])
+        names = [*tensors, *(shared if weight is inventory.embedding else [])]
+        aliases = (weight.module, *names, *(name.removesuffix(".weight") for name in names))
+        return replace(weight, module=_module(tensors), aliases=aliases)
+
+    weights = tuple(renamed(weight) for weight in everything if weight.name in held.by_weight)
     others = [other for other in inventory.unlowerable if other.name not in held.by_weight]
     others += [
         Unlowerable(weight.name, weight.elements, 2 * weight.elements, _KEPT_AS_IT_IS)

@@ -43,6 +43,7 @@ class Weight(msgspec.Struct, frozen=True):
     layer: int | None = None  # from 0; None outside the stack of layers
     role: Role = "other"
     expert: bool = False  # a routed expert's, fused or not
+    aliases: tuple[str, ...] = ()  # that rules and pins may use in place of `module`
 
     @property
     def elements(self) -> int:

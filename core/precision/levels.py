@@ -6,6 +6,7 @@ from itertools import pairwise
 from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.precision.formats import (
     FIDELITIES,
+    GGUF_TYPE,
     PRESETS,
     Precision,
     number_format,
@@ -53,7 +54,7 @@ def parse_levels(text: str, target: Target) -> Levels:
 def _level(text: str, target: Target) -> Precision:
     if not set(text) & set(":+") and text.lower() not in map(str.lower, (*FIDELITIES, *PRESETS)):
         dtypes = [spelling for entry in number_formats() for spelling in entry.spellings]
-        if text.lower() not in dtypes:
+        if text.lower() not in dtypes and not GGUF_TYPE.fullmatch(text):
             raise unknown("dtype or fidelity", text, (*dtypes, *FIDELITIES))
         level = _with_dtype(number_format(text).name, target)
     else:

@@ -60,8 +60,7 @@ class Plan:
             plan = plan.raising_head(policy.resolve(head.module))
         defaults = EVERYTHING, FUSED_EXPERTS
         named = {at for at, rule in enumerate(policy.rules) if rule.glob not in defaults}
-        names = map(policy.name_for, plan.inventory.weights)
-        matched = any(named.intersection(policy.matching(name)) for name in names)
+        matched = any(named.intersection(policy.reaching(w)) for w in plan.inventory.weights)
         return replace(plan, matches_nothing=bool(named) and not matched).warning(*policy.warnings)
 
     def defaulting(self, default: Precision) -> "Plan":

@@ -90,13 +90,20 @@ class Policy:
         """The position of the rule that reaches `module`, or None if the default does."""
         return next(iter(self.matching(module)), None)
 
+    def reaching(self, weight: Weight) -> list[int]:
+        """The positions of all the rules that match it, by any of its names."""
+        if not weight.aliases:
+            return self.matching(weight.module)
+        return sorted(
+            {at for name in (weight.module, *weight.aliases) for at in self.matching(name)}
+        )
+
     def name_for(self, weight: Weight) -> str:
-        """Of a target's own name for it and the model's, the one that a rule matches first."""
-        own = weight.name.removesuffix(WEIGHT)
-        if own == weight.module or (position := self.first_match(own)) is None:
+        """Of its names, the one that a rule matches first."""
+        if not (weight.aliases and (positions := self.reaching(weight))):
             return weight.module
-        rival = self.first_match(weight.module)
-        return own if rival is None or position < rival else weight.module
+        names = (weight.module, *weight.aliases)
+        return next(name for name in names if self.first_match(name) == positions[0])
 
     def pins(self, module: str) -> bool:
         """Whether a rule names `module`. A `*` rule is only a default."""
@@ -216,7 +223,7 @@ def rule_warnings(policy: Policy, inventory: Inventory) -> dict[int, str]:
     """By the rule's position: it matches nothing, or earlier rules take all that it matches."""
     winners: list[set[int]] = [set() for _ in policy.rules]  # over what each matches
     for weight in inventory.weights:
-        positions = policy.matching(policy.name_for(weight))
+        positions = policy.reaching(weight)
         for position in positions:
             winners[position].add(positions[0])
     # An imported tt-xla config has that glob whether or not the model has experts.

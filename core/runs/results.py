@@ -77,7 +77,9 @@ def _warnings(state: RunState, changed: list[Changed]) -> list[str]:
 
 
 def next_step(state: RunState) -> str:
-    return kind_named(state.kind).next_step(state) if state.status == "done" else ""
+    """None where its files have changed, as the step would then use another run's."""
+    is_current = state.status == "done" and not changed_outputs(state)
+    return kind_named(state.kind).next_step(state) if is_current else ""
 
 
 def outcome(state: RunState) -> list[Quantity]:

@@ -86,7 +86,8 @@ class Evidence:
             return interval(config.windows, figure.name) if varies else None
         estimate = self.estimate(config, figure)
         reach = estimate.allowance(RISK / 2)
-        return (estimate.value - reach, estimate.value + reach) if reach else None
+        least = 0.0 if figure.cost else -math.inf  # a few noisy timings reach far
+        return (max(estimate.value - reach, least), estimate.value + reach) if reach else None
 
     def step(self, figure: Figure) -> float:
         """Between two values that a device can print, unless its noise blurs that."""

@@ -36,7 +36,8 @@ async def check_in_llama_cpp(
             advice = f"Check that it runs {emulator.setup.gguf} as transformers runs the model"
         raise RunError(
             f"{LLAMA_CPP} gives KL {found.kl:.4f} where the emulator gives "
-            f"{found.emulated_kl:.4f}, on the same tokens. {advice}"
+            f"{found.emulated_kl:.4f}, on the same tokens. {advice}. "
+            "A search with --no-confirm writes the file all the same"
         )
 
 

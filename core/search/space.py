@@ -71,6 +71,11 @@ def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> Search
         if not target.writes_gguf and (refusal := plan.all_at(level).refusal()):
             skipped = number_format(level.weights).short
             plan = plan.warning(f"{refusal}; the search leaves out {skipped} for those")
+    if target.writes_gguf and (unfit := _fit_no_level(plan)):
+        plan = plan.warning(
+            f"none of the levels fits the width of {some_of(unfit)}, which stays at "
+            f"{plan.rest.short}: q5_0, iq4_nl and q4_0 fit any tensor"
+        )
     if inventory.text_half:
         plan = plan.warning(f"sizes are of {inventory.name}'s language model alone")
     sensitivity = read_scores(scores, plan) if scores else None
@@ -88,6 +93,11 @@ def _space_with(scores: Path | None, spec: SearchSpec, target: Target) -> Search
     return SearchSpace(
         plan.caching(caches[0]) if caches else plan, free, sensitivity, emulable, caches
     )
+
+
+def _fit_no_level(plan: Plan) -> list[str]:
+    refused = [plan.all_at(level).refused() for level in plan.levels]
+    return [w.module for w in plan.weights if all(w in each for each in refused)]
 
 
 def _inventory(
@@ -130,10 +140,13 @@ def pinned_groups(globs: tuple[str, ...], groups: list[Group]) -> set[str]:
             group.name
             for group in groups
             for weight in group.weights
-            if any(fnmatchcase(name, glob) for name in (weight.name, weight.module, group.name))
+            for name in (weight.name, weight.module, *weight.aliases, group.name)
+            if fnmatchcase(name, glob)
         }
         if not matched:
-            raise InputError(f"--pin {glob} matches no weight; one is {groups[0].names[0]}")
+            first = groups[0].weights[0]
+            example = first.module if first.aliases else first.name
+            raise InputError(f"--pin {glob} matches no weight; one is {example}")
         pinned |= matched
     return pinned
 

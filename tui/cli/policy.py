@@ -17,6 +17,8 @@ from mpconsole.core.precision.exports.convert import (
     plan_from_policy,
     plan_from_source,
     render,
+    target_for,
+    with_targets_default,
 )
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.exports.policy_file import (
@@ -110,7 +112,8 @@ def show(
     **overrides: Any,
 ) -> None:
     """Describe a policy; with --model, also what each rule reaches, and the bytes."""
-    chosen = _assemble(source, **overrides)
+    chosen, aim = _assemble(source, **overrides), load_target(target) if target else None
+    chosen = with_targets_default(chosen, aim or target_for(chosen))
     rules = [(str(n), rule.glob, rule.precision.label) for n, rule in enumerate(chosen.rules, 1)]
     rules.append(("", "(default)", chosen.default.label))
     if not model:
@@ -120,7 +123,6 @@ def show(
         else:
             print_table(("#", "match", "precision"), rules)
         return
-    aim = load_target(target) if target else None
     plan = plan_from_policy(chosen, inspect_model(model, trust_remote_code), aim)
     warnings = [*plan.warnings, *filter(None, [misfit(plan)])]
     _warn(warnings)
@@ -166,7 +168,9 @@ def convert(
         files = render(plan, export, path, ExportOptions(env_prefix=env_prefix))
         files = files if format else files[:1]
         with suppress(InputError):  # another toolchain's config is not a policy
-            files = noted(files, default_notes(load_policy(source)))
+            files = noted(
+                files, default_notes(with_targets_default(load_policy(source), plan.target))
+            )
     elif format in (None, "tt-xla", "policy"):
         chosen = load_policy(source)
         _warn(chosen.warnings)

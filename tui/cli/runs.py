@@ -174,7 +174,7 @@ def export(
     state = control.open_run(reference)
     if spec := results.export_spec(state, format, to or "", trial):
         if diff:
-            raise InputError(f"--diff compares text, and {format} is a checkpoint")
+            raise InputError(f"--diff compares text, and {format or to} is a checkpoint")
         conclude(control.start(spec), as_json=as_json)
     files = results.plan_export(state, format, to or "", force=force, trial=trial)
     paths = [str(file.path) for file in files]

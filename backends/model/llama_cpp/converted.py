@@ -5,7 +5,7 @@ architecture. It leaves each row whole, so we find ours in the file by their con
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import combinations
@@ -40,6 +40,10 @@ from mpconsole.core.precision.plan import some_of
 _HASHED_AT_ONCE = 1 << 20  # elements
 # Those that describe the converter's own file, and not the model.
 _OF_THE_FILE = ("GGUF.*", "split.*", "general.alignment")
+# The ends of the names of the small tensors that are compared with the model's parameters.
+_MAIN_NORMS = ("attn_norm.weight", "ffn_norm.weight", "output_norm.weight")
+_SELDOM_CHANGED = (".bias", "_q_norm.weight", "_k_norm.weight", "gate_inp.weight", "_embd.weight")
+_SUFFIXES = (".weight", ".bias")
 _OTHER_TOKENS = 0.01  # of a vocabulary: the converter respells a few added ones
 
 
@@ -55,7 +59,9 @@ def converted_layout(file: Path, model: LanguageModel, tokenizer: Any) -> Layout
     others = [
         held for held, tensor in zip(reader.tensors, tensors, strict=True) if not tensor.parts
     ]
-    differing = _differing_matrix(left, others) or _differing_norm(reader.tensors, model)
+    differing = _differing_matrix(left, others) or _differing_parameter(
+        reader.tensors, model, architecture
+    )
     if not differing and model.embedding.weight.name not in in_file:
         differing = _differing_matrix([model.embedding], others)
     if not differing and not _has_tokens(fields, tokenizer):
@@ -215,14 +221,21 @@ def _sum_of_bits(values: Tensor, dtype: torch.dtype) -> int:
     return int(values.to(dtype).contiguous().view(torch.int16).sum(dtype=torch.int64))
 
 
-def _differing_norm(held: Sequence[gguf.ReaderTensor], model: LanguageModel) -> str:
-    """Where a model adds 1 to a norm's weights, the converter does so beforehand."""
-    vectors = [each.cpu().float() for each in model.network.parameters() if each.ndim == 1]
-    sums = torch.tensor([each.double().sum() for each in vectors])
-    lengths = torch.tensor([len(each) for each in vectors])
-    for tensor in _norms(held):
+def _differing_parameter(
+    held: Sequence[gguf.ReaderTensor], model: LanguageModel, architecture: str
+) -> str:
+    """The first small tensor whose sum is that of no parameter of its size.
+
+    Where a model adds 1 to a norm's weights, the converter does so beforehand.
+    """
+    lowerable = {*model.matrices, model.embedding.weight.name}
+    named = model.network.named_parameters()
+    small = {name: each for name, each in named if name not in lowerable and not each.is_meta}
+    sums = torch.tensor([float(each.sum(dtype=torch.float64)) for each in small.values()]).double()
+    sizes = torch.tensor([each.numel() for each in small.values()])
+    for tensor in _kept_whole(held, small, architecture, model.inventory.layers):
         values = _values(tensor).double()
-        alike = sums[lengths == values.numel()]
+        alike = sums[sizes == values.numel()]
         tolerance = 1e-6 * float(values.abs().sum())  # for the float32 of that addition
         gaps = torch.cat([alike, alike + values.numel()]) - values.sum()
         if len(alike) and gaps.abs().min() > tolerance:
@@ -230,9 +243,21 @@ def _differing_norm(held: Sequence[gguf.ReaderTensor], model: LanguageModel) -> 
     return ""
 
 
-def _norms(held: Sequence[gguf.ReaderTensor]) -> Iterator[gguf.ReaderTensor]:
-    names = ("attn_norm.weight", "ffn_norm.weight", "output_norm.weight")
-    return (tensor for tensor in held if tensor.name.endswith(names))
+def _kept_whole(
+    held: Sequence[gguf.ReaderTensor], small: Mapping[str, Tensor], architecture: str, layers: int
+) -> Iterator[gguf.ReaderTensor]:
+    """Those that are one parameter each. The converter computes, joins or splits some others."""
+    sizes = {}
+    for kind, name in gguf.MODEL_ARCH_NAMES.items():
+        if name == architecture:
+            names = gguf.get_tensor_name_map(kind, layers)
+            sizes = {names.get_name(key, _SUFFIXES): each.numel() for key, each in small.items()}
+    for tensor in held:
+        is_one = (
+            tensor.name.endswith(_SELDOM_CHANGED) and sizes.get(tensor.name) == tensor.n_elements
+        )
+        if tensor.tensor_type == GgmlType.F32 and (is_one or tensor.name.endswith(_MAIN_NORMS)):
+            yield tensor
 
 
 def _has_tokens(fields: dict[str, gguf.GGUFValue], tokenizer: Any) -> bool:

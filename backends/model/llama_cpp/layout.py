@@ -74,6 +74,16 @@ class Layout:
             fixed = kept + aligned(header.stat().st_size)
         return GgufTensors({name: dict(sizes) for name, sizes in by_weight.items()}, fixed)
 
+    def check_window(self, tokens: int) -> None:
+        """llama-perplexity reads one token more, for which a table of positions must have a row."""
+        if context := self.metadata.get(f"{self.architecture}.context_length"):
+            has_table = any(tensor.name == "position_embd.weight" for tensor in self.tensors)
+            if 0 < (longest := context.value - has_table) < tokens:
+                raise InputError(
+                    f"llama.cpp can measure this model on at most {longest} tokens: "
+                    f"give --window-tokens {longest} --scored-tokens {longest // 2}"
+                )
+
     def write(self, file: Path, model: LoadedModel, config: Config) -> int:
         """A tensor at a time. Returns the file's size."""
         settings = {matrix.weight.name: (matrix, its) for matrix, its in config.settings.items()}

@@ -68,10 +68,8 @@ class GgufRequests:
         find = find_programs if request.if_present else required_programs
         if not (folder := find(request.runtime)):
             return 0
-        file, windows = (
-            runner.scratch / GGUF_NAME,
-            self._splits.measured[measure.start : measure.stop],
-        )
+        file = runner.scratch / GGUF_NAME
+        windows = self._splits.measured[measure.start : measure.stop].second_halves()
         try:
             self._layout.write(file, runner.model, self.config(measure))
             reference = (

@@ -56,6 +56,8 @@ def add_vocabulary(metadata: gguf.GGUFWriter, tokenizer: Any, folder: Path, conf
         metadata.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
     metadata.add_token_list(tokens)
     metadata.add_token_types(types)
+    # Without this, llama.cpp drops the spaces before punctuation as it decodes some vocabularies.
+    metadata.add_bool("tokenizer.ggml.clean_spaces", bool(tokenizer.clean_up_tokenization_spaces))
     _add_special_tokens(metadata, tokenizer, folder, config)
     _add_chat_template(metadata, tokenizer.chat_template)
 

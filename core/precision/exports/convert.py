@@ -255,8 +255,7 @@ def _document(path: Path) -> tuple[object, bool]:
 
 def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None = None) -> Plan:
     """What the device runs, given a policy. With no target, the first that has its formats."""
-    if (own := target or target_for(policy)).writes_gguf:
-        policy = policy.assuming(own.high)
+    policy = with_targets_default(policy, own := target or target_for(policy))
     plan = Plan.from_policy(inventory, own, policy)
     plan = plan.warning(*rule_warnings(policy, plan.inventory).values()).as_run()
     if target and any(target.with_own_math(p) != p for p in set(plan.precisions.values())):
@@ -265,6 +264,11 @@ def plan_from_policy(policy: Policy, inventory: Inventory, target: Target | None
             " policy, but a search and an export leave them out"
         )
     return plan
+
+
+def with_targets_default(policy: Policy, target: Target) -> Policy:
+    """For llama.cpp, what no rule reaches has the first level, and is not left unquantised."""
+    return policy.assuming(target.high) if target.writes_gguf else policy
 
 
 def target_for(policy: Policy) -> Target:

@@ -20,7 +20,7 @@ from mpconsole.core.files.documents import (
 from mpconsole.core.files.home import named_files
 from mpconsole.core.files.reading import read_text, user_path
 from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
-from mpconsole.core.precision.exports import tt_xla
+from mpconsole.core.precision.exports import tensor_types, tt_xla
 from mpconsole.core.precision.exports.options import ExportOptions
 from mpconsole.core.precision.exports.shell_file import shell_variables
 from mpconsole.core.precision.formats import Precision, number_format
@@ -149,6 +149,11 @@ def _read(path: Path) -> Policy:
         return _from_yaml(text, path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return tt_xla.to_policy(tt_xla.parse_config(parse_json(text, path), path))
+    if tensor_types.has_patterns(text):
+        raise InputError(
+            f"{path} lists types for llama-quantize, by patterns that are not globs: "
+            "`mpconsole policy convert` with --model makes a policy of it"
+        )
     with located(path):
         if path.name.lower().endswith(".env") or _ASSIGNMENT.search(text):
             return _from_rules(_shell_rules(text))

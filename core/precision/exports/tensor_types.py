@@ -10,13 +10,13 @@ from pathlib import Path
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.precision.exports.options import ExportOptions
-from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.formats import GGUF_TYPE, number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.precision.targets import Target
 
 _ENTRY = re.compile(r"([^\s=;]+)=(\w+)")
-_QUANTISED_TYPE = re.compile(r"[it]?q\d\w*", re.IGNORECASE)
+_ONLY_IN_PATTERNS = re.compile(r"[\\^$|]")
 
 
 def render(plan: Plan, to: Path, options: ExportOptions) -> list[ExportFile]:
@@ -36,7 +36,16 @@ def is_tensor_types(text: str) -> bool:
     entries = [_ENTRY.fullmatch(word) for word in text.split()]
     if not all(entry and not re.search(r"(?<![.\])d])\*", entry[1]) for entry in entries):
         return False
-    return any(entry and _QUANTISED_TYPE.fullmatch(entry[2]) for entry in entries)
+    return any(entry and _is_type(entry[2]) for entry in entries)
+
+
+def has_patterns(text: str) -> bool:
+    """Whether it is a list of types that cannot be a policy's rule text as well."""
+    return is_tensor_types(text) and bool(_ONLY_IN_PATTERNS.search(text))
+
+
+def _is_type(name: str) -> bool:
+    return bool(GGUF_TYPE.fullmatch(name)) or name.lower() in ("bf16", "f16", "f32")
 
 
 def read(text: str, path: Path, inventory: Inventory, target: Target) -> Plan:

@@ -80,7 +80,9 @@ def model_size(results: Results, plan: Plan) -> str:
 def smaller(results: Results, plan: Plan) -> str:
     """Of the whole model."""
     before, after = results.start and results.start.model_bytes, plan.model_bytes
-    return f"{100 * (1 - after / before):.1f} % smaller" if before and after else ""
+    if not (before and after):
+        return ""
+    return f"{100 * abs(1 - after / before):.1f} % {'larger' if after > before else 'smaller'}"
 
 
 def with_interval(results: Results, figure: Figure) -> str:

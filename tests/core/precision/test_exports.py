@@ -28,7 +28,8 @@ def exported(plan, export, folder):
     "target", sorted({*target_names()} - {"tt-xla-default-axis", "tt-xla-untied"})
 )
 def test_exports_match_their_golden_files(target):
-    plan = every_third_group(decoder(3, head=True, width=128 if "int4" in target else 64), target)
+    width = {"vllm-int4": 128, "llama.cpp": 256}.get(target, 64)
+    plan = every_third_group(decoder(3, head=True, width=width), target)
     files = [f for f in exported(plan, target, GOLDEN) if not f.path.name.endswith(".stats.yaml")]
     assert [file.difference() for file in files] == [""] * len(files)
 

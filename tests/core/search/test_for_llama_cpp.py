@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 
 from mpconsole.core.measure.llama_cpp import find_programs
@@ -98,11 +99,10 @@ def test_the_runtime_and_the_emulator_agree_on_an_eval(model, llama_cpp_on_path)
 
 
 def test_a_file_that_llama_cpp_runs_otherwise_fails_the_run(tmp_path, llama_cpp_on_path):
-    def swap_biases(tensors):
-        tensors["blk.0.ffn_down.bias"] = -20 * tensors["blk.0.ffn_down.bias"]
-
     gpt2 = tiny_models.save_gpt2(tmp_path / "gpt2", n_embd=64, n_layer=2)
-    converted = convert_gpt2(gpt2, tmp_path / "converted.gguf", swap_biases)
+    converted = convert_gpt2(gpt2, tmp_path / "converted.gguf")
+    epsilon = gguf.GGUFReader(converted, "r+").fields["gpt2.attention.layer_norm_epsilon"]
+    epsilon.parts[epsilon.data[0]][0] = 1.0
     Path("out.gguf").write_bytes(OLD)
     search = ("search", "--model", gpt2, "--gguf", converted, "--fit", "150kB", *FEW)
     run = document(*search, "--output", "out.gguf", code=1)
@@ -188,3 +188,20 @@ def test_a_trial_whose_last_lines_were_lost_is_run_again(model, llama_cpp, tmp_p
     evaluate = ("eval", "--model", model, "--rules", "*=q4_0", "--retries", 0, *FEW)
     assert document(*evaluate, "--runtime", tmp_path)["windows"] == 8
     assert (programs / "llama-perplexity.once").exists()
+
+
+def test_a_result_is_confirmed_whatever_its_windows_and_claims_only_its_own_file(
+    model, llama_cpp_on_path
+):
+    search = ("search", "--model", model, "--output", "a.gguf", *FEW)
+    run = document(*search, "--fit", "700kB", "--window-tokens", 97, "--levels", "q6_k,q4_k")
+    assert run["target"] == "llama.cpp"
+    assert run["confirmation"]["kl"] == pytest.approx(run["confirmation"]["emulated_kl"], rel=0.1)
+    assert any("fits the width of blk.0.ffn_down" in warning for warning in run["warnings"])
+    Path("a.gguf").write_bytes(OLD)
+    assert "llama-cli" not in mpconsole("show", "last").stdout
+
+
+def test_windows_beyond_a_sliding_window_are_refused_at_the_start(tmp_path):
+    model = save_wide(tmp_path / "sliding", "mistral", sliding_window=48)
+    assert "--window-tokens 48" in refusal("search", "--model", model, "--target", "llama.cpp")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.exports.convert import plan_from_file, plan_from_policy, render
+from mpconsole.core.precision.exports.policy_file import load_policy
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Inventory, Unlowerable, Weight
 from mpconsole.core.precision.levels import level_names, parse_levels
@@ -18,6 +19,7 @@ from mpconsole.core.search.gguf_levels import at_every_level, beaten_by, levels_
 from mpconsole.core.search.ladder import build_ladder
 from mpconsole.core.search.samplers.fixed import point_that_fits
 from mpconsole.core.search.scores import Sensitivity
+from mpconsole.core.search.space import pinned_groups
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.core.streams.llama_cpp import Benched, Chunk, LlamaCppRecogniser
 from mpconsole.core.streams.parser import StreamParser
@@ -80,6 +82,39 @@ def test_a_plan_has_llama_cpps_names_and_rules_may_use_the_models_too():
         "blk.1.ffn_down": "iq4_nl",
     }
     assert StoredPlan.of(plan).plan() == plan
+
+
+@pytest.mark.parametrize(
+    "name", ["token_embd", "token_embd.weight", "output", "output.weight", "lm_head", "model.embed"]
+)
+def test_a_tied_embedding_answers_to_each_of_its_names(name):
+    plan = plan_from_policy(Policy(f"{name}=bf16;*=q4_0"), model(1))
+    assert not plan.warnings
+    assert [own for own, dtype in types(plan).items() if dtype != "q4_0"] == ["token_embd"]
+    assert pinned_groups((name,), plan.groups) == {plan.groups[0].name}
+
+
+def test_fused_experts_answer_to_either_of_their_tensors():
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    experts = Weight(name, name, (4, 512, 256), layer=0, role="gate_up", expert=True)
+    for glob in ("*ffn_gate_exps", "blk.0.ffn_up_exps.weight"):
+        plan = plan_from_policy(Policy(f"{glob}=q2_k"), replace(model(1), weights=(experts,)))
+        assert types(plan) == {"token_embd": "q8_0", "blk.0.ffn_gate_exps+ffn_up_exps": "q2_k"}
+
+
+def test_a_list_of_types_reads_back_in_bf16_too_and_is_not_taken_for_globs(tmp_path):
+    plan = plan_from_policy(Policy(default="bf16"), model(1), TARGET)
+    (file,) = render(plan, "llama.cpp", tmp_path / "types.txt")
+    file.path.write_text(file.text)
+    assert plan_from_file(file.path, model(1)).precisions == plan.precisions
+    with pytest.raises(InputError, match="policy convert"):
+        load_policy(file.path)
+
+
+def test_a_type_that_we_do_not_write_is_named_as_such():
+    for read in (Precision.parse, lambda name: parse_levels(f"q8_0,{name}", TARGET)):
+        with pytest.raises(InputError, match=r"we write q8_0, .* and not IQ3_S"):
+            read("IQ3_S")
 
 
 def test_levels_may_come_in_any_order():

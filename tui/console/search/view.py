@@ -9,11 +9,11 @@ from textual.timer import Timer
 
 from mpconsole.core.measure.models import default_model
 from mpconsole.core.runs.journal import Trial
+from mpconsole.core.runs.results import next_step
 from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.goal import Requirement
 from mpconsole.core.search.ladder import LadderPoint
-from mpconsole.core.search.report.text import next_step
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.tui.console.actions import action
@@ -118,7 +118,7 @@ class SearchView(KindView):
         if not (results and state.status == "done"):
             return ""
         if results.start and results.start.target.writes_gguf:
-            return next_step(results)
+            return next_step(state)
         test = ", {search.device} then {run.start} runs it on your card" * results.spec.emulated
         return f"{{run.export}} exports it, {{run.sample}} shows its text{test}"
 

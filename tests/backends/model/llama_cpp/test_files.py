@@ -163,6 +163,8 @@ def test_a_matrix_whose_rows_the_converter_has_broken_up_is_copied(gpt2, emulato
         ("blk.1.ffn_down.weight", "transformer.h.1.mlp.c_proj.weight"),
         ("token_embd.weight", "transformer.wte.weight"),
         ("blk.0.attn_norm.weight", "blk.0.attn_norm.weight"),
+        ("blk.0.ffn_up.bias", "blk.0.ffn_up.bias"),
+        ("position_embd.weight", "position_embd.weight"),
     ],
 )
 def test_a_file_of_another_model_is_refused(gpt2, emulator, tmp_path, tensor, named):
