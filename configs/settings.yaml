@@ -31,7 +31,7 @@
 - title: Files to write
   changes_result: false
   settings: [output, results, checkpoint, save_logs, stats_prefix, stats_config, table, force,
-             output_path, to]
+             output_path, to, format]
 - title: Where it runs
   settings: [devices, hosts, launcher, ray, python, env, workdir]
 - title: When a trial fails

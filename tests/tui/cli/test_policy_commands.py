@@ -26,7 +26,7 @@ def test_resolve_puts_the_environment_before_the_rules():
 def test_listings():
     assert "mlp-bfp4" in [policy["name"] for policy in document("policy", "list")]
     assert "bfp4 bfp_bf4" in mpconsole("policy", "dtypes").stdout
-    assert len(document("targets")) == 11
+    assert len(document("targets")) == 12
 
 
 def test_a_config_converts_there_and_back(tmp_path):
