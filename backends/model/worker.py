@@ -76,6 +76,9 @@ class Emulator:
                 return self.gguf(setup).write(request)
             case protocol.RunPrograms():
                 return self.gguf(setup).run_programs(request)
+            case protocol.TimeTypes():
+                self.gguf(setup).time_types(request)
+                return None
             case protocol.Score():
                 runner, calibration = self.runner(setup), self.splits(setup).calibration
                 return score_weights(runner, calibration, request, _rounded(request.rounded))

@@ -317,6 +317,16 @@ class RunPrograms(msgspec.Struct, frozen=True, tag=True):
         return self.measure.setup
 
 
+class TimeTypes(msgspec.Struct, frozen=True, tag=True):
+    """Have llama-bench time two blank files in turns, and print the figures."""
+
+    setup: Setup
+    runtime: str  # as in `find_programs`
+    start: dict[str, str]  # each weight's type in the first file
+    other: dict[str, str]
+    times_prompt: bool  # in place of generation
+
+
 class Checkpoint(msgspec.Struct, frozen=True):
     folder: str
     notes: tuple[str, ...] = ()
@@ -376,6 +386,7 @@ Request = (
     | RoundLevels
     | WriteGguf
     | RunPrograms
+    | TimeTypes
     | Sample
 )
 

@@ -69,7 +69,7 @@ class RuntimeDevice:
 
         await self.emulator.ready()
         job = self.emulator.job(candidate.label, request)
-        watch = Watch(_recognisers, moves_bar=not self.run.state.trials)
+        watch = Watch(recognisers, moves_bar=not self.run.state.trials)
         trial = await self.run.trial(job, candidate.point, judge, watch)
         if not trial.measured:
             raise RunError(
@@ -89,7 +89,7 @@ async def confirm(
 
     request = RunPrograms(halves(emulator), LLAMA_CPP, if_present=True)
     await emulator.ready()
-    job, watch = emulator.job(f"in {LLAMA_CPP}", request), Watch(_recognisers)
+    job, watch = emulator.job(f"in {LLAMA_CPP}", request), Watch(recognisers)
     ended = await run.check(job, lambda report: _measurement(report, request), watch)
     if not ended.measured:
         raise RunError(
@@ -129,7 +129,7 @@ def _are_alike(real: Sequence[float], emulated: Sequence[float]) -> bool:
     return abs(statistics.fmean(gaps)) <= allowed
 
 
-def _recognisers() -> list[LlamaCppRecogniser]:
+def recognisers() -> list[LlamaCppRecogniser]:
     return [LlamaCppRecogniser()]
 
 

@@ -9,7 +9,7 @@ from mpconsole.core.measure.protocol import Checkpoint
 from mpconsole.core.measure.validation import AsDevice, Confirmation, Validation
 from mpconsole.core.precision.plan import StoredPlan
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search.ladder import Ladder, LadderPoint
+from mpconsole.core.search.ladder import Ladder, LadderPoint, TypeTimes
 
 if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
@@ -69,6 +69,7 @@ LADDER = Fact("ladder", Ladder)
 SCORED_BY = Fact("scored_by", str)
 ROUNDING = Fact("rounding", str)  # a digest of the rounded weights
 ROUNDED_LEVELS = Fact("rounded_levels", dict[str, tuple[str, ...]])  # for llama.cpp, by weight
+TYPE_TIMES = Fact("type_times", TypeTimes)
 FITTED_TOKENS = Fact("fitted_tokens", int)
 INHERITED = Fact("inherited", int)  # how many of the trials are its parent's
 

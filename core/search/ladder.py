@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from mpconsole.core.measure.figures import SHARE, SIZE
-from mpconsole.core.precision.formats import number_format
+from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.levels import Levels, noise, seconds, work
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import Group
@@ -61,6 +61,7 @@ class Ladder(msgspec.Struct, frozen=True):
     scored: bool = True  # if not, damage follows from the formats alone
     whole: float = 2.0  # what the weights cost at the first level, in shares
     bytes: int | None = None  # the whole model's, at the start
+    timed: bool = False  # if so, the rungs' seconds were measured, in shares of the start's time
 
     def __len__(self) -> int:
         return len(self.rungs)
@@ -93,6 +94,24 @@ class Ladder(msgspec.Struct, frozen=True):
         return plan.caching(caches[-1]) if caches else plan
 
 
+class TypeTimes(msgspec.Struct, frozen=True):
+    """What a runtime takes for an element of each type, more than for the type it starts in.
+
+    They are in shares of the whole start's time, so a faster type's is below zero.
+    """
+
+    by_dtype: dict[str, float]
+    idle: tuple[str, ...] = ()  # weights that are only looked up, whose type costs no time
+
+    @property
+    def has_a_gain(self) -> bool:
+        return any(time < 0 for time in self.by_dtype.values())
+
+    def of(self, group: Group, level: Precision) -> float:
+        elements = sum(each.elements for each in group.weights if each.name not in self.idle)
+        return elements * self.by_dtype.get(level.weights, 0.0)
+
+
 def build_ladder(
     start: Plan,
     groups: Iterable[Group],
@@ -103,20 +122,30 @@ def build_ladder(
     caches: Mapping[str, float | None] | None = None,
     kv_tokens: int = 0,
     beaten_by: float | None = None,
+    times: TypeTimes | None = None,
+    only_faster: bool = False,
 ) -> Ladder:
     """`scores` are of the last level, and `caches` has the damage of each of the KV cache's.
 
     Equal scores keep the order that `scores` has them in. With `beaten_by`, a group passes over a
-    level that does more than so many times the damage of one that is no larger.
+    level that does more than so many times the damage of one that is no larger. With
+    `only_faster`, it passes over those that gain nothing by the `times`.
     """
     levels, places = start.levels, {name: place for place, name in enumerate(scores or ())}
-    costs = _costs(levels)
+    costs, bits = _costs(levels), [number_format(level.weights).bits for level in levels]
     saved = [(costs[0] - cost) / (costs[0] - costs[-1]) / start.elements for cost in costs]
     chains = []
     for group in groups:
         by_level, moves = _damages(levels, group, scores, middle), start.moves(group)
-        moves = _unbeaten(moves, levels, by_level, beaten_by) if beaten_by else moves
-        chains.append(list(_chain(start, group, moves, by_level, saved)))
+        if times:
+            step_times = [times.of(group, level) for level in levels]
+        else:
+            step_times = [seconds(level, group.elements) for level in levels]
+        if only_faster:
+            moves = _ever_faster(start.level_of(group.weights[0]), moves, step_times, by_level)
+        elif beaten_by:
+            moves = _unbeaten(moves, bits, by_level, beaten_by)
+        chains.append(list(_chain(start, group, moves, by_level, saved, step_times)))
     if caches:
         # Without a score, the cache is taken for as sensitive as the mean group of each layer.
         usual = sum(rung.damage for chain in chains for rung in chain) / len(chains)
@@ -144,6 +173,7 @@ def build_ladder(
         scored=scores is not None,
         whole=costs[0] / (costs[0] - costs[-1]),
         bytes=start.model_bytes,
+        timed=times is not None,
     )
 
 
@@ -193,17 +223,31 @@ def _damages(
     return [0.0, *between, last]
 
 
-def _unbeaten(moves: list[int], levels: Levels, damages: list[float], factor: float) -> list[int]:
-    bits = [number_format(level.weights).bits for level in levels]
+def _unbeaten(
+    moves: list[int], costs: list[float], damages: list[float], factor: float
+) -> list[int]:
     return [
         move
         for move in moves
-        if damages[move] <= factor * min(damages[m] for m in moves if bits[m] <= bits[move])
+        if damages[move] <= factor * min(damages[m] for m in moves if costs[m] <= costs[move])
     ]
 
 
+def _ever_faster(own: int, moves: list[int], times: list[float], damages: list[float]) -> list[int]:
+    kept = [own]
+    for move in _unbeaten(moves, times, damages, 1.0):
+        if times[move] < times[kept[-1]]:
+            kept.append(move)
+    return kept[1:]
+
+
 def _chain(
-    start: Plan, group: Group, moves: list[int], damages: list[float], saved: list[float]
+    start: Plan,
+    group: Group,
+    moves: list[int],
+    damages: list[float],
+    saved: list[float],
+    times: list[float],
 ) -> Iterator[Rung]:
     first, elements = group.weights[0], group.elements
     above, own = start.precisions[first.name], start.level_of(first)
@@ -218,7 +262,7 @@ def _chain(
             damage=added,
             level=level,
             bytes=sizes[0] - sizes[1],
-            seconds=seconds(above, elements) - seconds(below, elements),
+            seconds=times[before] - times[level],
         )
         above, reached = below, max(reached, damages[level])
 

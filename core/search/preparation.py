@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.figures import PLAN_FIGURES
 from mpconsole.core.measure.models import is_folder
 from mpconsole.core.measure.protocol import Rounding, cast_warnings
 from mpconsole.core.precision.plan import Plan, StoredPlan, some_of
@@ -20,6 +21,7 @@ from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.scores import Sensitivity
 from mpconsole.core.search.space import SearchSpace, search_space
 from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.type_times import time_types
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ async def prepare(spec: SearchSpec, run: Run) -> Prepared:
 
     setup = spec.setup(target, inventory.revision)
     emulator = EmulatorClient(run, setup, rounds=spec.round, effort=spec.effort)
+    times = facts.TYPE_TIMES.of(run.state)
+    if not (times or before.ladder) and (times := await time_types(spec, run, space, emulator)):
+        facts.TYPE_TIMES.note(run, times)
     if spec.round and target.writes_gguf and facts.ROUNDED_LEVELS.of(run.state) is None:
         plain = await _score(spec, run, space, emulator, None)
         facts.ROUNDED_LEVELS.note(run, levels_to_round(plain, start, spec.goal))
@@ -93,6 +98,8 @@ async def _score(
     free = [group for group in space.free if group.name not in unscored]
     if unscored:
         run.warn(f"no gradient reached {some_of(unscored)}: left unlowered")
+    times = facts.TYPE_TIMES.of(run.state)
+    size_counts = any(figure.name in PLAN_FIGURES for figure in spec.goal.figures)
     return build_ladder(
         start,
         free,
@@ -102,6 +109,8 @@ async def _score(
         caches={dtype: found.kv_caches.get(dtype) if found else None for dtype in space.caches},
         kv_tokens=spec.kv_tokens,
         beaten_by=beaten_by(spec.goal) if start.target.writes_gguf else None,
+        times=times,
+        only_faster=times is not None and times.has_a_gain and not size_counts,
     )
 
 

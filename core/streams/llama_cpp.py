@@ -28,6 +28,8 @@ class Chunk(Event, frozen=True, tag="chunk"):
 class Benched(Event, frozen=True, tag="benched"):
     """Of reading a prompt, or of generating tokens."""
 
+    most_kept: ClassVar[int] = sys.maxsize  # files that are timed in turns go by their order
+
     prompt_tokens: int
     tokens_per_second: float
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -87,7 +88,21 @@ class Layout:
     def write(self, file: Path, model: LoadedModel, config: Config) -> int:
         """A tensor at a time. Returns the file's size."""
         settings = {matrix.weight.name: (matrix, its) for matrix, its in config.settings.items()}
-        dtypes = {each.name: _dtype(each, settings) for each in self.tensors if each.parts}
+        dtypes = {name: its.cast.dtype for name, (_, its) in settings.items() if its.cast}
+        return self._write(file, model, dtypes, partial(_gathered, settings))
+
+    def write_blank(self, file: Path, model: LoadedModel, dtypes: Mapping[str, str]) -> None:
+        """With zeros for these weights. It is as fast as any file of those types."""
+        self._write(file, model, dtypes, lambda _, size: np.zeros(size, np.uint8))
+
+    def _write(
+        self,
+        file: Path,
+        model: LoadedModel,
+        by_weight: Mapping[str, str],
+        encoded: Callable[[FileTensor, int], NDArray[Any]],
+    ) -> int:
+        dtypes = {each.name: _dtype(each, by_weight) for each in self.tensors if each.parts}
         names = {tensor: number_format(dtype).short.upper() for tensor, dtype in dtypes.items()}
         types = [GgmlType[names.get(each.name, each.type.name)] for each in self.tensors]
         elements: Counter[str] = Counter()
@@ -99,7 +114,7 @@ class Layout:
             writer = self._started(temporary, types, elements.most_common(1)[0][0])
             for done, (tensor, size) in enumerate(zip(self.tensors, sizes, strict=True)):
                 progress("writing the GGUF file", done, len(sizes))
-                data = tensor.read(model) if tensor.read else _gathered(tensor, size, settings)
+                data = tensor.read(model) if tensor.read else encoded(tensor, size)
                 writer.write_tensor_data(data)
             writer.close()
         progress("writing the GGUF file", 1, 1)
@@ -126,16 +141,15 @@ def as_bytes(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.to("cpu", dtype).contiguous().view(torch.uint8)
 
 
-def _dtype(tensor: FileTensor, settings: Mapping[str, tuple[Matrix, Setting]]) -> str:
-    casts = (settings[part.weight][1].cast for part in tensor.parts)
-    dtype, *others = {cast.dtype for cast in casts if cast}
+def _dtype(tensor: FileTensor, by_weight: Mapping[str, str]) -> str:
+    dtype, *others = {by_weight[part.weight] for part in tensor.parts}
     if others:
         raise InputError(f"{tensor.name} would have to be both {dtype} and {others[0]}")
     return dtype
 
 
 def _gathered(
-    tensor: FileTensor, size: int, settings: Mapping[str, tuple[Matrix, Setting]]
+    settings: Mapping[str, tuple[Matrix, Setting]], tensor: FileTensor, size: int
 ) -> NDArray[Any]:
     """The very bytes that the emulator decoded, with their rows in the file's order."""
     data = torch.empty(size, dtype=torch.uint8).view(math.prod(tensor.shape[:-1]), -1)

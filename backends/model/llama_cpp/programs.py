@@ -32,6 +32,8 @@ _LARGEST_CODE = 65535
 _BATCH_TOKENS = 512  # the logits of a whole batch are held at once
 _LAST_LINES = 20  # of a failed program, among which the first error is its cause
 _GENERATED_TOKENS, _PROMPT_TOKENS = 64, 512
+# A host's speed drifts within seconds, so two files are compared in many short turns.
+_TURNS, _TURN_GENERATED_TOKENS, _TURN_PROMPT_TOKENS = 7, 16, 64
 
 
 def reference_file(runner: Runner, windows: Windows, at_once: int) -> Path:
@@ -95,6 +97,13 @@ def bench(programs: Path, file: Path, *, times_prompt: bool) -> None:
     sizes = "--n-prompt", _PROMPT_TOKENS if times_prompt else 0, "--n-gen", _GENERATED_TOKENS
     # We read the first form, and a person reads the table.
     _run(programs / BENCH, "--model", file, *sizes, "--output", "jsonl", "--output-err", "md")
+
+
+def bench_in_turns(programs: Path, first: Path, second: Path, *, times_prompt: bool) -> None:
+    models = ("--model", first, "--model", second) * _TURNS
+    prompt, generated = (_TURN_PROMPT_TOKENS, 0) if times_prompt else (0, _TURN_GENERATED_TOKENS)
+    sizes = "--n-prompt", prompt, "--n-gen", generated, "--repetitions", 1
+    _run(programs / BENCH, *models, *sizes, "--output", "jsonl")
 
 
 def _run(program: Path, *arguments: object) -> None:

@@ -75,9 +75,7 @@ class GgufRequests:
             reference = (
                 programs.reference_file(runner, windows, setup.windows) if len(windows) else None
             )
-            if runner.model.device.type == "cuda":  # the programs may need the card's memory
-                runner.model.drop()
-                torch.cuda.empty_cache()
+            self._free_the_card()
             if reference:
                 programs.compare(folder, file, reference, setup.window_tokens)
             if request.times:
@@ -85,3 +83,21 @@ class GgufRequests:
         finally:
             file.unlink(missing_ok=True)
         return len(self._splits.measured)
+
+    def time_types(self, request: protocol.TimeTypes) -> None:
+        runner, folder = self._runner, required_programs(request.runtime)
+        start, other = runner.scratch / "start.gguf", runner.scratch / GGUF_NAME
+        self._free_the_card()
+        try:
+            self._layout.write_blank(start, runner.model, request.start)
+            self._layout.write_blank(other, runner.model, request.other)
+            programs.bench_in_turns(folder, start, other, times_prompt=request.times_prompt)
+        finally:
+            start.unlink(missing_ok=True)
+            other.unlink(missing_ok=True)
+
+    def _free_the_card(self) -> None:
+        """The programs may need its memory."""
+        if self._runner.model.device.type == "cuda":
+            self._runner.model.drop()
+            torch.cuda.empty_cache()

@@ -121,6 +121,7 @@ class Posterior:
                 np.array([rung.seconds for rung in rungs]),
                 self.moves.taken(self.depths([point for point, _ in timed])),
                 np.array([self._cost(figure, value) for _, value in timed]),
+                timed=self.ladder.timed,
             )
             self._timings[figure] = timed, savings
         return self._timings[figure][1]

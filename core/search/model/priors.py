@@ -66,3 +66,4 @@ TIMING_SCATTERS = {0.15: 0.5, 0.4: 0.3, 1.0: 0.2}  # of single groups and layers
 IDLE = 0.6  # the chance that some part saves nothing, as where its time goes elsewhere
 # Standard deviations of the savings that all rungs share, and those of a part, a role and a level.
 SHARED_SAVINGS = (0.5, 0.5, 0.3, 0.3)
+DOUBT_OF_TIMED_SAVINGS = 0.25  # what is left of those, once each type has been timed

@@ -58,11 +58,20 @@ class _Fit(NamedTuple):
     solved: Array
 
 
-def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) -> Savings:
-    """`times` are over the baseline's, for the configs in the rows of `taken`."""
+def learn_savings(
+    moves: Moves, estimates: Array, taken: Array, times: Array, *, timed: bool = False
+) -> Savings:
+    """`times` are over the baseline's, for the configs in the rows of `taken`.
+
+    `timed` estimates are savings that were measured type by type, so trials move them less.
+    """
     # An estimate can be nothing, as for the KV cache, where a device may still gain.
     prior = np.maximum(estimates, 0.05 * np.abs(estimates).mean() + 1e-30)
-    prior = prior * priors.USUAL_SAVING / prior.sum()
+    if timed:
+        views, doubt = [(estimates, 1.0)], priors.DOUBT_OF_TIMED_SAVINGS
+    else:
+        prior = prior * priors.USUAL_SAVING / prior.sum()
+        views, doubt = list(_views(moves, prior)), 1.0
 
     def alike(ids: np.ndarray) -> Array:
         same: Array = (ids[:, None] == ids[None, :]).astype(float)
@@ -75,11 +84,9 @@ def learn_savings(moves: Moves, estimates: Array, taken: Array, times: Array) ->
     shared = np.tensordot(np.square(priors.SHARED_SAVINGS), sharing, axes=1)
     single = alike(moves.group_of) + 0.25 * layer
     fits = []
-    for (usual, one), (scatter, other) in product(
-        _views(moves, prior), priors.TIMING_SCATTERS.items()
-    ):
+    for (usual, one), (scatter, other) in product(views, priors.TIMING_SCATTERS.items()):
         # An idle part may still save a little.
-        scale = np.maximum(usual, 0.1 * prior)
+        scale = doubt * np.maximum(usual, 0.1 * prior)
         covariance = np.outer(scale, scale) * (shared + scatter**2 * single)
         across, residuals = covariance @ taken.T, 1 - times - taken @ usual
         for noise, third in priors.TIMING_NOISES.items():

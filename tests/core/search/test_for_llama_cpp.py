@@ -86,6 +86,19 @@ def test_trials_in_the_runtime_on_another_host(model, llama_cpp, private_home):
     assert '"avg_ts"' in logs
 
 
+def test_a_search_for_speed_takes_the_fast_type_and_not_the_small_ones(model, llama_cpp, tmp_path):
+    (tmp_path / "llama-perplexity").symlink_to(llama_cpp / "llama-perplexity")
+    stand_in = Path(tiny_models.__file__).with_name("slow_type_bench.py")
+    (bench := tmp_path / "llama-bench").write_text(f"#!{sys.executable}\n{stand_in.read_text()}")
+    bench.chmod(0o755)
+    goal = ("--require", "kl<=5", "--maximize", "tokens_per_second")
+    levels = ("--levels", "q8_0,q5_0,iq4_nl,q4_0,q2_k")
+    run = document("search", "--model", model, "--runtime", tmp_path, *goal, *levels, *FEW)
+    assert set(types_of(run["checkpoint"]).values()) == {"q4_0", "f32"}
+    speeds = [trial["figures"]["tokens_per_second"] for trial in run["history"]]
+    assert max(speeds) == pytest.approx(2 * speeds[0])
+
+
 def test_the_runtime_and_the_emulator_agree_on_an_eval(model, llama_cpp_on_path):
     evaluate = ("eval", "--model", model, "--rules", "*.ffn_down=q5_0;*=q3_k", *FEW)
     emulated = document(*evaluate)

@@ -16,7 +16,7 @@ from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.policy import Policy
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.search.gguf_levels import at_every_level, beaten_by, levels_to_round
-from mpconsole.core.search.ladder import build_ladder
+from mpconsole.core.search.ladder import TypeTimes, build_ladder
 from mpconsole.core.search.samplers.fixed import point_that_fits
 from mpconsole.core.search.scores import Sensitivity
 from mpconsole.core.search.space import pinned_groups
@@ -167,6 +167,26 @@ def test_of_two_levels_of_one_size_only_a_search_for_speed_tries_the_worse():
 
     assert "q4_0" not in tried(fit=10**6)
     assert "q4_0" in tried(maximize="tokens_per_second")
+
+
+def test_timed_types_are_taken_only_for_what_they_save():
+    start = Plan.all_high(model(), TARGET)
+    found = at_every_level(Sensitivity(scores_of(start), "", in_nats=True), start, {}, {})
+    savings = {"q6_k": 0.1, "q5_0": -0.2, "q4_k": 0.3, "iq4_nl": 0.2, "q4_0": 0.25, "q2_k": 0.3}
+    by_dtype = {dtype: -saving / start.elements for dtype, saving in savings.items()}
+    times = TypeTimes(by_dtype, idle=("model.embed.weight",))
+    ladder = build_ladder(
+        start, start.groups, found.scores, middle=found.middle, times=times, only_faster=True
+    )
+
+    def chain(group):
+        return [rung for rung in ladder.rungs if rung.group == group]
+
+    assert [TARGET.levels[rung.level].short for rung in chain("blk.0.ffn_up")] == ["q6_k", "q4_k"]
+    narrow = chain("blk.0.ffn_down")
+    assert [TARGET.levels[rung.level].short for rung in narrow] == ["iq4_nl", "q4_0"]
+    assert sum(rung.seconds for rung in narrow) == pytest.approx(0.25 * 256 * 288 / start.elements)
+    assert chain("token_embd") == []
 
 
 @pytest.mark.parametrize("bits", [3.3, 3.7, 4.1, 4.5, 5.0, 5.5, 6.0, 7.0])
