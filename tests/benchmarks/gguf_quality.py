@@ -116,10 +116,12 @@ def cost(run):
 
 
 def draw(benchmark, files, ours, chart):
-    from matplotlib import pyplot
+    from matplotlib import pyplot, ticker
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, plots = pyplot.subplots(1, len(TEXTS), figsize=(9, 3.6), sharey=True)
+    figure, plots = pyplot.subplots(
+        1, len(TEXTS), figsize=(9, 4), sharey=True, layout="constrained"
+    )
     series = {"llama-quantize --imatrix": [name for name in files if name not in ours]}
     series["mpconsole"] = [name for name in ours if "--round" not in name]
     series["mpconsole --round"] = [name for name in ours if "--round" in name]
@@ -128,11 +130,13 @@ def draw(benchmark, files, ours, chart):
             sizes = [files[name]["bytes"] / 1e6 for name in names]
             plot.plot(sizes, [benchmark.kl(n, text, SHORT)[0] for n in names], style, label=label)
         plot.set(title=text, xlabel="file size, MB", yscale="log")
-        plot.grid(which="both", alpha=0.25)
-    plots[0].set_ylabel("KL by llama-perplexity")
-    plots[0].legend()
+        plot.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        plot.yaxis.set_major_formatter("{x:g}")
+        plot.yaxis.set_minor_locator(ticker.NullLocator())
+        plot.grid(alpha=0.25)
+    plots[0].set_ylabel("KL by llama-perplexity (lower is better)")
+    figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(Path(benchmark.options.model).name)
-    figure.tight_layout()
     figure.savefig(chart, metadata={"Date": None, "Creator": None})
 
 
