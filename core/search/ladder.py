@@ -95,9 +95,9 @@ class Ladder(msgspec.Struct, frozen=True):
 
 
 class TypeTimes(msgspec.Struct, frozen=True):
-    """What a runtime takes for an element of each type, more than for the type it starts in.
+    """The time that one element adds when it moves from its starting type to each other type.
 
-    They are in shares of the whole start's time, so a faster type's is below zero.
+    It is a share of the starting config's time, and is below zero for a faster type.
     """
 
     by_dtype: dict[str, float]

@@ -57,8 +57,8 @@ async def prepare(spec: SearchSpec, run: Run) -> Prepared:
 
     setup = spec.setup(target, inventory.revision)
     emulator = EmulatorClient(run, setup, rounds=spec.round, effort=spec.effort)
-    times = facts.TYPE_TIMES.of(run.state)
-    if not (times or before.ladder) and (times := await time_types(spec, run, space, emulator)):
+    needs_times = not before.ladder and facts.TYPE_TIMES.of(run.state) is None
+    if needs_times and (times := await time_types(spec, run, space, emulator)):
         facts.TYPE_TIMES.note(run, times)
     if spec.round and target.writes_gguf and facts.ROUNDED_LEVELS.of(run.state) is None:
         plain = await _score(spec, run, space, emulator, None)

@@ -19,7 +19,8 @@ def test_each_child_sees_its_own_card_and_doctor_names_the_holder(tmp_path, monk
     report = document("doctor")
     holders = [device["holder"] and device["holder"]["run"] for device in report["devices"][:3]]
     assert holders == [None, state.id, state.id]
-    assert " ".join(sorted(report)) == "devices disk host llama_cpp problems terminal versions"
+    sections = {"host", "devices", "versions", "llama_cpp", "disk", "terminal", "problems"}
+    assert set(report) == sections
     assert (report["terminal"]["interactive"], report["disk"]["free"] > 0) == (False, True)
     _, busy, held, *_ = mpconsole("doctor").stdout.splitlines()
     assert busy.split()[-8:] == ["97", "%", "42.9", "GB", "of", "85.5", "GB", "nobody"]
