@@ -137,10 +137,7 @@ def build_ladder(
     chains = []
     for group in groups:
         by_level, moves = _damages(levels, group, scores, middle), start.moves(group)
-        if times:
-            step_times = [times.of(group, level) for level in levels]
-        else:
-            step_times = [seconds(level, group.elements) for level in levels]
+        step_times = _step_times(start, group, times)
         if only_faster:
             moves = _ever_faster(start.level_of(group.weights[0]), moves, step_times, by_level)
         elif beaten_by:
@@ -221,6 +218,15 @@ def _damages(
         added = [max(noise(level) - noise(levels[0]), _LEAST_NOISE) for level in levels[1:]]
         between = [last * min(each / added[-1], 1) for each in added[:-1]]
     return [0.0, *between, last]
+
+
+def _step_times(start: Plan, group: Group, times: TypeTimes | None) -> list[float]:
+    """At each level. A policy may start the group in a precision that is none of them."""
+    first, levels = group.weights[0], list(start.levels)
+    levels[start.level_of(first)] = start.precisions[first.name]
+    if times:
+        return [times.of(group, level) for level in levels]
+    return [seconds(level, group.elements) for level in levels]
 
 
 def _unbeaten(
