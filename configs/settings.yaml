@@ -13,11 +13,14 @@
 - title: Sample
   kinds: [sample, pack]
   settings: [run, trial, prompt, raw, tokens, passages]
+- title: Checkpoint
+  kinds: [eval]
+  settings: [checkpoint]
 
 - title: Model
   settings: [model, modules, gguf, trust_remote_code]
 - title: Goal
-  settings: [relative, threshold, share, fit, require, maximize, minimize, metric]
+  settings: [relative, threshold, share, fit, require, maximize, minimize, metric, against]
 - title: Precision
   settings: [config, rules, target, levels, policy, pin, round, kv_cache, kv_tokens, shards]
 - title: Search
@@ -25,6 +28,8 @@
 - title: Your own test
   settings: [test, command, runtime, figure, pattern, env_prefix, confirm, trust, linger,
              devices_per_trial]
+- title: Evidence
+  settings: [long_tokens, evidence, blame, tasks, task_options]
 - title: Emulator
   settings: [corpus, corpus_field, memory, windows, window_tokens, scored_tokens, score_windows,
              seed, products, protocol]

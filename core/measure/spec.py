@@ -16,7 +16,7 @@ from mpconsole.core.measure.llama_cpp import PERPLEXITY, required_programs
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
 from mpconsole.core.measure.preflight import inspect_model, preflight
-from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Products, Protocol, Setup
+from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Index, Products, Protocol, Setup
 from mpconsole.core.measure.text.records import named_fields
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP
@@ -260,6 +260,12 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     confirm: Annotated[
         bool, About("Measure the result again, to learn your test's noise, or in llama.cpp.")
     ] = True
+    long_tokens: Annotated[
+        Index, About("Check the result on a window of so many tokens too; 0 for none.", "N")
+    ] = 2048
+    evidence: Annotated[
+        bool, About("Give the result's figures by text and by position, beside bf16's own noise.")
+    ] = True
     trust: Annotated[
         tuple[Literal["config", "baseline", "reference"], ...],
         About(
@@ -277,6 +283,10 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
     @property
     def has_own_test(self) -> bool:
         return self.test is not None or self.command is not None
+
+    @property
+    def runs_users_python(self) -> bool:
+        return self.has_own_test or self.remote
 
     @property
     def emulated(self) -> bool:
@@ -310,9 +320,10 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
         if not self.has_own_test:
             yield from ("figure", "env_prefix", "linger", "devices_per_trial", "trust")
             yield from () if self.is_for_llama_cpp else ("confirm",)
-            yield from () if self.remote else ("python",)
+        if not self.runs_users_python:
+            yield "python"
         if not self.emulated:
-            yield from ("products", "protocol")
+            yield from ("products", "protocol", "long_tokens", "evidence")
         if self.modules:
             yield from set(ModelSpec.__struct_fields__) - {*RunSpec.__struct_fields__, "model"}
 

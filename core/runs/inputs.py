@@ -21,9 +21,6 @@ from mpconsole.core.runs.replaced import was_written
 from mpconsole.core.runs.settings import Setting, settings_of
 from mpconsole.core.runs.spec import RunSpec
 
-# The settings that name where a run writes. Any other that names a file is read.
-DESTINATIONS = ("output", "results", "checkpoint", "table", "output_path", "to")
-
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 _NAMED_FILES = {"policy": "policies", "rules": "policies", "target": "targets"}
 _OUR_FOLDERS = ("runs", "cache")
@@ -57,7 +54,7 @@ def named_inputs(spec: RunSpec) -> list[Input]:
     inputs = [
         Input(path, setting.flag)
         for setting in settings_of(type(spec)).values()
-        if setting.name not in (*DESTINATIONS, "workdir")
+        if setting.name not in (*spec.destinations, "workdir")
         for text in _texts(getattr(spec, setting.name))
         for path in _named_by(spec, setting, text)
     ]
@@ -67,7 +64,8 @@ def named_inputs(spec: RunSpec) -> list[Input]:
 
 
 def named_destinations(spec: RunSpec) -> list[Path]:
-    return [spec.path(text) for name in DESTINATIONS for text in _texts(getattr(spec, name, None))]
+    values = (getattr(spec, name, None) for name in spec.destinations)
+    return [spec.path(text) for value in values for text in _texts(value)]
 
 
 def command_files(spec: RunSpec, command: str) -> list[Path]:
@@ -136,7 +134,7 @@ def _named_by(spec: RunSpec, setting: Setting, text: str) -> Iterator[Path]:
     ):
         yield named
     # Elsewhere a folder of that name is chance, as with `--target vllm` in vLLM's checkout.
-    takes_folders = setting.name in ("model", "corpus")
+    takes_folders = setting.name in ("model", "corpus", "checkpoint")
     for path in {spec.path(text), spec.path(re.sub(r"(?<=\.py):.*", "", text))}:
         # Unlike Path's methods, these do not raise on text too long to be a file name.
         if os.path.isfile(path) or (takes_folders and os.path.isdir(path)):  # noqa: PTH112, PTH113

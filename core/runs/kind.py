@@ -11,7 +11,8 @@ from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.files.documents import read_yaml, to_yaml
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import whole_number
-from mpconsole.core.runs.comparison import Comparison, Quantity
+from mpconsole.core.runs.comparison import Comparison, Curves, Quantity
+from mpconsole.core.runs.exhibits import Bars, Table
 from mpconsole.core.runs.inputs import Input, named_destinations, named_inputs
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.settings import settings_of, typed
@@ -84,6 +85,14 @@ class Kind(ABC, Generic[S]):
     @abstractmethod
     def summary(self, state: RunState) -> list[str]:
         """The result so far, for a person. The first line also stands in lists of runs."""
+
+    def tables(self, state: RunState) -> list[Table]:
+        """The evidence for that result, which is printed below it."""
+        return []
+
+    def chart(self, state: RunState) -> Bars | Curves | None:
+        """The one picture that says most of the result."""
+        return None
 
     def files(self, state: RunState) -> dict[str, Path]:
         """The files and folders that hold the result so far, by name, such as `config`.

@@ -46,6 +46,15 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     # Fields of which at most one is set: giving one in a rerun clears the others.
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # The settings that name where a run writes. Any other that names a file is read.
+    destinations: ClassVar[tuple[str, ...]] = (
+        "output",
+        "results",
+        "checkpoint",
+        "table",
+        "output_path",
+        "to",
+    )
 
     workdir: Annotated[
         str, About("Relative paths start here.", "FOLDER", "this folder", option=False)

@@ -3,7 +3,6 @@
 import shutil
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from mpconsole.core.files.writing import ExportFile
@@ -22,7 +21,7 @@ from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import spec_values
-from mpconsole.core.runs.user_files import borrow_file, replace_file, settle_files
+from mpconsole.core.runs.user_files import settle_files
 from mpconsole.core.search import facts
 from mpconsole.core.search.exploration import Device, Exploration
 from mpconsole.core.search.gate import EvalResults, Gate
@@ -37,13 +36,14 @@ from mpconsole.core.search.paths import (
 )
 from mpconsole.core.search.preparation import Prepared, prepare
 from mpconsole.core.search.reference import check_reference
-from mpconsole.core.search.report.cautions import cautions
+from mpconsole.core.search.regression import judge_against, regressions
 from mpconsole.core.search.report.logs import save_logs
-from mpconsole.core.search.report.markdown import report_text
 from mpconsole.core.search.report.reasons import why_unmet
+from mpconsole.core.search.result_files import write_result
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import GOALS, EvalSpec, SearchSpec
 from mpconsole.core.search.study import Study
+from mpconsole.core.search.tasks import run_tasks, task_misses
 
 _ROLES = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
 
@@ -63,7 +63,7 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
     if strategy.winner is None:
         return Ended(status="unmet", reason=why_unmet(SearchResults(run.state)))
     await exploration.validate(strategy, on_general_text=_may_be_overfitted(spec, run))
-    await _write_result(spec, run, prepared, exploration.candidate(strategy.winner.point).plan)
+    await write_result(spec, run, prepared, exploration.candidate(strategy.winner.point).plan)
     return Ended(status="done")
 
 
@@ -116,11 +116,15 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
             await check_in_llama_cpp(run, emulator, plan, None)
         if spec.output:
             await write_gguf(run, emulator, plan, None, gguf_file(spec))
-    if strategy.winner:
-        return Ended(status="done")
+    await run_tasks(spec, run)
+    await judge_against(spec, run)
     results = EvalResults(run.state)
     assert results.best
-    return Ended(status="unmet", reason="; ".join(results.misses(results.best)))
+    misses = [] if strategy.winner else results.misses(results.best)
+    misses += [*task_misses(run.state), *regressions(run.state)]
+    if strategy.winner and not misses:
+        return Ended(status="done")
+    return Ended(status="unmet", reason="; ".join(misses))
 
 
 def _search(spec: SearchSpec, run: Run, prepared: Prepared) -> Exploration:
@@ -187,27 +191,3 @@ def _may_be_overfitted(spec: SearchSpec, run: Run) -> bool:
     # A model of proteins or images cannot read the general text.
     intake = Intake.of(run.state)
     return intake is not None and intake.unit == "record"
-
-
-async def _write_result(spec: SearchSpec, run: Run, prepared: Prepared, plan: Plan) -> None:
-    paths = prepared.paths
-    files = config_files(spec, plan, Path(paths.config))
-    for caution in chain(cautions(SearchResults(run.state)), *(file.notes for file in files)):
-        run.warn(caution)
-    if paths.checkpoint and plan.target.writes_gguf:
-        if spec.emulated and spec.confirm:
-            await check_in_llama_cpp(run, prepared.emulator, plan, prepared.rounding)
-        await write_gguf(run, prepared.emulator, plan, prepared.rounding, Path(paths.checkpoint))
-    elif paths.checkpoint and prepared.rounding:
-        folder, name, target = Path(paths.checkpoint), plan.inventory.name, plan.target
-        written = await prepared.emulator.write_checkpoint(plan, prepared.rounding, folder)
-        facts.CHECKPOINT.note(run, written)
-        if target.model_variable and folder.name != name:
-            run.warn(
-                f"{target.name} picks a model's settings by its folder's name: "
-                f"give {target.model_variable} a link named {name} to {folder}"
-            )
-    # Borrowed, so that the old files come back unless the run's end is in the journal.
-    for file in files:
-        borrow_file(run.folder, file.path, file.text)
-    replace_file(run.folder, Path(paths.report), report_text(SearchResults(run.state)))

@@ -15,6 +15,7 @@ from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.comparison import Comparison, Quantity
+from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.spec import RunSpec
@@ -31,9 +32,11 @@ from mpconsole.core.search.paths import (
     gguf_file,
     packed_format,
 )
+from mpconsole.core.search.regression import check_against, regression_document, regression_tables
 from mpconsole.core.search.report.document import eval_document
 from mpconsole.core.search.report.text import eval_lines, trial_line
 from mpconsole.core.search.spec import EvalSpec
+from mpconsole.core.search.tasks import check_tasks, task_document, task_tables
 
 if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
@@ -49,6 +52,8 @@ class EvalKind(Kind[EvalSpec]):
         if spec.config is not None and spec.rules is not None:
             raise InputError("--config and --rules both say what to measure: give one")
         spec.check_model()
+        check_tasks(spec)
+        check_against(spec)
         check_percentages(spec.require, spec.figure)
         check_figures(spec, spec.goal.requirements)
         gate = Gate.of(spec)
@@ -83,7 +88,15 @@ class EvalKind(Kind[EvalSpec]):
         return f"{spec.model_name}, {measured[:60]}"
 
     def document(self, state: RunState) -> dict[str, Any]:
-        return eval_document(EvalResults(state)) | {"not_emulated": NOT_EMULATED.of(state) or []}
+        return {
+            **eval_document(EvalResults(state)),
+            "not_emulated": NOT_EMULATED.of(state) or [],
+            **task_document(state),
+            **regression_document(state),
+        }
+
+    def tables(self, state: RunState) -> list[Table]:
+        return [*task_tables(state), *regression_tables(state)]
 
     def summary(self, state: RunState) -> list[str]:
         lines = list(eval_lines(EvalResults(state)))

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import msgspec
 
+from mpconsole.core.measure.blame import Blame
+from mpconsole.core.measure.breakdown import Slice
+from mpconsole.core.measure.checkpoints import Described
 from mpconsole.core.measure.protocol import Checkpoint
 from mpconsole.core.measure.validation import AsDevice, Confirmation, Validation
 from mpconsole.core.precision.plan import StoredPlan
@@ -76,6 +79,7 @@ INHERITED = Fact("inherited", int)  # how many of the trials are its parent's
 # Before an eval's.
 PLAN = Fact("plan", StoredPlan)
 BORROWED = Fact("borrowed", Borrowed)
+GIVEN_CHECKPOINT = Fact("given_checkpoint", Described)
 
 # As the trials come in.
 VOID = Fact("void", set[float])  # trials, by their times
@@ -87,4 +91,6 @@ CONFIDENCE = Fact("confidence", Confidence)
 VALIDATION = Fact("validation", Validation)
 AS_DEVICE = Fact("as_device", AsDevice)
 CONFIRMATION = Fact("confirmation", Confirmation)
+BLAME = Fact("blame", Blame)
+BREAKDOWN = Fact("breakdown", list[Slice])
 CHECKPOINT = Fact("checkpoint", Checkpoint)  # for llama.cpp, its `folder` is the GGUF file

@@ -228,11 +228,16 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
 
 class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
-        ("config", "rules"),
+        ("checkpoint", "config", "rules"),
         ("test", "command", "runtime"),
         ("model", "modules"),
     )
+    destinations: ClassVar[tuple[str, ...]] = ("output",)
 
+    checkpoint: Annotated[
+        str | None,
+        About("Anyone's checkpoint of the model: a folder, a hub name or a GGUF file.", "PATH"),
+    ] = None
     config: Annotated[
         str | None, About("A tt-xla config, a policy, a recipe or any export of ours.", "PATH")
     ] = None
@@ -255,6 +260,38 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
             "tt-xla's path",
         ),
     ] = None
+    blame: Annotated[bool, About("Find each matrix's part of the KL.")] = True
+    tasks: Annotated[
+        str | None,
+        About(
+            "lm-eval's tasks, to run on the model and on the checkpoint.",
+            "LIST",
+            example="arc_easy,gsm8k",
+            read=comma_separated,
+        ),
+    ] = None
+    task_options: Annotated[
+        str | None, About("More options for lm-eval.", "TEXT", example="--limit 500")
+    ] = None
+    against: Annotated[
+        str | None,
+        About(
+            "Fail if it is worse than this run, beyond noise.", "RUN|previous", example="previous"
+        ),
+    ] = None
+
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.checkpoint:
+            yield from ("target", "levels", "output", "products", "protocol", "shards", "confirm")
+        if not self.emulated:
+            yield "blame"
+        if not self.tasks:
+            yield "task_options"
+
+    @property
+    def runs_users_python(self) -> bool:
+        return super().runs_users_python or bool(self.tasks)
 
     @property
     def goal(self) -> Goal:

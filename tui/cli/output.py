@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
+from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.streams.lines import printable
 
@@ -24,6 +25,18 @@ def print_lines(lines: Iterable[str]) -> None:
 def print_json(document: object) -> None:
     """Strict JSON in ASCII: NaN and infinities become null, and any locale can carry it."""
     click.echo(json.dumps(msgspec.json.decode(msgspec.json.encode(document)), indent=2))
+
+
+def print_exhibits(tables: Iterable[Table], *, whole: bool = False) -> None:
+    """Each with an empty line around it."""
+    shown = [table for table in tables if whole or table.brief != 0]
+    for table in shown:
+        rows = table.rows if whole else table.rows[: table.brief]
+        part = f" ({len(rows)} of {len(table.rows)})" if len(rows) < len(table.rows) else ""
+        print_lines(["", f"{table.title}{part}"])
+        print_table(table.headings, rows)
+    if shown:
+        print_lines([""])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -14,7 +14,14 @@ from mpconsole.core.runs.settings import assignments
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.sampling import SampleSpec
 from mpconsole.tui.cli.compare import conclude_all
-from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table, say
+from mpconsole.tui.cli.output import (
+    json_option,
+    print_exhibits,
+    print_json,
+    print_lines,
+    print_table,
+    say,
+)
 from mpconsole.tui.cli.start import (
     GroupedCommand,
     complete_run,
@@ -147,7 +154,9 @@ def _show(state: RunState, as_json: bool) -> None:
     print_lines([f"run {state.id}: {state.kind} {results.title(state)}", state.status + reason])
     print_lines(line for trial in state.trials for line in results.trial_lines(state, trial))
     summary, warnings = results.summary(state)
-    print_lines([*summary, *(f"warning: {warning}" for warning in warnings)])
+    print_lines(summary)
+    print_exhibits(kind_named(state.kind).tables(state), whole=True)
+    print_lines(f"warning: {warning}" for warning in warnings)
     print_lines(f"next: {step}" for step in [results.next_step(state)] if step)
     command = f"repeat: {results.repeat_command(state)}"  # a script in it may have many lines
     print_lines([f"folder: {state.folder.path}", *command.split("\n")])

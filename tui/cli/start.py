@@ -14,12 +14,13 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import all_folders
+from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.settings import Setting, assignments, grouped_settings, typed
 from mpconsole.core.runs.spec import RunSpec, build_spec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.scores import ScoreSpec
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
-from mpconsole.tui.cli.output import json_option, print_json, print_lines, say
+from mpconsole.tui.cli.output import json_option, print_exhibits, print_json, print_lines, say
 from mpconsole.tui.completion import pytest_ids
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -144,6 +145,7 @@ def conclude(
     elif not state.bad_input:
         summary, warnings = results.summary(state)
         print_lines(summary)
+        print_exhibits(kind_named(state.kind).tables(state))
         for warning in warnings[len(state.warnings) :]:  # the others were told as they came
             say(f"warning: {warning}")
         if step := results.next_step(state):

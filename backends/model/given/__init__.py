@@ -1,0 +1,1 @@
+"""A checkpoint that `eval` is given: what it holds, and how the emulator runs it."""

@@ -1,0 +1,50 @@
+"""Which parts of a model its KL comes from. These are stored formats."""
+
+from collections import Counter
+
+import msgspec
+
+
+class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A matrix, another parameter, or a layer's KV cache; or a group that shares folded scales."""
+
+    members: dict[str, float]  # each one's nats a token, worst first
+    layer: int | None = None
+    format: str = ""
+    restored: float | None = None  # the nats that went when it was put back, if that was measured
+    broken: str = ""  # why its error is more than a rounding's, in a few words
+
+    @property
+    def name(self) -> str:
+        return " + ".join(self.members)
+
+    @property
+    def kl(self) -> float:
+        return sum(self.members.values())
+
+
+class Blame(msgspec.Struct, frozen=True, kw_only=True):
+    parts: tuple[Part, ...]  # worst first
+    measured: float | None = None  # the whole KL on the same windows; None for a mere ranking
+    windows: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def total(self) -> float:
+        return sum(part.kl for part in self.parts)
+
+    @property
+    def broken(self) -> list[Part]:
+        return [part for part in self.parts if part.broken]
+
+    @property
+    def by_weight(self) -> dict[str, float]:
+        return {name: kl for part in self.parts for name, kl in part.members.items()}
+
+    @property
+    def by_layer(self) -> dict[int | None, float]:
+        """Worst first. None stands for all that is outside the layers."""
+        sums: Counter[int | None] = Counter()
+        for part in self.parts:
+            sums[part.layer] += part.kl  # type: ignore[assignment]
+        return dict(sums.most_common())
