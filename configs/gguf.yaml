@@ -57,3 +57,36 @@ usual_names:
 file_types:
   {bfloat16: BF16, q8_0: Q8_0, q6_k: Q6_K, q5_k: Q5_K_M, q5_0: Q5_0, q4_k: Q4_K_M, iq4_nl: IQ4_NL,
    q4_0: Q4_0, iq4_xs: IQ4_XS, q3_k: Q3_K_M, q2_k: Q2_K}
+
+# Metadata that changes a model's output, by its key after the architecture's name. A file that is
+# given to `eval` must agree with the model on each. The heads and the rotary embedding are compared
+# in backends/model/llama_cpp/settings.py.
+#   config:  its names in transformers' configs
+#   default: what a file or a config means by 0, or by saying nothing
+settings:
+  block_count: {config: [num_hidden_layers]}
+  embedding_length: {config: [hidden_size]}
+  attention.layer_norm_rms_epsilon: &epsilon
+    config: [rms_norm_eps, layer_norm_eps, layer_norm_epsilon, norm_eps, norm_epsilon]
+  attention.layer_norm_epsilon: *epsilon
+  attention.causal: {config: [is_causal], default: 1}
+  attention.scale: {config: [attention_multiplier]}
+  attention.clamp_kqv: {config: [clip_qkv], default: 0}
+  attn_logit_softcapping: {config: [attn_logit_softcapping]}
+  final_logit_softcapping: {config: [final_logit_softcapping], default: 0}
+  embedding_scale: {config: [embedding_multiplier]}
+  residual_scale: {config: [residual_multiplier], default: 1}
+  logit_scale: {config: [logits_scaling, logit_scale], default: 1}
+  use_parallel_residual: {config: [use_parallel_residual]}
+  expert_used_count: {config: [num_experts_per_tok]}
+  expert_weights_scale: {config: [routed_scaling_factor], default: 1}
+  expert_weights_norm: {config: [norm_topk_prob]}
+  expert_group_count: {config: [n_group]}
+  expert_group_used_count: {config: [topk_group]}
+
+# Metadata that changes no output, or that the tensors' shapes already show. Any other that cannot
+# be compared gets a warning.
+harmless_settings:
+  [context_length, vocab_size, "*feed_forward_length", expert_count, expert_shared_count,
+   leading_dense_block_count, tensor_data_layout, "attention.*_lora_rank", "ssm.*",
+   rope.scaling.finetuned, rope.scaling.original_context_length]

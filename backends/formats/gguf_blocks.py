@@ -3,11 +3,11 @@
 A row's blocks lie one after another, so a matrix is [rows, bytes], and rows can be moved freely.
 """
 
+import numpy
 import torch
 from torch import Tensor
 
 from mpconsole.backends.formats.gguf_grids import GGUF_GRIDS, SUPER_BLOCK
-from mpconsole.core.precision.formats import number_format
 
 _ENCODED_AT_ONCE = 1 << 16  # each is tried at 16 scales, which a CPU does within its cache
 _DECODED_AT_ONCE = 1 << 20
@@ -29,14 +29,16 @@ def encode(matrix: Tensor, dtype: str, importance: Tensor | None = None) -> Tens
 
 
 def decode(encoded: Tensor, dtype: str) -> Tensor:
-    """As float32, on the CPU."""
+    """As float32, on the CPU. Any type will do, and any bytes: a spoilt scale may give NaN."""
     import gguf
 
     kind = gguf.GGMLQuantizationType[dtype.upper()]
-    columns = round(encoded.shape[1] * 8 / number_format(dtype).bits)
+    columns = gguf.quant_shape_from_byte_shape(encoded.shape, kind)[-1]
     values, step = torch.empty(len(encoded), columns), max(1, _DECODED_AT_ONCE // columns)
-    for part, rows in zip(values.split(step), encoded.cpu().split(step), strict=True):
-        part.copy_(torch.from_numpy(gguf.dequantize(rows.numpy(), kind)))
+    for start in range(0, len(encoded), step):
+        with numpy.errstate(all="ignore"):
+            part = gguf.dequantize(encoded[start : start + step].cpu().numpy(), kind)
+        values[start : start + step] = torch.from_numpy(part)
     return values
 
 

@@ -36,6 +36,11 @@ class PreTokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     normalizer: str | None = None
 
 
+class Setting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    config: list[str]
+    default: float | None = None
+
+
 class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """See configs/gguf.yaml."""
 
@@ -44,6 +49,8 @@ class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     never_quantised: tuple[str, ...]
     usual_names: dict[Role, str]
     file_types: dict[str, str]
+    settings: dict[str, Setting]
+    harmless_settings: tuple[str, ...]
 
 
 @cache

@@ -64,9 +64,20 @@ def _family(config: Any) -> Family:
     return family
 
 
-def _head_size(config: Any) -> int:
+def head_size(config: Any) -> int:
     size: int = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
     return size
+
+
+def interleaved(rows: int, head: int) -> Tensor:
+    """For each row of q or k in a file, the model's own: a head's two halves take turns."""
+    return torch.arange(rows).view(-1, 2, head // 2).mT.flatten()
+
+
+def tensor_names(architecture: str, layers: int) -> gguf.TensorNameMap:
+    """From a checkpoint's keys to llama.cpp's names."""
+    architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(architectures[architecture], layers)
 
 
 def _add_sizes(metadata: gguf.GGUFWriter, config: Any) -> None:
@@ -80,8 +91,8 @@ def _add_sizes(metadata: gguf.GGUFWriter, config: Any) -> None:
     metadata.add_feed_forward_length(config.intermediate_size)
     metadata.add_head_count(config.num_attention_heads)
     metadata.add_head_count_kv(config.num_key_value_heads)
-    metadata.add_key_length(_head_size(config))
-    metadata.add_value_length(_head_size(config))
+    metadata.add_key_length(head_size(config))
+    metadata.add_value_length(head_size(config))
     metadata.add_layer_norm_rms_eps(config.rms_norm_eps)
     if experts := getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0):
         metadata.add_expert_count(experts)
@@ -100,7 +111,7 @@ def _add_rope(metadata: gguf.GGUFWriter, config: Any) -> None:
         raise InputError(f"its rotary embedding is of the type {kind}")
     if unknown := sorted(rope.keys() - _ROPE_SETTINGS[kind]):
         raise InputError(f"its rotary embedding sets {unknown[0]}")
-    metadata.add_rope_dimension_count(_head_size(config))
+    metadata.add_rope_dimension_count(head_size(config))
     metadata.add_rope_freq_base(base)
     if kind in ("linear", "yarn"):
         metadata.add_rope_scaling_type(gguf.RopeScalingType(kind))
@@ -111,12 +122,11 @@ def _add_rope(metadata: gguf.GGUFWriter, config: Any) -> None:
 
 def _tensors(network: Any, inventory: Inventory, family: Family) -> Iterator[FileTensor]:
     config = network.config
-    architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(architectures[family.architecture], inventory.layers)
+    names = tensor_names(family.architecture, inventory.layers)
     weights = {each.name: each for each in (inventory.embedding, *inventory.weights) if each}
     wide = GgmlType.BF16 if inventory.dtype == "bfloat16" else GgmlType.F16
     if config.rope_parameters["rope_type"] == "llama3":
-        divisors = _frequency_divisors(config).numpy()
+        divisors = frequency_divisors(config).numpy()
         yield FileTensor("rope_freqs.weight", divisors.shape, read=lambda _: divisors)
     for name, parameter in network.named_parameters():  # a tied head is not among them
         weight, shape = weights.get(name), tuple(parameter.shape)
@@ -127,7 +137,7 @@ def _tensors(network: Any, inventory: Inventory, family: Family) -> Iterator[Fil
             raise InputError(f"llama.cpp has no name for {name}")
         places = rows = torch.arange(shape[0])
         if family.interleaves_heads and name.split(".")[-2] in ("q_proj", "k_proj"):
-            rows = places.view(-1, 2, _head_size(config) // 2).mT.flatten()
+            rows = interleaved(shape[0], head_size(config))
         if weight and shape[1] % SMALLEST_BLOCK == 0:
             yield FileTensor(tensor, shape, (Part(name, 0, rows, places),))
         else:
@@ -146,9 +156,9 @@ def _expert_tensors(weight: Weight) -> Iterator[FileTensor]:
         yield FileTensor(name, (weight.experts, len(rows), inputs), parts)
 
 
-def _frequency_divisors(config: Any) -> Tensor:
+def frequency_divisors(config: Any) -> Tensor:
     """Llama 3 slows its low frequencies, which llama.cpp takes as a divisor for each."""
-    size, base = _head_size(config), config.rope_parameters["rope_theta"]
+    size, base = head_size(config), config.rope_parameters["rope_theta"]
     slowed, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
     divisors: Tensor = base ** (-torch.arange(0, size, 2) / size) / slowed
     return divisors
