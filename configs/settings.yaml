@@ -9,7 +9,7 @@
   settings: [candidates, strategy, effort, budget, start_from, arch, check_outputs, scratch, fresh]
 - title: Sweep
   kinds: [bench]
-  settings: [config, cases, ranks, map, rounds, metric]
+  settings: [config, cases, ranks, map, rounds, metric, against, tolerance]
 - title: Sample
   kinds: [sample, pack]
   settings: [run, trial, prompt, raw, tokens, passages]

@@ -11,11 +11,11 @@ from typing import Any, Literal, get_args
 
 from mpconsole.core.bench.reported import Figure, figures_in, figures_named, figures_to_compare
 from mpconsole.core.bench.results import CaseResult, FurtherRound, figure, has_failed
+from mpconsole.core.bench.spec import DEFAULT_TOLERANCE
 from mpconsole.core.bench.timings import CARD_DRIFT, HOST_DRIFT, RANKS_DRIFT, Ratio, Round, Timing
 from mpconsole.core.errors import InputError
 
-DEFAULT_TOLERANCE = 5.0  # percent
-DEFAULT_MARGIN = 40.0
+DEFAULT_MARGIN = 40.0  # percent
 
 Verdict = Literal[
     "broke", "slower", "unclear", "unreadable", "failed", "missing", "fixed", "faster", "same"

@@ -10,6 +10,7 @@ from mpconsole.core.bench.definitions import REPEATS
 from mpconsole.core.bench.reported import figures_named
 from mpconsole.core.bench.results import case_label, case_results, rounds_of, sweep_in
 from mpconsole.core.bench.spec import BenchSpec
+from mpconsole.core.bench.sweep import SweepCase
 from mpconsole.core.errors import InputError, unknown
 from mpconsole.core.runs.comparison import Comparison, Line, time_curves
 from mpconsole.core.runs.state import RunState
@@ -104,6 +105,12 @@ def _changes(old: _Cases, new: _Cases, criteria: Criteria) -> dict[tuple[str, in
     }
 
 
+def case_key(case: SweepCase) -> str:
+    """What a case has in common with its like in another run."""
+    settings = sorted((k, str(v)) for k, v in case.parameters.items() if k not in REPEATS)
+    return f"{case.entry.name} {settings}"
+
+
 def _cases(state: RunState) -> _Cases:
     """All that the run was to measure, so that one which stopped early does not pass."""
     if state.kind != "bench":
@@ -114,8 +121,7 @@ def _cases(state: RunState) -> _Cases:
     seen: Counter[str] = Counter()
     cases = {}
     for case in map(sweep.case, sweep.select(state.values["cases"])):
-        settings = sorted((k, str(v)) for k, v in case.parameters.items() if k not in REPEATS)
-        key, side = f"{case.entry.name} {settings}", sides.get(case.number)
+        key, side = case_key(case), sides.get(case.number)
         seen[key] += 1
         label = side.result.trial.label if side else state.secrets.mask(case_label(case))
         cases[key, seen[key]] = label, side

@@ -19,6 +19,7 @@ from mpconsole.core.bench.outputs import (
     results_text,
 )
 from mpconsole.core.bench.plan import check_device
+from mpconsole.core.bench.regression import check_against, judge_against
 from mpconsole.core.bench.reported import figures_named, figures_to_compare
 from mpconsole.core.bench.results import (
     SKIPPED,
@@ -33,7 +34,7 @@ from mpconsole.core.bench.results import (
     results_by_entry,
     sweep_in,
 )
-from mpconsole.core.bench.rounds import Passes
+from mpconsole.core.bench.rounds import LEAST_ROUNDS, Passes
 from mpconsole.core.bench.spec import BenchSpec, SweepFile, read_sweep_file, table_paths
 from mpconsole.core.bench.sweep import Entry, sweep_of
 from mpconsole.core.bench.work import Unfit
@@ -42,7 +43,9 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import Ranges
 from mpconsole.core.runs import control
+from mpconsole.core.runs.against import against_document, against_reasons, against_tables
 from mpconsole.core.runs.comparison import Comparison, Quantity
+from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.inputs import Input
 from mpconsole.core.runs.journal import Ended, Trial
@@ -65,6 +68,7 @@ class BenchKind(Kind[BenchSpec]):
         check_destinations(spec, known)
         if any(entry.builtin and selection.within(entry.first, entry.count) for entry in known):
             check_device(spec)
+        check_against(spec, sweep)
         return spec
 
     def inputs(self, spec: BenchSpec) -> list[Input]:
@@ -78,7 +82,7 @@ class BenchKind(Kind[BenchSpec]):
 
     def document(self, state: RunState) -> dict[str, Any]:
         if not (sweep := sweep_in(state)):
-            return {"benchmarks": []}
+            return {"benchmarks": [], **against_document(state)}
         selection = sweep.select(state.values["cases"])
         results = results_by_entry(state)
         tables = dict(enumerate(entry.table for entry in outline_of(state)))
@@ -95,7 +99,10 @@ class BenchKind(Kind[BenchSpec]):
             }
             for entry in sweep.entries
         ]
-        return {"benchmarks": rows}
+        return {"benchmarks": rows, **against_document(state)}
+
+    def tables(self, state: RunState) -> list[Table]:
+        return against_tables(state)
 
     def summary(self, state: RunState) -> list[str]:
         """A table in a bucket is no file of this host, so only the summary can name it."""
@@ -198,8 +205,11 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
         summary = local_folder(spec, spec.output_path, run.state) / "summary.csv"
         replace_file(run.folder, summary, results_text(case_results(run.state), ","))
     await buckets.upload(run.folder)
-    await Passes(run, spec.rounds, without_output).make(case_results(run.state))
-    return _ending(run.state.trials, unknown)
+    own_rounds = LEAST_ROUNDS if spec.against else 0  # one reading says little of its noise
+    passes = Passes(run, spec.rounds, without_output, own_rounds)
+    await passes.make(case_results(run.state))
+    await judge_against(spec, run, passes)
+    return _ending(run.state, unknown)
 
 
 def _samples(chosen: list[Ranges]) -> list[int]:
@@ -248,11 +258,14 @@ def _missed_its_card(trial: Trial) -> bool:
     return any(f"{vendor}:" in trial.device for vendor in device_config().vendors)
 
 
-def _ending(trials: list[Trial], unknown: list[str]) -> Ended:
+def _ending(state: RunState, unknown: list[str]) -> Ended:
+    trials = state.trials
     reasons = unknown[:1] + [f"{len(unknown) - 1} more names are unknown"] * (len(unknown) > 1)
     if failed := [trial for trial in trials if has_failed(trial)]:
         first = f"{failed[0].label}: {failed[0].detail}"
         reasons.append(f"{len(failed):,} of {len(trials):,} cases failed, first {first}")
+    if worse := against_reasons(state):
+        return Ended(status="unmet", reason="; ".join([*worse, *reasons]))
     return Ended(status="failed", reason="; ".join(reasons)) if reasons else Ended(status="done")
 
 

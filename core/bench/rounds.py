@@ -41,8 +41,17 @@ class Passes:
     run: Run
     asked: int | None  # rounds for every case, if the user has given a number
     job_of: Callable[[int], CaseJob]  # by the case's number; it writes no output
+    own_rounds: int = 0  # for the user's own benchmarks, where no number is asked
     _given_up: set[int] = field(default_factory=set)
     _hung: bool = False
+    _looks_again: bool = False
+
+    async def look_again(self, results: list[CaseResult]) -> None:
+        """As many rounds again as they could have had. Interference only adds time, so this clears
+        a case that met a burst, and never one that has become slower."""
+        if self.asked is None:
+            self._looks_again = True
+            await self.make([result for result in results if rounds_of(self.run.state, result)])
 
     async def make(self, results: list[CaseResult]) -> None:
         """Cases that need the same worker go together, as another takes seconds to start."""
@@ -62,9 +71,12 @@ class Passes:
         rounds = rounds_of(self.run.state, result)
         if self.asked is not None:
             return len(rounds) < self.asked
+        if self._looks_again:
+            return len(rounds) < 2 * (MOST_ROUNDS if result.case.entry.builtin else self.own_rounds)
         # The user's own function may be slow or have effects, and one run asks for no statistics.
-        builtin = result.case.entry.builtin
-        if builtin is None or builtin.runs(result.case.parameters) == 1:
+        if (builtin := result.case.entry.builtin) is None:
+            return len(rounds) < self.own_rounds
+        if builtin.runs(result.case.parameters) == 1:
             return False
         return is_unfinished(rounds)
 

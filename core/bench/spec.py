@@ -1,5 +1,6 @@
 """What a benchmark run is asked with, and where its sweep comes from."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +12,11 @@ from mpconsole.core.files.documents import MAX_YAML_BYTES, convert, parse_yaml, 
 from mpconsole.core.files.home import CONFIGS, named_files, user_folder
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.files.tables import parameter_rows
+from mpconsole.core.quantities import percentage
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import CheckAfter, RunSpec
+
+DEFAULT_TOLERANCE = 5.0  # percent
 
 
 class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
@@ -37,7 +41,28 @@ class BenchSpec(RunSpec, frozen=True, kw_only=True, tag="bench"):
         tuple[str, ...],
         About("Which of your own benchmark's times to show and compare.", "NAME", "its only one"),
     ] = ()
+    against: Annotated[
+        str | None,
+        About(
+            "Fail if a case is slower than in this run, beyond noise, or has broken.",
+            "RUN|previous",
+            example="previous",
+        ),
+    ] = None
+    tolerance: Annotated[
+        float,
+        About(
+            "A case is slower or faster if it has surely changed by more than this.",
+            "PERCENT",
+            read=percentage,
+        ),
+    ] = DEFAULT_TOLERANCE
     check_after: CheckAfter = 3
+
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.against is None:
+            yield "tolerance"
 
 
 class FunctionMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

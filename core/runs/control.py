@@ -19,6 +19,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.home import home
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import replacing, write_atomically
+from mpconsole.core.runs.against import find_yardstick, keep_yardstick
 from mpconsole.core.runs.folder import (
     RunFolder,
     all_folders,
@@ -55,8 +56,11 @@ def start(
     spec = kind.check(spec)
     inputs = [*kind.inputs(spec), *also_reads]
     check_destinations(kind.destinations(spec), never_lent(inputs))
+    yardstick = find_yardstick(spec)
     folder = new_folder()
     try:
+        if yardstick:
+            keep_yardstick(folder, yardstick)
         store_inputs(folder, inputs)
         _fill(folder, spec, name, parent)
         return _launch(folder, spec)

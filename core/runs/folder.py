@@ -56,6 +56,11 @@ class RunFolder:
         return self.path / "outputs"
 
     @property
+    def yardsticks(self) -> Path:
+        """Holds a copy of the run that `--against` named, in a folder with that run's id."""
+        return self.path / "against"
+
+    @property
     def reserve(self) -> Path:
         """Room that is held while a run goes, so that it can end in order on a full disk."""
         return self.path / "reserve"

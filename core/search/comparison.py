@@ -2,18 +2,39 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from mpconsole.core.measure.figures import SHARE, SIZE, SPEED, TOP_FIGURES, figure_named
+from mpconsole.core.measure.validation import Interval
+from mpconsole.core.precision.inventory import Weight
 from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import Ranges, byte_size, plural
-from mpconsole.core.runs.comparison import Curves, Line, Quantity
+from mpconsole.core.runs import results as runs
+from mpconsole.core.runs.comparison import Comparison, Curves, Line, Quantity, quantity_lines
+from mpconsole.core.search import facts
+from mpconsole.core.search.gate import EvalResults
+from mpconsole.core.search.regression import basis_between, changes_between, why_incomparable
 from mpconsole.core.search.results import Results, SearchResults
 
 _PERCENT = "{:.1f} %".format
-_FORMATS = {"kl": "{:.4f}".format, SPEED: "{:.4g} tokens/s".format, "ttft_ms": "{:.4g} ms".format}
-_NAMES = {SPEED: "speed", "ttft_ms": "time to first token"}
+_FORMATS = {
+    "kl": "{:.4f}".format,
+    "kl_p99": "{:.3f}".format,
+    "perplexity": "{:.2f}".format,
+    "greedy_tokens": "{:.1f}".format,
+    SPEED: "{:.4g} tokens/s".format,
+    "ttft_ms": "{:.4g} ms".format,
+}
+_NAMES = {
+    "kl_p99": "KL p99",
+    "greedy_tokens": "greedy tokens",
+    SPEED: "speed",
+    "ttft_ms": "time to first token",
+}
+_VERDICTS = {"done": "passed", "unmet": "FAILED"}
+_JUDGED = ("kl", "top1_mean", SPEED, "ttft_ms")
 _LAYER_NUMBER = re.compile(r"(?:^|.*?[._/])\d+[._/]")
 
 
@@ -21,13 +42,16 @@ def config_outcome(results: Results) -> Iterator[Quantity]:
     """Of the many TOP figures, only the usual two and those that the goal names."""
     if (best := results.best) is None:
         return
-    plan, named = results.plan(best.point), [figure.name for figure in results.shown]
+    named = [figure.name for figure in results.shown]
     if not results.goal.needed:
         named += ["top1_mean", "kl"]
-    if size := plan.model_bytes:
+    if size := _size(results):
         yield Quantity("whole model", size, byte_size, heading="size")
-    yield Quantity("lowered", 100 * plan.lowered_share, _PERCENT, heading="lowered")
-    for name, value in best.figures.items():
+    if facts.GIVEN_CHECKPOINT.of(results.state) is None:
+        share = results.plan(best.point).lowered_share
+        yield Quantity("lowered", 100 * share, _PERCENT, heading="lowered")
+    evidence = _evidence(results)
+    for name in dict.fromkeys([*evidence, *best.figures]):
         if name in TOP_FIGURES and name not in (*named, "top1_p5", "top1_mean"):
             continue
         figure = figure_named(name, results.spec.figure)
@@ -35,10 +59,29 @@ def config_outcome(results: Results) -> Iterator[Quantity]:
         if results.spec.emulated:
             label += ", estimated" if name == SPEED else ", emulated"
         usual = "{:.2f} %".format if figure.percent else "{:.6g}".format
+        value = best.figures[name] if name in best.figures else evidence[name].value
         interval = results.confidence.intervals.get(name)
+        if interval is None and name in evidence:
+            interval = evidence[name].low, evidence[name].high
         margin = (interval[1] - interval[0]) / 2 if interval else None
         heading = label if name in (*named, SPEED) else ""
         yield Quantity(label, figure.printed(value), _FORMATS.get(name, usual), margin, heading)
+
+
+def eval_comparison(results: Sequence[EvalResults]) -> Comparison:
+    """Of configs, of checkpoints, or of both."""
+    parts: dict[str, Sequence[Line]] = {}
+    if any(facts.GIVEN_CHECKPOINT.of(each.state) for each in results):
+        # Which checkpoint each run had is the first thing to know, so it heads their figures.
+        outcomes = quantity_lines([runs.outcome(each.state) for each in results])
+        parts["results"] = [*_identities(results), *outcomes]
+        weights = _changed_formats(results)
+    else:
+        weights = changed_weights([each.gate.plan if each.gate else None for each in results])
+    parts["against the first"] = _differences(results)
+    parts["blame"] = _worst_parts(results)
+    parts["weights"] = weights
+    return Comparison(parts, _kl_by_size(results))
 
 
 def changed_weights(plans: Sequence[Plan | None]) -> list[Line]:
@@ -49,19 +92,158 @@ def changed_weights(plans: Sequence[Plan | None]) -> list[Line]:
     weights = known[0].inventory.weights
     used = tuple({plan.precisions[weight.name] for plan in known for weight in weights})
     names = dict(zip(used, level_names(used), strict=True))
+    formats = [
+        {w.name: names[plan.precisions[w.name]] for w in weights} if plan else {} for plan in plans
+    ]
+    return _format_lines(weights, formats)
+
+
+def _format_lines(weights: Sequence[Weight], formats: Sequence[Mapping[str, str]]) -> list[Line]:
+    """`formats` has each run's, by parameter."""
+    by_name = {weight.name: weight for weight in weights}
     layers: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
-    for weight in weights:
-        texts = tuple(names[plan.precisions[weight.name]] if plan else "" for plan in plans)
-        if len(set(filter(None, texts))) > 1:
-            if weight.layer is None:
-                layers[weight.module, texts] = []
-            else:
-                within = _LAYER_NUMBER.sub("", weight.module, count=1)
-                layers[within, texts].append(weight.layer)
+    for name in dict.fromkeys(name for own in formats for name in own):
+        texts, weight = tuple(own.get(name, "") for own in formats), by_name.get(name)
+        if len(set(filter(None, texts))) < 2:
+            continue
+        if weight is None or weight.layer is None:
+            layers[weight.module if weight else name.removesuffix(".weight"), texts] = []
+        else:
+            layers[_LAYER_NUMBER.sub("", weight.module, count=1), texts].append(weight.layer)
     return [
         Line(f"{name}, {plural('layer', len(found))} {Ranges.of(found)}" if found else name, texts)
         for (name, texts), found in sorted(layers.items())
     ]
+
+
+def _changed_formats(results: Sequence[EvalResults]) -> list[Line]:
+    """As `changed_weights`, where some runs have a checkpoint in place of a plan."""
+    inventories = [each.gate.plan.inventory for each in results if each.gate]
+    if len({inventory.layers for inventory in inventories}) != 1:
+        return []
+    formats: list[dict[str, str]] = []
+    caches = []
+    for each in results:
+        if given := facts.GIVEN_CHECKPOINT.of(each.state):
+            formats.append({name: str(stored) for name, stored in given.formats.items()})
+            caches.append(given.kv_cache or "unquantised")
+        elif each.gate:
+            plan = each.gate.plan
+            formats.append({name: own.short for name, own in plan.precisions.items()})
+            caches.append(plan.target.kv_cache or "unquantised")
+        else:
+            formats.append({})
+            caches.append("")
+    lines = _format_lines([w for inventory in inventories for w in inventory.weights], formats)
+    return [*lines, Line("KV cache", caches)] if len(set(filter(None, caches))) > 1 else lines
+
+
+def _identities(results: Sequence[EvalResults]) -> list[Line]:
+    given = [facts.GIVEN_CHECKPOINT.of(each.state) for each in results]
+    typed = [each.spec.checkpoint or each.spec.config or each.spec.rules or "" for each in results]
+    return [
+        Line("checkpoint", _short_names(typed), values=[each and each.path for each in given]),
+        Line("method", [each.method if each else "" for each in given]),
+        Line("verdict", list(map(_verdict, results)), values=[r.state.status for r in results]),
+    ]
+
+
+def _short_names(paths: Sequence[str]) -> list[str]:
+    """As few of each one's last parts as tell them apart."""
+    parts = [Path(path).parts for path in paths]
+    count = 1
+    while len({own[-count:] for own in parts}) < len(set(parts)):
+        count += 1
+    return [str(Path(*own[-count:])) if own else "" for own in parts]
+
+
+def _verdict(results: EvalResults) -> str:
+    spec, status = results.spec, results.state.status
+    if status == "done" and not (spec.require or spec.against or spec.tasks):
+        return "nothing required"
+    return _VERDICTS.get(status, status)
+
+
+def _differences(results: Sequence[EvalResults]) -> list[Line]:
+    """Whether each run differs from the first beyond noise, as `--against` would judge it."""
+    first, *later = results
+    if first.best is None:
+        return []
+    usual = (*_JUDGED, "top1_p5", "pcc") if first.spec.has_own_test else _JUDGED
+    bases, by_run = [""], []
+    for each in later:
+        if each.best is None or why_incomparable(first, each):
+            bases.append("another model, text or test" if each.best else "no result")
+            by_run.append({})
+            continue
+        shared = [
+            name for name in usual if name in first.best.figures and name in each.best.figures
+        ]
+        changes = changes_between(first, each, [figure_named(name) for name in shared])
+        bases.append(basis_between(first, each))
+        by_run.append({change.name: change for change in changes})
+    lines = []
+    for name in dict.fromkeys(name for changes in by_run for name in changes):
+        found = [None, *(changes.get(name) for changes in by_run)]
+        verdicts = [change.verdict if change else "" for change in found]
+        sizes = [change.change_text if change else "" for change in found]
+        values = [change.document() if change else None for change in found]
+        lines.append(Line(_NAMES.get(name, figure_named(name).label), verdicts, sizes, values))
+    return [*lines, Line("judged", bases)]
+
+
+def _worst_parts(results: Sequence[EvalResults]) -> list[Line]:
+    blames = [facts.BLAME.of(each.state) for each in results]
+    worst = [blame.parts[0] if blame and blame.parts else None for blame in blames]
+    if not any(worst):
+        return []
+    names, shares = [], []
+    for blame, part in zip(blames, worst, strict=True):
+        if blame and part:
+            first, *others = (
+                name.removeprefix("model.").removesuffix(".weight") for name in part.members
+            )
+            names.append(f"{first} and {len(others)} more" if others else first)
+        else:
+            names.append("")
+        shares.append(part.kl / blame.total if blame and part and blame.total > 0 else None)
+    texts = ["" if share is None else _PERCENT(100 * share) for share in shares]
+    lines = [
+        Line("worst part", names, values=[part.name if part else None for part in worst]),
+        Line("its share of the KL", texts, values=shares),
+    ]
+    if any(blame and blame.broken for blame in blames):
+        counts = [len(blame.broken) if blame else None for blame in blames]
+        texts = ["" if count is None else str(count) for count in counts]
+        lines.append(Line("broken parts", texts, values=counts))
+    return lines
+
+
+def _kl_by_size(results: Sequence[EvalResults]) -> Curves | None:
+    points = []
+    for each in results:
+        size, kl = _size(each), each.best.figures.get("kl") if each.best else None
+        points.append([(size / 1e6, kl)] if size and kl is not None else [])
+    kls = [kl for own in points for _, kl in own]
+    if len(kls) < 2:
+        return None
+    emulated = [each.state.id for each in results if each.spec.emulated]
+    which = "" if len(emulated) == len(results) else f" in {', '.join(emulated)}"
+    y = f"KL, emulated{which}" if emulated else "KL"
+    # A logarithmic axis has no place for a lossless checkpoint.
+    return Curves("whole model, MB", y, points, logarithmic=min(kls) > 0)
+
+
+def _size(results: Results) -> int | None:
+    if given := facts.GIVEN_CHECKPOINT.of(results.state):
+        return given.bytes
+    return results.plan(results.best.point).model_bytes if results.best else None
+
+
+def _evidence(results: Results) -> Mapping[str, Interval]:
+    """The figures of its first text, with their intervals."""
+    slices = facts.BREAKDOWN.of(results.state)
+    return slices[0].figures if slices and results.spec.emulated else {}
 
 
 def search_curves(searches: Sequence[SearchResults]) -> Curves | None:

@@ -16,5 +16,6 @@ class Options:
     scored_tokens: int = 64
     confirm: bool = True
     in_runtime: bool = False  # whether trials have windows, and times that are real and so noisy
+    gauges_noise: bool = False  # whether the result is to be set beside another run's
     retries: int = 1
     trust: tuple[str, ...] = ()

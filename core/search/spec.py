@@ -299,7 +299,7 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
 
     @property
     def options(self) -> Options:
-        return Options(given=True, **_measuring(self))
+        return Options(given=True, gauges_noise=self.against is not None, **_measuring(self))
 
 
 def _measuring(spec: TrialSpec) -> dict[str, Any]:

@@ -18,6 +18,10 @@ from mpconsole.core.search.study import Config, Row, Study
 from mpconsole.core.search.verdicts import Verdict, Verdicts
 
 _MOST_DISPROVED = 5  # by then, no reading of the device is worth having
+# Readings from which `--against` learns a device's noise. More would buy little, since two nights
+# differ by more than any number of repeats can average away.
+_NOISY_READINGS = 5
+_STEADY_READINGS = 3  # if they all agree exactly
 
 
 class SearchStrategy:
@@ -140,6 +144,8 @@ class SearchStrategy:
         leader = self.leader
         if leader and self.verdicts.of(leader) is Verdict.OPEN:
             return Measure(self.verdicts.next_to_settle(leader))
+        if leader and self._needs_repeat(leader):
+            return Measure(leader.point)
         if self._checks is None:
             options = self._options
             repeats_times = options.in_runtime and options.confirm and self._goal.timed
@@ -148,6 +154,14 @@ class SearchStrategy:
             )
         surprised = bool(self._learns and self.posterior and self.posterior.was_surprised())
         return self._checks.at_the_end(leader, surprised=surprised)
+
+    def _needs_repeat(self, config: Config) -> bool:
+        """For `--against`. A config that has missed its goal is worth no more trials."""
+        is_noisy = self._checks is not None or self._options.in_runtime
+        if not (is_noisy and self._options.gauges_noise) or config is not self.winner:
+            return False
+        is_steady = all(len(set(config.repeats(name))) == 1 for name in config.figures)
+        return len(config.measured) < (_STEADY_READINGS if is_steady else _NOISY_READINGS)
 
     def _make_void(self, rows: Sequence[Row]) -> None:
         self.void.update(row.trial.at for row in rows)

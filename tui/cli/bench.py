@@ -6,13 +6,7 @@ from typing import Any
 
 import click
 
-from mpconsole.core.bench.changes import (
-    DEFAULT_MARGIN,
-    DEFAULT_TOLERANCE,
-    CaseChange,
-    Criteria,
-    default_margin,
-)
+from mpconsole.core.bench.changes import DEFAULT_MARGIN, CaseChange, Criteria, default_margin
 from mpconsole.core.bench.comparison import (
     compare,
     gate_document,
@@ -22,7 +16,7 @@ from mpconsole.core.bench.comparison import (
 )
 from mpconsole.core.bench.kind import failed_cases, rerun_cases
 from mpconsole.core.bench.plan import SweepPlan, plan_sweep
-from mpconsole.core.bench.spec import BenchSpec, shipped_sweeps
+from mpconsole.core.bench.spec import DEFAULT_TOLERANCE, BenchSpec, shipped_sweeps
 from mpconsole.core.devices.remote.ray_options import AUTO
 from mpconsole.core.errors import InputError
 from mpconsole.core.quantities import percentage
@@ -49,16 +43,9 @@ from mpconsole.tui.cli.start import GroupedCommand, conclude, launch, run_option
 @click.option("--failed", metavar="RUN", help="Run that run's failed cases again.")
 @click.option("--compare", "pair", nargs=2, metavar="BEFORE AFTER", help="Compare two runs.")
 @click.option(
-    "--tolerance",
-    metavar="PERCENT",
-    default=f"{DEFAULT_TOLERANCE:g}",
-    show_default=True,
-    help="A case is slower or faster if it has surely changed by more than this.",
-)
-@click.option(
     "--margin",
     metavar="PERCENT",
-    help="Any other is the same if it has surely changed by less than this, or else unclear."
+    help="With --compare, a case is the same if it has surely changed by less than this."
     f"  [default: {DEFAULT_MARGIN:g}, and less with a lower --tolerance]",
 )
 def bench(
@@ -67,7 +54,6 @@ def bench(
     multithreaded: bool | None,
     failed: str | None,
     pair: tuple[str, str] | None,
-    tolerance: str,
     margin: str | None,
     **values: Any,
 ) -> None:
@@ -77,11 +63,15 @@ def bench(
             f"give one of --config (a file, or {' or '.join(shipped_sweeps())}; --plan needs it), "
             "--failed and --compare"
         )
+    if values["against"] is not None and (pair or margin):
+        flag = "--compare" if pair else "--margin"
+        raise InputError(f"--against judges a new run, and {flag} is for two stored ones: give one")
     values["output_path"] = values["output_path"] or output
     if multithreaded and not values["ray"]:
         values["ray"] = AUTO if plan else _ray_address()  # a plan reaches no cluster
     if pair:
-        _compare(*pair, _criteria(tolerance, margin, values["metric"]), values["as_json"])
+        criteria = _criteria(values["tolerance"], margin, values["metric"])
+        _compare(*pair, criteria, values["as_json"])
     elif failed:
         _rerun_failed(failed, values)
     elif plan:
@@ -135,8 +125,8 @@ def _rerun_failed(run: str, values: dict[str, Any]) -> None:
     conclude(state, as_json=as_json, detach=detach)
 
 
-def _criteria(tolerance: str, margin: str | None, metrics: tuple[str, ...]) -> Criteria:
-    tolerated = percentage(tolerance, "--tolerance")
+def _criteria(tolerance: str | None, margin: str | None, metrics: tuple[str, ...]) -> Criteria:
+    tolerated = DEFAULT_TOLERANCE if tolerance is None else percentage(tolerance, "--tolerance")
     if margin is None:
         return Criteria(tolerated, default_margin(tolerated), metrics)
     return Criteria(tolerated, percentage(margin, "--margin"), metrics)

@@ -2,7 +2,9 @@
 
 import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 import click
@@ -12,12 +14,15 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.comparison import Comparison
 from mpconsole.core.runs.state import RunState
+from mpconsole.core.streams.lines import printable
 from mpconsole.tui.cli.output import json_option, print_json, print_lines, print_table
 from mpconsole.tui.cli.start import complete_run, exit_code, follow
 
 Refusal = tuple[str, str]  # the title of a run that never started, and why
 
 _PLOT_COLUMNS, _PLOT_ROWS = 100, 14
+_NARROWEST_LABELS, _NARROWEST_RUN = 25, 16  # `  greedy tokens, emulated`; `100.00 % ±10.00`
+_GAP = 2  # between columns, as `print_table` leaves it
 
 
 @click.command()
@@ -40,17 +45,51 @@ def compare(references: tuple[str, ...], metrics: tuple[str, ...], as_json: bool
         print_json(_document(states, comparison))
         return
     names = [results.caption(state) for state in states]
-    rows: list[Sequence[str]] = []
-    for heading, lines in comparison.parts.items():
-        rows.append([heading, *[""] * len(names)])
-        rows += ([f"  {line.label}", *map(line.cell, range(len(names)))] for line in lines)
-    print_table(("", *names), rows)
+    columns = shutil.get_terminal_size().columns
+    _print_side_by_side(comparison, names, columns)
     if curves := comparison.curves:
         from mpconsole.tui.console.widgets.plot import Canvas, chart_of_curves
 
-        width = min(_PLOT_COLUMNS, shutil.get_terminal_size().columns)
+        width = min(_PLOT_COLUMNS, columns)
         drawn = Canvas(chart_of_curves(curves, names), width, _PLOT_ROWS).lines(None)
         print_lines(["", *(line.plain.rstrip() for line in drawn), curves.x.rjust(width)])
+
+
+def _print_side_by_side(comparison: Comparison, names: Sequence[str], columns: int) -> None:
+    """Cells wrap to fit the terminal. Runs for which it has no room go in a table below."""
+    most = max(1, (columns - _NARROWEST_LABELS) // (_NARROWEST_RUN + _GAP))
+    for start in range(0, len(names), most):
+        runs = range(len(names))[start : start + most]
+        rows = [["", *(names[run] for run in runs)]]
+        for heading, lines in comparison.parts.items():
+            rows.append([heading, *[""] * len(runs)])
+            rows += ([f"  {line.label}", *map(line.cell, runs)] for line in lines)
+        rows = [list(map(printable, row)) for row in rows]
+        widths = _widths(rows, columns)
+        header, *body = (line for row in rows for line in _wrapped(row, widths))
+        print_lines([""] if start else [])
+        print_table(header, body)
+
+
+def _widths(rows: Sequence[Sequence[str]], columns: int) -> list[int]:
+    """Whichever column is furthest above its least width gives way first."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    least = [_NARROWEST_LABELS, *[_NARROWEST_RUN] * (len(widths) - 1)]
+    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - columns):
+        widest = max(range(len(widths)), key=lambda place: widths[place] - least[place])
+        if widths[widest] > least[widest]:
+            widths[widest] -= 1
+    return widths
+
+
+def _wrapped(row: Sequence[str], widths: Sequence[int]) -> list[Sequence[str]]:
+    """A change in brackets stays whole, on a line of its own."""
+    label, *cells = row
+    columns = [textwrap.wrap(label, widths[0], subsequent_indent="    ") or [""]]
+    for cell, width in zip(cells, widths[1:], strict=True):
+        pieces = [cell] if len(cell) <= width else cell.replace(" (", "\n(").split("\n")
+        columns.append([line for piece in pieces for line in textwrap.wrap(piece, width or 1)])
+    return list(zip_longest(*columns, fillvalue=""))
 
 
 def _document(states: Sequence[RunState], comparison: Comparison) -> dict[str, Any]:
