@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Deferred
 from mpconsole.backends.model.inventory import find_layers, layer_of
+from mpconsole.backends.model.quantised.tensors import Dequantised
 from mpconsole.backends.model.shards import Stored
 from mpconsole.backends.model.sources import have_same_values
 from mpconsole.core.errors import InputError
@@ -83,6 +84,23 @@ def _stored_weight(network: Any, module: Any, tensors: Mapping[str, Stored]) -> 
         if f".{key}".endswith(ending) and len(one.shape) == 2 and not _IN_A_LAYER.search(key)
     ]
     return tensors.get(f"{path}.weight") or (alike[0] if len(alike) == 1 else None)
+
+
+def without_spare_biases(network: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """GPTQ's packers give a bias of zeros to each module that has none. `network` may be empty."""
+
+    def ending(name: str) -> tuple[str, ...]:  # transformers renames the start as it loads
+        return tuple(name.split(".")[-2:])
+
+    places = {ending(name) for name, _ in network.named_parameters(remove_duplicate=False)}
+
+    def is_spare(key: str) -> bool:
+        module, _, leaf = key.rpartition(".")
+        if leaf != "bias" or not isinstance(tensors.get(f"{module}.weight"), Dequantised):
+            return False
+        return ending(key) not in places and not tensors[key].read().any()
+
+    return {key: one for key, one in tensors.items() if not is_spare(key)}
 
 
 class LeavingGaps(TorchFunctionMode):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from huggingface_hub import errors, model_info, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
+from mpconsole.backends.model.quantised.config import SIDE_FILES
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import MIB, read_text
@@ -60,7 +61,7 @@ def fetch_description(setup: Setup) -> Path:
     revision = folder.name if folder else setup.revision or None
     _fetch_adapter_configs(setup.model, revision)
     others = [glob for glob in DESCRIPTION if glob != CONFIG] + ["*.py"] * setup.trust_remote_code
-    folder = _download(setup.model, revision, others)
+    folder = _download(setup.model, revision, [*others, *SIDE_FILES])
     _download(setup.model, folder.name, [CONFIG])  # last, since it marks the folder as whole
     return folder
 

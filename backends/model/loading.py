@@ -22,10 +22,10 @@ from mpconsole.backends.model.images import cut_image_splits
 from mpconsole.backends.model.inventory import take_inventory
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.quantised import QUANTISATION
+from mpconsole.backends.model.quantised.config import QUANTISATION, quantisation_of
+from mpconsole.backends.model.shards import Stored
 from mpconsole.backends.model.sources import (
     is_left_over,
-    quantisation_of,
     read_checkpoint,
     source_notes,
     stored_tensors,
@@ -99,7 +99,7 @@ def _any_inventory(setup: Setup, folder: Path) -> Inventory:
     revision = hub.revision_of(setup.model, folder)
     try:
         config = load_config(setup, folder)
-        if _objective(config):
+        if objective_of(config):
             return inventory_of(setup, folder, config)
         if not hasattr(transformers, (config.architectures or [""])[0]):
             raise InputError(f"transformers has no class for {setup.model}")
@@ -177,12 +177,12 @@ def _by_tensors(setup: Setup, folder: Path) -> tuple[torch.dtype | None, dict[st
 def _read_from_tensors(
     setup: Setup, folder: Path, _revision: str
 ) -> tuple[torch.dtype | None, dict[str, Any]]:
-    tensors, config = stored_tensors(folder), _stated_config(setup, folder)
-    dtype = fitting.stored_dtype(tensors.values())
-    if _objective(config) not in ("causal", "masked"):
+    config = _stated_config(setup, folder)
+    dtype = fitting.stored_dtype(stored_tensors(folder).values())
+    if objective_of(config) not in ("causal", "masked"):
         return dtype, {}
     with explained(f"cannot find the embedding of {setup.model}"):
-        return dtype, fitting.corrections(empty_network(setup, config), tensors)
+        return dtype, fitting.corrections(empty_network(setup, config), read_checkpoint(folder))
 
 
 def _stated_config(setup: Setup, folder: Path) -> Any:
@@ -250,7 +250,7 @@ def _read_tokenizer(folder: Path, trust_remote_code: bool, _revision: str) -> An
 
 
 def task_of(config: Any, model: str) -> Objective:
-    if task := _objective(config):
+    if task := objective_of(config):
         return task
     raise InputError(
         f"cannot emulate {model}, a {' '.join(config.architectures or [config.model_type])}: give "
@@ -258,7 +258,7 @@ def task_of(config: Any, model: str) -> Objective:
     )
 
 
-def _objective(config: Any) -> Objective | None:
+def objective_of(config: Any) -> Objective | None:
     classes = " ".join(config.architectures or ())
     if IMAGE_CLASSIFIER.search(classes):
         return "image"
@@ -284,16 +284,20 @@ def empty_network(setup: Setup, config: Any) -> Any:
 
 def load_network(setup: Setup, folder: Path, config: Any, dtype: torch.dtype) -> Any:
     """All but its vectors are `Deferred`."""
+    return fill_network(setup.model, empty_network(setup, config), read_checkpoint(folder), dtype)
+
+
+def fill_network(name: str, empty: Any, stored: dict[str, Stored], dtype: torch.dtype) -> Any:
+    """A network like the `empty` one, with the tensors of the checkpoint of that name."""
     tensors = {
         key: Deferred(one, one.shape, one.torch_dtype, "cpu")
         if one.shape[1:]
         else one.read().clone()
-        for key, one in read_checkpoint(folder).items()
+        for key, one in fitting.without_spare_biases(empty, stored).items()
     }
-    empty = empty_network(setup, config)
     # A model's own override would want a path.
     load = vars(transformers.PreTrainedModel)["from_pretrained"].__get__(None, type(empty))
-    with explained(f"cannot load {setup.model}"), fitting.LeavingGaps():
+    with explained(f"cannot load {name}"), fitting.LeavingGaps():
         network, report = load(
             None,
             config=empty.config,
@@ -302,7 +306,7 @@ def load_network(setup: Setup, folder: Path, config: Any, dtype: torch.dtype) ->
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported
         )
-    fitting.check_fit(setup.model, network, report)
+    fitting.check_fit(name, network, report)
     return network.eval().requires_grad_(False)
 
 

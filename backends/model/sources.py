@@ -5,16 +5,12 @@ from pathlib import Path
 
 import torch
 
-from mpconsole.backends.model.quantised import (
-    QUANTISATION,
-    Dequantised,
-    Quantisation,
-    dequantised,
-    is_of_codes,
-)
+from mpconsole.backends.model.quantised.config import Quantisation, quantisation_of
+from mpconsole.backends.model.quantised.layouts import dequantised, is_of_codes
+from mpconsole.backends.model.quantised.tensors import Dequantised
 from mpconsole.backends.model.shards import Stored, read_shard
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.documents import convert, read_json
+from mpconsole.core.files.documents import read_json
 from mpconsole.core.measure.memory import SLICE_ELEMENTS
 from mpconsole.core.measure.models import (
     CONFIG,
@@ -26,11 +22,7 @@ from mpconsole.core.measure.models import (
     weight_files,
 )
 
-
-def quantisation_of(folder: Path) -> Quantisation | None:
-    stored = read_json(folder / CONFIG)
-    described = stored.get(QUANTISATION) or (stored.get("text_config") or {}).get(QUANTISATION)
-    return convert(described, Quantisation, folder / CONFIG) if described else None
+_WITH_CONV1D = ("gpt2", "openai-gpt")  # the types of model whose matrices are [in, out]
 
 
 def is_left_over(described: Quantisation, folder: Path) -> bool:
@@ -44,7 +36,8 @@ def read_checkpoint(folder: Path) -> dict[str, Stored]:
     """By key, with codes and their scales as one tensor."""
     if (folder / SINGLE_FILE).is_file() and folder / SINGLE_FILE not in weight_files(folder):
         _check_single_file(folder, local_revision(str(folder)))
-    tensors = dequantised(stored_tensors(folder), quantisation_of(folder))
+    has_conv1d = read_json(folder / CONFIG).get("model_type") in _WITH_CONV1D
+    tensors = dequantised(stored_tensors(folder), quantisation_of(folder), has_conv1d=has_conv1d)
     for tensor in tensors.values():
         if not tensor.is_readable or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
             raise InputError(
@@ -69,8 +62,8 @@ def have_same_values(one: Stored, other: Stored) -> bool:
 def source_notes(name: str, folder: Path) -> list[str]:
     """Where what is measured is not simply what the files hold."""
     tensors, notes = read_checkpoint(folder), []
-    if methods := {one.method for one in tensors.values() if isinstance(one, Dequantised)}:
-        stored_as = " and ".join(sorted(methods))
+    if formats := {one.format for one in tensors.values() if isinstance(one, Dequantised)}:
+        stored_as = " and ".join(sorted(formats))
         notes.append(
             f"{name} is stored as {stored_as}: its values in bf16 count as the unrounded model."
         )

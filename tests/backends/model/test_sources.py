@@ -162,7 +162,7 @@ def test_a_stack_of_fp8_experts_is_read_whole_and_singly(tmp_path, shape):
 
 
 @pytest.mark.parametrize(
-    "described", [_float8(4), _float8(8) | {"transform_config": {"config_groups": {"u": {}}}}]
+    "described", [_float8(6), _float8(8) | {"transform_config": {"config_groups": {"u": {}}}}]
 )
 def test_other_codes_of_compressed_tensors_are_refused(tiny, tmp_path, described):
     folder = shutil.copytree(tiny("llama").model, tmp_path / "model")

@@ -236,7 +236,7 @@ def test_a_method_that_quantises_as_it_runs_is_not_taken_for_left_over(own):
         findings(own)
 
 
-@pytest.mark.parametrize(("method", "codes"), [("awq", "qweight"), ("bitsandbytes", "weight")])
+@pytest.mark.parametrize(("method", "codes"), [("quark", "qweight"), ("bitsandbytes", "weight")])
 def test_a_config_whose_codes_are_there_is_not_taken_for_left_over(own, method, codes):
     tensors = everything(own.model)
     tensors[DOWN.replace("weight", codes)] = tensors.pop(DOWN).to(torch.uint8)
