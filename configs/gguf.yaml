@@ -72,21 +72,24 @@ settings:
   attention.causal: {config: [is_causal], default: 1}
   attention.scale: {config: [attention_multiplier]}
   attention.clamp_kqv: {config: [clip_qkv], default: 0}
+  attention.shared_kv_layers: {config: [num_kv_shared_layers], default: 0}
   attn_logit_softcapping: {config: [attn_logit_softcapping]}
   final_logit_softcapping: {config: [final_logit_softcapping], default: 0}
   embedding_scale: {config: [embedding_multiplier]}
   residual_scale: {config: [residual_multiplier], default: 1}
   logit_scale: {config: [logits_scaling, logit_scale], default: 1}
   use_parallel_residual: {config: [use_parallel_residual]}
-  expert_used_count: {config: [num_experts_per_tok]}
+  expert_used_count: {config: [num_experts_per_tok, top_k_experts]}
   expert_weights_scale: {config: [routed_scaling_factor], default: 1}
   expert_weights_norm: {config: [norm_topk_prob]}
   expert_group_count: {config: [n_group]}
   expert_group_used_count: {config: [topk_group]}
 
-# Metadata that changes no output, or that the tensors' shapes already show. Any other that cannot
+# Metadata that changes no output on text, or that the tensors' shapes already show. Any other that cannot
 # be compared gets a warning.
 harmless_settings:
   [context_length, vocab_size, "*feed_forward_length", expert_count, expert_shared_count,
-   leading_dense_block_count, tensor_data_layout, "attention.*_lora_rank", "ssm.*",
+   leading_dense_block_count, tensor_data_layout, "attention.*_lora_rank", "ssm.*", "shortconv.*",
+   embedding_length_per_layer_input, full_attention_interval, "*recurrent_layers",
+   interleave_moe_layer_step, rope.dimension_sections,
    rope.scaling.finetuned, rope.scaling.original_context_length]

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import torch
 
+from mpconsole.backends.model.llama_cpp.families import tensor_names
 from mpconsole.core.measure import protocol
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan
@@ -64,6 +65,53 @@ def tensors_of(file):
     }
 
 
+def rewrite(file, copy, tensors=lambda tensors: None, metadata=(), **writing):
+    """A copy with changes. `tensors` may edit each one's [type, data], by their names. A key of
+    `metadata` whose value is None is taken out."""
+    reader = gguf.GGUFReader(file)
+    held = {each.name: [each.tensor_type, each.data.copy()] for each in reader.tensors}
+    tensors(held)
+    fields = {key: (field.contents(), field.types) for key, field in reader.fields.items()}
+    for key, value in dict(metadata).items():
+        fields[key] = value, [gguf.GGUFValueType.get_type(value)] if value is not None else []
+    writer = gguf.GGUFWriter(copy, fields.pop("general.architecture")[0], **writing)
+    for key, (value, types) in fields.items():
+        if types and not key.startswith("GGUF."):
+            writer.add_key_value(key, value, *types)
+    for name, (kind, data) in held.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    _finish(writer)
+    return copy
+
+
+def convert(folder, file, architecture, change=lambda tensors: None):
+    """In float32, under the gguf package's names, with no more metadata than a reader needs.
+    `change` may edit the tensors, which go by the checkpoint's key where there is no such name."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    vocabulary = AutoTokenizer.from_pretrained(folder).get_vocab()
+    names = tensor_names(architecture, network.config.num_hidden_layers)
+    tensors = {
+        names.get_name(key, (".weight", ".bias")) or key: values.detach()
+        for key, values in network.named_parameters()
+    }
+    change(tensors)
+    writer = gguf.GGUFWriter(file, architecture)
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    for name, values in tensors.items():
+        writer.add_tensor(name, values.contiguous().numpy())
+    _finish(writer)
+    return file
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def convert_gpt2(folder, file, change=lambda tensors: None):
     """GPT-2 as llama.cpp holds it. `change` may edit the tensors, by their names."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -90,8 +138,5 @@ def convert_gpt2(folder, file, change=lambda tensors: None):
     writer.add_token_merges(["no merge"])
     for name, values in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(values))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish(writer)
     return file

@@ -40,10 +40,12 @@ def read_gguf(model: LoadedModel, setup: Setup, file: Path) -> Contents:
     """No matrix is decoded yet, but for a few rows."""
     opened = open_gguf(file)
     _check_is_readable(file, opened)
-    try:
-        placed, notes = _fitted(opened, model, setup)
-    except InputError as reason:
-        raise InputError(f"cannot measure {file} as {model.inventory.model}: {reason}") from None
+    failure = f"cannot measure {file} as {model.inventory.model}"
+    with loading.explained(failure):  # metadata may have values of any type
+        try:
+            placed, notes = _fitted(opened, model, setup)
+        except InputError as reason:
+            raise InputError(f"{failure}: {reason}") from None
     casts = {
         parameter.name: _input_cast(way.tensors[0])
         for parameter, way in placed.items()
@@ -82,13 +84,18 @@ def _fitted(
 ) -> tuple[dict[Parameter, Gathered], list[str]]:
     if not isinstance(model, LanguageModel) or model.inventory.task != "causal":
         raise InputError("only a causal language model's GGUF file can be read")
-    config = model.network.config.get_text_config()
+    config = model.network.config
     settings.check_architecture(opened, config)
     notes = settings.check_settings(opened, config)
     tokenizer = loading.load_tokenizer(setup, model.folder)
     if not settings.has_tokens(opened, tokenizer, model.head.outputs):
         raise InputError("its vocabulary is not that of the model's tokenizer")
-    return place(opened, model), notes
+    placed = place(opened, model)
+    for buffer in [each for each in placed if each.is_buffer]:  # the emulator keeps the model's
+        way = placed.pop(buffer)
+        if not torch.allclose(way.read(), buffer.tensor.cpu().float()):
+            raise InputError(f"its {way.tensors[0].name} is not the model's {buffer.name}")
+    return placed, notes
 
 
 def _tensor(parameter: Parameter, way: Gathered) -> Tensor:
@@ -98,13 +105,14 @@ def _tensor(parameter: Parameter, way: Gathered) -> Tensor:
     recipe: Recipe = (
         Rearrangement(aten.transpose, (way, -2, -1)) if parameter.is_transposed else way
     )
-    return Deferred(recipe, shape, torch.float32, device)
+    deferred: Tensor = Deferred(recipe, shape, torch.float32, device)
+    return deferred
 
 
 def _stored_as(way: Gathered, *, is_cast: bool) -> StoredAs:
     """A layer's gates and ups are one parameter, and may have a type each."""
     types = dict.fromkeys(tensor.type.name.lower() for tensor in way.tensors)
-    elements = sum(torch.Size(tensor.shape).numel() for tensor in way.tensors)
+    elements = sum(tensor.elements for tensor in way.tensors)
     bits = 8 * sum(tensor.encoded.nbytes for tensor in way.tensors) / elements
     block = _input_block(way.tensors[0]) if is_cast else 0
     activations = {0: "", SMALLEST_BLOCK: "q8_0", SUPER_BLOCK: "q8_k"}[block]

@@ -4,7 +4,6 @@ The converter renames, reorders, stacks and splits a model's matrices, different
 architecture. It leaves each row whole, so we find ours in the file by their contents.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -19,13 +18,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mpconsole.backends.model.language import LanguageModel
+from mpconsole.backends.model.llama_cpp.families import tensor_names
 from mpconsole.backends.model.llama_cpp.layout import (
     FLOAT_TYPES,
     FileTensor,
     Layout,
     Part,
 )
-from mpconsole.backends.model.loading import explained
+from mpconsole.backends.model.llama_cpp.reading import GgufFile, GgufTensor, open_gguf
+from mpconsole.backends.model.llama_cpp.settings import has_tokens
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.gguf import (
@@ -44,27 +45,20 @@ _OF_THE_FILE = ("GGUF.*", "split.*", "general.alignment")
 _MAIN_NORMS = ("attn_norm.weight", "ffn_norm.weight", "output_norm.weight")
 _SELDOM_CHANGED = (".bias", "_q_norm.weight", "_k_norm.weight", "gate_inp.weight", "_embd.weight")
 _SUFFIXES = (".weight", ".bias")
-_OTHER_TOKENS = 0.01  # of a vocabulary: the converter respells a few added ones
 
 
 def converted_layout(file: Path, model: LanguageModel, tokenizer: Any) -> Layout:
-    with explained(f"cannot read {file} as a GGUF file"):
-        reader = gguf.GGUFReader(file)
-        fields = {key: _value(field) for key, field in reader.fields.items()}
-        architecture = fields[gguf.Keys.General.ARCHITECTURE].value
-    _check_is_whole(file, reader, fields)
-    tensors = _matched(reader.tensors, model)
+    opened = open_gguf(file)
+    _check_is_whole(file, opened)
+    held, architecture = list(opened.tensors.values()), opened.architecture
+    tensors = _matched(held, model)
     in_file = {part.weight for tensor in tensors for part in tensor.parts}
     left = [matrix for name, matrix in model.matrices.items() if name not in in_file]
-    others = [
-        held for held, tensor in zip(reader.tensors, tensors, strict=True) if not tensor.parts
-    ]
-    differing = _differing_matrix(left, others) or _differing_parameter(
-        reader.tensors, model, architecture
-    )
+    others = [each for each, tensor in zip(held, tensors, strict=True) if not tensor.parts]
+    differing = _differing_matrix(left, others) or _differing_parameter(held, model, architecture)
     if not differing and model.embedding.weight.name not in in_file:
         differing = _differing_matrix([model.embedding], others)
-    if not differing and not _has_tokens(fields, tokenizer):
+    if not differing and not has_tokens(opened, tokenizer, model.head.outputs):
         differing = "tokenizer"
     if differing:
         raise InputError(
@@ -73,7 +67,7 @@ def converted_layout(file: Path, model: LanguageModel, tokenizer: Any) -> Layout
         )
     metadata = {
         key: each
-        for key, each in fields.items()
+        for key, each in opened.fields.items()
         if each.value != [] and not any(fnmatchcase(key, glob) for glob in _OF_THE_FILE)
     }
     notes = []
@@ -83,30 +77,23 @@ def converted_layout(file: Path, model: LanguageModel, tokenizer: Any) -> Layout
     return Layout(architecture, metadata, tensors, tuple(notes))
 
 
-def _value(field: gguf.ReaderField) -> gguf.GGUFValue:
-    kind, *inner = field.types
-    return gguf.GGUFValue(field.contents(), kind, inner[-1] if inner else None)
-
-
-def _check_is_whole(file: Path, reader: gguf.GGUFReader, fields: dict[str, gguf.GGUFValue]) -> None:
-    if (shards := fields.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)) and shards.value > 1:
+def _check_is_whole(file: Path, opened: GgufFile) -> None:
+    if len(opened.parts) > 1:
         raise InputError(
-            f"{file} is one of {shards.value}: join them with llama-gguf-split --merge"
+            f"{file} is one of {len(opened.parts)}: join them with llama-gguf-split --merge"
         )
-    if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise InputError(f"{file} is big-endian: convert the model again, without --bigendian")
-    for tensor in reader.tensors:
-        if gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1:
+    for tensor in opened.tensors.values():
+        if tensor.block > 1:
             raise InputError(
-                f"{file} is quantised already ({tensor.name} is {tensor.tensor_type.name}): "
+                f"{file} is quantised already ({tensor.name} is {tensor.type.name}): "
                 f"give the file that {CONVERTER} writes with --outtype bf16 or f16"
             )
 
 
-def _matched(held: Sequence[gguf.ReaderTensor], model: LanguageModel) -> list[FileTensor]:
+def _matched(held: Sequence[GgufTensor], model: LanguageModel) -> list[FileTensor]:
     """A weight's type is ours to choose only if no tensor that is copied holds any of it."""
     finder = _RowFinder(model)
-    is_float32 = all(each.tensor_type not in (GgmlType.F16, GgmlType.BF16) for each in held)
+    is_float32 = all(each.type not in (GgmlType.F16, GgmlType.BF16) for each in held)
     parts = {each.name: finder.parts(each) for each in held if _may_quantise(each, is_float32)}
     while partial_weights := _not_whole(parts.values(), model):
         parts = {
@@ -115,19 +102,19 @@ def _matched(held: Sequence[gguf.ReaderTensor], model: LanguageModel) -> list[Fi
             if partial_weights.isdisjoint(part.weight for part in own)
         }
     return [
-        FileTensor(each.name, _shape(each), parts[each.name])
+        FileTensor(each.name, each.shape, parts[each.name])
         if parts.get(each.name)
-        else FileTensor(each.name, _shape(each), (), each.tensor_type, partial(_copy, each))
+        else FileTensor(each.name, each.shape, (), each.type, partial(_copy, each))
         for each in held
     ]
 
 
-def _may_quantise(tensor: gguf.ReaderTensor, is_float32: bool) -> bool:
+def _may_quantise(tensor: GgufTensor, is_float32: bool) -> bool:
     """Among 16-bit tensors, the converter leaves in float32 only what llama.cpp needs so."""
-    shape = _shape(tensor)
-    if len(shape) < 2 or shape[-1] % SMALLEST_BLOCK or tensor.tensor_type not in FLOAT_TYPES:
+    shape = tensor.shape
+    if len(shape) < 2 or shape[-1] % SMALLEST_BLOCK or tensor.type not in FLOAT_TYPES:
         return False
-    if tensor.tensor_type == GgmlType.F32 and not is_float32:
+    if tensor.type == GgmlType.F32 and not is_float32:
         return False
     return not any(fnmatchcase(tensor.name, glob) for glob in known().never_quantised)
 
@@ -146,12 +133,12 @@ class _RowFinder:
         self._model = model
         self._hashes: dict[tuple[Matrix, torch.dtype], Tensor] = {}
 
-    def parts(self, tensor: gguf.ReaderTensor) -> tuple[Part, ...]:
+    def parts(self, tensor: GgufTensor) -> tuple[Part, ...]:
         """Empty unless every row of it is found."""
         values = _values(tensor)
         wanted = _row_hashes(values, values.dtype)
         left, parts = torch.ones_like(wanted, dtype=torch.bool), []
-        candidates = [m for m in self._candidates(tensor.name) if m.inputs == values.shape[1]]
+        candidates = [m for m in self._candidates(tensor) if m.inputs == values.shape[1]]
         hashes = {matrix: self._hashes_of(matrix, values.dtype) for matrix in candidates}
         # Rows of zeros are alike in every matrix, so the one that has most of the rows goes first.
         for matrix in sorted(candidates, key=lambda m: -int(torch.isin(wanted, hashes[m]).sum())):
@@ -164,12 +151,12 @@ class _RowFinder:
                 parts.append(Part(name, expert, rows[own] % matrix.outputs, places[own]))
         return () if left.any() else tuple(parts)
 
-    def _candidates(self, tensor: str) -> list[Matrix]:
+    def _candidates(self, tensor: GgufTensor) -> list[Matrix]:
         """The embedding and a tied head have the same rows, so only its name tells which it is."""
         model = self._model
-        if tensor in (EMBEDDING_TENSOR, HEAD_TENSOR):
-            return [model.embedding if tensor == EMBEDDING_TENSOR else model.head]
-        return [m for m in model.matrices.values() if m.weight.layer == _layer(tensor)]
+        if tensor.name in (EMBEDDING_TENSOR, HEAD_TENSOR):
+            return [model.embedding if tensor.name == EMBEDDING_TENSOR else model.head]
+        return [m for m in model.matrices.values() if m.weight.layer == tensor.layer]
 
     def _hashes_of(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         """Of its experts' rows, one below the other."""
@@ -200,15 +187,15 @@ def _places_among(wanted: Tensor, hashes: Tensor) -> Tensor:
     return torch.empty_like(places).index_put_((places,), order[found])
 
 
-def _differing_matrix(matrices: Iterable[Matrix], copied: Sequence[gguf.ReaderTensor]) -> str:
+def _differing_matrix(matrices: Iterable[Matrix], copied: Sequence[GgufTensor]) -> str:
     """The first whose values are not those of one or two of these tensors, in any order."""
     for matrix in matrices:
-        near = [t for t in copied if _layer(t.name) == matrix.weight.layer and len(t.shape) > 1]
-        near = [tensor for tensor in near if tensor.tensor_type in FLOAT_TYPES]
+        near = [t for t in copied if t.layer == matrix.weight.layer and len(t.shape) > 1]
+        near = [tensor for tensor in near if tensor.type in FLOAT_TYPES]
         experts = range(matrix.weight.experts)
         for tensors in (*combinations(near, 1), *combinations(near, 2)):
-            if sum(tensor.n_elements for tensor in tensors) == matrix.weight.elements:
-                dtype = FLOAT_TYPES[tensors[0].tensor_type]
+            if sum(tensor.elements for tensor in tensors) == matrix.weight.elements:
+                dtype = FLOAT_TYPES[tensors[0].type]
                 ours = sum(_sum_of_bits(matrix.source(expert), dtype) for expert in experts)
                 if ours == sum(_sum_of_bits(_values(tensor), dtype) for tensor in tensors):
                     break
@@ -222,7 +209,7 @@ def _sum_of_bits(values: Tensor, dtype: torch.dtype) -> int:
 
 
 def _differing_parameter(
-    held: Sequence[gguf.ReaderTensor], model: LanguageModel, architecture: str
+    held: Sequence[GgufTensor], model: LanguageModel, architecture: str
 ) -> str:
     """The first small tensor whose sum is that of no parameter of its size.
 
@@ -244,45 +231,23 @@ def _differing_parameter(
 
 
 def _kept_whole(
-    held: Sequence[gguf.ReaderTensor], small: Mapping[str, Tensor], architecture: str, layers: int
-) -> Iterator[gguf.ReaderTensor]:
+    held: Sequence[GgufTensor], small: Mapping[str, Tensor], architecture: str, layers: int
+) -> Iterator[GgufTensor]:
     """Those that are one parameter each. The converter computes, joins or splits some others."""
     sizes = {}
-    for kind, name in gguf.MODEL_ARCH_NAMES.items():
-        if name == architecture:
-            names = gguf.get_tensor_name_map(kind, layers)
-            sizes = {names.get_name(key, _SUFFIXES): each.numel() for key, each in small.items()}
+    if architecture in gguf.MODEL_ARCH_NAMES.values():
+        names = tensor_names(architecture, layers)
+        sizes = {names.get_name(key, _SUFFIXES): each.numel() for key, each in small.items()}
     for tensor in held:
-        is_one = (
-            tensor.name.endswith(_SELDOM_CHANGED) and sizes.get(tensor.name) == tensor.n_elements
-        )
-        if tensor.tensor_type == GgmlType.F32 and (is_one or tensor.name.endswith(_MAIN_NORMS)):
+        is_one = tensor.name.endswith(_SELDOM_CHANGED) and sizes.get(tensor.name) == tensor.elements
+        if tensor.type == GgmlType.F32 and (is_one or tensor.name.endswith(_MAIN_NORMS)):
             yield tensor
 
 
-def _has_tokens(fields: dict[str, gguf.GGUFValue], tokenizer: Any) -> bool:
-    if not (listed := fields.get(gguf.Keys.Tokenizer.LIST)):
-        return False
-    vocabulary = tokenizer.get_vocab()
-    theirs = dict(enumerate(listed.value))
-    others = sum(theirs.get(number, token) != token for token, number in vocabulary.items())
-    return bool(others <= _OTHER_TOKENS * len(vocabulary))
-
-
-def _layer(tensor: str) -> int | None:
-    return int(tensor.split(".")[1]) if tensor.startswith("blk.") else None
-
-
-def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
-    return tuple(map(int, reversed(tensor.shape)))
-
-
-def _values(tensor: gguf.ReaderTensor) -> Tensor:
+def _values(tensor: GgufTensor) -> Tensor:
     """[rows, columns], mapped from the file."""
-    with warnings.catch_warnings(action="ignore"):  # that it is read-only
-        data = torch.frombuffer(tensor.data, dtype=FLOAT_TYPES[tensor.tensor_type])
-    return data.view(-1, _shape(tensor)[-1])
+    return tensor.encoded.read().view(FLOAT_TYPES[tensor.type]).view(-1, tensor.shape[-1])
 
 
-def _copy(tensor: gguf.ReaderTensor, _model: object) -> NDArray[Any]:
-    return tensor.data
+def _copy(tensor: GgufTensor, _model: object) -> NDArray[Any]:
+    return tensor.encoded.read().numpy()

@@ -26,6 +26,8 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.precision.gguf import CONVERTER, SMALLEST_BLOCK, Family, known, usual_tensors
 from mpconsole.core.precision.inventory import Inventory, Weight
 
+ROTATED = ("q_proj", "k_proj")  # the modules whose outputs a rotary embedding turns
+
 # By its type, the settings of a rotary embedding that we know how to pass on.
 _ROPE_SETTINGS = {
     "default": set(),
@@ -67,6 +69,13 @@ def _family(config: Any) -> Family:
 def head_size(config: Any) -> int:
     size: int = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
     return size
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer, since some models' heads differ from layer to layer."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * int(config.num_hidden_layers)
 
 
 def interleaved(rows: int, head: int) -> Tensor:
@@ -136,7 +145,7 @@ def _tensors(network: Any, inventory: Inventory, family: Family) -> Iterator[Fil
         if not (tensor := names.get_name(name, try_suffixes=(".weight", ".bias"))):
             raise InputError(f"llama.cpp has no name for {name}")
         places = rows = torch.arange(shape[0])
-        if family.interleaves_heads and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if family.interleaves_heads and name.split(".")[-2] in ROTATED:
             rows = interleaved(shape[0], head_size(config))
         if weight and shape[1] % SMALLEST_BLOCK == 0:
             yield FileTensor(tensor, shape, (Part(name, 0, rows, places),))

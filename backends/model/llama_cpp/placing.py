@@ -12,9 +12,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import permutations
+from itertools import permutations, product
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,14 @@ from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Deferred, Recipe
 from mpconsole.backends.model.inventory import find_layers, layer_of
 from mpconsole.backends.model.language import LanguageModel
-from mpconsole.backends.model.llama_cpp.families import head_size, interleaved, tensor_names
+from mpconsole.backends.model.llama_cpp.families import (
+    ROTATED,
+    head_size,
+    interleaved,
+    layer_configs,
+    tensor_names,
+)
+from mpconsole.backends.model.llama_cpp.orders import KEPT, row_orders, value_head_orders
 from mpconsole.backends.model.llama_cpp.reading import GgufFile, GgufTensor
 from mpconsole.backends.model.shards import Stored
 from mpconsole.core.errors import InputError
@@ -33,6 +39,8 @@ _SAMPLED_ROWS = 48  # of a matrix: enough to meet each of q, k and v in a fused 
 _GATHERED_AT_ONCE = 1 << 20  # elements
 _LIKE = 0.3  # a row's likeness: 1.5-bit types give about 0.8, and an unrelated row about 0
 _MOST_ROWS = 0.9  # of a tensor that is in its place; a few rows may be too small for its type
+_VECTORS_WITHIN = 0.2  # an element that is off by this share is not like its original at all
+_BY_TOKEN = (EMBEDDING_TENSOR, HEAD_TENSOR, "output.bias", "per_layer_token_embd.weight")
 
 # What the converter may have done to the values of a small tensor, and how that is undone.
 _UNDO: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,6 +56,7 @@ class Gathered(Stored):
 
     tensors: tuple[GgufTensor, ...]  # each expert's rows are these tensors', one below the other
     order: Tensor = field(compare=False)  # for each row of an expert, its place among those
+    columns: Tensor | None = field(default=None, compare=False)  # likewise, if they have moved
     change: str = "nothing"
     # The original, for the rows that the converter has cut from the end of a padded vocabulary.
     padding: Recipe | None = None
@@ -78,19 +87,34 @@ class Gathered(Stored):
         for tensor in self.tensors:
             height = tensor.shape[-2]
             for own in ((places >= 0) & (places < height)).nonzero()[:, 0].split(step):
-                values[own] = tensor.decode(experts[own] * height + places[own])
+                decoded = tensor.decode(experts[own] * height + places[own])
+                values[own] = decoded if self.columns is None else decoded[:, self.columns]
             places = places - height
         if self.padding and (cut := places >= 0).any():
             values[cut] = deferred.read(self.padding)[rows[cut]].float()
         return _UNDO[self.change](values)
 
 
-class Parameter:
-    """One of the original's, seen as the rows that a file would hold."""
+@dataclass(frozen=True, kw_only=True)
+class _Turned(GgufTensor):
+    """A stack of [columns, rows] for each head, as one matrix."""
 
-    def __init__(self, model: LanguageModel, name: str, stack: str) -> None:
-        self.name, self.layer = name, layer_of(name, stack)
-        self.tensor: Tensor = model.network.get_parameter(name)
+    stack: GgufTensor
+
+    @property
+    def encoded(self) -> Stored:
+        return self.stack.encoded
+
+    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.stack.decode().view(self.stack.shape).mT.flatten(0, 1)[rows]
+
+
+class Parameter:
+    """One of the original's, or a stored buffer, seen as the rows that a file would hold."""
+
+    def __init__(self, model: LanguageModel, name: str, tensor: Tensor, stack: str) -> None:
+        self.name, self.tensor, self.layer = name, tensor, layer_of(name, stack)
+        self.is_buffer = not isinstance(tensor, torch.nn.Parameter)
         self.module = model.network.get_submodule(name.rpartition(".")[0])
         self.matrix = model.matmuls.get(name)
         self.is_transposed = self.matrix is not None and self.matrix.weight.layout == "in_out"
@@ -133,7 +157,7 @@ class Parameter:
         rows, ours = self.sample
         theirs = way.read_rows(rows)
         if self.is_vector:
-            alike = 1 - 2 * ((ours - theirs).abs() / (ours.abs() + theirs.abs()))[:, 0]
+            alike = 1 - ((ours - theirs) / ours).abs()[:, 0] / _VECTORS_WITHIN
         else:
             alike = torch.cosine_similarity(ours, theirs)
         return torch.where((ours == theirs).all(1), 1.0, alike.nan_to_num(0, 0, 0).clamp(min=0))
@@ -156,17 +180,20 @@ def place(file: GgufFile, model: LanguageModel) -> dict[Parameter, Gathered]:
 
 class _Finder:
     def __init__(self, file: GgufFile, model: LanguageModel) -> None:
-        self._model, self._config = model, model.network.config.get_text_config()
-        self.family = known().families.get(self._config.model_type)
+        config = model.network.config.get_text_config()
+        self._model, self._configs = model, layer_configs(config)
+        family = known().families.get(config.model_type)
+        self.family = family if family and family.architecture == file.architecture else None
         # Further layers only draft tokens, and the frequencies are checked with the settings.
         self.tensors = {
             name: tensor
             for name, tensor in file.tensors.items()
             if (tensor.layer or 0) < len(model.layers) and not name.startswith("rope_")
         }
+        self._tokens = len(file.tokens)
         stack = find_layers(model.network)[0]
-        everything = model.network.named_parameters(remove_duplicate=False)
-        self.parameters = [Parameter(model, name, stack) for name, _ in everything]
+        everything = model.network.state_dict(keep_vars=True).items()
+        self.parameters = [Parameter(model, name, tensor, stack) for name, tensor in everything]
         self._names = tensor_names(file.architecture, len(model.layers))
         self._named = {parameter: self._name_of(parameter) for parameter in self.parameters}
         self._unnamed: dict[int | None, list[GgufTensor]] = defaultdict(list)
@@ -176,23 +203,28 @@ class _Finder:
     def ways(self, parameter: Parameter) -> Iterator[tuple[Hashable, Gathered]]:
         """Each with a label that is the same in every layer. The plainest comes first."""
         named = self.tensors.get(self._named[parameter] or "")
-        changes = list(_UNDO) if not (parameter.matrix or self.family) else ["nothing"]
+        is_table = isinstance(parameter.module, torch.nn.Embedding)
+        may_be_changed = not (self.family or parameter.matrix) and not is_table
+        changes = list(_UNDO) if may_be_changed else ["nothing"]
+        orders = self._orders(parameter)
         for tensors, start in self._sources(parameter, named):
             first = tensors[0]
-            stored = parameter.name, "F32", parameter.file_shape, first.file, first.offset
             is_cut = sum(each.shape[-2] for each in tensors) < parameter.rows_shape[-2]
-            padding = parameter.recipe if is_cut else None
-            source = "named" if named else tuple(without_layer(each.name) for each in tensors)
-            for label, order in self._orders(parameter, len(tensors)).items():
-                for change in changes if first.block == 1 else ["nothing"]:
-                    way = Gathered(
-                        *stored,
-                        tensors=tensors,
-                        order=order + start,
-                        change=change,
-                        padding=padding,
-                    )
-                    yield (source, start, label, change), way
+            source = "named" if tensors[0].name == self._named[parameter] else _kinds(tensors)
+            for (label, (rows, columns)), change in product(orders.items(), changes):
+                way = Gathered(
+                    parameter.name,
+                    "F32",
+                    parameter.file_shape,
+                    first.file,
+                    first.offset,
+                    tensors=tensors,
+                    order=start + rows,
+                    columns=columns,
+                    change=change,
+                    padding=parameter.recipe if is_cut else None,
+                )
+                yield (source, start, label, change), way
 
     def check_is_spare(self, parameter: Parameter) -> None:
         """That the file may do without it, as it does without a vision tower."""
@@ -202,9 +234,13 @@ class _Finder:
                 f"its {name} has the shape {list(self.tensors[name].shape)}, where the model's "
                 f"{parameter.name} has {list(parameter.file_shape)}"
             )
-        is_used = name or parameter.matrix or parameter.layer is not None
-        is_empty_bias = parameter.name.endswith("bias") and not parameter.sample[1].any()
-        if is_used and not is_empty_bias:
+        # Layers that take an earlier layer's keys may still have matrices for their own.
+        idle = (other.name for other in self._model.inventory.unlowerable if other.is_idle)
+        if parameter.is_buffer or parameter.name in idle:
+            return
+        if parameter.name.endswith("bias") and not parameter.sample[1].any():
+            return
+        if name or parameter.matrix or parameter.layer is not None:
             raise InputError(f"it has no tensor that we can place as {parameter.name}")
 
     def _name_of(self, parameter: Parameter) -> str | None:
@@ -220,6 +256,8 @@ class _Finder:
         keys = [parameter.name, *stored] if len(stored) == 1 else [parameter.name]
         keys = [key.replace("language_model.", "") for key in keys]
         names = [self._names.get_name(key, (".weight", ".bias")) for key in keys]
+        # It gives a suffix to some that have none, as fused experts have not.
+        names += [f"{name}.weight" for name in names if name]
         found = (name for name in names if name in self.tensors)
         return next(found, names[0])
 
@@ -229,8 +267,10 @@ class _Finder:
         """The tensors that may hold its rows, and where among theirs those would start."""
         height = parameter.rows_shape[-2]
         if named and (fitting := _fitting(named, parameter)):
-            is_vocabulary = named.name in (EMBEDDING_TENSOR, HEAD_TENSOR, "output.bias")
-            if fitting.shape[-2] == height or is_vocabulary:
+            # A vocabulary's padding may be longer or shorter than the model's.
+            least = min(height, self._tokens) if parameter.recipe else height
+            is_padded = named.name in _BY_TOKEN and fitting.shape[-2] >= least
+            if fitting.shape[-2] == height or is_padded:
                 yield (fitting,), 0
                 return
         others = self._unnamed[parameter.layer] + ([named] if named else [])
@@ -244,25 +284,24 @@ class _Finder:
             if sum(tensor.shape[-2] for tensor in tensors) == height:
                 yield tensors, 0
 
-    def _orders(self, parameter: Parameter, tensors: int) -> dict[str, Tensor]:
-        """For each of its rows, where the converter may have put it."""
-        rows = torch.arange(parameter.rows_shape[-2])
-        orders = {"kept": rows}
+    def _orders(self, parameter: Parameter) -> dict[str, tuple[Tensor, Tensor | None]]:
+        """Of its rows, and of its columns."""
+        *_, height, width = parameter.rows_shape
+        kept = torch.arange(height)
+        if parameter.layer is None:
+            return {KEPT: (kept, None)}
+        config = self._configs[parameter.layer]
         if self.family:  # whose rows llama.cpp takes to be so, whatever a file holds
-            is_rotated = parameter.name.split(".")[-2] in ("q_proj", "k_proj")
-            if self.family.interleaves_heads and is_rotated:
-                return {"interleaved": interleaved(len(rows), head_size(self._config)).argsort()}
-            return orders
-        if tensors == 2 and len(rows) % 2 == 0:  # gpt-oss's gates and ups
-            orders["alternating"] = rows.view(2, -1).T.flatten()
-        if parameter.layer is None or not hasattr(self._config, "num_attention_heads"):
-            return orders
-        size = head_size(self._config)
-        if len(rows) % size == 0 and size % 2 == 0:
-            orders["interleaved"] = interleaved(len(rows), size).argsort()
-            if (grouped := _qkv_apart(len(rows), size, self._config)) is not None:
-                orders["q, k and v apart"] = grouped.argsort()
-        return orders
+            if self.family.interleaves_heads and parameter.name.split(".")[-2] in ROTATED:
+                return {"known": (interleaved(height, head_size(config)).argsort(), None)}
+            return {KEPT: (kept, None)}
+        by_rows = {label: (rows, None) for label, rows in row_orders(height, config).items()}
+        by_columns = value_head_orders(width, config).items()
+        return by_rows | {f"columns: {label}": (kept, columns) for label, columns in by_columns}
+
+
+def _kinds(tensors: Sequence[GgufTensor]) -> tuple[str, ...]:
+    return tuple(without_layer(tensor.name) for tensor in tensors)
 
 
 def _fitting(tensor: GgufTensor, parameter: Parameter) -> GgufTensor | None:
@@ -271,28 +310,24 @@ def _fitting(tensor: GgufTensor, parameter: Parameter) -> GgufTensor | None:
     expert = re.search(r"experts\.\D*(\d+)\.", parameter.name)
     if expert and len(shape) == len(wanted) + 1 and int(expert[1]) < shape[0]:
         tensor, shape = tensor.expert(int(expert[1])), shape[1:]
+    elif parameter.matrix and len(shape) == len(wanted) + 1:  # latent attention's, by head
+        if "attn_k_b" in tensor.name:
+            turned = replace(tensor, shape=(shape[0] * shape[2], shape[1]))
+            return _Turned(**vars(turned), stack=tensor) if shape[1] == wanted[-1] else None
+        if "attn_v_b" in tensor.name:
+            shape = (shape[0] * shape[1], shape[2])
     if len(shape) != len(wanted) or shape[:-2] != wanted[:-2] or shape[-1] != wanted[-1]:
         return None
     return None if shape[-1] % tensor.block else replace(tensor, shape=shape)
 
 
-def _qkv_apart(rows: int, size: int, config: Any) -> Tensor | None:
-    """The converter's order for a fused matrix that has each group's queries, key and value in
-    turn, as GPT-NeoX, BLOOM and Falcon have."""
-    heads = config.num_attention_heads
-    groups, odd = divmod(rows // size - heads, 2)
-    if groups < 1 or odd or heads % groups:
-        return None
-    by_group = torch.arange(rows).view(groups, -1, size)
-    return torch.cat([each.flatten() for each in by_group.split([heads // groups, 1, 1], 1)])
-
-
 def _likeliest(ways: dict[Parameter, dict[Hashable, Gathered]]) -> dict[Parameter, Gathered]:
     """Norms of one class are shifted alike, so the last one, which has no fellows, joins them."""
 
-    def pool(parameter: Parameter) -> Hashable:
+    def pool(parameter: Parameter) -> object:
+        leaf = parameter.name.rpartition(".")[2]
         is_norm = "norm" in type(parameter.module).__name__.lower()
-        return (type(parameter.module), parameter.tensor.shape) if is_norm else parameter.kind
+        return (type(parameter.module), leaf, parameter.tensor.shape) if is_norm else parameter.kind
 
     scores: dict[Hashable, list[float]] = defaultdict(list)
     for parameter, own in ways.items():
@@ -310,10 +345,9 @@ def _check_all_is_used(tensors: dict[str, GgufTensor], placed: dict[Parameter, G
     used: Counter[str] = Counter()
     for way in placed.values():
         for tensor in way.tensors:
-            used[tensor.name] += min(way.elements, math.prod(tensor.shape))
+            used[tensor.name] += min(way.elements, tensor.elements)
     for name, tensor in tensors.items():
-        may_be_padded = name in (EMBEDDING_TENSOR, HEAD_TENSOR, "output.bias")
-        if used[name] < (1 if may_be_padded else math.prod(tensor.shape)):
+        if used[name] < (1 if name in _BY_TOKEN else tensor.elements):  # or padded
             raise InputError(f"we cannot place its tensor {name} among the model's parameters")
 
 

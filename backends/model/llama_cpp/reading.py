@@ -4,6 +4,7 @@ The `gguf` package's reader makes several arrays for each token, which takes man
 large vocabulary. It also cannot say which tensor has a type that it does not know.
 """
 
+import math
 import mmap
 import re
 import struct
@@ -54,6 +55,10 @@ class GgufTensor:
         return Stored(self.name, "U8", tuple(shape), self.file, self.offset)
 
     @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def block(self) -> int:
         """How many of a row's elements are encoded together."""
         return gguf.GGML_QUANT_SIZES[self.type][0]
@@ -83,6 +88,11 @@ class GgufFile:
         return self.fields[key].value if key in self.fields else default
 
     @property
+    def tokens(self) -> list[str]:
+        listed = self.get(gguf.Keys.Tokenizer.LIST)
+        return listed if isinstance(listed, list) else []
+
+    @property
     def architecture(self) -> str:
         return str(self.get(gguf.Keys.General.ARCHITECTURE, ""))
 
@@ -90,7 +100,8 @@ class GgufFile:
 def open_gguf(file: Path) -> GgufFile:
     """One that is split may be given by any of its parts."""
     given = _open_part(file)
-    if (count := given.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT, 1)) in (0, 1):
+    count = given.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
+    if not isinstance(count, int) or count <= 1:
         return given
     if not (named := _PART.search(file.name)) or int(named[1]) != count:
         raise InputError(
@@ -115,6 +126,8 @@ def _open_part(file: Path) -> GgufFile:
                 raise InputError(f"cannot read {file}: it is no GGUF file")
             with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Header(file, data).read()
+    except InputError:  # which is a ValueError too
+        raise
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except (struct.error, ValueError, OverflowError, RecursionError):
