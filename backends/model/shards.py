@@ -76,6 +76,10 @@ class Stored:
             return torch.empty(self.shape, dtype=self.torch_dtype)
         return self._viewed(numpy.frombuffer(_mapped(self.file), "u1", self.nbytes, self.offset))
 
+    def read_rows(self, rows: slice, device: torch.device | str = "cpu") -> Tensor:
+        """Some rows of a matrix, or of each expert's. Where it can, it decodes no others."""
+        return self.read(device)[..., rows, :]
+
     def writable(self) -> Tensor:
         return self._viewed(numpy.memmap(self.file, "u1", "r+", self.offset, (self.nbytes,)))
 

@@ -28,7 +28,7 @@ from mpconsole.backends.model.quantised.layouts import (
     INPUT_ZERO_POINTS,
     beside,
 )
-from mpconsole.backends.model.quantised.tensors import Dequantised, Scaled
+from mpconsole.backends.model.quantised.tensors import Dequantised, PackedIntegers, Scaled
 from mpconsole.backends.model.shards import Stored
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.formats import IntegerFormat
@@ -70,13 +70,13 @@ class Declared:
         if narrow := [each for each in bits if each and each < 16]:
             raise self._refusal(f"activations to {narrow[0]} bits in AutoRound's own format")
 
-    def numbers_of(self, matrix: Dequantised, parameter: str) -> Numbers | None:
-        """What the matrix's inputs are cast to. `parameter` is the network's name for it."""
+    def numbers_of(self, matrix: Dequantised, names: Sequence[str]) -> Numbers | None:
+        """What the matrix's inputs are cast to. `names` are transformers' for its parameter."""
         described, module = self.described, matrix.key.removesuffix(".weight")
         is_static = bool(beside(matrix.key, INPUT_SCALES, self.stored))
         match described.quant_method:
             case "compressed-tensors":
-                return self._group_of(matrix, parameter).input_activations
+                return self._group_of(matrix, names).input_activations
             case "modelopt":
                 if (algorithm := described.algorithm_of(module)) not in MODELOPT_INPUTS:
                     raise InputError(f"the config of {self.name} gives {module} no quant_algo")
@@ -137,12 +137,12 @@ class Declared:
             return named.upper() != "NONE"
         return bool((described.export or {}).get("kv_cache_group"))  # Quark's
 
-    def _group_of(self, matrix: Dequantised, parameter: str) -> Group:
+    def _group_of(self, matrix: Dequantised, names: Sequence[str]) -> Group:
         """A name outranks a pattern, and that a class, as in compressed-tensors."""
         groups = [group for group in self.described.groups if _could_hold(group, matrix)]
         if groups and all(each.input_activations == groups[0].input_activations for each in groups):
             return groups[0]
-        modules = [name.removesuffix(".weight") for name in (matrix.key, parameter)]
+        modules = [name.removesuffix(".weight") for name in (matrix.key, *names)]
         tests: list[Callable[[str], object]] = [
             lambda target: target in modules,
             lambda target: target[:3] == "re:" and any(re.match(target[3:], m) for m in modules),
@@ -226,6 +226,8 @@ class Declared:
 def _could_hold(group: Group, matrix: Dequantised) -> bool:
     if not (weights := group.weights):
         return False
+    if isinstance(matrix, PackedIntegers):
+        return (weights.type, weights.num_bits) == ("int", matrix.bits)
     if weights.type == "int":  # codes in whole bytes do not tell their bits
         return matrix.format.startswith("int")
     return f"fp{weights.num_bits}" in matrix.format

@@ -1,22 +1,21 @@
 """A folder of safetensors, quantised or not, in the terms of the model that it was made from."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from mpconsole.backends.model import deferred, fitting, hub, loading
-from mpconsole.backends.model.deferred import Deferred, Rearrangement, Recipe
+from mpconsole.backends.model.deferred import Deferred
 from mpconsole.backends.model.given import settings
 from mpconsole.backends.model.given.contents import Contents
 from mpconsole.backends.model.given.declared import KV_FORMAT, Declared, Inputs
+from mpconsole.backends.model.given.merging import Matrices, decode_as_served, merged_with
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.quantised.config import Numbers, Quantisation, quantisation_of
-from mpconsole.backends.model.quantised.tensors import Dequantised, Scaled
+from mpconsole.backends.model.quantised.tensors import Dequantised
 from mpconsole.backends.model.shards import Stored
 from mpconsole.backends.model.sources import is_left_over, read_checkpoint, stored_tensors
 from mpconsole.core.errors import InputError
@@ -26,10 +25,8 @@ from mpconsole.core.measure.models import CONFIG, model_source, weight_bytes
 from mpconsole.core.measure.protocol import Setup
 
 _PLAIN_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
-_HALVES = {torch.bfloat16: "BF16", torch.float16: "F16"}
+_BFLOAT16_STEP = 2**-7  # at most, as a share of a value
 _ADVICE = "give a checkpoint in compressed-tensors, GPTQ, AWQ, FP8, NVFP4 or GGUF"
-
-_Matrices = dict[str, list[Dequantised]]  # those that make up each parameter, by its name
 
 
 def checkpoint_folder(path_or_hub_name: str) -> Path:
@@ -56,16 +53,17 @@ def read_folder(model: LoadedModel, setup: Setup, folder: Path) -> Contents:
     tensors = read_checkpoint(folder)
     network, notes = _network(setup, original, stated, tensors, folder)
     loading.place(network, model.device)
-    parameters = network.state_dict(keep_vars=True)
+    notes += _check_buffers(model.network, network, name)
+    parameters = dict(network.named_parameters(remove_duplicate=False))
 
     matrices = _quantised(parameters)
     numbers = {
-        each: _numbers(declared, each, own)
+        each: _numbers(declared, each, own, has_text_half=bool(model.inventory.text_half))
         for each, own in matrices.items()
         if each in model.matmuls
     }
     inputs = {
-        each: declared.inputs(own, matrices[each], _merged(model, each, matrices))
+        each: declared.inputs(own, matrices[each], merged_with(model, each, matrices))
         for each, own in numbers.items()
         if own
     }
@@ -74,7 +72,7 @@ def read_folder(model: LoadedModel, setup: Setup, folder: Path) -> Contents:
         for each, tensor in parameters.items()
         if tensor.ndim > 1
     }
-    notes += _decode_as_served(model, parameters, matrices, inputs, stated.dtype)
+    notes += decode_as_served(model, parameters, matrices, inputs.keys(), stated.dtype)
     heads = getattr(original.get_text_config(), "num_key_value_heads", 1)
     kv_cast = declared.kv_cast(_layers(model, parameters), heads)
     if kv_cast and not model.has_kv_cache:
@@ -143,11 +141,27 @@ def _network(
     return loading.fill_network(str(folder), empty, tensors, torch.float32), notes
 
 
+def _check_buffers(original: Any, network: Any, name: str) -> list[str]:
+    """The emulator keeps the original's, such as a router's biases. Gives a note if any differ."""
+    saved, rounded = network.state_dict(keep_vars=True), []
+    for key, theirs in network.named_buffers():
+        if key in saved and not torch.equal(theirs, ours := original.get_buffer(key)):
+            if not torch.allclose(theirs, ours, rtol=_BFLOAT16_STEP, atol=_BFLOAT16_STEP**2):
+                raise InputError(
+                    f"{name} is not the same model: its {key} differs from the original's, and is "
+                    "no weight that we can put in its place"
+                )
+            rounded.append(key)
+    if not rounded:
+        return []
+    return [f"It has rounded buffers, such as {rounded[0]}. They are measured as the original's."]
+
+
 def _sources(tensor: Tensor) -> Iterator[Stored]:
     return deferred.sources(tensor.recipe) if isinstance(tensor, Deferred) else iter(())
 
 
-def _quantised(parameters: Mapping[str, Tensor]) -> _Matrices:
+def _quantised(parameters: Mapping[str, Tensor]) -> Matrices:
     found = {
         name: [one for one in _sources(tensor) if isinstance(one, Dequantised)]
         for name, tensor in parameters.items()
@@ -155,20 +169,18 @@ def _quantised(parameters: Mapping[str, Tensor]) -> _Matrices:
     return {name: own for name, own in found.items() if own}
 
 
-def _numbers(declared: Declared, name: str, own: list[Dequantised]) -> Numbers | None:
+def _numbers(
+    declared: Declared, name: str, own: list[Dequantised], *, has_text_half: bool
+) -> Numbers | None:
     """What the parameter's inputs are cast to."""
-    first, *others = (declared.numbers_of(one, name) for one in own)
+    # Its maker loaded a vision-language model whole, where we may have only the text half.
+    names = [name, name.replace(".", ".language_model.", 1)] if has_text_half else [name]
+    first, *others = (declared.numbers_of(one, names) for one in own)
     if any(other != first for other in others):
         raise InputError(
             f"{declared.name} casts the inputs of {name} in several ways, which vLLM refuses"
         )
     return first
-
-
-def _merged(model: LoadedModel, name: str, matrices: _Matrices) -> list[Dequantised]:
-    """Its own matrices, and those in the same format that vLLM makes one module of with them."""
-    parts = (matrices.get(part.weight.name, []) for part in model.matmuls[name].merged)
-    return [one for part in parts for one in part if one.format == matrices[name][0].format]
 
 
 def _stored_as(tensor: Tensor, inputs: Inputs | None) -> StoredAs:
@@ -191,80 +203,3 @@ def _layers(model: LoadedModel, parameters: Mapping[str, Tensor]) -> dict[str, i
         if weight.layer is not None
         for one in _sources(parameters[weight.name])
     }
-
-
-def _decode_as_served(
-    model: LoadedModel,
-    parameters: Mapping[str, Any],
-    matrices: _Matrices,
-    inputs: Mapping[str, Inputs],
-    dtype: torch.dtype | None,
-) -> list[str]:
-    """Has each parameter decode to what vLLM multiplies by. Gives notes.
-
-    With quantised inputs it multiplies the codes themselves, and so loses nothing more. Otherwise
-    it first decodes them to the model's `dtype`.
-    """
-    rescaled, unequal = False, []
-    for name, own in matrices.items():
-        decoded = "F32" if name in inputs else _HALVES.get(dtype or torch.bfloat16, "F32")
-        served: dict[Stored, Stored] = {one: replace(one, dtype=decoded) for one in own}
-        for together in _sharing_a_scale(model, name, matrices):
-            shared = _shared_scale(together, has_input_cast=name in inputs)
-            for one in together:
-                if one in served and (changes := shared.get(one.key)):
-                    served[one] = replace(served[one], **changes)
-                    rescaled |= "rescaled_to" in changes
-                    unequal += [one.key] if "rescaled_to" not in changes else []
-        parameters[name].recipe = _with_sources(parameters[name].recipe, served)
-    notes = []
-    if rescaled:
-        notes.append(
-            "vLLM casts FP8 matrices that it merges again, to the largest of their scales, and so "
-            "does the emulator. transformers does not, and loses a little less."
-        )
-    if unequal:
-        notes.append(
-            f"The global scale of {unequal[0]} differs from that of a matrix that vLLM merges it "
-            "with. It is measured with the largest of them, as vLLM serves it."
-        )
-    return notes
-
-
-def _sharing_a_scale(model: LoadedModel, name: str, matrices: _Matrices) -> list[list[Scaled]]:
-    """The matrices that vLLM joins: those of a merged module, or of each expert."""
-    if name not in model.matmuls:
-        return []
-    by_parent: dict[str, list[Scaled]] = {}
-    for one in _merged(model, name, matrices):
-        if isinstance(one, Scaled) and len(one.shape) == 2:
-            by_parent.setdefault(one.key.rsplit(".", 2)[0], []).append(one)
-    return [together for together in by_parent.values() if len(together) > 1]
-
-
-def _shared_scale(together: list[Scaled], *, has_input_cast: bool) -> dict[str, dict[str, Any]]:
-    """By key, what changes in each matrix whose scale of the whole is not the largest."""
-    first = together[0]
-    if first.format == "nvfp4":
-        field = "divisor" if first.divisor else "multiplier"
-    elif first.format == "fp8_tensor" and has_input_cast:
-        field = "scales"
-    else:
-        return {}
-    held = {one.key: scale for one in together if (scale := getattr(one, field))}
-    # One that is not a number spoils only its own matrix, so that it is the one to be blamed.
-    values = {key: v for key, scale in held.items() if (v := scale.read().float()).isfinite().all()}
-    largest = max(values, key=lambda key: values[key].item(), default="")
-    lesser = [key for key, value in values.items() if value < values[largest]]
-    if field == "scales":
-        return {key: {"rescaled_to": values[largest].item()} for key in lesser}
-    return {key: {field: held[largest]} for key in lesser}
-
-
-def _with_sources(recipe: Recipe, new: Mapping[Stored, Stored]) -> Recipe:
-    if isinstance(recipe, Stored):
-        return new.get(recipe, recipe)
-    arguments = tree_map_only(
-        (Stored, Rearrangement), lambda each: _with_sources(each, new), recipe.arguments
-    )
-    return replace(recipe, arguments=arguments)

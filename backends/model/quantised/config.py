@@ -99,6 +99,26 @@ class Group(msgspec.Struct):
     output_activations: Numbers | None = None
 
 
+class _Applied(msgspec.Struct):
+    location: str
+
+
+class _Transform(msgspec.Struct):
+    apply: list[_Applied] = []
+
+
+class _Transforms(msgspec.Struct):
+    """compressed-tensors' rotations, as of SpinQuant and QuIP."""
+
+    config_groups: dict[str, _Transform] = {}
+
+    @property
+    def are_online(self) -> bool:
+        """Whether the runtime has to apply any. The others are in the weights already."""
+        applied = (each for group in self.config_groups.values() for each in group.apply)
+        return any(each.location not in ("weight_input", "weight_output") for each in applied)
+
+
 class Quantisation(msgspec.Struct):
     """What counts of a config's `quantization_config`."""
 
@@ -107,7 +127,7 @@ class Quantisation(msgspec.Struct):
     kv_cache_scheme: Numbers | str | None = None
     # compressed-tensors
     config_groups: dict[str, Group | list[str]] | None = None
-    transform_config: dict[str, Any] | None = None  # its rotations of the weights
+    transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
     # FP8
     weight_block_size: Tile | None = None
@@ -116,6 +136,7 @@ class Quantisation(msgspec.Struct):
     group_size: Any = None
     q_group_size: int | None = None
     sym: bool = True
+    zero_point: bool = True  # AWQ's word for the opposite
     checkpoint_format: str | None = None
     is_marlin_format: bool = False
     version: Any = None  # AWQ's kernel, which decides its layout
@@ -184,7 +205,7 @@ class Quantisation(msgspec.Struct):
 
     def needs_codes(self) -> bool:
         """Whether a checkpoint that has none is simply not quantised."""
-        return self.quant_method in _STORING_CODES and not self._is_rotated()
+        return self.quant_method in _STORING_CODES and not self._has_online_transforms()
 
     def tiles(self) -> list[Tile]:
         """Those that it names, the usual one first."""
@@ -208,15 +229,15 @@ class Quantisation(msgspec.Struct):
         names = [self.quant_algo, *map(self.algorithm_of, self.quantized_layers or {})]
         return sorted({name.upper() for name in names if name} - {"MIXED_PRECISION"})
 
-    def _is_rotated(self) -> bool:
+    def _has_online_transforms(self) -> bool:
         rotations = self.rotation_config, self.hadamard_config, self.spinquant_config
-        return bool(self.transform_config or any(rotations))
+        return any(rotations) or bool(self.transform_config and self.transform_config.are_online)
 
     def _unread(self) -> str | None:
         """The method, and what we do not know of it, if there is anything."""
         if self.quant_method not in _METHODS:
             return self.quant_method
-        detail = "transforms that rotate its weights" if self._is_rotated() else self._variant()
+        detail = "online transforms" if self._has_online_transforms() else self._variant()
         return f"{self.quant_method} with {detail}" if detail else None
 
     def _variant(self) -> str | None:

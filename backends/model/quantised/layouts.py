@@ -220,7 +220,7 @@ def _qweight(module: str, stored: dict[str, Stored], described: Quantisation) ->
     size = next((each for each in sizes if math.ceil(inputs / each) == count), None)
     if not (fits and size) or (groups and groups.shape != (inputs,)):
         raise unfit
-    is_symmetric = described.sym and described.quant_method != "awq"
+    is_symmetric = not described.zero_point if described.quant_method == "awq" else described.sym
     scope = "row" if count == 1 else "group"
     return (Awq if packing == "awq" else Gptq)(
         f"{module}.weight",

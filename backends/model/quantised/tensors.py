@@ -4,6 +4,7 @@ The makers' own decoders take a whole matrix through several wider copies, and m
 These take a band of rows at a time, and the tests hold them to compressed-tensors' values.
 """
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -82,22 +83,30 @@ class Scaled(Dequantised):
     is_transposed: bool = False  # whether the model holds it as [in, out]
 
     def read(self, device: Device = "cpu") -> Tensor:
-        *experts, rows, columns = self.shape
-        if self.is_transposed:
-            rows, columns = columns, rows
-        values = torch.empty((*experts, rows, columns), dtype=self.torch_dtype, device=device)
+        values = self._decoded(slice(None), device)
+        return values.mT if self.is_transposed else values
+
+    def read_rows(self, rows: slice, device: Device = "cpu") -> Tensor:
+        return (
+            super().read_rows(rows, device) if self.is_transposed else self._decoded(rows, device)
+        )
+
+    def _decoded(self, part: slice, device: Device) -> Tensor:
+        """[..., some outputs, inputs]."""
+        *experts, rows, columns = self.shape[::-1] if self.is_transposed else self.shape
+        first, stop, _ = part.indices(rows)
+        values = torch.empty(*experts, stop - first, columns, dtype=self.torch_dtype, device=device)
         scales, zero_points = self._scales(device), self._zero_points(device)
         groups = self._groups(columns, scales.shape[-1], device)
         tile_rows = torch.arange(rows, device=device) // self.tile[0]
-        # AWQ packs eight outputs into a word, which a band must not split.
-        step = max(1, _BAND_ELEMENTS // columns // len(_AWQ_PLACES)) * len(_AWQ_PLACES)
 
         def spread(by_tile: Tensor, band: slice) -> Tensor:
             by_row = by_tile.index_select(-2, tile_rows[band])
             return by_row[..., None] if groups is None else by_row.index_select(-1, groups)
 
-        for start in range(0, rows, step):
-            band = slice(start, start + step)
+        step = max(1, _BAND_ELEMENTS // columns)
+        for start in range(first, stop, step):
+            band = slice(start, min(start + step, stop))
             decoded = self._elements(band, device)[..., :columns]
             tiled = decoded.unflatten(-1, (scales.shape[-1], -1)) if groups is None else decoded
             if zero_points is not None:
@@ -107,8 +116,8 @@ class Scaled(Dequantised):
                 decoded = E4M3.nearest(decoded / self.rescaled_to).mul_(self.rescaled_to)
             if self.smoothing:
                 decoded.mul_(self.smoothing.read().to(device))
-            values[..., band, :] = decoded
-        return values.mT if self.is_transposed else values
+            values[..., band.start - first : band.stop - first, :] = decoded
+        return values
 
     def _elements(self, band: slice, device: Device) -> Tensor:
         """The codes of some rows, as a new tensor in float32. It may have padding at its end."""
@@ -193,12 +202,15 @@ class Awq(Gptq):
     """As GPTQ, but its codes are [in, words] too, and each word is shuffled."""
 
     def _elements(self, band: slice, device: Device) -> Tensor:
-        words = slice(band.start // len(_AWQ_PLACES), band.stop // len(_AWQ_PLACES))
-        return self._by_output(self.codes.read()[:, words].to(device)).float()
+        first, skipped = divmod(band.start, len(_AWQ_PLACES))
+        words = self.codes.read()[:, first : math.ceil(band.stop / len(_AWQ_PLACES))]
+        codes = self._by_output(words.to(device))
+        return codes[skipped : skipped + band.stop - band.start].float()
 
     def _by_output(self, words: Tensor) -> Tensor:
-        shuffled = super()._by_output(words).unflatten(0, (-1, len(_AWQ_PLACES)))
-        return shuffled[:, _AWQ_PLACES].flatten(0, 1)
+        shifts = self.bits * words.new_tensor(_AWQ_PLACES)[:, None]
+        codes = words.T.contiguous()[:, None] >> shifts
+        return codes.bitwise_and_(2**self.bits - 1).flatten(0, 1)
 
 
 def unpacked(words: Tensor, bits: int) -> Tensor:

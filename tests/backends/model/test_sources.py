@@ -161,9 +161,10 @@ def test_a_stack_of_fp8_experts_is_read_whole_and_singly(tmp_path, shape):
     assert torch.equal(stack.expert(2).read(), values[2:])
 
 
-@pytest.mark.parametrize(
-    "described", [_float8(6), _float8(8) | {"transform_config": {"config_groups": {"u": {}}}}]
-)
+_ONLINE = {"transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}}
+
+
+@pytest.mark.parametrize("described", [_float8(6), _float8(8) | _ONLINE])
 def test_other_codes_of_compressed_tensors_are_refused(tiny, tmp_path, described):
     folder = shutil.copytree(tiny("llama").model, tmp_path / "model")
     scale = {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}
