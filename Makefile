@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # A CPU build of torch brings no Triton. Other builds bring their own, which must stay.
 ENSURE_TRITON := $(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) '.[triton]'
 
-.PHONY: run test lint wheel-check ttnn llama-cpp vllm oldest newest
+.PHONY: run test lint wheel-check ttnn llama-cpp lm-eval vllm oldest newest
 
 run: .venv/.runtime
 	$(BIN)/mpconsole
@@ -41,6 +41,18 @@ llama-cpp: .venv-llama-cpp/bin/llama-perplexity
 .venv-llama-cpp/bin/llama-perplexity:
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv-llama-cpp --override-channels \
 		--channel conda-forge 'llama.cpp=9222=cpu*'
+
+# lm-eval stands for the user's own, so its packages stay out of our environment. It borrows ours
+# through a .pth file, which spares it a second torch.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+lm-eval: .venv-lm-eval/.installed
+
+.venv-lm-eval/.installed: .venv/.development
+	$(BIN)/python -m venv --clear .venv-lm-eval
+	$(BIN)/python $(SITE_PACKAGES) >"$$(.venv-lm-eval/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	.venv-lm-eval/bin/pip install --quiet --constraint constraints.txt 'lm-eval[hf]'
+	touch $@
 
 # vLLM's own loader reads our packed checkpoints. CASES takes globs, as in CASES='qwen3* llama'.
 VLLM_CASES := .venv-vllm/cases $(foreach glob,$(CASES),'$(glob)')
