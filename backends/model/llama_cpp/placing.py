@@ -33,7 +33,13 @@ from mpconsole.backends.model.llama_cpp.orders import KEPT, row_orders, value_he
 from mpconsole.backends.model.llama_cpp.reading import GgufFile, GgufTensor
 from mpconsole.backends.model.shards import Stored
 from mpconsole.core.errors import InputError
-from mpconsole.core.precision.gguf import EMBEDDING_TENSOR, HEAD_TENSOR, known, without_layer
+from mpconsole.core.precision.gguf import (
+    EMBEDDING_TENSOR,
+    HEAD_TENSOR,
+    known,
+    usual_tensors,
+    without_layer,
+)
 
 _SAMPLED_ROWS = 48  # of a matrix: enough to meet each of q, k and v in a fused one
 _GATHERED_AT_ONCE = 1 << 20  # elements
@@ -77,9 +83,15 @@ class Gathered(Stored):
 
     def read(self, device: torch.device | str = "cpu") -> Tensor:
         rows = torch.arange(self.elements // self.tensors[0].shape[-1])
-        return self.read_rows(rows).view(self.shape)
+        return self.gather(rows).view(self.shape)
 
-    def read_rows(self, rows: Tensor) -> Tensor:
+    def read_rows(self, rows: slice, device: torch.device | str = "cpu") -> Tensor:
+        if self.shape[-1] != self.tensors[0].shape[-1]:  # as a bias of each expert is held
+            return super().read_rows(rows, device)
+        numbers = torch.arange(math.prod(self.shape[:-1])).view(self.shape[:-1])[..., rows]
+        return self.gather(numbers.flatten()).view(*numbers.shape, self.shape[-1])
+
+    def gather(self, rows: Tensor) -> Tensor:
         """[rows, columns], with its experts one below the other. Only these are decoded."""
         values = torch.empty(len(rows), self.tensors[0].shape[-1])
         experts, places = rows // len(self.order), self.order[rows % len(self.order)]
@@ -155,7 +167,7 @@ class Parameter:
     def likeness(self, way: Gathered) -> Tensor:
         """For each sampled row, up to 1. A matrix's does not depend on its scale."""
         rows, ours = self.sample
-        theirs = way.read_rows(rows)
+        theirs = way.gather(rows)
         if self.is_vector:
             alike = 1 - ((ours - theirs) / ours).abs()[:, 0] / _VECTORS_WITHIN
         else:
@@ -274,6 +286,13 @@ class _Finder:
                 yield (fitting,), 0
                 return
         others = self._unnamed[parameter.layer] + ([named] if named else [])
+        if self.family and parameter.matrix and parameter.matrix.weight.fused:
+            # A file whose gates and ups have changed places must not be put right.
+            usual = [self.tensors.get(name) for name in usual_tensors(parameter.matrix.weight)]
+            parts = tuple(each for one in usual if one and (each := _fitting(one, parameter)))
+            if sum(part.shape[-2] for part in parts) == height:
+                yield parts, 0
+                return
         fit = [each for tensor in others if (each := _fitting(tensor, parameter))]
         for tensor in fit:  # all of it, or the first, last or last but one of its parts
             spare = tensor.shape[-2] - height

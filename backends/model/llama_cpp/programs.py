@@ -87,10 +87,15 @@ def _coded(logits: Tensor) -> Tensor:
 
 
 def compare(programs: Path, file: Path, reference: Path, window_tokens: int) -> None:
+    _run(programs / PERPLEXITY, *comparison(file, reference, window_tokens))
+
+
+def comparison(file: Path, reference: Path, window_tokens: int) -> tuple[object, ...]:
+    """llama-perplexity's arguments."""
     context = window_tokens + 1
     sizes = "--ctx-size", context, "--batch-size", max(context, _BATCH_TOKENS)
     divergence = "--kl-divergence", "--kl-divergence-base", reference
-    _run(programs / PERPLEXITY, "--model", file, *sizes, *divergence, "--no-warmup")
+    return "--model", file, *sizes, *divergence, "--no-warmup"
 
 
 def bench(programs: Path, file: Path, *, times_prompt: bool) -> None:

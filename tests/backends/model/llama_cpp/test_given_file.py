@@ -137,6 +137,14 @@ def test_an_expert_is_read_by_itself_from_its_gate_and_its_up(tmp_path, llama_cp
     assert torch.equal(deferred.read(expert)[0], torch.cat(halves))
     read = sum(part.nbytes for each in deferred.sources(expert) for part in each.on_disk)
     assert read == stack[0].numel() * 6.5 / 8
+    assert torch.equal(stack.recipe.read_rows(slice(280, 300)), stack.read()[:, 280:300])
+
+    def swap(tensors):
+        for layer in range(2):
+            gate, up = (f"blk.{layer}.ffn_{half}_exps.weight" for half in ("gate", "up"))
+            tensors[gate], tensors[up] = tensors[up], tensors[gate]
+
+    assert mixtral.errors(rewrite(whole, tmp_path / "swapped.gguf", swap))[name] > 1
 
 
 def test_a_split_file_is_read_from_any_of_its_parts(llama, bf16, tmp_path):
