@@ -13,6 +13,7 @@ from mpconsole.backends.model.given import settings
 from mpconsole.backends.model.given.contents import Contents
 from mpconsole.backends.model.given.declared import KV_FORMAT, Declared, Inputs
 from mpconsole.backends.model.given.merging import Matrices, decode_as_served, merged_with
+from mpconsole.backends.model.given.stacks import restacked
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.quantised.config import Numbers, Quantisation, quantisation_of
 from mpconsole.backends.model.quantised.tensors import Dequantised
@@ -50,11 +51,11 @@ def read_folder(model: LoadedModel, setup: Setup, folder: Path) -> Contents:
     settings.check_vocabulary(model.folder, folder)
     declared = Declared(name, described or Quantisation(), stored_tensors(folder))
     declared.check()
-    tensors = read_checkpoint(folder)
+    tensors, stacks = restacked(model, read_checkpoint(folder))
     network, notes = _network(setup, original, stated, tensors, folder)
     loading.place(network, model.device)
     notes += _check_buffers(model.network, network, name)
-    parameters = dict(network.named_parameters(remove_duplicate=False))
+    parameters = dict(network.named_parameters(remove_duplicate=False)) | stacks
 
     matrices = _quantised(parameters)
     numbers = {

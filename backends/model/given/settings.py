@@ -17,7 +17,6 @@ from tokenizers import Tokenizer
 from mpconsole.backends.model import loading
 from mpconsole.backends.model.quantised import QUANTISATION
 from mpconsole.core.errors import InputError
-from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.measure.models import CONFIG
 
 _TOKENIZER = "tokenizer.json"
@@ -41,7 +40,8 @@ _STRETCHED_BY_LENGTH = ("dynamic", "yarn", "longrope")  # of RoPE's types; to ot
 
 def stated_config(original: Any, folder: Path) -> Any:
     """The checkpoint's, read by the original's class, so that none of its own code runs."""
-    stated = convert(read_json(folder / CONFIG), dict[str, Any], folder / CONFIG)
+    with loading.explained(f"cannot read the config of {folder}"):
+        stated, _ = type(original).get_config_dict(folder)
     for part in (stated, stated.get("text_config") or {}):
         part.pop(QUANTISATION, None)
     kind = stated.get("model_type")

@@ -10,6 +10,8 @@ import transformers
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from mpconsole.backends.model import deferred
+from mpconsole.backends.model.given.folder import read_folder
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.protocol import Measure, Pack, Round, scheme_name
 from mpconsole.core.precision.exports import vllm
@@ -176,3 +178,28 @@ def test_a_module_that_transformers_renames_is_listed_by_both_names(emulator, ti
         "model.language_model.layers.0.mlp.down_proj",
         "language_model.model.layers.0.mlp.down_proj",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    [
+        ("llama4_vl", "w=fp8_row:a=fp8_row"),
+        ("granitemoe", "w=nvfp4:a=nvfp4"),
+        ("mistral3_vl", "w=nvfp4:a=nvfp4"),
+    ],
+)
+def test_what_was_packed_is_read_back_as_it_was_measured(emulator, tiny, tmp_path, name, dtypes):
+    source = save_architecture(tmp_path / "source", name)
+    setup = replace(tiny("llama"), model=str(source), calibration_windows=4).for_target(VLLM)
+    only, high = (".0.", "w=fp8_row:a=fp8_row") if name == "mistral3_vl" else ("experts.", "w=bf16")
+    measure = pack(emulator, setup, tmp_path / "packed", dtypes, only=only, high=f"accurate:{high}")
+    model = emulator.model(setup)
+    contents = read_folder(model, setup, tmp_path / "packed")
+    assert dtypes.replace("w=", "").replace(":a=", "/") in map(str, contents.formats.values())
+    for key, matrix in model.matrices.items():
+        precision, last = Precision.parse(measure.precisions[key]), matrix.weight.experts - 1
+        assert contents.formats[key].activations == precision.activations.replace("bfloat16", "")
+        recipe = contents.parameters[key].recipe
+        read = deferred.read(deferred.expert_of(recipe, last) if matrix.weight.fused else recipe)
+        ((_, values),) = matrix.slices(last, matrix.setting_for(precision, setup).cast, rows=999)
+        torch.testing.assert_close(matrix.as_matrix(read.squeeze(0)).float(), values)
