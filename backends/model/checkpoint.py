@@ -31,7 +31,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.measure.adapters import is_adapter
-from mpconsole.core.measure.checkpoint_folder import rewriting, weights_digest
+from mpconsole.core.measure.checkpoint_folder import ORIGINAL_CARD, rewriting, weights_digest
 from mpconsole.core.measure.models import CONFIG, SHARD_INDEX, holds_weights, weight_files
 from mpconsole.core.measure.preflight import (
     CHECKPOINT_MARKER,
@@ -40,6 +40,7 @@ from mpconsole.core.measure.preflight import (
     software_key,
 )
 from mpconsole.core.measure.protocol import Checkpoint
+from mpconsole.core.runs.outputs import CARD_NAME
 
 _LAYER = re.compile(r"\.(\d+)\.")
 
@@ -130,7 +131,10 @@ def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint
     check_space(folder, int(sum(starmap(edit.nbytes, missing.values()))), "the checkpoint")
 
     notes = hub.fetch_other_files(model.inventory.model, source)
-    others = _other_files(source, folder, tensors)
+    others = {
+        ORIGINAL_CARD if name == CARD_NAME else name: source / name
+        for name in _other_files(source, folder, tensors)
+    }
     files = {*shards, *others, SHARD_INDEX}
     adapt_config = partial(_config, quantisation, model.corrections)
     with rewriting(folder, files) as ours:
@@ -145,8 +149,8 @@ def write_checkpoint(model: LoadedModel, folder: Path, edit: Edit) -> Checkpoint
             "metadata": {"total_size": size},
             "weight_map": {one.key: one.file.name for one in written},
         }
-        for name in others:
-            ours.put_file(name, source / name, adapt_config if name == CONFIG else None)
+        for name, original in others.items():
+            ours.put_file(name, original, adapt_config if name == CONFIG else None)
         ours.put_index(json.dumps(index, indent=2, sort_keys=True))
     progress("writing the checkpoint", 1, 1)
     return Checkpoint(str(folder), (*notes, *ours.notes), weights_digest(shards.keys()), size)

@@ -16,6 +16,7 @@ from mpconsole.core.autotune.driver import (
     settle_plan,
     table_of,
 )
+from mpconsole.core.autotune.exhibits import describe_tuning, tuning_chart, tuning_tables
 from mpconsole.core.autotune.gather import Gather
 from mpconsole.core.autotune.kernels import KernelTuner
 from mpconsole.core.autotune.pinned import pinned_files
@@ -34,6 +35,7 @@ from mpconsole.core.autotune.table import TABLE_FORMATS, TunedTable, fitting_for
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.runs.comparison import Comparison, Quantity
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
@@ -89,6 +91,15 @@ class TuneKind(Kind[TuneSpec]):
 
     def summary(self, state: RunState) -> list[str]:
         return summary(tuning_results(state))
+
+    def tables(self, state: RunState) -> list[Table]:
+        return tuning_tables(tuning_results(state))
+
+    def chart(self, state: RunState) -> Bars:
+        return tuning_chart(tuning_results(state))
+
+    def describe(self, state: RunState) -> Description:
+        return describe_tuning(tuning_results(state))
 
     def files(self, state: RunState) -> dict[str, Path]:
         plan = tuning_results(state).plan

@@ -13,11 +13,29 @@ _MARKUP = re.compile(
     r"|^[#>]|^[+-](?=[\s-]|$)|#$"  # the marks of a block
 )
 _NUMBERED = re.compile(r"^(\d+)([.)])(?=\s|$)")
+# As our own sentences quote a command.
+_QUOTED = re.compile(r"(?<!\S)`([^`\s][^`]*)`(?![^\s.,;:)])")
 
 
 def plain(text: str) -> str:
     """For a line of a paragraph, a list or a heading."""
-    return _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", _one_line(text).strip()))
+    return pieces([(text.strip(), False)])
+
+
+def prose(text: str) -> str:
+    """As `plain`, for a sentence in which backticks stand around a command."""
+    return pieces((piece, place % 2 == 1) for place, piece in enumerate(_QUOTED.split(text)))
+
+
+def pieces(parts: Iterable[tuple[str, bool]]) -> str:
+    """A line, from texts that each say whether they are code."""
+    line = ""
+    for text, is_code in parts:
+        if is_code:
+            line += code(text) if text else ""
+        else:
+            line += _MARKUP.sub(r"\\\g<0>", _one_line(text if line else text.lstrip()))
+    return _NUMBERED.sub(r"\1\\\2", line.strip())
 
 
 def code(text: str) -> str:
@@ -31,8 +49,6 @@ def code(text: str) -> str:
 def code_block(text: str) -> str:
     """With its lines as they are, so that a command can be copied from the file too."""
     lines = [_visible(line) for line in _LINE_ENDS.split(text)]
-    if len(lines) == 1:
-        return f"    {lines[0]}"
     fence = _fence(text, least=3)
     return "\n".join([fence, *lines, fence])
 

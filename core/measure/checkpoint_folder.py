@@ -2,7 +2,8 @@
 
 A marker lists the files that we wrote, each with a digest. One that no longer matches was edited.
 An edit stays for as long as it can be right: until the file that ours was made from changes. Then
-it is set aside, and the user is told. Files that the marker does not list are left alone.
+it is set aside, and the user is told. A model card lasts as long as the weights that it describes.
+Files that the marker does not list are left alone.
 """
 
 import fcntl
@@ -23,6 +24,9 @@ from mpconsole.core.files.reading import file_digest
 from mpconsole.core.files.writing import replacing, write_atomically
 from mpconsole.core.measure.models import SHARD_INDEX, SINGLE_FILE, weight_files
 from mpconsole.core.measure.preflight import CHECKPOINT_MARKER, check_checkpoint_folder, check_space
+from mpconsole.core.runs.outputs import CARD_NAME
+
+ORIGINAL_CARD = "README.original.md"  # the model's own, which describes other weights
 
 _LOCK = f"{CHECKPOINT_MARKER}.lock"
 _SET_ASIDE = ".replaced"  # hidden, so that nothing takes what is in it for part of the model
@@ -34,7 +38,7 @@ class _Listed(msgspec.Struct, frozen=True, array_like=True):
     name: str
     digest: str = ""
     stamp: str = ""  # while its size and its time stay so, a shard need not be read again
-    origin: str = ""  # the digest of the model's file that it was made from
+    origin: str = ""  # the digest of the model's file that it was made from, or a card's weights
 
 
 def weights_digest(shards: Set[str]) -> str:
@@ -85,6 +89,16 @@ class CheckpointFolder:
         if self._make_way(name, digest):
             self._write(name, source, text)
         self._list(name, digest, origin)
+
+    def put_card(self, text: str, weights: str) -> None:
+        """For the weights with this digest."""
+        before, digest = self._listed.setdefault(CARD_NAME, _Listed(CARD_NAME)), _text_digest(text)
+        if self._is_edited(CARD_NAME) and before.origin == weights:
+            self.notes.append(f"{self.path / CARD_NAME} is kept as you edited it")
+            return
+        if self._make_way(CARD_NAME, digest):
+            write_atomically(self.path / CARD_NAME, text)
+        self._list(CARD_NAME, digest, weights)
 
     def put_index(self, text: str) -> None:
         """Last, since it switches from one whole set of weights to the next."""
@@ -153,6 +167,8 @@ class CheckpointFolder:
     def _tidy(self, kept: Set[str]) -> None:
         """Remove what we wrote and no longer need, with what a crash left half-written."""
         halves = tuple(f".{Path(name).name}." for name in (*self._listed, CHECKPOINT_MARKER))
+        if (card := self._listed.get(CARD_NAME)) and self.holds(card.origin):
+            kept = {*kept, CARD_NAME}
         unwanted = self._listed.keys() - kept
         for path in list(self.path.rglob("*")):
             name = str(path.relative_to(self.path))
@@ -184,6 +200,17 @@ def rewriting(path: Path, names: Set[str]) -> Iterator[CheckpointFolder]:
             folder._tidy(names)
         finally:
             folder._save_marker()
+
+
+def add_card(path: Path, text: str, weights: str) -> list[str]:
+    """To a folder that holds the weights with this digest. Returns the notes."""
+    with _locked(path):
+        folder = CheckpointFolder(path)
+        if not folder.holds(weights):
+            return [f"{path} has just been rewritten with other weights, so it gets no card"]
+        folder.put_card(text, weights)
+        folder._save_marker()
+    return folder.notes
 
 
 def copy_checkpoint(source: Path, to: Path, digest: str) -> list[str]:

@@ -12,7 +12,7 @@ from mpconsole.core.files.documents import read_yaml, to_yaml
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.quantities import whole_number
 from mpconsole.core.runs.comparison import Comparison, Curves, Quantity
-from mpconsole.core.runs.exhibits import Bars, Table
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.inputs import Input, named_destinations, named_inputs
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.settings import settings_of, typed
@@ -34,6 +34,10 @@ _MODULES = {
     "bench": "mpconsole.core.bench.kind",
 }
 KIND_NAMES = tuple(_MODULES)
+
+# Formats of an export that are for people to read. Every run has the first.
+REPORT = "report"
+CARD = "card"
 
 
 class NeedsRerun(InputError):
@@ -94,6 +98,10 @@ class Kind(ABC, Generic[S]):
         """The one picture that says most of the result."""
         return None
 
+    def describe(self, state: RunState) -> Description:
+        """What else its report says, at any moment of the run."""
+        return Description()
+
     def files(self, state: RunState) -> dict[str, Path]:
         """The files and folders that hold the result so far, by name, such as `config`.
 
@@ -120,8 +128,15 @@ class Kind(ABC, Generic[S]):
         return trial.label
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        """Each format with the path that it suggests, the default format first."""
+        """Each format with the path that it suggests, the default format first.
+
+        The report need be among them only if it has a place of its own.
+        """
         return {}
+
+    def check_export(self, state: RunState, to: Path) -> None:
+        """Raise InputError if no export of the result may go there, not even the report."""
+        return
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         """What exporting in one of `export_formats` would write. `force` waives a safeguard."""

@@ -21,6 +21,8 @@ from mpconsole.core.runs.state import RunState
 _LARGEST_COPY = 64 << 20
 _CLOCK_SLACK = 2.0  # seconds, between this host and a file server
 
+CARD_NAME = "README.md"  # in a checkpoint's folder
+
 _Stamps = dict[str, tuple[int, int]]  # by a file's name, its size and its time of change
 
 
@@ -60,7 +62,8 @@ def changed_outputs(state: RunState) -> list[Changed]:
             if str(path) in stamps:
                 differs = _differs(path, stamps[str(path)], copy)
             else:  # it has no copy, as after a kill
-                last = max((file.stat().st_mtime for file in _files(path).values()), default=0.0)
+                files = (file for name, file in _files(path).items() if _counts(path, name))
+                last = max((file.stat().st_mtime for file in files), default=0.0)
                 differs = state.status == "done" and last > state.updated + _CLOCK_SLACK
             if differs:
                 kept = str(copy) if copy.exists() else None
@@ -97,7 +100,12 @@ def _differs(path: Path, stamps: _Stamps, copy: Path) -> bool:
         except FileNotFoundError:
             return False
 
-    return not (path.exists() and all(map(same, stamps)))
+    return not (path.exists() and all(same(name) for name in stamps if _counts(path, name)))
+
+
+def _counts(path: Path, name: str) -> bool:
+    """A checkpoint is the same whatever its card says, or the hidden file that lists its files."""
+    return not (path.is_dir() and (name == CARD_NAME or name.startswith(".")))
 
 
 def _files(path: Path) -> dict[str, Path]:

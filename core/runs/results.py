@@ -1,5 +1,7 @@
 """What a run of any kind gives back: its JSON document, its exports, and how it compares."""
 
+import copy
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,10 +17,12 @@ from mpconsole.core.quantities import clock
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity, quantity_lines, setting_lines
 from mpconsole.core.runs.inputs import check_destinations, named_inputs, stored_inputs
 from mpconsole.core.runs.intake import Intake
-from mpconsole.core.runs.journal import Trial
-from mpconsole.core.runs.kind import kind_named
+from mpconsole.core.runs.journal import Ended, Trial
+from mpconsole.core.runs.kind import CARD, REPORT, kind_named
 from mpconsole.core.runs.outputs import Changed, changed_outputs, keep_outputs
 from mpconsole.core.runs.replaced import replaced_notices
+from mpconsole.core.runs.report.contents import run_report
+from mpconsole.core.runs.report.writing import page_text
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
@@ -26,6 +30,8 @@ from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.streams.lines import MAX_LINE_BYTES, last_lines
 
 _LINE_WIDTH = 300
+_REPORTED_LINES = 20  # of a failed run's log: enough for the end of a traceback
+_REPORT_SUFFIXES = (".md", ".html", ".htm")
 
 
 def title(state: RunState) -> str:
@@ -40,6 +46,19 @@ def caption(state: RunState) -> str:
 def repeat_command(state: RunState) -> str:
     kind = kind_named(state.kind)
     return kind.command(convert(BY_FORM.mask_data(state.values), kind.spec_type, "its spec"))
+
+
+def state_at_end(state: RunState, ended: Ended) -> RunState:
+    """For the files that tell of a run's end, which are written just before it is on record."""
+    ending = copy.copy(state)
+    ending.status, ending.reason, ending.updated = ended.status, ended.reason, time.time()
+    return ending
+
+
+def report_text(state: RunState, to: Path) -> str:
+    """A page of HTML if the file's name asks for that, or else Markdown."""
+    log = failure_lines(state, _REPORTED_LINES)
+    return page_text(run_report(state, title(state), log, repeat_command), to)
 
 
 def failure_lines(state: RunState, count: int) -> list[str]:
@@ -83,8 +102,8 @@ def next_step(state: RunState) -> str:
 
 
 def outcome(state: RunState) -> list[Quantity]:
-    time = Quantity("time taken", round(state.seconds), clock, heading="time")
-    return [*kind_named(state.kind).outcome(state), time]
+    taken = Quantity("time taken", round(state.seconds), clock, heading="time")
+    return [*kind_named(state.kind).outcome(state), taken]
 
 
 def compare(states: Sequence[RunState], own: Comparison | None = None) -> Comparison:
@@ -144,10 +163,31 @@ def _repointed(data: Any, copies: dict[Path, str | None]) -> Any:
 def export_formats(state: RunState, trial: int | None = None) -> dict[str, Path]:
     """Of the run's result, or of one trial's config."""
     kind = kind_named(state.kind)
-    formats = kind.export_formats(state) if trial is None else kind.trial_formats(state, trial)
-    if not formats:
-        raise InputError(f"run {state.id} is {state.status}, with nothing to export")
-    return formats
+    if trial is not None:
+        return kind.trial_formats(state, trial)
+    own = kind.export_formats(state)
+    formats = {name: path for name, path in own.items() if name not in (REPORT, CARD)}
+    formats[REPORT] = Path(state.values["workdir"]) / f"{state.kind}-{state.id}.md"
+    return formats | own
+
+
+def _chosen_format(state: RunState, formats: dict[str, Path], format: str | None, to: str) -> str:
+    if not format and REPORT in formats and to.lower().endswith(_REPORT_SUFFIXES):
+        return REPORT
+    chosen = (format or "").lower()
+    if chosen in formats:
+        return chosen
+    default = next(iter(formats))
+    # A script that asks a run for its result must not get a report in its place.
+    if default == REPORT and state.status != "done":
+        raise InputError(
+            f"run {state.id} is {state.status}, with nothing to export but --format {REPORT}"
+        )
+    if chosen == CARD:
+        raise InputError(f"a card describes a checkpoint, and run {state.id} has none")
+    if chosen:
+        raise unknown("format", chosen, formats)
+    return default
 
 
 def export_spec(
@@ -170,9 +210,7 @@ def plan_export(
     `to` is as a person typed it. A folder, or a path that ends in /, gets the suggested file name.
     """
     kind, formats = kind_named(state.kind), export_formats(state, trial)
-    chosen = (format or next(iter(formats))).lower()
-    if chosen not in formats:
-        raise unknown("format", chosen, formats)
+    chosen = _chosen_format(state, formats, format, str(to))
     suggested = formats[chosen]
     path = user_path(to or suggested)
     if to and (str(to).endswith("/") or path.is_dir()) and suggested.suffix:
@@ -180,10 +218,14 @@ def plan_export(
     inputs = stored_inputs(state.folder) or named_inputs(state.spec(kind.spec_type))
     if not path.is_dir():  # first, since an export that extends a file would try to read it
         check_destinations([path], inputs)
-    if trial is None:
-        files = kind.export(state, chosen, path, force)
-    else:
+    if trial is not None:
         files = kind.export_trial(state, trial, chosen, path)
+    else:
+        kind.check_export(state, path)
+        if chosen == REPORT:
+            files = [ExportFile(path, report_text(state, path))]
+        else:
+            files = kind.export(state, chosen, path, force)
     folders = [file.checkpoint.path for file in files if file.checkpoint]
     check_destinations([*(file.path for file in files), *folders], inputs)
     return files

@@ -14,6 +14,7 @@ from pathlib import Path
 from mpconsole.core.devices.processes import RUN_MARKER, ProcessId
 from mpconsole.core.errors import InputError, RunError
 from mpconsole.core.runs.folder import RunFolder
+from mpconsole.core.runs.host import HOST, Host
 from mpconsole.core.runs.journal import Ended, Started
 from mpconsole.core.runs.kind import kind_named, read_spec
 from mpconsole.core.runs.outputs import forget_outputs, keep_outputs
@@ -77,6 +78,7 @@ def _announce(spec: RunSpec, writer: RunWriter) -> None:
     before, now = state.toolchain, _toolchain(spec)
     earlier_trials = bool(state.trials)
     writer.write(Started(runner=ProcessId.own(), toolchain=now), durable=True)
+    writer.note(HOST, Host.here())
     if earlier_trials and (changes := _differences(before, now)):
         writer.warn(f"the toolchain has changed since the earlier trials: {changes}")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # closes the pipe that our starter waits on

@@ -18,7 +18,9 @@ from mpconsole.core.runs.settings import About, settings_of
 from mpconsole.core.runs.spec import REMOTE_SETTINGS, RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
-from mpconsole.core.search.results import SearchResults
+from mpconsole.core.search.gate import GIVEN, EvalResults
+from mpconsole.core.search.ladder import LadderPoint
+from mpconsole.core.search.results import Results, SearchResults
 from mpconsole.core.search.spec import BOUND, SearchSpec
 
 
@@ -73,6 +75,27 @@ class Source:
                 f"again gives others: `mpconsole rerun {self.state.id}` measures those"
             )
         return emulator, rounding
+
+
+def measured_by(state: RunState) -> tuple[Results, LadderPoint] | None:
+    """The search or eval whose config a run has, and which config. None once that is deleted.
+
+    Unlike `Source.of`, this only reads journals, and so outlasts a change of the model.
+    """
+    trial = state.values.get("trial")
+    if reference := state.values.get("run"):
+        try:
+            source = RunState.load(find_folder(reference))
+        except (InputError, OSError):
+            return None
+        if source.created > state.created:  # another run has its id now
+            return None
+        state = source
+    if state.kind == "eval":
+        return EvalResults(state), GIVEN
+    results = SearchResults(state)
+    chosen = results.rows[trial - 1] if trial else results.best
+    return (results, chosen.point) if chosen else None
 
 
 async def rounding_of(search: RunState, emulator: EmulatorClient, start: Plan) -> Rounding:

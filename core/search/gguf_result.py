@@ -13,10 +13,11 @@ from mpconsole.core.measure.protocol import Rounding
 from mpconsole.core.measure.runtime import confirm
 from mpconsole.core.precision.gguf import CONVERTER, LLAMA_CPP
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.runs.replaced import is_users
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.user_files import move_into_place
 from mpconsole.core.search import facts
-from mpconsole.core.search.paths import trial_folder
+from mpconsole.core.search.paths import card_beside, trial_folder
 
 
 async def check_in_llama_cpp(
@@ -51,4 +52,7 @@ async def write_gguf(
         await asyncio.to_thread(move_into_place, run.folder, folder / GGUF_NAME, file)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+    # An earlier run's card is untrue from here on, and this run may stop before it writes its own.
+    if not is_users(card := card_beside(file)):
+        card.unlink(missing_ok=True)
     facts.CHECKPOINT.note(run, replace(written, folder=str(file)))

@@ -19,12 +19,14 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity
+from mpconsole.core.runs.exhibits import Description, Scatter
 from mpconsole.core.runs.inputs import Input, command_files
 from mpconsole.core.runs.journal import Ended, Trial
-from mpconsole.core.runs.kind import Kind, NeedsRerun
+from mpconsole.core.runs.kind import CARD, REPORT, Kind, NeedsRerun
 from mpconsole.core.runs.spec import RunSpec, revised
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
+from mpconsole.core.search.card_files import card_export, card_files, card_formats
 from mpconsole.core.search.comparison import changed_weights, config_outcome, search_curves
 from mpconsole.core.search.facts import Paths
 from mpconsole.core.search.follow_up import changes_for_target
@@ -32,6 +34,7 @@ from mpconsole.core.search.goal import SHARE_SLACK, check_figures, check_percent
 from mpconsole.core.search.packing import pack_spec
 from mpconsole.core.search.paths import (
     GGUF,
+    card_beside,
     check_clear_of_checkpoint,
     check_gguf_file,
     config_files,
@@ -40,8 +43,9 @@ from mpconsole.core.search.paths import (
     search_paths,
 )
 from mpconsole.core.search.report.cautions import cache_cautions
+from mpconsole.core.search.report.chart import trials_chart
+from mpconsole.core.search.report.description import describe_search
 from mpconsole.core.search.report.document import search_document
-from mpconsole.core.search.report.markdown import report_text
 from mpconsole.core.search.report.text import next_step, search_lines, trial_line
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.rounded_export import with_weights
@@ -52,7 +56,6 @@ from mpconsole.core.streams.figures import PatternRecogniser
 if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
 
-_REPORT = "report"
 _TYPES_ALONE = "this has the types alone: the GGUF file has the values that were measured"
 
 
@@ -83,7 +86,10 @@ class SearchKind(Kind[SearchSpec]):
         target = load_target(spec.target, spec.workdir)
         paths, lowest = search_paths(spec, target), search_space(spec, target).lowest
         configs = [file.path for file in config_files(spec, lowest, Path(paths.config))]
-        return [*configs, *map(Path, filter(None, (paths.report, paths.logs, paths.checkpoint)))]
+        named = map(Path, filter(None, (paths.report, paths.logs, paths.checkpoint)))
+        if target.writes_gguf and paths.checkpoint:
+            return [*configs, *named, card_beside(Path(paths.checkpoint))]
+        return [*configs, *named]
 
     def outputs(self, spec: SearchSpec) -> dict[str, Path]:
         target = load_target(spec.target, spec.workdir)
@@ -109,10 +115,16 @@ class SearchKind(Kind[SearchSpec]):
     def summary(self, state: RunState) -> list[str]:
         return list(search_lines(SearchResults(state)))
 
+    def chart(self, state: RunState) -> Scatter | None:
+        return trials_chart(SearchResults(state))
+
+    def describe(self, state: RunState) -> Description:
+        return describe_search(SearchResults(state))
+
     def files(self, state: RunState) -> dict[str, Path]:
         written = SearchResults(state).written
         paths = msgspec.structs.asdict(written) if written else {}
-        return {name: Path(path) for name, path in paths.items() if path}
+        return {name: Path(path) for name, path in paths.items() if path} | card_files(state)
 
     def next_step(self, state: RunState) -> str:
         return next_step(SearchResults(state))
@@ -134,7 +146,15 @@ class SearchKind(Kind[SearchSpec]):
         results, paths = SearchResults(state), facts.PATHS.of(state)
         if not (results.best and paths):
             return {}
-        return _config_formats(results) | {_REPORT: Path(paths.report)}
+        return _config_formats(results) | {REPORT: Path(paths.report)} | card_formats(state)
+
+    def check_export(self, state: RunState, to: Path) -> None:
+        if (paths := facts.PATHS.of(state)) is None:
+            return
+        if state.active and to == Path(paths.config):
+            raise InputError(f"run {state.id} is still using {to}: export to another file")
+        if paths.checkpoint:
+            check_clear_of_checkpoint([to], Path(paths.checkpoint))
 
     def export_spec(
         self, state: RunState, format: str, to: str, trial: int | None
@@ -142,14 +162,10 @@ class SearchKind(Kind[SearchSpec]):
         return pack_spec(state, format, to, trial)
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
-        results, paths = SearchResults(state), facts.PATHS.of(state)
-        assert results.best and paths
-        if state.active and to == Path(paths.config):
-            raise InputError(f"run {state.id} is still using {to}: export to another file")
-        if paths.checkpoint:
-            check_clear_of_checkpoint([to], Path(paths.checkpoint))
-        if format == _REPORT:
-            return [ExportFile(to, report_text(results))]
+        if format == CARD:
+            return card_export(state, to)
+        results = SearchResults(state)
+        assert results.best
         plan = results.plan(results.best.point)
         files = _exported(results, plan, to, format)
         if plan.target.writes_gguf:

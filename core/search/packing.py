@@ -1,5 +1,6 @@
 """`export --format compressed-tensors` or `gguf`: a run that writes and measures one."""
 
+import dataclasses
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.reading import user_path
+from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer
 from mpconsole.core.measure.reading import Windows
@@ -17,6 +19,7 @@ from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings, serve_command
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.exhibits import Bars, Description
 from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.inputs import Input, stored_inputs
 from mpconsole.core.runs.journal import Ended
@@ -27,9 +30,12 @@ from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import build_spec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
-from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_target
+from mpconsole.core.search.card_files import card_export, card_files, card_formats, write_card
+from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_target, measured_by
 from mpconsole.core.search.gguf_result import check_in_llama_cpp, write_gguf
-from mpconsole.core.search.paths import GGUF, PACKED, check_gguf_file
+from mpconsole.core.search.paths import GGUF, PACKED, card_beside, check_gguf_file
+from mpconsole.core.search.report.chart import sizes_chart
+from mpconsole.core.search.report.description import EMULATED, describe_follow_up, held_out_lines
 
 _SERVE = "serve_command"  # a run's fact
 
@@ -76,6 +82,10 @@ class PackKind(Kind[PackSpec]):
         """Its source's are its own, such as the file that the converter wrote."""
         return [*super().inputs(spec), *stored_inputs(find_folder(spec.run))]
 
+    def destinations(self, spec: PackSpec) -> list[Path]:
+        card = [card_beside(spec.path(spec.to))] if spec.format == GGUF else []
+        return [*super().destinations(spec), *card]
+
     async def drive(self, spec: PackSpec, run: Run) -> Ended:
         from mpconsole.core.measure.resampling import validation  # only the runner pays for NumPy
 
@@ -97,7 +107,8 @@ class PackKind(Kind[PackSpec]):
         measured = await emulator.measure("measuring", emulator.measure_request(plan, rounding))
         windows = Windows.joined(measured, source.spec.scored_tokens)
         facts.VALIDATION.note(run, validation(windows, figure_named("kl")))
-        return Ended(status="done")
+        await write_card(run, done := Ended(status="done"))
+        return done
 
     def title(self, spec: PackSpec) -> str:
         return f"run {spec.run} as {spec.format}"
@@ -128,9 +139,34 @@ class PackKind(Kind[PackSpec]):
             lines.append(f"`{command}` runs it as measured")
         return lines
 
+    def chart(self, state: RunState) -> Bars | None:
+        written, source = facts.CHECKPOINT.of(state), measured_by(state)
+        if not (written and source):
+            return None
+        results, point = source
+        return sizes_chart(results.plan(point).inventory, written.bytes)
+
+    def describe(self, state: RunState) -> Description:
+        written, held_out = facts.CHECKPOINT.of(state), facts.VALIDATION.of(state)
+        described = describe_follow_up(state)
+        if not (written and held_out):
+            return described
+        verdict = (
+            f"The checkpoint is written, and takes {byte_size(written.bytes)}. It picks the same "
+            f"token as the original {held_out.top1_mean.value:.1f} % of the time. {EMULATED}"
+        )
+        figures = held_out_lines(held_out, told={"kl"})
+        return dataclasses.replace(described, verdict=verdict, result=figures)
+
     def files(self, state: RunState) -> dict[str, Path]:
         written = facts.CHECKPOINT.of(state)
-        return {"checkpoint": Path(written.folder)} if written else {}
+        return {"checkpoint": Path(written.folder), **card_files(state)} if written else {}
+
+    def export_formats(self, state: RunState) -> dict[str, Path]:
+        return card_formats(state)
+
+    def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
+        return card_export(state, to)
 
     def command(self, spec: PackSpec) -> str:
         trial = ["--trial", str(spec.trial)] if spec.trial else []

@@ -59,6 +59,12 @@ def check_gguf_file(file: Path) -> None:
     check_writable(file)
     if is_stream(file):
         raise InputError(f"cannot write {file}: a GGUF file needs a place on a disk")
+    check_writable(card_beside(file))
+
+
+def card_beside(gguf: Path) -> Path:
+    """Not NAME.md, which is a likely name for the report, or for the user's own notes."""
+    return gguf.with_name(f"{gguf.name.removesuffix('.gguf')}.card.md")
 
 
 def trial_folder(checkpoint: Path) -> Path:

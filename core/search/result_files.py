@@ -1,19 +1,21 @@
-"""The files that a search leaves: its config, its checkpoint and its report."""
+"""The files that a search leaves: its config, its checkpoint with a card, and its report."""
 
 from itertools import chain
 from pathlib import Path
 
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.runs.journal import Ended
+from mpconsole.core.runs.results import report_text, state_at_end
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.user_files import borrow_file, replace_file
 from mpconsole.core.search import facts
+from mpconsole.core.search.card_files import write_card
 from mpconsole.core.search.gguf_result import check_in_llama_cpp, write_gguf
 from mpconsole.core.search.paths import (
     config_files,
 )
 from mpconsole.core.search.preparation import Prepared
 from mpconsole.core.search.report.cautions import cautions
-from mpconsole.core.search.report.markdown import report_text
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.spec import SearchSpec
 
@@ -39,4 +41,6 @@ async def write_result(spec: SearchSpec, run: Run, prepared: Prepared, plan: Pla
     # Borrowed, so that the old files come back unless the run's end is in the journal.
     for file in files:
         borrow_file(run.folder, file.path, file.text)
-    replace_file(run.folder, Path(paths.report), report_text(SearchResults(run.state)))
+    done, report = Ended(status="done"), Path(paths.report)
+    await write_card(run, done)
+    replace_file(run.folder, report, report_text(state_at_end(run.state, done), report))

@@ -3,6 +3,7 @@
 import shlex
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Annotated, Any
 
@@ -11,12 +12,15 @@ import msgspec
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.corpus import openings
 from mpconsole.core.measure.protocol import Continuations, Count, Passage, Sample, Samples
+from mpconsole.core.quantities import plural
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.follow_up import FollowUpSpec, Source
+from mpconsole.core.search.report.description import EMULATED, describe_follow_up
 
 MARK = "▶"  # where two texts first differ
 GUTTER = " │ "
@@ -82,6 +86,23 @@ class SampleKind(Kind[SampleSpec]):
         samples = state.fact("samples", Samples)
         return list(sample_lines(samples, _SUMMARY_WIDTH)) if samples else []
 
+    def chart(self, state: RunState) -> Bars | None:
+        if (samples := state.fact("samples", Samples)) is None:
+            return None
+        shared = [(each.prompt, each.shared_tokens) for each in samples.continuations]
+        return Bars("how long the two texts stay the same", "tokens", shared)
+
+    def describe(self, state: RunState) -> Description:
+        described = describe_follow_up(state)
+        if (samples := state.fact("samples", Samples)) is None:
+            return described
+        same, count = sum(map(_agree, samples.continuations)), len(samples.continuations)
+        verdict = (
+            f"The lowered model writes the same text as the original for {same} of {count} "
+            f"{plural('prompt', count)}. {EMULATED}"
+        )
+        return replace(described, verdict=verdict, shows_summary=False, details=_tables(samples))
+
     def command(self, spec: SampleSpec) -> str:
         return super().command(spec).replace(f"--run {shlex.quote(spec.run)}", spec.run, 1)
 
@@ -91,14 +112,41 @@ def sample_lines(samples: Samples, width: int) -> Iterator[str]:
     yield f"the same text for {same} of {count} prompts, emulated; {MARK} is the first difference"
     for each in samples.continuations:
         yield from ("", *(f"> {line}" for line in _wrapped(each.prompt, width - 2)))
-        mark = "" if _agree(each) else MARK
-        texts = (each.shared + mark + own for own in (each.original, each.lowered))
-        yield from _side_by_side(*texts, width=width)
+        yield from _side_by_side(*_marked(each), width=width)
     for number, passage in enumerate(samples.passages, 1):
         yield from ("", f"passage {number}, KL {passage.kl:.2f} at {MARK}")
-        text = f"…{' '.join(passage.before.split())}{MARK}"
-        yield from (f"> {line}" for line in _wrapped(text, width - 2))
+        yield from (f"> {line}" for line in _wrapped(_lead_in(passage), width - 2))
         yield from _side_by_side(*_choices(passage), width=width)
+
+
+def _tables(samples: Samples) -> list[Table]:
+    passages = [
+        (_lead_in(each), f"{each.kl:.2f}", *(text.replace("\n", ", ") for text in _choices(each)))
+        for each in samples.passages
+    ]
+    return [
+        Table(
+            "What each wrote",
+            ("prompt", "original", "lowered"),
+            [(each.prompt, *_marked(each)) for each in samples.continuations],
+            f"Each always takes its likeliest token. {MARK} is the first difference.",
+        ),
+        Table(
+            "Where they disagree most",
+            ("passage", "KL", "original", "lowered"),
+            passages,
+            f"The tokens that each finds likeliest at {MARK}.",
+        ),
+    ]
+
+
+def _marked(each: Continuations) -> Iterator[str]:
+    mark = "" if _agree(each) else MARK
+    return (each.shared + mark + own for own in (each.original, each.lowered))
+
+
+def _lead_in(passage: Passage) -> str:
+    return f"…{' '.join(passage.before.split())}{MARK}"
 
 
 def _agree(each: Continuations) -> bool:

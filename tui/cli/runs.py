@@ -164,8 +164,12 @@ def _show(state: RunState, as_json: bool) -> None:
 
 @click.command()
 @run_argument
-@click.option("--format", metavar="FORMAT", help="What to write.  [default: the run's own]")
-@path_option("--to", help="The file to write, or a folder for it.")
+@click.option(
+    "--format",
+    metavar="FORMAT",
+    help="What to write. Any run has a report, and a checkpoint a card.  [default: the run's own]",
+)
+@path_option("--to", help="The file to write, or a folder for it. A report may be FILE.html.")
 @click.option("--trial", type=int, metavar="N", help="That trial of a search, not its winner.")
 @click.option("--diff", is_flag=True, help="Show what would change, and write nothing.")
 @click.option("--force", is_flag=True, help="Export timings that say nothing of a device.")
@@ -179,7 +183,7 @@ def export(
     force: bool,
     as_json: bool,
 ) -> None:
-    """Write a run's result in a format that its consumer loads."""
+    """Write a run's result in a format that its consumer loads, or as a report for people."""
     state = control.open_run(reference)
     if spec := results.export_spec(state, format, to or "", trial):
         if diff:

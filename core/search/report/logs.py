@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mpconsole.core.runs.secrets import masked
 from mpconsole.core.runs.user_files import replace_file
-from mpconsole.core.search.report.markdown import toolchain_level_names
+from mpconsole.core.search.report.description import toolchain_level_names
 from mpconsole.core.search.results import SearchResults
 
 

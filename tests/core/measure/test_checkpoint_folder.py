@@ -10,6 +10,7 @@ import pytest
 from mpconsole.core.files.documents import read_json
 from mpconsole.core.measure.checkpoint_folder import (
     CheckpointFolder,
+    add_card,
     copy_checkpoint,
     rewriting,
     weights_digest,
@@ -130,6 +131,29 @@ def test_an_exported_copy_outlives_its_source_and_keeps_its_own_edits(tmp_path, 
     assert CheckpointFolder(deployed).holds(digest("b"))
     assert (deployed / "README.md").read_text() == "my card"
     assert (deployed / "sub/pool.json").exists()
+
+
+def test_a_card_lasts_as_long_as_its_weights(folder, write):
+    card, files = folder / "README.md", {"config.json": "{}"}
+    write("a", files)
+    assert add_card(folder, "of a", digest("a")) == []
+    assert (write("a", files), card.read_text()) == ([], "of a")
+    assert write("b", files) == [] and not card.exists()
+    assert "gets no card" in add_card(folder, "of a", digest("a"))[0] and not card.exists()
+
+
+def test_a_card_of_the_users_is_never_lost(folder, write):
+    card, files = folder / "README.md", {"config.json": "{}"}
+    write("a", files)
+    card.write_text("from scratch")
+    assert "was replaced" in add_card(folder, "of a", digest("a"))[0]
+    card.write_text("edited")
+    write("a", files)
+    assert add_card(folder, "of a, again", digest("a")) == [f"{card} is kept as you edited it"]
+    assert card.read_text() == "edited"
+    write("b", files)
+    assert add_card(folder, "of b", digest("b")) == []
+    assert (card.read_text(), set_aside(folder)) == ("of b", ["edited", "from scratch"])
 
 
 def test_the_folder_is_locked_while_it_is_written(folder):

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -24,16 +23,10 @@ from mpconsole.core.runs.kind import kind_named, read_spec, spec_text
 from mpconsole.core.search.results import SearchResults
 from support import tiny_models
 from support.commands import document, mpconsole, refusal
-
-GOLDEN = Path(__file__).parents[2] / "golden"
-RUNS = sorted(path.name for path in (GOLDEN / "runs").iterdir())
+from support.golden import GOLDEN, RUNS, expected_of, install
 
 # A local model's revision goes by its files' sizes and times, and the golden runs saw this time.
 MODEL_TIME_NS = 1_700_000_000 * 10**9
-
-
-def expected_of(name):
-    return json.loads((GOLDEN / "runs" / name / "expected.json").read_text())
 
 
 def still_promised(document):
@@ -49,16 +42,6 @@ def within(shown, expected):
     if isinstance(shown, list) and isinstance(expected, list) and len(shown) == len(expected):
         return list(map(within, shown, expected))
     return shown
-
-
-def install(name, home, project="/project"):
-    """Put a golden run into this home, as if it had run here before a reboot. Returns its id."""
-    run = expected_of(name)["document"]["run"]
-    folder = shutil.copytree(GOLDEN / "runs" / name, home / "runs" / run)
-    for path in (folder / "spec.yaml", folder / "journal.jsonl"):
-        text = path.read_text().replace("/project", str(project)).replace("/state/", f"{home}/")
-        path.write_text(text.replace('"host":"host"', f'"host":"{socket.gethostname()}"'))
-    return run
 
 
 @pytest.fixture(scope="module")

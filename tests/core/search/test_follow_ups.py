@@ -18,10 +18,26 @@ def shards(folder):
     return {path.name: path.read_bytes() for path in Path(folder).glob("*.safetensors")}
 
 
-async def test_a_rounded_search_for_vllm_is_packed_and_sampled(checkout, monkeypatch):
+@pytest.fixture
+def original_card(checkout):
+    """Other tests share the model, so it has its card only for a while."""
+    card = Path(checkout.inventory.model, "README.md")
+    card.write_text("---\nlicense: mit\n---\nThe original's own card.\n")
+    yield card.read_text()
+    card.unlink()
+
+
+async def test_a_rounded_search_for_vllm_is_packed_and_sampled(
+    checkout, original_card, monkeypatch
+):
     pytest.importorskip("compressed_tensors")
     monkeypatch.chdir(checkout.folder)
     search = checkout.search(*SMALL_OPTIONS, "--target", "vllm", "--round", "--share", 0.5)
+    card = Path(search["checkpoint"], "README.md")
+    assert "license: mit" in card.read_text() and "Rounding: compensated" in card.read_text()
+    assert card.with_name("README.original.md").read_text() == original_card
+    card.write_text("Edited, to be published.")
+    assert document("show", 1)["checkpoint"] == search["checkpoint"]
     described = json.loads(Path(search["checkpoint"], "config.json").read_text())
     assert described["quantization_config"]["format"] == "mixed-precision"
     assert "vllm serve" in Path(search["report"]).read_text()
@@ -32,6 +48,9 @@ async def test_a_rounded_search_for_vllm_is_packed_and_sampled(checkout, monkeyp
     assert packed["files"] == [str(checkout.folder / "packed")]
     assert shards("packed") == shards(search["checkpoint"])
     assert (packed["holdout"]["kl"], packed["warnings"]) == (search["holdout"]["kl"], [])
+    packed_card = Path("packed/README.md").read_text()
+    assert f"| KL | {search['holdout']['kl']:.4f} ({low:.4f} to {high:.4f}) |" in packed_card
+    assert "vllm serve ." in packed_card and str(checkout.folder.parent) not in packed_card
     assert "did not write" in refusal(
         "export", 1, "--format", "compressed-tensors", "--to", "tests"
     )

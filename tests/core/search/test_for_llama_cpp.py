@@ -51,12 +51,15 @@ def test_a_rounded_search_fits_its_file_and_llama_cpp_confirms_it(model, llama_c
     command = shlex.join(["llama-cli", "-m", str(file)])
     assert command in mpconsole("show", "last").stdout
     assert command in Path(run["report"]).read_text()
+    card = Path("my model.card.md").read_text()
+    assert "llama-cli -m 'my model.gguf'" in card and f"| KL | {run['kl']:.4f} (" in card
     output_of("llama-completion", "-m", file, "-p", "one", "-n", 4, "-no-cnv")
 
     mpconsole("export", run["run"], "--to", "again.gguf")
     assert Path("again.gguf").read_bytes() == file.read_bytes()
     mpconsole("export", run["run"], "--format", "gguf", "--trial", 1, "--to", "first.gguf")
     assert set(types_of("first.gguf").values()) == {"q8_0", "f32"}
+    assert "| `q8_0` |" in Path("first.card.md").read_text()
 
     # llama-quantize gives the same types from our list of them, and we read that list back.
     mpconsole("export", run["run"], "--to", "types.txt")

@@ -81,7 +81,7 @@ def test_a_figure_keeps_all_its_decimals(checkout):
 
     run = document("rerun", run["run"], "--set", "threshold=0.99")
     assert (run["baseline"], run["accuracy"], len(lowered_in(run["config"]))) == (0.9999, 0.9915, 4)
-    assert "accuracy: 0.9915\n" in Path(run["report"]).read_text()
+    assert "accuracy 0.9915\n" in Path(run["report"]).read_text()
 
 
 def test_tt_xlas_older_line_needs_no_flag(checkout):

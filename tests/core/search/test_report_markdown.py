@@ -68,7 +68,7 @@ async def test_a_search_with_a_script_for_its_command(tmp_path):
     report = Path(results.document(state)["report"]).read_text()
     page = html(report)
     assert page.count("<h1>") == 1 and not any(tag in page for tag in ("<b>", "<i>", "<em>"))
-    (fenced,) = (token for token in MarkdownIt().parse(report) if token.type == "fence")
+    *_, fenced = (token for token in MarkdownIt().parse(report) if token.type == "fence")
     assert spec.command in shlex.split(fenced.content)
     assert spec.command in shlex.split(mpconsole("show", 1).stdout.partition("repeat: ")[2])
     async with console("runs", size=(200, 60)) as driven:

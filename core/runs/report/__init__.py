@@ -1,0 +1,1 @@
+"""The report of any run, for someone who has no mpconsole."""
