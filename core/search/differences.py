@@ -7,7 +7,7 @@ The tolerance is for what is real and yet means nothing: two seeds of one quanti
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -19,16 +19,23 @@ from mpconsole.core.measure.validation import Interval
 from mpconsole.core.runs.against import Change, Verdict
 from mpconsole.core.search.evidence import Estimate
 
-# Tolerances.
+# The usual tolerances.
 _LOSS_TOLERANCE = 0.05  # of what a figure lacks of perfection: a KL, or 100 less TOP1
 _TOLERANCE = 0.01  # of any other figure
+# Another seed draws every rounding error anew, which scatters the windows' changes and moves their
+# mean too: by up to about 0.6 of that scatter, among five seeds of GPTQ on SmolLM2-135M. A change
+# to a few weights scatters them little. So paired windows set the tolerance, within these factors.
+_SHARE_OF_SCATTER = 0.6
+_STRICTEST, _MILDEST = 0.4, 2.6
 _LEAST_KL = 2e-5  # nats; another CPU's sums move a lossless config's KL by less
 _LEAST_LOSS = 1e-4  # of a figure's top: the last digit that a test prints of a PCC or a percentage
-_LOSSES = ("kl", "kl_p99")
+_AS_LOSSES = ("kl", "kl_p99", "greedy_tokens")  # they move by as large a share as a loss does
 
 # How far a whole night's speed is off, as the standard deviation of its logarithm, however well its
 # repeats agree. Two nights then differ by up to about 8 %, and 25 % on a CPU, as in benchmarks.
 CARD_NIGHTS, CPU_NIGHTS = 0.025, 0.07
+# On a noisier host, nights are taken to differ by this many times as much as its repeats do.
+_NIGHTS_OVER_REPEATS = 1.5
 _LONE_TIME, _LONE_ACCURACY = 0.1, 0.01  # the noise, as a share, where neither run has a repeat
 _ENOUGH_TO_DROP_ONE = 4  # timings
 
@@ -43,6 +50,7 @@ class Difference:
     low: float  # the bounds of now less before
     high: float
     step: float = 0.0  # what the figure moves by, if by whole tokens
+    scatter: float | None = None  # of one window's change, if they are paired
 
     @property
     def verdict(self) -> Verdict:
@@ -56,13 +64,17 @@ class Difference:
     @property
     def _tolerance(self) -> float:
         figure = self.figure
+        usual, least = _TOLERANCE * abs(self.before), 0.0
         if figure.top is not None:
-            lost = abs(figure.top - self.before)
+            usual = _LOSS_TOLERANCE * abs(figure.top - self.before)
             # Half as much again, so that a value's rounding cannot decide.
-            return max(_LOSS_TOLERANCE * lost, 1.5 * max(self.step, _LEAST_LOSS * figure.top))
-        if figure.name in _LOSSES:
-            return max(_LOSS_TOLERANCE * self.before, _LEAST_KL)
-        return _TOLERANCE * abs(self.before)
+            least = 1.5 * max(self.step, _LEAST_LOSS * figure.top)
+        elif figure.name in _AS_LOSSES:
+            usual, least = _LOSS_TOLERANCE * self.before, _LEAST_KL
+        if self.scatter is None:
+            return max(usual, least)
+        by_chance = min(_SHARE_OF_SCATTER * self.scatter, _MILDEST * usual)
+        return max(by_chance, _STRICTEST * usual, least)
 
     def change(self, note: str = "") -> Change:
         figure, before = self.figure, self.before
@@ -122,7 +134,8 @@ def paired(figure: Figure, before: Windows, now: Windows, risk: float) -> Differ
     else:
         level = NormalDist().cdf(-reach)
         low, high = np.quantile(changes[1:], [level, 1 - level])
-    return scale.difference(float(old[0]), float(new[0]), low, high)
+    difference = scale.difference(float(old[0]), float(new[0]), low, high)
+    return replace(difference, scatter=float((new - old)[1:].std()) * math.sqrt(count))
 
 
 def unpaired(figure: Figure, before: float, count: int, now: Windows, risk: float) -> Difference:
@@ -158,7 +171,7 @@ def repeated(
     nights: float = CARD_NIGHTS,
     scored_tokens: int = 64,
 ) -> Difference:
-    """From a device's readings. Nights are taken to differ as much again as its repeats do."""
+    """From a device's readings. `nights` is the least by which a whole night's times are off."""
     if not (figure.cost and min(*before, *now) > 0):
         old, new = statistics.mean(before), statistics.mean(now)
         reach = _reach(before, now, risk, 0.0, _LONE_ACCURACY * abs(figure.top or old))
@@ -180,7 +193,7 @@ def _less_the_slowest(figure: Figure, readings: Sequence[float]) -> Sequence[flo
 def _reach(
     before: Sequence[float], now: Sequence[float], risk: float, nights: float, lone: float
 ) -> float:
-    """How far the difference of the two means may be off. `nights` is the least that they drift."""
+    """How far the difference of the two means may be off. `lone` stands in for unknown noise."""
     runs = [readings for readings in (before, now) if len(readings) > 1]
     freedom = sum(len(readings) - 1 for readings in runs)
     normal = NormalDist().inv_cdf(1 - risk)
@@ -190,7 +203,7 @@ def _reach(
     else:
         of_one = normal * lone
     of_means = of_one * math.sqrt(1 / len(before) + 1 / len(now))
-    return math.hypot(of_means, math.sqrt(2) * max(of_one, normal * nights))
+    return math.hypot(of_means, math.sqrt(2) * max(_NIGHTS_OVER_REPEATS * of_one, normal * nights))
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,7 @@ def _judged_figures(before: EvalResults, now: EvalResults) -> list[Figure]:
         if name != SHARE and (name in new or is_lost):
             figure = figure_named(name, spec.figure)
             if name in required and name in spec.figure:
-                figure = replace(figure, higher=required[name].figure.higher)
+                figure = replace(figure, higher=required[name].higher)
             figures.append(figure)
     return figures
 
