@@ -36,7 +36,7 @@ _SILENCE_POLL_SECONDS = 10.0
 _BAR = re.compile(r"Running (\w+) requests.*\| *(\d{1,18})/(\d{1,18}) \[")
 _TABLE = re.compile(r"\| *Tasks *\|Version\|")
 # A row of transformers' report on loading a model, for a tensor that only quantised ones have.
-_UNREAD = re.compile(r"\S*\b(weight_scale\w*|weight_packed|qweight) *\| *UNEXPECTED")
+_UNREAD = re.compile(r"\b(weight_scale\w*|weight_packed|qweight) *\| *UNEXPECTED")
 
 
 class _Finished(Event, frozen=True, tag="lm_eval_finished"):
@@ -58,7 +58,7 @@ class _Recogniser(Recogniser):
             yield Progress(f"{self._label}: {found[1]}", int(found[2]), int(found[3]))
         elif _TABLE.match(line):
             yield _Finished()
-        elif found := _UNREAD.match(line):
+        elif found := _UNREAD.search(line):
             yield _Unread(found[1])
 
 
@@ -131,7 +131,7 @@ class Harness:
     async def run(self, run: Run, job: Job) -> tuple[Samples, str]:
         """The samples, and the hardware that gave them."""
         run.progress(job.label, 0, 1)
-        watch = Watch(lambda: [_Recogniser(job.label)], settled_by=(_Finished,))
+        watch = Watch(lambda: [_Recogniser(job.label)], settled_by=(_Finished, _Unread))
         # It gets every device, as an engine may spread one model over them.
         checking = asyncio.ensure_future(run.check(replace(job, slots=run.widest), _judge, watch))
         try:

@@ -101,7 +101,8 @@ async def test_sides_that_saw_other_documents_are_both_run_again(desk):
 
 
 def test_scales_that_transformers_left_unread_give_no_verdict(desk):
-    desk.behave(Small={"says": "model.layers.{0...2}.mlp.up_proj.weight_scale | UNEXPECTED |  |"})
+    row = "model.layers.{0, 1, 2}.mlp.up_proj.weight_scale      | UNEXPECTED |  | "
+    desk.behave(Small={"says": row})
     with pytest.raises(RunError, match="left its weight_scale tensors unread"):
         desk.run()
 
