@@ -1,7 +1,9 @@
-"""Experts that the original holds as one stack, and a checkpoint as a module each.
+"""Experts that a checkpoint holds as modules which transformers does not make a stack of.
 
-Quantisers split Llama 4's and Granite's so, as vLLM reads them. transformers does not join those.
+Quantisers split Llama 4's and Granite's stacks so, and llm-compressor renames Mixtral's modules.
 """
+
+import re
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from mpconsole.core.errors import InputError
 
 # By a stack's role, each expert's modules, in the order of their outputs.
 _MODULES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+# The end of a key, after the block that holds the experts: of one expert's module, or of a stack.
+_IN_EXPERTS = re.compile(r"(\.experts\.\d+)?\.\w+\.\w+$")
 
 
 def restacked(
@@ -22,23 +26,24 @@ def restacked(
 ) -> tuple[dict[str, Stored], dict[str, Tensor]]:
     """The tensors to load, and the parameters to replace afterwards.
 
-    In the former, the original's stack takes the place of such modules, so that all else loads.
+    In the former, the original's tensors take the place of such modules, so that all else loads.
     """
     tensors, stacks = dict(tensors), {}
     for name, matrix in model.matrices.items():
-        stack, *others = deferred.sources(matrix.recipe) if matrix.weight.fused else [None]
-        if stack is None or others or stack.key in tensors or matrix.weight.role not in _MODULES:
+        if not (matrix.weight.fused and matrix.weight.role in _MODULES):
             continue
-        parent, modules = stack.key.rsplit(".", 2)[0], _MODULES[matrix.weight.role]
+        originals = {one.key: one for one in deferred.sources(matrix.recipe)}
+        parent = _IN_EXPERTS.sub("", next(iter(originals)))
         keys = [
-            [f"{parent}.experts.{expert}.{module}.weight" for module in modules]
+            [
+                f"{parent}.experts.{expert}.{module}.weight"
+                for module in _MODULES[matrix.weight.role]
+            ]
             for expert in range(matrix.weight.experts)
         ]
-        if all(key in tensors for own in keys for key in own):
-            stacks[name] = _stack(
-                model, matrix, [[tensors.pop(key) for key in own] for own in keys]
-            )
-            tensors[stack.key] = stack
+        if originals.keys().isdisjoint(tensors) and all(k in tensors for own in keys for k in own):
+            stacks[name] = _stack(model, matrix, [[tensors.pop(k) for k in own] for own in keys])
+            tensors |= originals
     return tensors, stacks
 
 

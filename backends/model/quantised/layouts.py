@@ -145,9 +145,11 @@ def _fp8(
 ) -> Scaled:
     parts = _parts(codes.key, codes.shape, codes, scales, stored, described.tiles(), "FP8")
     tile, (rows, columns) = parts["tile"], codes.shape[-2:]
-    names = {_FP8_TILE: "fp8_block", (1, columns): "fp8_row", (rows, columns): "fp8_tensor"}
+    if tile in described.tiles() and tile == _FP8_TILE:
+        return Scaled(**parts, format="fp8_block")
     if tile == _MX_TILE and scales.dtype in _EXPONENTS:
         return Scaled(**parts, format="mxfp8")
+    names = {(1, columns): "fp8_row", (rows, columns): "fp8_tensor"}
     return Scaled(**parts, format=names.get(tile, "fp8_{}x{}".format(*tile)))
 
 
@@ -168,7 +170,7 @@ def _bytes(
     parts = _parts(codes.key, codes.shape, codes, scales, stored, described.tiles(), "integers")
     alike = (each for each in _integers(described) if each.tile in (parts["tile"], None))
     bits = max((each.num_bits for each in alike), default=8)
-    return Scaled(**parts, format=_integer_name(bits, parts))
+    return Scaled(**parts, format=_integer_name(bits, parts, described))
 
 
 def _packed_integers(
@@ -191,7 +193,7 @@ def _packed_integers(
     parts = _parts(key, shape, codes, scales, stored, described.tiles(), f"int{bits}", bits)
     if f"{key}_zero_point" not in stored and not any(each.symmetric for each in fitting):
         raise InputError(f"{codes.file}: {codes.key} is asymmetric, and lacks its zero points")
-    return PackedIntegers(**parts, format=_integer_name(bits, parts), bits=bits)
+    return PackedIntegers(**parts, format=_integer_name(bits, parts, described), bits=bits)
 
 
 def _qweight(module: str, stored: dict[str, Stored], described: Quantisation) -> Scaled:
@@ -294,7 +296,7 @@ def _tile(
 ) -> Tile:
     """The shape of the scales says what shares one. Only a tile's size is left to the config."""
     *experts, rows, columns = shape
-    for tile in ((rows, columns), (1, columns), (rows, 1), *named):
+    for tile in (*named, (rows, columns), (1, columns), (rows, 1)):
         counts = (math.ceil(rows / tile[0]), math.ceil(columns / tile[1]))
         if scales.shape in ((*experts, *counts), (*[1] * len(experts), *counts)):
             return tile
@@ -322,9 +324,9 @@ def _integers(described: Quantisation) -> list[Numbers]:
     return [weights for weights in named if weights and weights.type == "int"]
 
 
-def _integer_name(bits: int, parts: dict[str, Any]) -> str:
-    rows, columns = parts["tile"]
-    scope = "group" if columns < parts["shape"][-1] else "row" if rows == 1 else "tensor"
+def _integer_name(bits: int, parts: dict[str, Any], described: Quantisation) -> str:
+    rows, columns = tile = parts["tile"]
+    scope = "group" if tile in described.tiles() else "row" if rows == 1 else "tensor"
     return IntegerFormat(bits, parts["zero_points"] is None, scope, columns).name
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -211,7 +212,8 @@ def test_gpt2s_matrices_are_turned_back(original, folder):
     assert_values(*original("gpt2").quantised(folder, store, GPTQ))
 
 
-def test_experts_are_stacked_and_read_singly(original, folder):
+@pytest.mark.parametrize("names", [("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj")])
+def test_experts_are_stacked_and_read_singly(original, folder, names):
     scheme = scheme_of({**FP8, "strategy": "channel"}, {**FP8, "strategy": "tensor"})
 
     def store(module, weight):
@@ -219,11 +221,18 @@ def test_experts_are_stacked_and_read_singly(original, folder):
         scale = 0.02 if ".experts.2." in module else 0.001
         return stored | {"input_scale": torch.tensor([scale])}, values
 
-    contents, values = original("mixtral").quantised(folder, store, config_of(scheme))
+    def renamed(key):  # as llm-compressor does
+        return re.sub(r"\bw[123]\b", lambda old: names[("w1", "w3", "w2").index(old[0])], key)
+
+    mixtral = original("mixtral")
+    values = save_quantised(mixtral.setup.model, folder, store)
+    tensors = {renamed(key): tensor for key, tensor in everything(folder).items()}
+    rewrite(folder, tensors, quantization_config=config_of(scheme))
+    contents = mixtral.read(folder)
     name = "model.layers.1.mlp.experts.gate_up_proj"
     one = deferred.expert_of(contents.parameters[name].recipe, 3)
-    keys = [source.key for source in deferred.sources(one)]
-    assert [key.split(".", 4)[-1] for key in keys] == ["experts.3.w1.weight", "experts.3.w3.weight"]
+    keys = [f"model.layers.1.block_sparse_moe.experts.3.{each}.weight" for each in ("w1", "w3")]
+    assert [source.key for source in deferred.sources(one)] == list(map(renamed, keys))
     assert torch.equal(deferred.read(one)[0], torch.cat([values[key] for key in keys]))
     assert str(contents.formats[name]) == "fp8_row/fp8_static"
     assert contents.input_casts[name](torch.full((1, 32), 100.0), 0).max() == pytest.approx(8.96)
