@@ -9,7 +9,9 @@
   percent: true
 - {names: [pcc, "*_pcc", "pcc_*"], higher: true, top: 1}
 - {names: [acc, "*_acc", "acc_*", "*accuracy*", "top[15]", "top[15]_*"], higher: true}
-- {names: [kl, ppl, "*perplexity*", "*loss*", "*error*", wer, mse, rmse, mae], higher: false}
+- {names: [greedy_tokens], higher: true}
+- names: [kl, kl_p99, ppl, "*perplexity*", "*loss*", "*error*", wer, mse, rmse, mae]
+  higher: false
 - names: ["*per_s*", "*_s_u", fps, tps, qps, "*throughput*", "*speed*", "*flops", lowered_share]
   cost: true
   higher: true

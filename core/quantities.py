@@ -131,3 +131,11 @@ def byte_size(count: float) -> str:
 
 def plural(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
+
+
+def three_digits(value: float, like: float | None = None) -> str:
+    """Or with as many decimals as `like` then has."""
+    size = abs(value if like is None else like)
+    if size and not 1e-5 <= size < 1e6:
+        return f"{value:.2g}"
+    return f"{value:.{max(0, 2 - math.floor(math.log10(size or 100)))}f}"

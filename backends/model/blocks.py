@@ -6,6 +6,7 @@ dropped.
 """
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ class Runner:
         room = self.budget.weights
         for matrix in sorted(matrices, key=lambda each: each.weight.elements):
             room -= matrix.weight.elements * self.model.wiring.dtype.itemsize
-            is_unused = matrix in self.model.routers and matrix.setting.precision is None
+            is_unused = matrix in self.model.routers and matrix.setting.cast is None
             if (room >= 0 or self.budget.resident) and not is_unused:
                 matrix.hold()
                 self._held.append(matrix)
@@ -183,12 +184,15 @@ class _Walk:
             ]
 
         texts = [batch.digest for batch in batches]
-        state = cache.digest(
-            texts, config.kv_cache, str(model.wiring.dtype), described(model.prologue)
-        )
+        substitutes: dict[int | None, list[str]] = defaultdict(list)
+        for name, substitute in config.parameters.items():
+            substitutes[model.layer_of(name)].append(f"{name} {substitute}")
+        arithmetic = str(config.kv_cache), str(model.wiring.dtype), config.in_bfloat16
+        state = cache.digest(texts, arithmetic, described(model.prologue), substitutes[None])
         self._states = {}
         for stage in model.stages:
-            state = cache.digest(state, described(model.matrices_of(range(stage, stage + 1))))
+            matrices = model.matrices_of(range(stage, stage + 1))
+            state = cache.digest(state, described(matrices), substitutes[stage])
             self._states[stage + 1] = state
         self.reached = max((b.stop for b in blocks if self.has(b.stop)), default=0)
 

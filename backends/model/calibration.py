@@ -52,7 +52,7 @@ def own_text(runner: Runner, splits: Splits, setup: Setup, wanted: int) -> Tenso
         model.apply(Config())
         with runner.holding_all():
             while len(written) < wanted:
-                some = starts[len(written) :][: _rows_at_once(runner, length)]
+                some = starts[len(written) :][: rows_at_once(runner, length)]
                 written += _written(model, some, length, len(written), wanted).tolist()
                 cache.store("texts", key, written)
     progress("writing calibration text", wanted, wanted)
@@ -101,7 +101,7 @@ def _written(
     return model.write(given[:, :1], length, choose)
 
 
-def _rows_at_once(runner: Runner, length: int) -> int:
+def rows_at_once(runner: Runner, length: int) -> int:
     """Each has its KV cache, which is copied as it grows, and a few copies of its logits."""
     model, budget = runner.model, runner.budget
     assert model.head

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mpconsole.backends.formats.gguf_blocks import decode
+from mpconsole.backends.model import deferred
 from mpconsole.backends.model.matrices import Cast, Matrix
 
 
@@ -23,6 +24,9 @@ class Embedding(Matrix):
     def rows(self, tokens: Tensor, cast: Cast | None) -> Tensor:
         """[tokens, width]"""
         tokens, device = tokens.flatten().long().cpu(), self._wiring.device
+        if cast and cast.given:
+            table = deferred.read(cast.given.values.recipe)
+            return table[tokens].to(device, torch.float32)
         if not (cast and cast.encoded):
             return self.source(0)[tokens].to(device, torch.float32)
         if self._encoded is None or self._encoded[0] != cast:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from mpconsole.backends.model.activations import Activations
 from mpconsole.backends.model.blocks import Runner
+from mpconsole.backends.model.kv_cache import Side
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import Config, Output, each_tensor
 from mpconsole.backends.model.windows import Batch
@@ -34,6 +35,16 @@ class Call(NamedTuple):
     inputs: Tensor  # [tokens, in]
     gradient: Tensor  # at its outputs, [tokens, out]
     windows: Tensor  # [tokens]: the row of the batch that each is from, or 0 where that is unknown
+    batch: int
+
+
+class Cached(NamedTuple):
+    """The keys, or the values, that a layer writes to its cache."""
+
+    states: Tensor
+    gradient: Tensor
+    layer: int
+    side: Side
     batch: int
 
 
@@ -59,8 +70,8 @@ class Observer(ABC):
     def finish(self, matrix: Matrix, expert: int) -> None:
         """For every expert, in order, whether or not it was called."""
 
-    def add_kv(self, states: Tensor, gradient: Tensor, batch: int) -> None:
-        """The keys, or the values, that a layer writes to its cache."""
+    def add_kv(self, cached: Cached) -> None:
+        """Only if it `sees_kv`."""
         raise NotImplementedError
 
 
@@ -203,10 +214,14 @@ class _Sweep:
 
             outputs.register_hook(on_gradient)
 
-        def tap_kv(states: Tensor) -> Tensor:
+        def tap_kv(states: Tensor, layer: int, side: Side) -> Tensor:
             cached, kept = states.clone(), states.detach()  # only the cache's readers count
             if cached.requires_grad:
-                cached.register_hook(lambda gradient: self._observer.add_kv(kept, gradient, number))
+                cached.register_hook(
+                    lambda gradient: self._observer.add_kv(
+                        Cached(kept, gradient, layer, side, number)
+                    )
+                )
             return cached
 
         origin = torch.zeros((), device=model.device, requires_grad=True)

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig
 
 from mpconsole.backends.model.embedding import Embedding
-from mpconsole.backends.model.kv_cache import cast_states, casting_kv
+from mpconsole.backends.model.kv_cache import casting_kv
 from mpconsole.backends.model.linears import Multiply, has_own_code, through
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import LoadedModel, Reached, replaced
@@ -34,6 +34,7 @@ class LanguageModel(LoadedModel):
     ) -> None:
         super().__init__(network, inventory, folder, device)
         self._head = network.get_output_embeddings()
+        self._own_bias = self._head.bias  # a checkpoint's may take its place
         own = (m.weight for m in self.matrices.values() if self._module_of(m) is self._head)
         weight = inventory.tied_head or next(own)
         self.head = self.matmuls.setdefault(weight.name, self._matrix(weight))
@@ -70,7 +71,7 @@ class LanguageModel(LoadedModel):
             return
         products = head.products(head_inputs, seeds=seeds)
         while products:
-            bias, product = self._head.bias, products.pop(0)
+            bias, product = self._own_bias if unrounded else self._head.bias, products.pop(0)
             yield self._finished(product if bias is None else product.add_(bias))
 
     def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:
@@ -101,9 +102,7 @@ class LanguageModel(LoadedModel):
         with ExitStack() as stack, suppress(Reached):
             stack.enter_context(replaced(self._head, through(self._head, self.head.multiply)))
             if self.kv_cache:
-                stack.enter_context(
-                    casting_kv(self.layers, partial(cast_states, name=self.kv_cache))
-                )
+                stack.enter_context(casting_kv(self.layers, self.kv_cache))
             mask = torch.ones_like(tokens)
             self.network.generate(tokens, attention_mask=mask, logits_processor=[force])
         return torch.stack(written, 1).cpu()
@@ -153,7 +152,7 @@ class LanguageModel(LoadedModel):
         """Whether the model writes to a cache where we see it, and computes the same with one."""
         written: list[Tensor] = []
 
-        def record(states: Tensor) -> Tensor:
+        def record(states: Tensor, *_: object) -> Tensor:
             written.append(states)
             return states
 

@@ -82,10 +82,10 @@ def inspect(question: Inspect) -> Findings:
     if inventory.task != "image":
         tokenizer = load_tokenizer(setup, folder)
         notes += tokenizer_notes(inventory.name, tokenizer, empty_network(setup, config))
-    intake = load_splits(setup, folder, config).intake
+    splits = load_splits(setup, folder, config)
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     gpu_bytes = max((gpu.total_memory for gpu in gpus), default=0)
-    return Findings(inventory, gpu_bytes, intake, tuple(notes))
+    return Findings(inventory, gpu_bytes, splits.intake, tuple(notes), splits.kinds)
 
 
 def tensor_notes(setup: Setup, folder: Path) -> list[str]:

@@ -5,7 +5,8 @@ each product.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,16 @@ _EDGE = 128  # slices end where every format's blocks and tiles do
 _CACHED_ELEMENTS = 1 << 18  # a cast has many steps, which a CPU takes within its cache
 
 
+@dataclass(frozen=True, eq=False)
+class Substitute:
+    """A given checkpoint's parameter, in place of the model's own."""
+
+    origin: str  # tells that checkpoint from any other, in a cache's keys
+    values: Any = field(repr=False)  # `Deferred`, if it is a matrix
+    # From a matmul's inputs and its expert, to what the checkpoint's runtime multiplies.
+    input_cast: Callable[[Tensor, int], Tensor] | None = field(default=None, repr=False)
+
+
 class Cast(NamedTuple):
     """How a device gets a matrix's values."""
 
@@ -46,6 +57,7 @@ class Cast(NamedTuple):
     shard: int = 0  # along the axis, if blocks restart before the matrix ends
     tiled: bool = False  # as NVFP4 with a scale for each square tile
     encoded: str = ""  # in one of llama.cpp's types: the name under which `rounded` has its bytes
+    given: Substitute | None = None  # which is taken as it is
 
     def load_encoded(self, expert: int) -> Tensor:
         assert self.rounded
@@ -87,6 +99,7 @@ class Matrix:
         self.inputs, self.outputs = weight.sides
         self.merged = [self]  # those that vLLM makes one matrix of
         self.is_shared = False  # by several layers
+        self.is_watched = False  # so that a router is tapped even while it is unrounded
         self._largest: dict[int, float] = {}
         self._wiring = wiring
         self._held: list[Tensor] = []
@@ -128,6 +141,11 @@ class Matrix:
             encoded, device = cast.load_encoded(expert), self._wiring.device
             for part in runs(slice(0, self.outputs), step):
                 yield part, gguf_blocks.decode(encoded[part], cast.dtype).to(device, dtype)
+            return
+        if cast and cast.given:
+            source = self._read(cast.given.values.recipe, expert)
+            for part in runs(slice(0, self.outputs), step):
+                yield part, source[part].to(self._wiring.device, dtype)
             return
         source = self.source(expert, cast.rounded if cast else None)
         cast_rows = self._row_cast(source, expert, cast) if cast else None
@@ -204,6 +222,8 @@ class Matrix:
         if precision and cast and cast.packed and rounds_inputs(precision):
             pieces = [served_inputs(piece, precision.activations, input_range) for piece in pieces]
             precision = precision.replace(activations="float32")
+        elif cast and cast.given and cast.given.input_cast:
+            pieces = [cast.given.input_cast(piece, expert) for piece in pieces]
         elif input_block:
             pieces = [gguf_blocks.cast_inputs(piece, input_block) for piece in pieces]
 
@@ -228,15 +248,25 @@ class Matrix:
 
     def source(self, expert: int, rounded: RoundedWeights | None = None) -> Tensor:
         """[out, in] as stored, and so perhaps on disk."""
-        device = self._wiring.device
         if rounded:
             return self.as_matrix(rounded.load(self.weight.name, expert))
+        source = self._read(self.recipe, expert)
+        return (
+            source if self.scale is None else source.to(self._wiring.device) * self.scale[:, None]
+        )
+
+    def twin(self, setting: Setting) -> "Matrix":
+        """The same matrix at a setting of its own, in float32, whatever the model is doing."""
+        twin = copy(self)
+        twin.drop()
+        twin.setting, twin._wiring = setting, Wiring(self._wiring.device)
+        return twin
+
+    def _read(self, recipe: Recipe, expert: int) -> Tensor:
+        device = self._wiring.device
         if self.weight.fused:
-            stored = deferred.read(deferred.expert_of(self.recipe, expert), device)[0]
-        else:
-            stored = deferred.read(self.recipe, device)
-        source = self.as_matrix(stored)
-        return source if self.scale is None else source.to(device) * self.scale[:, None]
+            return self.as_matrix(deferred.read(deferred.expert_of(recipe, expert), device)[0])
+        return self.as_matrix(deferred.read(recipe, device))
 
     def _seeds(self, rows: Tensor, tokens: Tensor | None) -> list[Tensor] | None:
         """None if they are not needed, or if the rows' places in the batch would not do."""

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from mpconsole.backends.model import references
+from mpconsole.backends.model.answers import answered
 from mpconsole.backends.model.blocks import Lane, Runner
-from mpconsole.backends.model.comparing import token_figures
+from mpconsole.backends.model.comparing import TokenFigures, token_figures
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.references import Reference
 from mpconsole.backends.model.windows import Windows
@@ -29,6 +30,7 @@ class Trial:
     request: Measure
     config: Config
     split: Windows
+    keeps: bool = True  # whether a later trial may begin as this one does
 
     @property
     def wanted(self) -> range:
@@ -38,52 +40,74 @@ class Trial:
 
     @property
     def is_tt_xla(self) -> bool:
-        return self.request.setup.protocol == "tt-xla" and self.request.split == "measured"
+        return self.request.setup.protocol == "tt-xla" and self.request.text is None
 
     @property
     def chunks(self) -> set[int]:
         """The numbers of those that its range reaches into."""
         return {window // self.request.setup.windows for window in self.wanted}
 
-    def chunk(self, number: int) -> Windows:
+    def chunk(self, runner: Runner, number: int) -> Windows:
         size = self.request.setup.windows
-        return self.split[number * size : (number + 1) * size]
+        windows = self.split[number * size : (number + 1) * size]
+        return answered(runner, windows) if self.request.answers else windows
 
     def within(self, number: int) -> slice:
         """Which of that chunk's windows are in its range."""
         first = number * self.request.setup.windows
         return slice(max(0, self.wanted.start - first), self.wanted.stop - first)
 
-    def lane(self, number: int) -> Lane:
+    def lane(self, chunk: Windows, number: int) -> Lane:
         # Every trial of a search starts with the first chunk, and few go further.
-        keeps = number == 0 and self.request.split == "measured"
-        return Lane(self.config, self.chunk(number)[self.within(number)], keeps)
+        keeps = number == 0 and self.keeps and self.request.is_plain
+        return Lane(self.config, chunk[self.within(number)], keeps)
 
 
-def measure(runner: Runner, trials: Sequence[Trial]) -> list[Measurement]:
-    rows: list[list[list[float]]] = [[] for _ in trials]  # for each trial, four figures a window
+def measure(runner: Runner, trials: Sequence[Trial], label: str = "measuring") -> list[Measurement]:
+    parts: list[list[TokenFigures]] = [[] for _ in trials]
     for number in sorted({number for trial in trials for number in trial.chunks}):
         due = [index for index, trial in enumerate(trials) if number in trial.chunks]
-        figures = _measure_chunk(runner, [trials[index] for index in due], number)
-        for index, by_token in zip(due, figures, strict=True):
-            rows[index] += by_token.mean(1).tolist()
-    return [
-        Measurement(
-            top1=tuple(100 * top1 for top1, _, _, _ in own),
-            top5=tuple(100 * top5 for _, top5, _, _ in own),
-            kl=tuple(kl for _, _, kl, _ in own),
-            pcc=tuple(pcc for _, _, _, pcc in own),
-            available=len(trial.split),
-            pooled=runner.model.inventory.task == "image",
-        )
-        for trial, own in zip(trials, rows, strict=True)
-    ]
+        figures = _measure_chunk(runner, [trials[index] for index in due], number, label)
+        for index, own in zip(due, figures, strict=True):
+            parts[index].append(own)
+    pooled = runner.model.inventory.task == "image"
+    return [_measurement(*pair, pooled=pooled) for pair in zip(trials, parts, strict=True)]
 
 
-def _measure_chunk(runner: Runner, trials: Sequence[Trial], number: int) -> list[Tensor]:
+def _measurement(trial: Trial, parts: Sequence[TokenFigures], *, pooled: bool) -> Measurement:
+    if not parts:
+        return Measurement((), (), (), (), len(trial.split), pooled)
+    figures = TokenFigures(*map(torch.cat, zip(*parts, strict=True)))
+    if joined := trial.request.joined:
+        figures = TokenFigures(*(each.reshape(joined * len(each), -1) for each in figures))
+
+    def means(by_token: Tensor) -> tuple[float, ...]:
+        by_window = by_token.nanmean(1)
+        return tuple(by_window.tolist()) if by_window.isfinite().all() else ()
+
+    identical = figures.top1.cumprod(1).sum(1).tolist() if trial.request.answers else []
+    return Measurement(
+        top1=tuple(100 * share for share in means(figures.top1)),
+        top5=tuple(100 * share for share in means(figures.top5)),
+        kl=means(figures.kl),
+        pcc=means(figures.pcc),
+        available=len(trial.split),
+        pooled=pooled,
+        nll=means(figures.nll),
+        original_nll=means(figures.original_nll),
+        token_kl=tuple(map(tuple, figures.kl.tolist())),
+        greedy=tuple(identical),
+        lost_tokens=int(figures.lost.sum()),
+    )
+
+
+def _measure_chunk(
+    runner: Runner, trials: Sequence[Trial], number: int, label: str
+) -> list[TokenFigures]:
     """In one pass, with that of the unrounded model where its predictions are not cached."""
-    model, lanes = runner.model, [trial.lane(number) for trial in trials]
-    needed = (trial.chunk(number) for trial in trials if not trial.is_tt_xla)
+    model, chunks = runner.model, [trial.chunk(runner, number) for trial in trials]
+    lanes = [trial.lane(chunk, number) for trial, chunk in zip(trials, chunks, strict=True)]
+    needed = (chunk for trial, chunk in zip(trials, chunks, strict=True) if not trial.is_tt_xla)
     known: dict[str, Tensor] = {}
     missing: list[Lane] = []
     for digest, chunk in {chunk.digest: chunk for chunk in needed}.items():
@@ -91,7 +115,8 @@ def _measure_chunk(runner: Runner, trials: Sequence[Trial], number: int) -> list
             missing.append(Lane(Config(), chunk))
         else:
             known[digest] = head_inputs
-    label = "measuring more windows" if number else "measuring"
+    if number:
+        label += " more windows"
     if missing:
         label += ", with the reference"
     outputs = runner.forward([*missing, *lanes], label)
@@ -99,18 +124,18 @@ def _measure_chunk(runner: Runner, trials: Sequence[Trial], number: int) -> list
         known[lane.windows.digest] = head_inputs = outputs.pop(0)
         references.remember(references.HEAD_INPUTS, model, lane.windows, head_inputs)
 
-    def reference(trial: Trial) -> Reference:
-        chunk = trial.chunk(number)
+    def reference(trial: Trial, chunk: Windows) -> Reference:
         if trial.is_tt_xla:
             setup, resident = trial.request.setup, runner.budget.resident
             return references.tt_xla_reference(model, chunk, setup, resident=resident)
         by_window = torch.unflatten(known[chunk.digest], 0, (len(chunk), -1))
         return references.float32_reference(model, by_window[trial.within(number)].flatten(0, 1))
 
-    figures: dict[int, Tensor] = {}
+    figures: dict[int, TokenFigures] = {}
     for group in _alike_at_the_head(model, trials, lanes):
-        trial, lane, ours = trials[group[0]], lanes[group[0]], [outputs[index] for index in group]
-        by_lane = token_figures(runner, lane.config, lane.windows, ours, reference(trial))
+        first, ours = group[0], [outputs[index] for index in group]
+        lane, expected = lanes[first], reference(trials[first], chunks[first])
+        by_lane = token_figures(runner, lane.config, lane.windows, ours, expected)
         figures.update(zip(group, by_lane, strict=True))
     return [figures[index] for index in range(len(trials))]
 
@@ -121,8 +146,11 @@ def _alike_at_the_head(
     """The indices of those with one reference and one setting of the head, in small groups."""
     alike: dict[Hashable, list[int]] = {}
     for index, (trial, lane) in enumerate(zip(trials, lanes, strict=True)):
-        head = lane.config.settings.get(model.head) if model.head else None
-        alike.setdefault((lane.windows.digest, trial.is_tt_xla, str(head)), []).append(index)
+        config = lane.config
+        outside = [name for name in config.parameters if model.layer_of(name) is None]
+        head = config.settings.get(model.head) if model.head else None
+        key = lane.windows.digest, trial.is_tt_xla, str((head, outside)), config.in_bfloat16
+        alike.setdefault(key, []).append(index)
     return [
         indices[first : first + COMPARED_LANES]
         for indices in alike.values()

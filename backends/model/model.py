@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from mpconsole.backends.formats.served import Range
@@ -23,9 +24,10 @@ from mpconsole.backends.model import kv_cache
 from mpconsole.backends.model.attention import FusedAttention
 from mpconsole.backends.model.deferred import Deferred, Rearrangement, Recipe
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
-from mpconsole.backends.model.inventory import find_layers
+from mpconsole.backends.model.inventory import find_layers, layer_of
+from mpconsole.backends.model.kv_cache import CacheCast
 from mpconsole.backends.model.linears import through
-from mpconsole.backends.model.matrices import Matrix, Setting, Wiring
+from mpconsole.backends.model.matrices import Cast, Matrix, Setting, Substitute, Wiring
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.routers import route_router, router_weights
 from mpconsole.backends.model.seeds import token_seeds
@@ -52,7 +54,11 @@ class Config:
     """The default is the unrounded model."""
 
     settings: Mapping[Matrix, Setting] = field(default_factory=dict)
-    kv_cache: str | None = None  # the format that keys and values are cast to
+    kv_cache: CacheCast | None = None
+    # By name, those that are no matrix of ours, such as norms and biases.
+    parameters: Mapping[str, Substitute] = field(default_factory=dict)
+    is_given: bool = False  # whether it is someone's checkpoint, which may be broken
+    in_bfloat16: bool = False  # whether all that passes between modules is rounded to that
 
 
 class LoadedModel(ABC):
@@ -67,7 +73,7 @@ class LoadedModel(ABC):
         self.origin = inventory.model, inventory.revision, index_digest(inventory.model)
         self.corrections: dict[str, Any] = {}  # to its config, by the checkpoint's tensors
         self.wiring = Wiring(device)
-        self.layers = find_layers(network)[1]
+        self._stack, self.layers = find_layers(network)
         self.stages = range(len(self.layers) + 1)
         self.matrices = {weight.name: self._matrix(weight) for weight in inventory.weights}
         for parts in merged_modules(inventory).values():
@@ -77,7 +83,9 @@ class LoadedModel(ABC):
         self.matmuls = dict(self.matrices)  # those that can be lowered, and a tied head
         self.head: Matrix | None = None  # if it runs apart from the network
         self.unrounded_head: Matrix | None = None
-        self.kv_cache: str | None = None
+        self.kv_cache: CacheCast | None = None
+        self._in_bfloat16 = False
+        self._substituted = ExitStack()
         self.has_kv_cache = False
         # The stages at which a run can start: not those that need more of earlier layers than
         # their output, such as shared keys.
@@ -129,7 +137,15 @@ class LoadedModel(ABC):
                 settings[matrix] = setting._replace(input_range=input_ranges[name])
         if routers:
             settings |= {router: router.setting_for(routers, setup) for router in self.routers}
-        return Config(settings, kv_cache.narrowed(setup.kv_cache) if self.has_kv_cache else None)
+        cached_as = kv_cache.narrowed(setup.kv_cache) if self.has_kv_cache else None
+        return Config(settings, CacheCast(cached_as) if cached_as else None)
+
+    def bfloat16_config(self) -> Config:
+        """The original as a runtime runs it in bf16, which is the noise floor of any figure."""
+        if self.inventory.dtype == "bfloat16":
+            return Config(in_bfloat16=True)
+        setting = Setting(cast=Cast("bfloat16", "input", "host"))
+        return Config(dict.fromkeys(self.matmuls.values(), setting), in_bfloat16=True)
 
     def check_names(self, names: Any) -> None:
         """A stored run may name a matrix that no text reaches, which makes no difference."""
@@ -138,10 +154,39 @@ class LoadedModel(ABC):
             raise unknown("weight", min(strangers), self.matmuls)
 
     def apply(self, config: Config) -> None:
-        self.kv_cache = config.kv_cache
+        self.kv_cache, self._in_bfloat16 = config.kv_cache, config.in_bfloat16
+        self._substituted.close()
+        self._substituted.enter_context(self.substituting(config.parameters))
         exact = Setting()
         for matrix in (*self.matmuls.values(), *self.routers, *self.prologue):
             matrix.setting = config.settings.get(matrix, exact)
+
+    @contextmanager
+    def substituting(self, parameters: Mapping[str, Substitute]) -> Iterator[None]:
+        """In every module that holds one of them."""
+        new = {id(self.network.get_parameter(name)): its for name, its in parameters.items()}
+        places = [
+            (module._parameters, key, own)
+            for module in (self.network.modules() if new else ())
+            for key, own in module._parameters.items()
+            if id(own) in new
+        ]
+        for holder, key, own in places:
+            holder[key] = new[id(own)].values
+        try:
+            yield
+        finally:
+            for holder, key, own in places:
+                holder[key] = own
+
+    @property
+    def longest_window(self) -> int:
+        """In tokens, or 0 if its config sets no limit."""
+        config = self.network.config.get_text_config()
+        return max(getattr(config, "max_position_embeddings", None) or 0, 0)
+
+    def layer_of(self, parameter: str) -> int | None:
+        return layer_of(parameter, self._stack)
 
     def drop(self) -> None:
         for matrix in (*self.matmuls.values(), *self.routers, self.unrounded_head):
@@ -181,8 +226,7 @@ class LoadedModel(ABC):
         The model's very last gives what reaches the head: [scored tokens, width]. `cast_kv` stands
         in for the cast to `kv_cache`.
         """
-        if cast_kv is None and self.kv_cache:
-            cast_kv = partial(kv_cache.cast_states, name=self.kv_cache)
+        cast_kv = cast_kv or self.kv_cache
         reached: list[Output] = []
 
         def stop(_layer: nn.Module, _inputs: object, output: Output) -> None:
@@ -190,6 +234,10 @@ class LoadedModel(ABC):
             raise Reached
 
         with ExitStack() as stack, suppress(Reached):
+            if self._in_bfloat16:
+                leaves = (each for each in self.network.modules() if not each._modules)
+                for module in (*leaves, *self.layers):
+                    stack.enter_context(module.register_forward_hook(_rounded_to_bfloat16))
             if stages.stop < self.stages.stop:
                 stack.enter_context(self.layers[stages[-1]].register_forward_hook(stop))
             if cast_kv:
@@ -315,6 +363,13 @@ def each_tensor(output: Output, change: Callable[[Tensor], Any]) -> Output:
     if isinstance(output, tuple | list):
         return tuple(each_tensor(each, change) for each in output)
     return change(output) if isinstance(output, Tensor) else None
+
+
+def _rounded_to_bfloat16(_module: nn.Module, _inputs: object, output: Output) -> Output:
+    def rounded(tensor: Tensor) -> Tensor:
+        return tensor.bfloat16().float() if tensor.dtype == torch.float32 else tensor
+
+    return tree_map_only(Tensor, rounded, output)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -22,7 +22,6 @@ from mpconsole.core.measure.protocol import Continuations, Passage, Sample, Samp
 
 _CONTEXT_TOKENS = 40
 _LIKELIEST = 3
-_KL = 2  # among a token's figures
 
 
 def sample(runner: Runner, lane: Lane, request: Sample, tokenizer: Any) -> Samples:
@@ -50,7 +49,7 @@ def _likeliest_texts(
     texts: list[list[int]] = []
     assert isinstance(model, LanguageModel)
     ends = _end_tokens(model, tokenizer)
-    longest = getattr(model.network.config.get_text_config(), "max_position_embeddings", None) or 0
+    longest = model.longest_window
 
     def choose(place: int, logits: Tensor) -> Tensor:
         progress(label, len(texts) * most + place - len(prompts[len(texts)]), len(prompts) * most)
@@ -101,7 +100,7 @@ def _passages(runner: Runner, lane: Lane, count: int, tokenizer: Any) -> tuple[P
     model, windows = runner.model, lane.windows
     theirs, ours = runner.forward([Lane(Config(), windows), lane], "looking for passages")
     reference = float32_reference(model, theirs)
-    kl = token_figures(runner, lane.config, windows, [ours], reference)[0, ..., _KL]
+    kl = token_figures(runner, lane.config, windows, [ours], reference)[0].kl
     worst, places = kl.max(1)
     rows = worst.argsort(descending=True)[:count]
     picked = (rows * kl.shape[1] + places[rows]).to(model.device)

@@ -10,7 +10,7 @@ from mpconsole.backends.formats import gguf_blocks, statistical
 from mpconsole.backends.formats.products import is_plain, multiply, rounds_inputs
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.embedding import Embedding
-from mpconsole.backends.model.gradients import Call, Observer, sweep
+from mpconsole.backends.model.gradients import Cached, Call, Observer, sweep
 from mpconsole.backends.model.kv_cache import cast_states, narrowed
 from mpconsole.backends.model.matrices import Matrix, Setting
 from mpconsole.backends.model.rounded import RoundedWeights
@@ -169,13 +169,15 @@ class _Damage(Observer):
         self._held.pop((matrix, expert), None)
         self._squares(matrix)
 
-    def add_kv(self, states: Tensor, gradient: Tensor, batch: int) -> None:
+    def add_kv(self, cached: Cached) -> None:
         squares = torch.zeros(self._batches, len(self._kv_formats))
         for column, name in enumerate(self._kv_formats):
             if narrowed(name):
                 # A cast that truncates shrinks all that a head holds, so those errors add up.
-                effects = (cast_states(states, name) - states).float() * gradient
-                squares[batch, column] = effects.sum((-2, -1)).square().sum()
+                effects = (
+                    cast_states(cached.states, name) - cached.states
+                ).float() * cached.gradient
+                squares[cached.batch, column] = effects.sum((-2, -1)).square().sum()
         self.results[_KV] = squares + self.results.get(_KV, 0)
 
     def _squares(self, matrix: Matrix) -> Tensor:

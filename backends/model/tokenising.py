@@ -46,6 +46,7 @@ class Runs(msgspec.Struct, frozen=True):
     tokens: bytes  # of those that were wanted, as int32
     found: int
     intake: Intake
+    places: list[int]  # where each of the wanted starts, among all the tokens that were cut
 
 
 class Cutter:
@@ -84,7 +85,8 @@ class Cutter:
             sampled_tokens=self._tokens if self._share < 1 else None,
             adapted=dict(+self._template.adapted),
         )
-        return Runs(tokens, len(places), intake)
+        starts = [place // array(_TOKEN).itemsize for place in places[: self._wanted]]
+        return Runs(tokens, len(places), intake, starts)
 
     def _sample(self, count: int, characters: int, budget: int) -> Sequence[int]:
         """For each index, its rank in a sample of about `budget` of the characters, or _LEFT."""

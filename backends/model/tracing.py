@@ -76,7 +76,7 @@ def kv_elements(network: Any) -> int:
     def count(hollow: Any) -> int:
         sizes: list[int] = []
 
-        def record(states: Tensor) -> Tensor:
+        def record(states: Tensor, *_: object) -> Tensor:
             sizes.append(states.numel())
             return states
 

@@ -3,10 +3,12 @@
 import hashlib
 import math
 import random
+from bisect import bisect
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import accumulate, chain
 from statistics import geometric_mean
 from typing import Any
 
@@ -74,6 +76,24 @@ class Windows(Batch):
         pairs = zip(self.tokens.split(rows), self.scored.split(rows), strict=True)
         return [Batch(*pair) for pair in pairs]
 
+    def picked(self, numbers: Sequence[int]) -> "Windows":
+        rows = torch.arange(len(self.tokens)).view(len(self), -1)[list(numbers)].flatten()
+        return Windows(self.tokens[rows], self.scored[rows], self.rows_each)
+
+    def end_to_end(self, count: int) -> "Windows":
+        """Long windows of `count` of these each, in which the very same tokens are scored.
+
+        A token that all start with marks the start of a text, so only the first keeps it.
+        """
+        is_mark = (self.tokens == self.tokens[0]).all(0) & ~self.scored[0]
+        kept = ~is_mark.cumprod(0).bool().repeat(count, 1)
+        kept[0] = True
+        whole = self[: len(self) - len(self) % count]
+        tokens, scored = (
+            each.unflatten(0, (-1, count))[:, kept] for each in (whole.tokens, whole.scored)
+        )
+        return Windows(tokens, scored)
+
     def second_halves(self) -> "Windows":
         """With those scored, and nothing else."""
         length = self.tokens.shape[1]
@@ -92,8 +112,7 @@ class Windows(Batch):
             chosen[rarest] = True
             # Its tokens now count as common, so that the next is unusual in another way.
             holders.update(dict.fromkeys(left.pop(rarest), len(self)))
-        rows = chosen.repeat_interleave(self.rows_each)
-        return Windows(self.tokens[rows], self.scored[rows], self.rows_each)
+        return self.picked(chosen.nonzero()[:, 0].tolist())
 
 
 @dataclass(frozen=True)
@@ -101,6 +120,7 @@ class Splits:
     measured: Windows
     calibration: Windows
     intake: Intake | None = None
+    kinds: tuple[str, ...] = ()  # of the default text, what each measured window is from
 
 
 def _last(count: int, length: int) -> Tensor:
@@ -157,7 +177,21 @@ def cut_splits(setup: Setup, tokenizer: Any, task: Objective) -> Splits:
     else:
         last = _last(setup.scored_tokens, setup.window_tokens)
         windows = Windows(tokens, last.expand_as(tokens))
-    return deal(windows, setup, runs.intake)
+    splits = deal(windows, setup, runs.intake)
+    if setup.corpus:
+        return splits
+    places = runs.places[: len(splits.measured)]
+    return replace(splits, kinds=_kinds(corpus, tokenizer, places, setup.scored_tokens, length))
+
+
+def _kinds(
+    corpus: Corpus, tokenizer: Any, places: Sequence[int], scored: int, length: int
+) -> tuple[str, ...]:
+    """The file that most of each run's scored tokens are from. Each file holds one kind."""
+    texts = [path.read_text(encoding="utf-8") for path in corpus.paths]
+    ends = list(accumulate(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"])))
+    middles = (place + length - min(scored, length) // 2 for place in places)
+    return tuple(corpus.paths[bisect(ends[:-1], middle)].stem for middle in middles)
 
 
 def _runs(

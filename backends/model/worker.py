@@ -12,9 +12,11 @@ from mpconsole.backends.formats.products import without_tf32
 from mpconsole.backends.model import hub, loading
 from mpconsole.backends.model.activations import Scratch
 from mpconsole.backends.model.agreement import check_agreement
+from mpconsole.backends.model.blame.request import find_blame
 from mpconsole.backends.model.blocks import Lane, Runner
 from mpconsole.backends.model.checkpoint import Decoy, Rounded, write_checkpoint
 from mpconsole.backends.model.estimates import allowed_memory, estimate, working_device
+from mpconsole.backends.model.given.opening import Opened, open_checkpoint
 from mpconsole.backends.model.kv_cache import narrowed
 from mpconsole.backends.model.measuring import Trial, measure, result_lines
 from mpconsole.backends.model.model import Config, LoadedModel
@@ -27,6 +29,7 @@ from mpconsole.backends.model.windows import Splits
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.measure import memory, protocol
+from mpconsole.core.measure.checkpoints import checkpoint_digest
 from mpconsole.core.measure.models import local_revision, weight_bytes
 from mpconsole.core.measure.preflight import (
     check_gguf_package,
@@ -50,6 +53,7 @@ class Emulator:
         self._splits: dict[str, Splits] = {}
         self._tensor_notes: list[str] = []
         self._gguf: tuple[Hashable, GgufRequests] | None = None
+        self._checkpoint: tuple[Hashable, Opened] | None = None
 
     @torch.no_grad()
     @without_tf32()
@@ -67,7 +71,15 @@ class Emulator:
             case protocol.Measure():
                 return self._measure([request])[0]
             case protocol.MeasureAll():
-                return self._measure(request.requests)
+                return self._measure(request.requests, request.label)
+            case protocol.Describe():
+                return self._opened(setup, protocol.Given(request.source)).described
+            case protocol.FindBlame():
+                given = request.measure.checkpoint
+                opened = self._opened(setup, given) if given else None
+                return find_blame(self.runner(setup), self._trial(request.measure), request, opened)
+            case protocol.FitLongWindow():
+                return self._most_joined(request)
             case protocol.Score() if setup.gguf is not None:
                 return self.gguf(setup).score(request)
             case protocol.RoundLevels():
@@ -142,7 +154,7 @@ class Emulator:
         """Removes what only a resume would need."""
         if self._loaded:
             self._loaded[2].remove()
-        self._loaded = self._runner = self._gguf = None
+        self._loaded = self._runner = self._gguf = self._checkpoint = None
 
     def splits(self, setup: Setup) -> Splits:
         model = self.model(setup)
@@ -171,11 +183,11 @@ class Emulator:
         inventory = replace(inventory, gguf=layout.summary())
         return replace(findings, inventory=inventory, notes=(*findings.notes, *layout.notes))
 
-    def _measure(self, requests: Sequence[Measure]) -> list[Measurement]:
+    def _measure(self, requests: Sequence[Measure], label: str = "measuring") -> list[Measurement]:
         runner = self.runner(requests[0].setup)
         trials = [self._trial(request) for request in requests]
         measurements = []
-        for trial, measured in zip(trials, measure(runner, trials), strict=True):
+        for trial, measured in zip(trials, measure(runner, trials, label), strict=True):
             notes = (*self._tensor_notes, *_left_out(runner.model, trial.request.setup))
             used = map(Precision.parse, set(trial.request.precisions.values()))
             print(result_lines(measured), *emulation_notes(used), *notes, sep="\n")
@@ -183,12 +195,42 @@ class Emulator:
         return measurements
 
     def _trial(self, request: Measure) -> Trial:
-        text = request.setup.on_default_text() if request.split == "general" else request.setup
-        split = self.splits(text).measured
-        split = split.second_halves() if request.second_half else split
+        split = self.splits(request.text or request.setup).measured
+        if request.second_half:
+            split = split.second_halves()
+        if request.picked:
+            split = split.picked(request.picked)
+        if request.joined:
+            split = split.end_to_end(request.joined)
         return Trial(request, self._config(request), split)
 
+    def _opened(self, setup: Setup, given: protocol.Given) -> Opened:
+        """Without a digest, it is opened anew."""
+        model, asked = self.model(setup), (given.source, setup.kv_cache, setup.products)
+        if not (given.digest and self._checkpoint and self._checkpoint[0] == asked):
+            model.apply(Config())
+            self._checkpoint = asked, open_checkpoint(model, setup, given.source)
+        opened = self._checkpoint[1]
+        if given.digest and given.digest != checkpoint_digest(Path(opened.described.path)):
+            raise InputError(f"{given.source} has changed since this run began: start a new run")
+        return opened
+
+    def _most_joined(self, request: protocol.FitLongWindow) -> protocol.LongWindow:
+        setup, runner = request.setup, self.runner(request.setup)
+        model = runner.model
+        tokens = min(request.tokens, model.longest_window or request.tokens)
+        count = most = min(tokens // setup.window_tokens, len(self.splits(setup).measured))
+        while count and not memory.has_room_for_window(
+            model.inventory, setup, runner.budget, count * setup.window_tokens
+        ):
+            count -= 1
+        return protocol.LongWindow(count, most)
+
     def _config(self, request: Measure) -> Config:
+        if request.noise_floor:
+            return self.model(request.setup).bfloat16_config()
+        if request.checkpoint:
+            return self._opened(request.setup, request.checkpoint).config
         if request.setup.gguf is not None:
             return self.gguf(request.setup).config(request)
         precisions = {name: Precision.parse(label) for name, label in request.precisions.items()}

@@ -19,6 +19,14 @@ class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return " + ".join(self.members)
 
     @property
+    def label(self) -> str:
+        """For people: its worst member, as briefly as tells it from any other."""
+        first, *others = (
+            name.removeprefix("model.").removesuffix(".weight") for name in self.members
+        )
+        return f"{first} (group of {len(self.members)})" if others else first
+
+    @property
     def kl(self) -> float:
         return sum(self.members.values())
 
@@ -48,3 +56,8 @@ class Blame(msgspec.Struct, frozen=True, kw_only=True):
         for part in self.parts:
             sums[part.layer] += part.kl  # type: ignore[assignment]
         return dict(sums.most_common())
+
+
+def cache_name(layer: int) -> str:
+    """As a part."""
+    return f"layers.{layer} KV cache"

@@ -17,3 +17,4 @@ class Slice(msgspec.Struct, frozen=True, kw_only=True):
     figures: dict[str, Interval]
     floor: dict[str, float] = {}  # the same figures of the original, when it runs in bf16
     original_perplexity: float | None = None
+    short_kl: float | None = None  # by position: of the same tokens, in their own short windows

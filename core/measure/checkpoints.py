@@ -1,6 +1,18 @@
 """What is known of a checkpoint that `eval` is given. These are stored formats."""
 
+import re
+from collections import Counter
+from pathlib import Path
+
 import msgspec
+
+from mpconsole.core.devices.remote.transfer import fingerprint
+from mpconsole.core.errors import InputError
+from mpconsole.core.files import cache
+from mpconsole.core.files.reading import user_path
+from mpconsole.core.measure.models import describes_model, model_source
+
+_SPLIT_GGUF = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
 class StoredAs(msgspec.Struct, frozen=True, array_like=True):
@@ -30,3 +42,44 @@ class Described(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_gguf(self) -> bool:
         return self.method == "GGUF"
+
+    @property
+    def formats_text(self) -> str:
+        """`210 at int4_g64, 2 at bf16; the KV cache at fp8`"""
+        counts = Counter(map(str, self.formats.values())).most_common()
+        cache = f"; the KV cache at {self.kv_cache}" if self.kv_cache else ""
+        return ", ".join(f"{count} at {name}" for name, count in counts) + cache
+
+
+def checkpoint_source(typed: str, workdir: str = "") -> str:
+    """As an absolute folder or GGUF file, or a hub name."""
+    path = user_path(typed.strip(), workdir)
+    if path.is_file():
+        with path.open("rb") as file:
+            is_gguf = file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+        if not is_gguf:
+            raise InputError(f"{path} is no GGUF file: give one, or the folder of a checkpoint")
+        return str(path)
+    files = sorted({_SPLIT_GGUF.sub("-00001", str(each)) for each in path.glob("*.gguf")})
+    if files and not any(path.glob("*.safetensors")):
+        if files[1:]:
+            raise InputError(f"{path} holds {len(files)} GGUF files: give one of them")
+        return files[0]
+    if not path.exists() and (path.suffix.lower() == ".gguf" or path.parent.is_dir()):
+        raise InputError(f"--checkpoint: no such file or folder: {path}")
+    return model_source(typed, workdir)
+
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """Those that decide what it computes."""
+    if path.is_dir():
+        files = (each for each in sorted(path.iterdir()) if each.is_file())
+        return [
+            f for f in files if describes_model(f.name) or f.suffix in (".safetensors", ".json")
+        ]
+    name = _SPLIT_GGUF.sub("", path.name)
+    return sorted(each for each in path.parent.iterdir() if _SPLIT_GGUF.sub("", each.name) == name)
+
+
+def checkpoint_digest(path: Path) -> str:
+    return cache.digest([(file.name, fingerprint(file)) for file in checkpoint_files(path)])

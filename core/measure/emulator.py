@@ -15,6 +15,7 @@ from mpconsole.core.devices.jobs import Job, module_command
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.measure import protocol
+from mpconsole.core.measure.checkpoints import Described
 from mpconsole.core.measure.corpus import corpus_digest
 from mpconsole.core.measure.models import has_weights
 from mpconsole.core.measure.preflight import inspected, setup_key
@@ -25,7 +26,6 @@ from mpconsole.core.measure.protocol import (
     Request,
     Rounding,
     Setup,
-    Split,
 )
 from mpconsole.core.precision.exports import vllm
 from mpconsole.core.precision.formats import Precision
@@ -50,15 +50,14 @@ class EmulatorClient:
         # A log may grow meanwhile, and all of a run's trials must have the same windows.
         self.setup = msgspec.structs.replace(setup, corpus_revision=corpus_digest(setup.corpus))
         self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
+        self._further_files: list[str] = []  # that a worker on another host needs
         self._ready: asyncio.Future[None] | None = None
         self._has_noted_findings = False
         # A CPU and a GPU round their sums differently, so the place is part of the key.
         place = [socket.gethostname(), *map(run.state.values.get, ("devices", *REMOTE_SETTINGS))]
         self.key = cache.digest(setup_key(self.setup), place)
 
-    def measure_request(
-        self, plan: Plan, rounding: Rounding | None = None, split: Split = "measured"
-    ) -> protocol.Measure:
+    def measure_request(self, plan: Plan, rounding: Rounding | None = None) -> protocol.Measure:
         """Of the split's first `Setup.windows`."""
         math = protocol.runs_at(plan.target) if self.setup.products == "device" else None
 
@@ -68,28 +67,38 @@ class EmulatorClient:
         return protocol.Measure(
             self.setup.for_target(plan.target),  # a plan may move the KV cache
             {name: label(planned) for name, planned in plan.labels.items()},
-            split,
             rounded=rounding.folder if rounding else None,
             routers=label(plan.rest.label) if plan.target.casts_routers else None,
             stop=self.setup.windows,
         )
 
-    def measure_requests(
-        self, plan: Plan, rounding: Rounding | None, stops: Sequence[int]
-    ) -> list[protocol.Measure]:
-        """Of consecutive ranges of windows, which end at these stops."""
-        first = self.measure_request(plan, rounding)
-        ranges = pairwise([0, *stops])
-        return [msgspec.structs.replace(first, start=start, stop=stop) for start, stop in ranges]
-
     def job(self, label: str, request: Request) -> Job:
-        named = self.setup.corpus, self.setup.model, self.setup.gguf or ""
+        named = self.setup.corpus, self.setup.model, self.setup.gguf or "", *self._further_files
         return Job(
             label=label,
             argv=module_command(protocol.WORKER),
             request=request,
             attachments=tuple(filter(os.path.isabs, named)),
         )
+
+    def on_text(self, text: Setup) -> Setup:
+        """For `Measure.text`, as that corpus now stands."""
+        self._further_files.append(text.corpus)
+        return msgspec.structs.replace(text, corpus_revision=corpus_digest(text.corpus))
+
+    async def describe(self, source: str) -> Described:
+        """A checkpoint that trials are then to measure. Never recalled, as it may have changed."""
+        self._further_files.append(source)
+        await self.ready()
+        job = self.job("opening the checkpoint", protocol.Describe(self.setup, source))
+        return await self._run.call(job, Described)
+
+    async def ask(self, label: str, request: Request, reply: type[T]) -> T:
+        if (answer := self.recall(request, reply)) is None:
+            await self.ready()
+            answer = await self._run.call(self.job(label, request), reply)
+            self.remember(request, answer)
+        return answer
 
     def recall(self, request: Request, reply: type[T]) -> T | None:
         self._note_findings()
@@ -145,7 +154,9 @@ class EmulatorClient:
         for note in findings.notes:
             self._run.warn(note)
 
-    async def measure(self, label: str, *requests: protocol.Measure) -> list[Measurement]:
+    async def measure(
+        self, label: str, *requests: protocol.Measure, stage: str = "measuring"
+    ) -> list[Measurement]:
         """Those that are not cached share one reading of the model."""
         known = [self.recall(request, Measurement) for request in requests]
         missing = {
@@ -156,7 +167,7 @@ class EmulatorClient:
         fresh: dict[str, Measurement] = {}
         if missing:
             await self.ready()
-            job = self.job(label, protocol.MeasureAll(tuple(missing.values())))
+            job = self.job(label, protocol.MeasureAll(tuple(missing.values()), stage))
             fresh = dict(zip(missing, await self._run.call(job, list[Measurement]), strict=True))
         for entry, measurement in fresh.items():
             cache.store(_SECTION, entry, measurement)
@@ -171,11 +182,7 @@ class EmulatorClient:
     async def scores(self, levels: Levels, kv_caches: Iterable[str] = ()) -> protocol.Scores:
         high, *middle, low = (level.label for level in levels)
         request = protocol.Score(self.setup, high, low, None, tuple(middle), tuple(kv_caches))
-        if (scores := self.recall(request, protocol.Scores)) is None:
-            await self.ready()
-            scores = await self._run.call(self.job("scoring", request), protocol.Scores)
-            self.remember(request, scores)
-        return scores
+        return await self.ask("scoring", request, protocol.Scores)
 
     async def round(self, plan: Plan) -> Rounding:
         """Never recalled: the worker keeps the rounded weights, and checks that they are whole."""
@@ -258,3 +265,9 @@ def _outlook(estimate: Estimate) -> str:
     needs = ", ".join(f"{what} {byte_size(size)}" for what, size in sizes.items() if size)
     times = f"scoring {clock(estimate.scoring_seconds)}, a trial {clock(estimate.trial_seconds)}"
     return f"emulating on {estimate.device}, {held}; estimated {needs}, {times}"
+
+
+def in_ranges(request: protocol.Measure, stops: Sequence[int]) -> list[protocol.Measure]:
+    """Of consecutive ranges of windows, which end at these stops."""
+    ranges = pairwise([0, *stops])
+    return [msgspec.structs.replace(request, start=start, stop=stop) for start, stop in ranges]

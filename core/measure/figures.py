@@ -18,13 +18,18 @@ SIZE = "model_bytes"
 SHARE = "lowered_share"
 SPEED = "tokens_per_second"
 TTFT = "ttft_ms"
+PERPLEXITY = "perplexity"
+KL_P99 = "kl_p99"  # of single tokens
+GREEDY = "greedy_tokens"  # for how many a greedy answer stays the original's
 PATTERN = "accuracy"  # the name of what `--pattern` reads
 
 TOP_FIGURES = tuple(f"top{rank}_{name}" for rank in (1, 5) for name in STATISTICS)
 PLAN_FIGURES = (SIZE, SHARE)  # known without a trial
-EMULATED_FIGURES = (*TOP_FIGURES, "kl", "pcc", SPEED)
+EMULATED_FIGURES = (*TOP_FIGURES, "kl", KL_P99, "pcc", PERPLEXITY, GREEDY, SPEED)
 RUNTIME_FIGURES = (*(name for name in TOP_FIGURES if name.startswith("top1")), "kl", SPEED, TTFT)
 PRINTED_FIGURES = (*TOP_FIGURES, "pcc", "prefill_pcc", "decode_pcc", SPEED, TTFT)
+
+_LABELS = {"kl": "KL", "pcc": "PCC", KL_P99: "KL p99", GREEDY: "greedy tokens"}
 
 
 class Figure(msgspec.Struct, frozen=True):
@@ -44,7 +49,7 @@ class Figure(msgspec.Struct, frozen=True):
     def label(self) -> str:
         if self.name in TOP_FIGURES:
             return self.name[:4].upper() + self.name[4:].replace("_", " ")
-        return self.name.upper() if self.name in ("kl", "pcc") else self.name
+        return _LABELS.get(self.name, self.name)
 
     def printed(self, value: float) -> float:
         """A percentage is judged and shown as a device prints it, with two decimals."""

@@ -286,3 +286,11 @@ def _width(inventory: Inventory) -> int:
 
 def window_tokens(inventory: Inventory, setup: Setup) -> int:
     return IMAGE_TOKENS if inventory.task == "image" else setup.window_tokens
+
+
+def has_room_for_window(inventory: Inventory, setup: Setup, spent: Budget, length: int) -> bool:
+    """Whether a forward pass over a window of that length fits where a backward pass would."""
+    long = msgspec.structs.replace(setup, window_tokens=length)
+    more = _batch_bytes(inventory, long) - _batch_bytes(inventory, setup)
+    cached = _kv_cache_bytes(inventory, long) // (1 if spent.resident else inventory.layers or 1)
+    return more + _pair_bytes(inventory, length, length) + cached <= spent.spare

@@ -1,6 +1,6 @@
 """What the emulator's worker is asked, what it answers, and what its answers leave out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -26,11 +26,11 @@ Effort = Literal["quick", "normal", "thorough"]
 # What the measured split is: many windows, or the one that tt-xla's accuracy test has.
 Protocol = Literal["windows", "tt-xla"]
 
-# "general" is the default text's measured windows, whatever the corpus.
-Split = Literal["measured", "general"]
-
 ByLevel = dict[str, dict[str, float]]  # scores, by format and then by weight
 ByBlock = dict[str, dict[str, float]]  # likewise, by the size of a block, as JSON spells a key
+
+# A greedy answer's prompt, and its length. Most 4-bit models part from the original well before.
+_PROMPT_TOKENS, _ANSWER_TOKENS = 16, 32
 
 _MODELLED_FLAGS = ("fp32", "l1acc")
 
@@ -117,6 +117,7 @@ class Findings(msgspec.Struct, frozen=True):
     gpu_bytes: int = 0  # the memory of this host's largest GPU
     intake: Intake | None = None  # of the corpus, if it was to be checked
     notes: tuple[str, ...] = ()  # where what is measured is not all that the model's folder holds
+    kinds: tuple[str, ...] = ()  # of the default text, what each measured window is from
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
@@ -151,13 +152,27 @@ class Downloaded(msgspec.Struct, frozen=True):
     bytes: int
 
 
+class Given(msgspec.Struct, frozen=True):
+    """Someone's checkpoint of the model."""
+
+    source: str  # an absolute folder or GGUF file, or a hub name
+    digest: str = ""  # as in Described
+
+
+class Describe(msgspec.Struct, frozen=True, tag=True):
+    """Open a checkpoint, and refuse one of another model. Replies with Described."""
+
+    setup: Setup
+    source: str  # as in Given
+
+
 class Measure(msgspec.Struct, frozen=True, tag=True):
     """Compare the model at these precisions with the unrounded one. Replies with Measurement."""
 
     setup: Setup
     # Parameter name to Precision label. It may name Inventory.tied_head. Others stay unrounded.
     precisions: dict[str, str]
-    split: Split = "measured"
+    text: Setup | None = None  # of other windows than the setup's own; it still calibrates
     rounded: str | None = None  # Rounding.folder, used for the weights that are at its format
     routers: str | None = None  # their Precision label; None leaves them unrounded
     # The range of the split's windows, which is clipped to what there is.
@@ -165,6 +180,18 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     stop: Index | None = None  # None is `setup.windows`
     # To score each window's second half, as llama-perplexity does. The calibration stays the same.
     second_half: bool = False
+    # Either of these is measured in place of the precisions.
+    checkpoint: Given | None = None
+    noise_floor: bool = False  # the original, with all that passes between its modules in bf16
+    # Other windows than the split's as they come. The range then counts among these.
+    picked: tuple[int, ...] = ()
+    joined: int = 0  # so many end to end make one long window. Each still gets its own figures
+    answers: bool = False  # the original's greedy answer to the start of each
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a trial like those of a search."""
+        return not (self.text or self.noise_floor or self.picked or self.joined or self.answers)
 
     @property
     def scored_tokens(self) -> int:
@@ -175,6 +202,7 @@ class MeasureAll(msgspec.Struct, frozen=True, tag=True):
     """Several, of one model, for one reading of its weights. Replies with a Measurement each."""
 
     requests: tuple[Measure, ...]
+    label: str = "measuring"  # of its progress
 
     @property
     def setup(self) -> Setup:
@@ -191,6 +219,50 @@ class Measurement(msgspec.Struct, frozen=True):
     available: int  # how many windows the split has in all
     pooled: bool = False  # for images: each of `top1` is 0 or 100, and only means count
     notes: tuple[str, ...] = ()  # what was asked for, and could not be done to this model
+    # Of the text's own next tokens, in nats. Only a causal model has them.
+    nll: tuple[float, ...] = ()
+    original_nll: tuple[float, ...] = ()
+    token_kl: tuple[tuple[float, ...], ...] = ()  # of each scored token
+    greedy: tuple[float, ...] = ()  # for `answers`: for how many tokens both write the same
+    lost_tokens: int = 0  # at which a checkpoint's logits were not finite
+
+    def picked(self, numbers: Sequence[int]) -> "Measurement":
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        own = {name: tuple(its[n] for n in numbers) for name, its in columns.items() if its}
+        return replace(self, **own)
+
+    @staticmethod
+    def joined(parts: Sequence["Measurement"]) -> "Measurement":
+        """Of windows that follow one another."""
+        own = {name: tuple(x for part in parts for x in getattr(part, name)) for name in _COLUMNS}
+        return replace(parts[-1], **own, lost_tokens=sum(part.lost_tokens for part in parts))
+
+
+_COLUMNS = ("top1", "top5", "kl", "pcc", "nll", "original_nll", "token_kl", "greedy")
+
+
+class FindBlame(msgspec.Struct, frozen=True, tag=True):
+    """Share out the KL of what a Measure measures, on its windows. Replies with Blame."""
+
+    measure: Measure
+    measured: float  # that KL
+
+    @property
+    def setup(self) -> Setup:
+        return self.measure.setup
+
+
+class FitLongWindow(msgspec.Struct, frozen=True, tag=True):
+    """Find how many windows can be joined within these tokens. Replies with LongWindow."""
+
+    setup: Setup
+    tokens: int
+    memory: int | None  # the setup's, which this answer depends on
+
+
+class LongWindow(msgspec.Struct, frozen=True):
+    joined: int
+    without_limit: int  # that the model and the text allow, whatever the memory
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):
@@ -376,6 +448,9 @@ Request = (
     Inspect
     | Prepare
     | Download
+    | Describe
+    | FindBlame
+    | FitLongWindow
     | Measure
     | MeasureAll
     | Score
@@ -389,6 +464,12 @@ Request = (
     | TimeTypes
     | Sample
 )
+
+
+def answer_lengths(window_tokens: int) -> tuple[int, int]:
+    """Of a prompt and of its greedy answer, which together are no longer than a window."""
+    prompt = max(1, min(_PROMPT_TOKENS, window_tokens // 3))
+    return prompt, max(1, min(_ANSWER_TOKENS, window_tokens - prompt))
 
 
 def scheme_name(weights: str, activations: str) -> str:

@@ -1,11 +1,14 @@
 """A reading: all that one trial found out about one config. This is a stored format."""
 
+import math
 import statistics
 from collections.abc import Sequence
+from itertools import chain
 from typing import Literal
 
 import msgspec
 
+from mpconsole.core.measure.figures import GREEDY, KL_P99, PERPLEXITY
 from mpconsole.core.measure.protocol import Measurement
 from mpconsole.core.quantities import plural
 from mpconsole.core.runs.journal import Trial
@@ -17,7 +20,15 @@ Cause = Literal[
     "hung",  # it printed them, and then had to be stopped
     "out_of_memory",
     "no_result",
+    "missed_elsewhere",  # it passed, and then missed on a long window or on a further corpus
+    "not_finite",  # a checkpoint gave such logits
 ]
+EMULATED_CAUSES = ("missed_elsewhere", "not_finite")
+
+KL_LEVEL = 0.99  # of KL_P99
+# The share of the tokens whose KL is kept: far more than a resample's highest hundredth takes.
+_TAIL = 0.1
+LARGEST_NLL = 100.0  # a broken model's perplexity would overflow
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -27,6 +38,9 @@ class Fault(msgspec.Struct, frozen=True):
     detail: str = ""  # for people
     exit_code: int | None = None
 
+    def __str__(self) -> str:
+        return self.detail if self.cause in EMULATED_CAUSES else f"the test failed: {self.detail}"
+
     def is_like(self, other: "Fault | None") -> bool:
         return other is not None and (self.cause, self.exit_code) == (other.cause, other.exit_code)
 
@@ -34,7 +48,7 @@ class Fault(msgspec.Struct, frozen=True):
 class Windows(msgspec.Struct, frozen=True):
     """The figures on each window, from which their uncertainty follows.
 
-    llama.cpp's programs give no `top5` and no `pcc`, which are then empty.
+    Those that were not measured are empty: llama.cpp's programs give only `top1` and `kl`.
     """
 
     top1: tuple[float, ...]
@@ -44,11 +58,15 @@ class Windows(msgspec.Struct, frozen=True):
     available: int  # how many the text has, measured or not
     step: float  # what one token, or one image, is worth in `top1` and `top5`
     pooled: bool = False  # an image agrees or it does not, so only means of images say anything
+    nll: tuple[float, ...] = ()  # the logarithm of perplexity
+    greedy: tuple[float, ...] = ()
+    kl_tails: tuple[tuple[float, ...], ...] = ()  # its tokens that are among the worst of all
 
     @staticmethod
     def joined(parts: Sequence["Measurement | Windows"], scored_tokens: int) -> "Windows":
         """From measurements of consecutive ranges of windows."""
         last = parts[-1]
+        by_token = [own for part in parts if isinstance(part, Measurement) for own in part.token_kl]
         return Windows(
             top1=tuple(value for part in parts for value in part.top1),
             top5=tuple(value for part in parts for value in part.top5),
@@ -57,6 +75,9 @@ class Windows(msgspec.Struct, frozen=True):
             available=last.available,
             step=100 if last.pooled else 100 / scored_tokens,
             pooled=last.pooled,
+            nll=tuple(value for part in parts for value in part.nll),
+            greedy=tuple(value for part in parts for value in part.greedy),
+            kl_tails=_tails(by_token),
         )
 
     def __len__(self) -> int:
@@ -68,7 +89,17 @@ class Windows(msgspec.Struct, frozen=True):
         return f"{len(self)} {plural('image' if self.pooled else 'window', len(self))}"
 
     def column(self, figure: str) -> tuple[Sequence[float], str] | None:
-        """The values behind a figure, and which statistic of them it is."""
+        """The values behind a figure, and which statistic of them it is.
+
+        Perplexity and KL's p99 are no window's own value, and so vary as a mean does.
+        """
+        derived = {
+            PERPLEXITY: self.nll,
+            GREEDY: self.greedy,
+            KL_P99: self.kl if self.kl_tails else (),
+        }
+        if figure in derived:
+            return (derived[figure], "mean") if derived[figure] else None
         name, _, statistic = figure.partition("_")
         if name not in ("top1", "top5", "kl", "pcc"):
             return None
@@ -91,8 +122,18 @@ class Windows(msgspec.Struct, frozen=True):
                 f"{name}_mean": statistics.fmean(ordered),
                 f"{name}_max": ordered[-1],
             }
-        means = {"kl": self.kl, "pcc": self.pcc}
-        return figures | {name: statistics.fmean(own) for name, own in means.items() if own}
+        means = {"kl": self.kl, "pcc": self.pcc, GREEDY: self.greedy}
+        figures |= {name: statistics.fmean(own) for name, own in means.items() if own}
+        if self.nll:
+            figures[PERPLEXITY] = math.exp(min(statistics.fmean(self.nll), LARGEST_NLL))
+        if self.kl_tails:
+            tail = sorted(chain.from_iterable(self.kl_tails), reverse=True)
+            figures[KL_P99] = tail[min(self.rank_of_p99(len(self)), len(tail) - 1)]
+        return figures
+
+    def rank_of_p99(self, count: int) -> int:
+        """How many tokens of so many windows have a higher KL."""
+        return int(round(count * 100 / self.step) * (1 - KL_LEVEL))
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -115,3 +156,14 @@ def _fifth_percentile(values: Sequence[float]) -> float:
     if len(values) == 1:
         return values[0]
     return statistics.quantiles(values, n=20, method="inclusive")[0]
+
+
+def _tails(by_token: Sequence[Sequence[float]]) -> tuple[tuple[float, ...], ...]:
+    ordered = sorted(chain.from_iterable(by_token), reverse=True)
+    if not ordered:
+        return ()
+    least = ordered[int(_TAIL * len(ordered))]
+    # Where most are equal, as for an unchanged model, one stands for them all.
+    tails = [[kl for kl in own if kl > least] for own in by_token]
+    next(tail for tail, own in zip(tails, by_token, strict=True) if least in own).append(least)
+    return tuple(tuple(float(f"{kl:.4g}") for kl in tail) for tail in tails)

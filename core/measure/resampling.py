@@ -7,13 +7,14 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from mpconsole.core.measure.figures import Figure
-from mpconsole.core.measure.reading import Windows
+from mpconsole.core.measure.figures import KL_P99, PERPLEXITY, Figure, figure_named
+from mpconsole.core.measure.reading import LARGEST_NLL, Windows
 from mpconsole.core.measure.validation import Interval, Validation
 
 Array = NDArray[np.float64]
 
 _RESAMPLES = 1000
+_FEW = 16  # windows
 _SKEWED = 3.0  # standard errors of the skewness, which normal values seldom reach
 
 
@@ -22,13 +23,15 @@ def resampled(windows: Windows, figure: str, count: int) -> Array:
 
     Every call resamples alike, so the figures of two configs pair up window by window.
     """
+    if figure == KL_P99:
+        return _resampled_p99(windows, count)
     column = windows.column(figure)
     assert column is not None
     values, statistic = column
     samples = np.array(values[:count])[_resamples(count)]
     if statistic == "mean":
         means: Array = samples.mean(axis=1)
-        return means
+        return np.exp(means.clip(max=LARGEST_NLL)) if figure == PERPLEXITY else means
     level = percentile_level(statistic, count)
     # On one kind of text, the arcsine of the root of a share of misses is near to normal.
     angles = np.arcsin(np.sqrt((100 - samples + windows.step / 2) / (100 + windows.step)))
@@ -51,8 +54,17 @@ def percentile_level(statistic: str, count: int) -> float:
 
 def interval(windows: Windows, figure: str) -> tuple[float, float]:
     """With 95 % confidence. It always holds the figure as it was measured."""
-    low, high = np.percentile(resampled(windows, figure, len(windows)), [2.5, 97.5]).tolist()
-    measured = windows.figures()[figure]
+    count, measured = len(windows), windows.figures()[figure]
+    resamples = resampled(windows, figure, count)
+    low, high = np.percentile(resamples, [2.5, 97.5]).tolist()
+    if 1 < count < _FEW and measured > 0:
+        from scipy.special import stdtrit  # slow to import, and most runs never need it
+
+        # A bootstrap takes its windows' spread for the truth, where Student's t allows for doubt.
+        student = float(stdtrit(count - 1, 0.975)) * math.sqrt(count / (count - 1))
+        wider = student / NormalDist().inv_cdf(0.975)
+        low = measured * (max(low, 0) / measured) ** wider
+        high = min(measured + wider * (high - measured), figure_named(figure).top or math.inf)
     return min(low, measured), max(high, measured)
 
 
@@ -71,6 +83,19 @@ def validation(windows: Windows, figure: Figure, general_kl: float | None = None
         general_kl=general_kl,
         kl_interval=interval(windows, "kl"),
     )
+
+
+def _resampled_p99(windows: Windows, count: int) -> Array:
+    tokens = [(kl, window) for window, own in enumerate(windows.kl_tails[:count]) for kl in own]
+    if not tokens:
+        return np.full(_RESAMPLES + 1, min(map(min, filter(None, windows.kl_tails))))
+    values, owners = map(np.array, zip(*sorted(tokens, reverse=True), strict=True))
+    rank, places = windows.rank_of_p99(count), []
+    for drawn in _resamples(count):
+        above = np.bincount(drawn, minlength=count)[owners].cumsum()
+        places.append(min(int(np.searchsorted(above, rank, "right")), len(values) - 1))
+    found: Array = values[places]
+    return found
 
 
 def _has_a_long_tail(values: Array) -> bool:

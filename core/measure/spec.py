@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.documents import parse_yaml
@@ -15,8 +16,10 @@ from mpconsole.core.measure.figures import PLAN_FIGURES
 from mpconsole.core.measure.llama_cpp import PERPLEXITY, required_programs
 from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.outlines import read_modules
-from mpconsole.core.measure.preflight import inspect_model, preflight
+from mpconsole.core.measure.preflight import inspect_model, inspected, preflight
 from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Count, Index, Products, Protocol, Setup
+from mpconsole.core.measure.text.files import TextFile
+from mpconsole.core.measure.text.formats import FORMATS
 from mpconsole.core.measure.text.records import named_fields
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP
@@ -46,14 +49,27 @@ def _corpus_field(value: object, name: str) -> str:
     return text
 
 
+def _corpora(value: object, name: str) -> str | tuple[str, ...] | None:
+    """One stays a plain text."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        value = parse_yaml(value, name)
+    if not isinstance(value, list | tuple):
+        return str(value)
+    several = tuple(dict.fromkeys(map(str, value)))
+    return several if several[1:] else next(iter(several), None)
+
+
 class ModelSpec(RunSpec, frozen=True, kw_only=True):
     model: Annotated[str, _MODEL]
     corpus: Annotated[
-        str | None,
+        str | tuple[str, ...] | None,
         About(
-            "Your own text, chats, FASTA or images: a file, a folder, or a hub data set.",
+            "Your own text, chats, FASTA or images: a file, a folder, or a hub data set. "
+            "Repeat it, and the result must hold on each.",
             "PATH",
             "default text",
+            read=_corpora,
+            repeats=True,
         ),
     ] = None
     corpus_field: Annotated[
@@ -117,12 +133,35 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         """The last part of the model's name, as default paths use it."""
         return self.path(self.model).name
 
+    @property
+    def corpora(self) -> tuple[str, ...]:
+        """Trials and calibration read the first. None stands for the default text."""
+        if isinstance(self.corpus, str):
+            return (self.corpus,) if self.corpus else ()
+        return self.corpus or ()
+
+    def further_texts(self, setup: Setup) -> dict[str, Setup]:
+        """By its name as it was typed, each corpus after the first."""
+        return {name: self._on_corpus(setup, name) for name in self.corpora[1:]}
+
+    def _on_corpus(self, setup: Setup, typed: str) -> Setup:
+        source = corpus_source(typed, self.workdir)
+        field = self._field_for(source)
+        return replace(setup.on_default_text(), corpus=source, corpus_field=field)
+
+    def _field_for(self, source: str) -> str:
+        """Among several corpora, a file of plain text has no use for the others' field."""
+        path = Path(source)
+        if self.corpora[1:] and path.is_file() and TextFile(path).suffix not in FORMATS:
+            return ""
+        return self.corpus_field or ""
+
     def setup(self, target: Target, revision: str = "") -> Setup:
         return Setup(
             model=self.model and model_source(self.model, self.workdir),
             revision=revision,
-            corpus=self._corpus_source(),
-            corpus_field=self.corpus_field or "",
+            corpus=(corpus := self._corpus_source()),
+            corpus_field=self._field_for(corpus),
             windows=self.windows,
             window_tokens=self.window_tokens,
             scored_tokens=self.scored_tokens,
@@ -139,9 +178,11 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
     def emulable_inventory(self, target: Target, *, rounds: bool = False) -> Inventory:
         """The model's inventory, once the emulator is known to cope with model and corpus."""
         self._check_gguf(target)
-        return preflight(
-            self.setup(target).for_inspection(), runs_here=not self.remote, rounds=rounds
-        )
+        setup = self.setup(target).for_inspection()
+        inventory = preflight(setup, runs_here=not self.remote, rounds=rounds)
+        for text in self.further_texts(setup).values():
+            inspected(text)
+        return inventory
 
     def check_shards(self, plan: Plan) -> None:
         for weight in plan.weights if plan.target.whole_blocks else ():
@@ -168,8 +209,8 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
             raise InputError(f"--protocol {self.protocol} is not for {target.name}")
 
     def _corpus_source(self) -> str:
-        if self.corpus:
-            return corpus_source(self.corpus, self.workdir)
+        if self.corpora:
+            return corpus_source(self.corpora[0], self.workdir)
         if self.corpus_field:
             raise InputError("--corpus-field is for the records of a --corpus: give that too")
         if self.protocol != "tt-xla":
@@ -353,6 +394,8 @@ class TrialSpec(ModelSpec, frozen=True, kw_only=True):
             raise InputError("give one of --model and --modules")
         if self.modules and self.corpus:
             raise InputError("--corpus is for the emulator, which needs a --model")
+        if self.corpora[1:] and not (self.emulated and self.protocol == "windows"):
+            raise InputError("only the emulator's windows can be of several --corpus: give one")
         if self.modules and self.is_for_llama_cpp:
             raise InputError("a GGUF file is made from a --model, and --modules has no weights")
         if self.modules and self.emulated:

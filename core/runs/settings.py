@@ -26,6 +26,7 @@ class About:
     example: str = ""
     read: Callable[[object, str], object] | None = None  # for more spellings than its type has
     never_blank: bool = False
+    repeats: bool = False  # whether its flag may, though its default is no list
     option: bool = True  # whether its command has a flag for it
 
 

@@ -5,13 +5,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from mpconsole.core.errors import InputError
 from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.measure.checkpoints import checkpoint_source
 from mpconsole.core.measure.devices import Candidate, EmulatedDevice
 from mpconsole.core.measure.emulator import EmulatorClient
-from mpconsole.core.measure.figures import SPEED
-from mpconsole.core.measure.protocol import Rounding, cast_warnings, unmodelled_flags
+from mpconsole.core.measure.figures import GREEDY, PERPLEXITY
+from mpconsole.core.measure.protocol import Given, Rounding, cast_warnings, unmodelled_flags
 from mpconsole.core.measure.runtime import RuntimeDevice
 from mpconsole.core.measure.spec import CHECKPOINT
+from mpconsole.core.measure.texts import Texts
 from mpconsole.core.measure.trial_checkpoint import TrialCheckpoint
 from mpconsole.core.measure.trial_output import TrialOutput
 from mpconsole.core.measure.user_test import CommandDevice
@@ -23,6 +26,7 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import spec_values
 from mpconsole.core.runs.user_files import settle_files
 from mpconsole.core.search import facts
+from mpconsole.core.search.elsewhere import Elsewhere
 from mpconsole.core.search.exploration import Device, Exploration
 from mpconsole.core.search.gate import EvalResults, Gate
 from mpconsole.core.search.gguf_result import check_in_llama_cpp, write_gguf
@@ -50,7 +54,7 @@ _ROLES = {"baseline": "baseline", "mlp": "every mlp", "all": "everything"}
 
 async def drive_search(spec: SearchSpec, run: Run) -> Ended:
     prepared = await prepare(spec, run)
-    exploration = _search(spec, run, prepared)
+    exploration = await _with_elsewhere(_search(spec, run, prepared), spec, prepared.start)
     if not run.state.trials and (parent := _parent_study(run)):
         exploration.inherit(parent)
     try:
@@ -63,6 +67,8 @@ async def drive_search(spec: SearchSpec, run: Run) -> Ended:
     if strategy.winner is None:
         return Ended(status="unmet", reason=why_unmet(SearchResults(run.state)))
     await exploration.validate(strategy, on_general_text=_may_be_overfitted(spec, run))
+    if spec.evidence:
+        await exploration.break_down(strategy)
     await write_result(spec, run, prepared, exploration.candidate(strategy.winner.point).plan)
     return Ended(status="done")
 
@@ -72,6 +78,11 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
     plan, options = gate.plan, spec.options
     if gate.borrowed:
         facts.BORROWED.note(run, gate.borrowed)
+    emulator, given = None, None
+    if plan.target.writes_gguf or not spec.has_own_test:
+        emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
+    if emulator and spec.checkpoint:
+        gate, given = await _opened(spec, run, emulator, gate)
     facts.PLAN.note(run, StoredPlan.of(plan))
     used = set(map(Precision.parse, plan.labels.values()))
     for warning in (*plan.warnings, *cast_warnings(plan.target, used)):
@@ -80,15 +91,14 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
         options = replace(options, trust=(*options.trust, "config"))
 
     def candidate(point: LadderPoint) -> Candidate:
+        if given and point.rungs:
+            return Candidate(point, "checkpoint", plan, given)
         return Candidate(point, _ROLES.get(point.role, "config"), gate.plan_at(point))
 
     def files(measured: Plan, to: Path) -> list[ExportFile]:
         return eval_files(spec, measured, to, verbatim=measured is plan)
 
     device: Device
-    emulator = None
-    if plan.target.writes_gguf or not spec.has_own_test:
-        emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
     if plan.target.writes_gguf and (spec.output or spec.has_own_test):
         await run.lock_file(gguf_file(spec))
     checkpoint = None
@@ -104,6 +114,7 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
         if not device.private:
             await run.lock_file(path)
     exploration = Exploration(run, spec.goal, options, gate.ladder, candidate, device)
+    exploration = await _with_elsewhere(exploration, spec, plan)
     try:
         strategy = await exploration.explore()
     finally:
@@ -111,6 +122,10 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
             shutil.rmtree(checkpoint.parent, ignore_errors=True)
     settle_files(run.folder, keep=False)
     await exploration.validate(strategy)
+    if spec.blame:
+        await exploration.find_blame(strategy, spec.score_windows)
+    if spec.evidence:
+        await exploration.break_down(strategy)
     if strategy.winner and emulator and plan.target.writes_gguf:
         if spec.emulated and spec.confirm:
             await check_in_llama_cpp(run, emulator, plan, None)
@@ -125,6 +140,28 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
     if strategy.winner and not misses:
         return Ended(status="done")
     return Ended(status="unmet", reason="; ".join(misses))
+
+
+async def _opened(
+    spec: EvalSpec, run: Run, emulator: EmulatorClient, gate: Gate
+) -> tuple[Gate, Given]:
+    source = checkpoint_source(spec.checkpoint or "", spec.workdir)
+    described = await emulator.describe(source)
+    if gate.checkpoint and gate.checkpoint.digest != described.digest and run.state.trials:
+        raise InputError(f"{source} has changed since this run began: start a new run")
+    facts.GIVEN_CHECKPOINT.note(run, described)
+    for note in described.notes:
+        run.warn(note)
+    return replace(gate, checkpoint=described), Given(source, described.digest)
+
+
+async def _with_elsewhere(
+    exploration: Exploration, spec: SearchSpec | EvalSpec, plan: Plan
+) -> Exploration:
+    if not isinstance(device := exploration.device, EmulatedDevice):
+        return exploration
+    texts = await Texts.of(exploration.run, spec, device.emulator, plan.inventory)
+    return replace(exploration, elsewhere=Elsewhere(device, spec.goal, spec.options, texts))
 
 
 def _search(spec: SearchSpec, run: Run, prepared: Prepared) -> Exploration:
@@ -165,7 +202,10 @@ def _our_device(
         return RuntimeDevice(run, emulator, rounding, spec.programs(), spec.goal.needed)
     if flags := unmodelled_flags([*plan.precisions.values(), *plan.levels]):
         run.warn(f"The emulator does not model {', '.join(flags)}.")
-    return EmulatedDevice(run, emulator, rounding, SPEED in spec.goal.needed)
+    for name in (PERPLEXITY, GREEDY):
+        if name in spec.goal.needed and plan.inventory.task != "causal":
+            raise InputError(f"only a causal model has {name}, and {plan.inventory.name} is none")
+    return EmulatedDevice(run, emulator, rounding, spec.goal.needed)
 
 
 def _parent_study(run: Run) -> Study | None:

@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING, Any
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile
+from mpconsole.core.measure.blame_report import blame_chart, blame_tables
+from mpconsole.core.measure.checkpoints import checkpoint_source
+from mpconsole.core.measure.figures import SPEED
+from mpconsole.core.measure.models import model_source
 from mpconsole.core.measure.protocol import has_exact_products, runs_at
 from mpconsole.core.measure.spec import CHECKPOINT
 from mpconsole.core.precision.exports.convert import export_formats, misfit, not_emulated, render
@@ -15,13 +19,15 @@ from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.comparison import Comparison, Quantity
-from mpconsole.core.runs.exhibits import Table
+from mpconsole.core.runs.exhibits import Bars, Table
 from mpconsole.core.runs.journal import Ended, Trial
-from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.kind import Kind, kind_named
+from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.comparison import changed_weights, config_outcome
+from mpconsole.core.search.culprits import raising_search
 from mpconsole.core.search.gate import EvalResults, Gate
 from mpconsole.core.search.goal import check_figures, check_percentages
 from mpconsole.core.search.packing import pack_spec
@@ -34,6 +40,7 @@ from mpconsole.core.search.paths import (
 )
 from mpconsole.core.search.regression import check_against, regression_document, regression_tables
 from mpconsole.core.search.report.document import eval_document
+from mpconsole.core.search.report.tables import evidence_tables
 from mpconsole.core.search.report.text import eval_lines, trial_line
 from mpconsole.core.search.spec import EvalSpec
 from mpconsole.core.search.tasks import check_tasks, task_document, task_tables
@@ -49,14 +56,23 @@ class EvalKind(Kind[EvalSpec]):
     spec_type = EvalSpec
 
     def check(self, spec: EvalSpec) -> EvalSpec:
-        if spec.config is not None and spec.rules is not None:
-            raise InputError("--config and --rules both say what to measure: give one")
+        given = [f"--{name}" for name in spec.alternatives[0] if getattr(spec, name) is not None]
+        if given[1:]:
+            raise InputError(f"{given[0]} and {given[1]} both say what to measure: give one")
+        if spec.checkpoint is not None:
+            _check_checkpoint(spec)
+        elif spec.config and _is_checkpoint(spec.path(spec.config)):
+            raise InputError(
+                f"{spec.config} is a checkpoint, and no config: give it as --checkpoint"
+            )
         spec.check_model()
         check_tasks(spec)
         check_against(spec)
         check_percentages(spec.require, spec.figure)
         check_figures(spec, spec.goal.requirements)
         gate = Gate.of(spec)
+        if spec.checkpoint:
+            return spec
         if gate.plan.target.writes_gguf:
             _check_gguf(spec, gate.plan)
         elif CHECKPOINT in (spec.command or ""):
@@ -78,13 +94,14 @@ class EvalKind(Kind[EvalSpec]):
             NOT_EMULATED.note(run, left_out)
         ended = await drive_eval(spec, run)
         stored = facts.PLAN.of(run.state)
-        if spec.emulated and stored and stored.target.serves_packed:
+        if spec.emulated and not spec.checkpoint and stored and stored.target.serves_packed:
             for warning in loader_warnings(stored.plan()):
                 run.warn(warning)
         return ended
 
     def title(self, spec: EvalSpec) -> str:
-        measured = Path(spec.config).name if spec.config else spec.rules or "nothing lowered"
+        file = spec.checkpoint or spec.config
+        measured = spec.path(file).name if file else spec.rules or "nothing lowered"
         return f"{spec.model_name}, {measured[:60]}"
 
     def document(self, state: RunState) -> dict[str, Any]:
@@ -96,7 +113,12 @@ class EvalKind(Kind[EvalSpec]):
         }
 
     def tables(self, state: RunState) -> list[Table]:
-        return [*task_tables(state), *regression_tables(state)]
+        results = EvalResults(state)
+        own = [*evidence_tables(results, brief=False), *blame_tables(results.blame)]
+        return [*own, *task_tables(state), *regression_tables(state)]
+
+    def chart(self, state: RunState) -> Bars | None:
+        return blame_chart(facts.BLAME.of(state))
 
     def summary(self, state: RunState) -> list[str]:
         lines = list(eval_lines(EvalResults(state)))
@@ -111,7 +133,13 @@ class EvalKind(Kind[EvalSpec]):
 
     def next_step(self, state: RunState) -> str:
         written = facts.CHECKPOINT.of(state)
-        return f"`{run_command(written.folder)}` runs it" if written else ""
+        if written:
+            return f"`{run_command(written.folder)}` runs it"
+        results = EvalResults(state)
+        if state.status == "done" and results.goal.requirements:
+            return ""
+        search = raising_search(results)
+        return f"`{kind_named('search').command(search)}` raises the culprits" if search else ""
 
     def trial_line(self, state: RunState, trial: Trial) -> str:
         return trial_line(EvalResults(state), trial)
@@ -125,7 +153,7 @@ class EvalKind(Kind[EvalSpec]):
         return Comparison({"weights": changed_weights(plans)})
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
-        if not (stored := facts.PLAN.of(state)):
+        if not (stored := facts.PLAN.of(state)) or state.values.get("checkpoint"):
             return {}
         spec, formats = state.spec(EvalSpec), export_formats()
         folder = spec.path(EXPERIMENTS / "configs")
@@ -143,6 +171,30 @@ class EvalKind(Kind[EvalSpec]):
         stored = facts.PLAN.of(state)
         assert stored is not None
         return render(stored.plan(), format, to)
+
+
+def _check_checkpoint(spec: EvalSpec) -> None:
+    if not spec.emulated:
+        raise InputError(
+            "only the emulator measures a --checkpoint: leave out --test, --command and --runtime"
+        )
+    if not spec.model.strip():
+        raise InputError("--checkpoint is measured against its original: give that as --model")
+    for name in ("target", "levels", "output", "gguf", "shards", "protocol"):
+        if getattr(spec, name) != (setting := settings_of(EvalSpec)[name]).default:
+            raise InputError(f"a --checkpoint itself says how it is run: leave out {setting.flag}")
+    if SPEED in spec.goal.needed:
+        raise InputError(f"the emulator cannot time a --checkpoint: leave out {SPEED}")
+    source = checkpoint_source(spec.checkpoint or "", spec.workdir)
+    original = model_source(spec.model, spec.workdir)
+    if Path(source).resolve() == Path(original).resolve():
+        raise InputError(
+            "--checkpoint is the --model itself: give as --model what it was made from"
+        )
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" or any(path.glob("*.safetensors"))
 
 
 def _check_gguf(spec: EvalSpec, plan: Plan) -> None:

@@ -1,15 +1,20 @@
 """The trials of a search or an eval: its strategy on a device, and what the journal is told."""
 
 import statistics
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from mpconsole.core.errors import InputError
+from mpconsole.core.measure.blame import Blame
 from mpconsole.core.measure.devices import Candidate, EmulatedDevice, reused_trial
-from mpconsole.core.measure.protocol import WINDOWS_FACTOR, math_label, runs_at
-from mpconsole.core.measure.reading import Reading
+from mpconsole.core.measure.protocol import WINDOWS_FACTOR, FindBlame, math_label, runs_at
+from mpconsole.core.measure.reading import Fault, Reading
 from mpconsole.core.measure.resampling import validation
 from mpconsole.core.measure.runtime import RuntimeDevice
+from mpconsole.core.measure.slices import Slicer
 from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.measure.validation import AsDevice
 from mpconsole.core.precision.plan import Plan
@@ -18,9 +23,10 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.strategy import explore
 from mpconsole.core.search import facts
 from mpconsole.core.search.checks import Advice
+from mpconsole.core.search.elsewhere import Elsewhere
 from mpconsole.core.search.facts import Confidence, Predicted
 from mpconsole.core.search.goal import Goal
-from mpconsole.core.search.ladder import Ladder, LadderPoint
+from mpconsole.core.search.ladder import BASELINE, Ladder, LadderPoint
 from mpconsole.core.search.options import Options
 from mpconsole.core.search.strategy import SearchStrategy
 from mpconsole.core.search.study import Config, Study
@@ -41,6 +47,7 @@ class Exploration:
     device: Device
     # Called before each trial of the user's test, with that trial's plan.
     before_trial: Callable[[Plan], Awaitable[None]] | None = None
+    elsewhere: Elsewhere | None = None  # on the emulator
 
     def inherit(self, parent: Study) -> None:
         """Take the trials of an earlier run whose configs and figures this one has too."""
@@ -48,7 +55,8 @@ class Exploration:
         for row in parent.standing:
             reading = row.reading
             on_ladder = all(index < len(self.ladder) for index in row.point.rungs)
-            if not (on_ladder and needed <= reading.figures.keys()):
+            is_of_its_goal = row.fault and row.fault.cause == "missed_elsewhere"
+            if is_of_its_goal or not (on_ladder and needed <= reading.figures.keys()):
                 continue
             candidate = replace(self.candidate(row.point), label=row.trial.label)
             if (reading.config, reading.source) == (candidate.digest, self.device.source):
@@ -56,7 +64,36 @@ class Exploration:
                 facts.INHERITED.note(run, len(run.state.trials))
 
     async def explore(self) -> SearchStrategy:
-        """Until the strategy asks for no more."""
+        """Until the strategy asks for no more, and its winner holds elsewhere too."""
+        while True:
+            strategy = await self._explore()
+            if not (strategy.winner and await self._misses_elsewhere(strategy.winner)):
+                return strategy
+
+    async def _misses_elsewhere(self, config: Config) -> bool:
+        """A miss is one more trial of that config, which fails whatever its figures."""
+        if not (self.elsewhere and isinstance(self.device, EmulatedDevice) and config.windows):
+            return False
+        candidate = self.candidate(config.point)
+        own, baseline = map(self.device.request, (candidate, self.candidate(BASELINE)))
+        started = time.monotonic()
+        if miss := await self.elsewhere.miss(own, baseline, config.windows.available):
+            reading = msgspec.structs.replace(
+                config.row.reading, fault=Fault("missed_elsewhere", miss)
+            )
+            seconds = round(time.monotonic() - started, 4)
+            self.run.add_trial(
+                Trial(
+                    label=candidate.label,
+                    point=config.point,
+                    outcome="measured",
+                    result=reading,
+                    seconds=seconds,
+                )
+            )
+        return bool(miss)
+
+    async def _explore(self) -> SearchStrategy:
         run, device = self.run, self.device
         strategy = SearchStrategy(
             self.ladder,
@@ -88,7 +125,8 @@ class Exploration:
             return
         plan, emulator, general_kl = self.candidate(config.point).plan, device.emulator, None
         if on_general_text:
-            request = emulator.measure_request(plan, device.rounding, "general")
+            request = emulator.measure_request(plan, device.rounding)
+            request = msgspec.structs.replace(request, text=request.setup.on_default_text())
             (general,) = await emulator.measure("general text", request)
             general_kl = statistics.fmean(general.kl)
         summary = validation(config.windows, figure, general_kl)
@@ -98,6 +136,33 @@ class Exploration:
             start = figure.printed(baseline[figure.name]) if baseline else None
             figures = summary.accuracy, summary.top1_p5.value, summary.top1_mean.value, summary.kl
             facts.AS_DEVICE.note(self.run, AsDevice(math_label(math), *figures, start))
+
+    async def break_down(self, strategy: SearchStrategy) -> None:
+        """Note an emulated result's figures by text and by position."""
+        device, config, elsewhere = self.device, strategy.leader, self.elsewhere
+        if not (isinstance(device, EmulatedDevice) and config and config.windows and elsewhere):
+            return
+        if device.emulator.setup.protocol != "windows":  # one window has nothing to break down
+            return
+        candidate, texts = self.candidate(config.point), elsewhere.texts
+        looks = strategy.verdicts.evidence.looks(config)
+        stops = {texts.name: [look for look in looks if look <= len(config.windows)]}
+        writes = candidate.plan.inventory.task == "causal"
+        slicer = Slicer(device.emulator, device.request(candidate), writes=writes)
+        facts.BREAKDOWN.note(self.run, await slicer.slices(texts, elsewhere.stops | stops))
+
+    async def find_blame(self, strategy: SearchStrategy, windows: int) -> None:
+        """Of an emulated result, on the first of its windows."""
+        device, config = self.device, strategy.leader
+        if not (isinstance(device, EmulatedDevice) and config and config.windows):
+            return
+        kls = config.windows.kl[: min(windows, self.options.windows)]
+        measure = device.request(self.candidate(config.point))
+        request = FindBlame(msgspec.structs.replace(measure, stop=len(kls)), statistics.fmean(kls))
+        blame = await device.emulator.ask("blame", request, Blame)
+        facts.BLAME.note(self.run, blame)
+        for note in blame.notes:
+            self.run.warn(note)
 
     def _from_other_sources(self) -> set[float]:
         """The trials that a resume cannot go on from, by their times."""

@@ -4,8 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import msgspec
+
 from mpconsole.core.errors import InputError, located
 from mpconsole.core.files.reading import read_text
+from mpconsole.core.measure.checkpoints import Described
 from mpconsole.core.measure.spec import KV_CACHE
 from mpconsole.core.precision.exports.convert import (
     has_gguf_types,
@@ -23,7 +26,7 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.facts import Borrowed
 from mpconsole.core.search.ladder import Ladder, LadderPoint, Rung
-from mpconsole.core.search.results import Results, SearchResults
+from mpconsole.core.search.results import Extent, Results, SearchResults
 from mpconsole.core.search.space import starting_plan
 from mpconsole.core.search.spec import EvalSpec
 from mpconsole.core.search.study import Config
@@ -36,9 +39,14 @@ class Gate:
     plan: Plan
     baseline: Plan
     borrowed: Borrowed | None = None
+    # If that is what is given, both plans are the original's. It is known once the run has begun.
+    checkpoint: Described | None = None
 
     @staticmethod
     def of(spec: EvalSpec) -> "Gate":
+        if spec.checkpoint is not None:
+            original = _original(spec)
+            return Gate(_with_cache(spec, original), original)
         plan = _given_plan(spec)
         # A search for llama.cpp starts from its first level, just as an eval does.
         may_borrow = spec.config and spec.levels is None and not plan.target.writes_gguf
@@ -51,17 +59,23 @@ class Gate:
         if (stored := facts.PLAN.of(state)) is None:
             return None
         plan, borrowed = stored.plan(), facts.BORROWED.of(state)
+        if checkpoint := facts.GIVEN_CHECKPOINT.of(state):
+            return Gate(plan, plan.caching("bf16"), checkpoint=checkpoint)
         baseline = borrowed.plan.plan() if borrowed else _baseline(state.spec(EvalSpec), plan)
         return Gate(plan, baseline, borrowed)
 
     @property
     def changes_nothing(self) -> bool:
-        return _are_alike(self.plan, self.baseline)
+        return not self.checkpoint and _are_alike(self.plan, self.baseline)
 
     @cached_property
     def ladder(self) -> Ladder:
         """The first step is the config. The next lowers all else, for a test that seems deaf."""
         baseline = self.baseline
+        if self.checkpoint:
+            saved = (baseline.model_bytes or 0) - self.checkpoint.bytes
+            rung = Rung("checkpoint", (), self.checkpoint_extent.lowered_share, 0.0, bytes=saved)
+            return Ladder((rung,), bytes=baseline.model_bytes)
         steps = [self.plan] if _are_alike(self.plan, self._lowest) else [self.plan, self._lowest]
         rungs, above = [], baseline
         for below in steps:
@@ -70,6 +84,20 @@ class Gate:
             rungs.append(Rung("config", (), share, damage=0.0, bytes=saved))
             above = below
         return Ladder(tuple(rungs), baseline.lowered_share, bytes=baseline.model_bytes)
+
+    @cached_property
+    def checkpoint_extent(self) -> Extent:
+        """Over the matrices that a config could lower, or for a GGUF file, all of them."""
+        checkpoint, inventory = self.checkpoint, self.plan.inventory
+        assert checkpoint
+        embedding = [inventory.embedding] if checkpoint.is_gguf and inventory.embedding else []
+        weights = [w for w in (*inventory.weights, *embedding) if w.name in checkpoint.formats]
+        stored = [(weight.elements, checkpoint.formats[weight.name]) for weight in weights]
+        elements = sum(size for size, _ in stored) or 1
+        bits = sum(size * its.bits for size, its in stored) / elements
+        lowered = [size for size, its in stored if its.is_quantised]
+        text, share = f"{checkpoint.method}, {bits:.2f} bits a weight", sum(lowered) / elements
+        return Extent(text, len(lowered), share, 1 - bits / 16, checkpoint.bytes)
 
     def plan_at(self, point: LadderPoint) -> Plan:
         return (self.baseline, self.plan, self._lowest)[point.step]
@@ -106,6 +134,19 @@ class EvalResults(Results):
     def plan(self, point: LadderPoint) -> Plan:
         assert self.gate
         return self.gate.plan_at(point)
+
+    def extent(self, point: LadderPoint) -> Extent:
+        if self.gate and self.gate.checkpoint and point.rungs:
+            return self.gate.checkpoint_extent
+        return super().extent(point)
+
+
+def _original(spec: EvalSpec) -> Plan:
+    """In bf16, for no toolchain in particular: a checkpoint itself says how it is to be run."""
+    target = msgspec.structs.replace(load_target("vllm"), name="checkpoint")
+    inventory, levels = spec.emulable_inventory(target), parse_levels("bf16,fp8_row", target)
+    precisions = {weight.name: levels[0] for weight in inventory.weights}
+    return Plan(inventory, target, precisions, chosen_levels=levels)
 
 
 def _given_plan(spec: EvalSpec) -> Plan:

@@ -15,7 +15,9 @@ from mpconsole.core.errors import InputError, located, unknown
 from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.measure.figures import (
     EMULATED_FIGURES,
+    GREEDY,
     PATTERN,
+    PERPLEXITY,
     PLAN_FIGURES,
     PRINTED_FIGURES,
     RUNTIME_FIGURES,
@@ -48,6 +50,8 @@ _SPELLINGS = {
     "ttft": "ttft_ms",
     "bytes": SIZE,
     "size": SIZE,
+    "ppl": PERPLEXITY,
+    "greedy": GREEDY,
 }
 
 
@@ -233,10 +237,10 @@ class Goal:
         return Goal(tuple(required), objective, accuracy)
 
     @staticmethod
-    def of_gate(require: Sequence[str], own: Collection[str]) -> "Goal":
+    def of_gate(require: Sequence[str], own: Collection[str], usual: str = "top1_p5") -> "Goal":
         required = tuple(Requirement.parse(text, own) for text in require)
         kept = [each.figure for each in required if not each.figure.cost]
-        return Goal(required, figure_named(SIZE), kept[0] if kept else figure_named("top1_p5"))
+        return Goal(required, figure_named(SIZE), kept[0] if kept else figure_named(usual))
 
     @cached_property
     def accuracy(self) -> list[Requirement]:
@@ -308,8 +312,9 @@ def check_figures(
     for name in (figure.name for figure in figures):
         if spec.runtime and name in PRINTED_FIGURES and name not in known:
             raise InputError(f"llama.cpp's programs give no {name}, only {', '.join(given)}")
-        if name == "kl" and name not in known:
-            raise InputError("only the emulator measures kl: read your test's with --figure")
+        if name in EMULATED_FIGURES and name not in (*known, *PRINTED_FIGURES):
+            own = ": read your test's with --figure" if spec.has_own_test else ""
+            raise InputError(f"only the emulator measures {name}{own}")
         if name in PRINTED_FIGURES and name not in known:
             raise InputError(f"the emulator has no {name}: add {real}")
         if name not in known:

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
+from mpconsole.core.measure.blame import Blame
+from mpconsole.core.measure.breakdown import Slice
 from mpconsole.core.measure.figures import SHARE, SIZE, SPEED, Figure, figure_named
 from mpconsole.core.measure.speed import estimated_speed
 from mpconsole.core.measure.validation import AsDevice, Validation
 from mpconsole.core.precision.levels import wider_levels
 from mpconsole.core.precision.plan import Plan
-from mpconsole.core.quantities import plural
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.facts import Confidence, Paths, Predicted
@@ -17,6 +19,17 @@ from mpconsole.core.search.goal import Requirement, Values
 from mpconsole.core.search.ladder import Ladder, LadderPoint
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
 from mpconsole.core.search.study import Config, Row, Study, frontier
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How far a config or a checkpoint is lowered."""
+
+    text: str  # `68.0 % lowered`, or `4.25 bits a weight`
+    lowered_weights: int
+    lowered_share: float
+    saving: float
+    model_bytes: int | None
 
 
 class Results(ABC):
@@ -44,6 +57,20 @@ class Results(ABC):
 
     @abstractmethod
     def plan(self, point: LadderPoint) -> Plan: ...
+
+    def extent(self, point: LadderPoint) -> "Extent":
+        plan = self.plan(point)
+        # With many levels nearly everything is lowered, so the share would say little.
+        text = f"{plan.bits_text} a weight" if plan.target.writes_gguf else plan.lowered_text
+        return Extent(text, len(plan.lowered), plan.lowered_share, plan.saving, plan.model_bytes)
+
+    @cached_property
+    def blame(self) -> Blame | None:
+        return facts.BLAME.of(self.state)
+
+    @cached_property
+    def breakdown(self) -> list[Slice]:
+        return facts.BREAKDOWN.of(self.state) or []
 
     @cached_property
     def study(self) -> Study:
@@ -139,11 +166,7 @@ class Results(ABC):
         """Why it is not known to meet the goal, in sentences."""
         if (missed := self.study.misses(config)) or not self.is_unproven(config):
             return missed
-        return [
-            f"{each.figure.label} is {each.figure.text(config.values[each.figure.name])} on "
-            f"{basis(config)}, too near {each.text(self.study.baseline_values)} to be 95 % sure"
-            for each in self._unproven(config)
-        ]
+        return [self.study.too_near(config, each) for each in self._unproven(config)]
 
     @property
     def estimated(self) -> list[str]:
@@ -244,8 +267,7 @@ class SearchResults(Results):
 
 def basis(config: Config) -> str:
     """What its figures rest on: `96 windows`, or `4 readings`."""
-    count = len(config.measured)
-    return config.windows.text if config.windows else f"{count} {plural('reading', count)}"
+    return config.basis
 
 
 def texts(values: Values, figures: Sequence[Figure]) -> list[str]:

@@ -19,6 +19,8 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.documents import convert, read_json, read_yaml
 from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile, check_writable, write_atomically
+from mpconsole.core.measure.blame import Blame, Part
+from mpconsole.core.measure.blame_report import blame_chart, blame_document, blame_tables
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.models import (
     CONFIG,
@@ -29,9 +31,10 @@ from mpconsole.core.measure.models import (
     weight_files,
 )
 from mpconsole.core.measure.spec import ModelSpec, TrialSpec
-from mpconsole.core.precision.plan import Plan, some_of
+from mpconsole.core.precision.plan import Plan, StoredPlan, some_of
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target, target_name
 from mpconsole.core.quantities import number
+from mpconsole.core.runs.exhibits import Bars, Table
 from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
@@ -39,6 +42,7 @@ from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
+from mpconsole.core.search import facts
 from mpconsole.core.search.spec import TargetName
 
 
@@ -205,15 +209,21 @@ class ScoreKind(Kind[ScoreSpec]):
 
     def check(self, spec: ScoreSpec) -> ScoreSpec:
         target = load_target(spec.target, spec.workdir)
+        if spec.corpora[1:]:
+            raise InputError("scores are of one text: give one --corpus")
         check_writable(spec.output_path(target))
         spec.emulable_inventory(target)
         return spec
 
     async def drive(self, spec: ScoreSpec, run: Run) -> Ended:
         target = load_target(spec.target, spec.workdir)
-        setup = spec.setup(target, spec.emulable_inventory(target).revision)
+        inventory = spec.emulable_inventory(target)
+        setup = spec.setup(target, inventory.revision)
         scores = (await EmulatorClient(run, setup).scores((target.high, target.low))).scores
         run.note("scores", scores)
+        plan = Plan.all_high(inventory, target)
+        facts.PLAN.note(run, StoredPlan.of(plan))
+        facts.BLAME.note(run, _ranking(scores, plan))
         path = spec.output_path(target)
         if path == spec.path(default_scores_path(spec.model_name, target)):
             digest = cache.digest(scores)
@@ -230,10 +240,25 @@ class ScoreKind(Kind[ScoreSpec]):
         return f"{spec.model_name} for {target_name(spec.target)}"
 
     def document(self, state: RunState) -> dict[str, Any]:
-        return {"model": state.values["model"], "scores": state.fact("output", str)}
+        named = {"model": state.values["model"], "scores": state.fact("output", str)}
+        return named | blame_document(facts.BLAME.of(state))
 
     def summary(self, state: RunState) -> list[str]:
-        return [f"{len(_scores(state))} weights scored"] if state.fact("output", str) else []
+        if not state.fact("output", str):
+            return []
+        lines = [f"{len(_scores(state))} weights scored"]
+        if (ranking := facts.BLAME.of(state)) and ranking.parts:
+            low = ranking.parts[0].format
+            lines.append(
+                f"lowering them all to {low} would add about {ranking.total:.3g} to the KL"
+            )
+        return lines
+
+    def tables(self, state: RunState) -> list[Table]:
+        return blame_tables(facts.BLAME.of(state))
+
+    def chart(self, state: RunState) -> Bars | None:
+        return blame_chart(facts.BLAME.of(state))
 
     def files(self, state: RunState) -> dict[str, Path]:
         output = state.fact("output", str)
@@ -244,6 +269,17 @@ class ScoreKind(Kind[ScoreSpec]):
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
         return [ExportFile(to, scores_text(_scores(state)))]
+
+
+def _ranking(scores: Mapping[str, float], plan: Plan) -> Blame:
+    """By what each weight would add to the KL. A score is that for each of its elements."""
+    scored = (weight for weight in plan.inventory.weights if weight.name in scores)
+    low = plan.target.low.short
+    parts = (
+        Part(members={w.name: scores[w.name] * w.elements}, layer=w.layer, format=low)
+        for w in scored
+    )
+    return Blame(parts=tuple(sorted(parts, key=lambda part: -part.kl)))
 
 
 def _scores(state: RunState) -> dict[str, float]:

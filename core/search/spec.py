@@ -29,6 +29,8 @@ GOALS = (
     "max_trials",
     "memory",
     "confirm",
+    "long_tokens",
+    "evidence",
 )
 # Those that fit one model or one target, and so do not outlive it.
 BOUND = ("pin", "scores", "gguf", "output", "results", "checkpoint")
@@ -283,7 +285,7 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
     def unused(self) -> Iterator[str]:
         yield from super().unused()
         if self.checkpoint:
-            yield from ("target", "levels", "output", "products", "protocol", "shards", "confirm")
+            yield from ("target", "levels", "output", "protocol", "shards", "confirm")
         if not self.emulated:
             yield "blame"
         if not self.tasks:
@@ -295,7 +297,7 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
 
     @property
     def goal(self) -> Goal:
-        return Goal.of_gate(self.require, self.figure)
+        return Goal.of_gate(self.require, self.figure, "kl" if self.checkpoint else "top1_p5")
 
     @property
     def options(self) -> Options:

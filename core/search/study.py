@@ -9,13 +9,14 @@ from functools import cached_property
 import msgspec
 
 from mpconsole.core.measure.figures import Figure, figure_named
-from mpconsole.core.measure.reading import Fault, Reading, Windows
+from mpconsole.core.measure.reading import EMULATED_CAUSES, Fault, Reading, Windows
+from mpconsole.core.quantities import plural
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.search.goal import Goal, Requirement, Values
 from mpconsole.core.search.ladder import Ladder, LadderPoint
 
 # With these, the test gave its figures, and the config has failed whatever they are.
-_REJECTIONS = ("rejected", "signal")
+_REJECTIONS = ("rejected", "signal", *EMULATED_CAUSES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,12 @@ class Config:
     @property
     def windows(self) -> Windows | None:
         return self.measured[-1].reading.windows if self.measured else None
+
+    @property
+    def basis(self) -> str:
+        """What its figures rest on: `96 windows`, or `4 readings`."""
+        count = len(self.measured)
+        return self.windows.text if self.windows else f"{count} {plural('reading', count)}"
 
     @cached_property
     def fault(self) -> Fault | None:
@@ -170,7 +177,15 @@ class Study:
         said = [
             each.miss(config.values, self.baseline_values) for each in self.missed(config.values)
         ]
-        return [*said, f"the test failed: {config.fault.detail}"] if config.fault else said
+        return [*said, str(config.fault)] if config.fault else said
+
+    def too_near(self, config: Config, requirement: Requirement) -> str:
+        """A sentence on one that holds at face value, and is not proved."""
+        figure = requirement.figure
+        return (
+            f"{figure.label} is {figure.text(config.values[figure.name])} on {config.basis}, "
+            f"too near {requirement.text(self.baseline_values)} to be 95 % sure"
+        )
 
     def looks_accurate(self, config: Config) -> bool:
         """At face value. It may still miss a requirement on a cost."""
@@ -215,7 +230,7 @@ def _rows(trials: Sequence[Trial], void: Collection[float], earlier_jobs: int) -
     rows = []
     for place, (trial, point, reading) in enumerate(zip(trials, points, readings, strict=True)):
         fault = reading.fault
-        if fault and trial.measured and fault.cause != "rejected":
+        if fault and trial.measured and fault.cause not in ("rejected", *EMULATED_CAUSES):
             shared = [fault.is_like(ending) for ending in usual_endings]
             if not point.rungs or (shared and all(shared)):
                 fault = None

@@ -36,7 +36,7 @@ GOALS = (0.95, 0.92, 0.9, 0.87, 0.85)  # of the baseline's TOP1 p5
 
 def record(options):
     from mpconsole.backends.model.worker import Emulator
-    from mpconsole.core.measure.emulator import EmulatorClient
+    from mpconsole.core.measure.emulator import EmulatorClient, in_ranges
     from mpconsole.core.measure.preflight import preflight
     from mpconsole.core.precision.plan import Plan
     from mpconsole.core.precision.targets import load_target
@@ -58,7 +58,9 @@ def record(options):
     recording = {"model": inventory.name, "steps": []}
     for step in sorted({bisect_left(shares, share / 100) for share in options.shares}):
         plan = ladder.plan(start, LadderPoint(step))
-        measured = msgspec.to_builtins(answer(client.measure_requests(plan, None, [POPULATION])[0]))
+        measured = msgspec.to_builtins(
+            answer(*in_ranges(client.measure_request(plan), [POPULATION]))
+        )
         damage = sum(rung.damage for rung in ladder.rungs[:step])
         table = {name: measured[name] for name in COLUMNS}
         recording["steps"].append({"share": shares[step], "damage": damage, **table})

@@ -41,9 +41,10 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def not_blank(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+def not_blank(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
     """A script's unset variable must not stand for a default path, which we may write over."""
-    if value is not None and not value.strip():
+    values = value if isinstance(value, tuple) else [value]
+    if any(each is not None and not each.strip() for each in values):
         raise InputError(f"{parameter.opts[0]} is empty: give it a value")
     return value
 
@@ -110,7 +111,7 @@ def _option(setting: Setting, group: str, requires: bool) -> Callable[[Any], Any
         shell_complete=_complete_test if about.metavar == "TEST" else None,
         metavar=about.metavar or "|".join(setting.choices),
         required=required,
-        multiple=isinstance(default, tuple | dict),
+        multiple=about.repeats or isinstance(default, tuple | dict),
         callback=not_blank if required or about.never_blank or about.metavar == "PATH" else None,
         help=about.help + (f"  [default: {shown}]" if shown else ""),
     )

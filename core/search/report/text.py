@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from mpconsole.core.measure.blame_report import blame_lines
 from mpconsole.core.measure.figures import SIZE, SPEED, TOP_FIGURES, Figure, figure_named
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
@@ -14,6 +15,7 @@ from mpconsole.core.search.gate import EvalResults
 from mpconsole.core.search.goal import Values
 from mpconsole.core.search.paths import PACKED
 from mpconsole.core.search.report.reasons import why_not_the_best_looking
+from mpconsole.core.search.report.tables import far_out_lines
 from mpconsole.core.search.results import Results, SearchResults, basis, texts
 from mpconsole.core.search.study import Config
 
@@ -25,8 +27,8 @@ def search_lines(results: SearchResults) -> Iterator[str]:
     if (best := results.best) is None:
         return
     plan = results.plan(best.point)
-    yield _headline(results, best, plan)
-    if size := model_size(results, plan):
+    yield _headline(results, best)
+    if size := _sizes(results, results.extent(best.point).model_bytes):
         yield f"the whole model is {size}"
     yield from filter(None, (_meaning(results, plan), assurance(results)))
     yield from filter(None, [why_not_the_best_looking(results)])
@@ -38,6 +40,7 @@ def search_lines(results: SearchResults) -> Iterator[str]:
         moved = any(rung.cache for rung in results.study.ladder.rungs)
         cache = f"; the KV cache at {plan.target.kv_cache}" if moved else ""
         yield f"weights are {', '.join(counts)}{cache}"
+    yield from far_out_lines(results.breakdown)
     if results.validation and results.validation.general_kl is not None:
         own, general = results.validation.kl, results.validation.general_kl
         yield f"KL is {own:.4f} on your text, and {general:.4f} on the general text, emulated"
@@ -47,19 +50,36 @@ def eval_lines(results: EvalResults) -> Iterator[str]:
     if not ((best := results.best) and results.gate):
         return
     plan, baseline = results.plan(best.point), results.study.baseline
-    yield _headline(results, best, plan)
-    if size := model_size(results, plan):
+    yield _verdict(results) + _headline(results, best)
+    if size := _sizes(results, results.extent(best.point).model_bytes):
         yield f"the whole model is {size}"
     yield from filter(None, [assurance(results)])
+    if checkpoint := results.gate.checkpoint:
+        yield f"weights are {checkpoint.formats_text}"
+    yield from blame_lines(results.blame)
+    yield from far_out_lines(results.breakdown)
     if plan.target.writes_gguf:
         yield from _gguf_lines(results, plan)
     shown = {figure.name for figure in results.shown}
-    if others := _brief({name: y for name, y in best.figures.items() if name not in shown}):
+    others = _brief({name: y for name, y in best.figures.items() if name not in shown})
+    if others and not results.breakdown:
         yield f"its other figures are {others}"
     if baseline:
         borrowed, level = results.gate.borrowed, results.gate.baseline.commonest().short
         which = f"that of search {borrowed.run}" if borrowed else f"at {level}"
         yield f"the baseline, {which}, has {_brief(baseline.figures)}"
+
+
+def _verdict(results: EvalResults) -> str:
+    """Before a checkpoint's headline, in the words of a trial's line."""
+    if not results.spec.checkpoint:
+        return ""
+    if results.blame and results.blame.broken:
+        return "BROKEN: "
+    if results.state.status == "unmet":
+        return "FAIL: "
+    is_judged = results.spec.require or results.spec.tasks or results.spec.against
+    return "PASS: " if results.state.status == "done" and is_judged else ""
 
 
 def _gguf_lines(results: Results, plan: Plan) -> Iterator[str]:
@@ -73,13 +93,21 @@ def _gguf_lines(results: Results, plan: Plan) -> Iterator[str]:
 
 def model_size(results: Results, plan: Plan) -> str:
     """`203 MB before, 198 MB after`. Empty if the model's size is unknown."""
-    before, after = results.start and results.start.model_bytes, plan.model_bytes
+    return _sizes(results, plan.model_bytes)
+
+
+def _sizes(results: Results, after: int | None) -> str:
+    before = results.start and results.start.model_bytes
     return f"{byte_size(before)} before, {byte_size(after)} after" if before and after else ""
 
 
 def smaller(results: Results, plan: Plan) -> str:
     """Of the whole model."""
-    before, after = results.start and results.start.model_bytes, plan.model_bytes
+    return _smaller(results, plan.model_bytes)
+
+
+def _smaller(results: Results, after: int | None) -> str:
+    before = results.start and results.start.model_bytes
     if not (before and after):
         return ""
     return f"{100 * abs(1 - after / before):.1f} % {'larger' if after > before else 'smaller'}"
@@ -144,7 +172,7 @@ def trial_line(results: Results, trial: Trial) -> str:
         marks.insert(0, windows.text)
     marks.append("reused" if trial.reused else f"{trial.seconds:.0f} s")
     if row.fault:
-        marks.append(f"the test failed: {row.fault.detail}")
+        marks.append(str(row.fault))
     is_sized = SIZE in values and (
         several or any(r.figure.name == SIZE for r in results.goal.costs)
     )
@@ -153,7 +181,7 @@ def trial_line(results: Results, trial: Trial) -> str:
     return "  ".join(
         [
             f"{row.number:>2} {trial.label:<{width}} "
-            f"{100 * results.plan(row.point).lowered_share:5.1f} %",
+            f"{100 * results.extent(row.point).lowered_share:5.1f} %",
             *([byte_size(values[SIZE])] if is_sized else []),
             *(f"{results.label(figure)} {text:>6}" for figure, text in figures if text),
             f"{results.verdict(row):<4}",
@@ -162,10 +190,9 @@ def trial_line(results: Results, trial: Trial) -> str:
     )
 
 
-def _headline(results: Results, best: Config, plan: Plan) -> str:
-    # With many levels nearly everything is lowered, so the share would say little.
-    extent = f"{plan.bits_text} a weight" if plan.target.writes_gguf else plan.lowered_text
-    parts = [extent, smaller(results, plan)]
+def _headline(results: Results, best: Config) -> str:
+    extent = results.extent(best.point)
+    parts = [extent.text, _smaller(results, extent.model_bytes)]
     for figure in results.shown:
         if figure.name in best.figures:
             parts.append(f"{results.label(figure)} {with_interval(results, figure)}")

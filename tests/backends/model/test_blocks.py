@@ -251,7 +251,7 @@ def runs(monkeypatch):
 def test_configs_share_a_pass_and_what_they_have_in_common(within, tiny, runs):
     emulator, setup = within("blocks"), tiny("llama")
     late = Measure(setup, {"model.layers.2.mlp.up_proj.weight": LOW})
-    requests = (late, Measure(setup, all_low(emulator, setup), "general"))
+    requests = (late, Measure(setup, all_low(emulator, setup), setup.on_default_text()))
     together = emulator.handle(MeasureAll(requests))
     assert runs == [0] * 3 + [1] * 3 + [2] * 4 + [3] * 4  # with a reference for each split
     assert together == [within("resident").handle(request) for request in requests]

@@ -179,7 +179,7 @@ def test_rounded_weights_replace_those_at_their_format(emulator, tiny, tmp_path)
 def test_general_is_the_default_texts_measured_split(emulator, tiny):
     setup = tiny("llama")
     low = everything(emulator, setup, LOW)
-    general = emulator.handle(Measure(setup, low, "general"))
+    general = emulator.handle(Measure(setup, low, setup.on_default_text()))
     assert general == emulator.handle(Measure(replace(setup, corpus=""), low))
     assert general != emulator.handle(Measure(setup, low))
 

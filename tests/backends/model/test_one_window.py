@@ -53,7 +53,7 @@ def test_only_trials_read_the_book(emulator, one_window):
     low = dict.fromkeys(names, LOW)
     on_each = [
         (
-            emulator.handle(Measure(s, low, "general")),
+            emulator.handle(Measure(s, low, s.on_default_text())),
             emulator.handle(Round(s, "accurate", LOW, names)),
         )
         for s in (setup, default)

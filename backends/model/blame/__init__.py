@@ -1,0 +1,1 @@
+"""Which parts of a config or a checkpoint its KL comes from."""

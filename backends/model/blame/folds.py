@@ -1,0 +1,134 @@
+"""Scales that a quantiser has moved between neighbours, as AWQ and SmoothQuant do.
+
+It multiplies a matrix's columns by factors, and divides whatever gives that matrix its inputs by
+the same: a norm, or the rows of the matrix before it. Each alone then looks broken, though together
+they compute what they did. We find such factors from the values, whatever the method was.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from mpconsole.backends.model.blame.fits import Fit, Folded, fit
+from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.model import Config, LoadedModel
+from mpconsole.backends.serving import progress
+
+# By its role, those of the matrices whose outputs reach a matrix through nothing that mixes them.
+_FED_BY = {"o": ("v", "qkv"), "down": ("up", "gate_up")}
+_CANCELLED = 0.5  # of the factors' spread, at most, is left where a neighbour has their inverses
+
+
+@dataclass
+class Unfolded:
+    folded: dict[tuple[Matrix, int], Folded] = field(default_factory=lambda: defaultdict(Folded))
+    fits: dict[Matrix, list[Fit]] = field(default_factory=dict)  # once the factors are allowed for
+    groups: list[set[str]] = field(default_factory=list)  # of parameters that share factors
+
+    def join(self, *names: str) -> None:
+        touched = [group for group in self.groups if not group.isdisjoint(names)]
+        self.groups = [group for group in self.groups if group not in touched]
+        self.groups.append(set(names).union(*touched))
+
+
+def unfold(model: LoadedModel, config: Config) -> Unfolded:
+    found, layers = Unfolded(), defaultdict(list)
+    for matrix in config.settings:
+        layers[matrix.weight.layer].append(matrix)
+    for done, (layer, matrices) in enumerate(layers.items()):
+        progress("comparing the weights", done, len(layers))
+        _Layer(model, config, found, matrices).unfold(layer)
+    progress("comparing the weights", 1, 1)
+    return found
+
+
+class _Layer:
+    def __init__(
+        self, model: LoadedModel, config: Config, found: Unfolded, matrices: Sequence[Matrix]
+    ) -> None:
+        self._model, self._config, self._found, self._matrices = model, config, found, matrices
+        for matrix in matrices:
+            found.fits[matrix] = [self._fit(matrix, e) for e in range(matrix.weight.experts)]
+
+    def unfold(self, layer: int | None) -> None:
+        for name, substitute in self._config.parameters.items():
+            is_norm = substitute.values.ndim == 1 and name.endswith(".weight")
+            if is_norm and self._model.layer_of(name) == layer:
+                self._unfold_norm(name, substitute.values)
+        for producer, consumer in self._neighbours():
+            self._unfold_rows(producer, consumer)
+
+    def _unfold_norm(self, name: str, theirs: Tensor) -> None:
+        original = self._model.network.get_parameter(name)
+        readers = [matrix for matrix in self._matrices if matrix.inputs == len(original)]
+        for offset in (0, 1):  # Gemma's norms multiply by one more than their weights
+            factors = _usable((theirs + offset) / (original + offset))
+            if consumers := [each for each in readers if self._cancels(factors, each, 0)]:
+                break
+        # A broken one shows no factors, but it reads the same inputs as the others.
+        names = {each.weight.name for each in consumers}
+        sharing = (set(each) for each in self._model.inventory.shared_inputs)
+        names.update(*(each for each in sharing if not each.isdisjoint(names)))
+        for consumer in (each for each in readers if each.weight.name in names):
+            for expert in range(consumer.weight.experts):
+                self._fold(consumer, expert, columns=1 / factors)
+            self._found.join(name, name.removesuffix("weight") + "bias", consumer.weight.name)
+
+    def _unfold_rows(self, producer: Matrix, consumer: Matrix) -> None:
+        if (sources := self._sources(producer, consumer)) is None:
+            return
+        for expert in range(producer.weight.experts):
+            gains = _usable(self._found.fits[producer][expert].row_gains)
+            if self._cancels(gains[sources], consumer, expert):
+                rows = torch.ones_like(gains).index_put_((sources,), gains[sources])
+                self._fold(producer, expert, rows=rows)
+                self._fold(consumer, expert, columns=1 / gains[sources])
+                self._found.join(producer.weight.name, consumer.weight.name)
+
+    def _neighbours(self) -> Iterator[tuple[Matrix, Matrix]]:
+        def parent(matrix: Matrix) -> str:
+            return matrix.weight.module.rpartition(".")[0]
+
+        for consumer in self._matrices:
+            roles = _FED_BY.get(consumer.weight.role, ())
+            for producer in self._matrices:
+                if producer.weight.role in roles and parent(producer) == parent(consumer):
+                    yield producer, consumer
+
+    def _sources(self, producer: Matrix, consumer: Matrix) -> Tensor | None:
+        """For each of the consumer's inputs, the producer's output that it comes from."""
+        count = producer.outputs
+        if producer.weight.role == "qkv":
+            count = (count - consumer.inputs) // 2
+        elif producer.weight.role == "gate_up":
+            count //= 2
+        heads = 1 if count == consumer.inputs else self._model.inventory.kv_heads
+        if count <= 0 or not heads or consumer.inputs % count or count % heads:
+            return None
+        last = torch.arange(producer.outputs - count, producer.outputs, device=self._model.device)
+        # Several heads may read the values of one.
+        return last.view(heads, 1, -1).expand(-1, consumer.inputs // count, -1).flatten()
+
+    def _cancels(self, factors: Tensor, consumer: Matrix, expert: int) -> bool:
+        """Whether the consumer's columns have the inverses of these, or would but for one scale."""
+        moved = factors.log()
+        left = moved + _usable(self._found.fits[consumer][expert].column_gains).log()
+        pairs = (left, moved), (left - left.median(), moved - moved.median())
+        return any(one.abs().median() < _CANCELLED * other.abs().median() for one, other in pairs)
+
+    def _fold(self, matrix: Matrix, expert: int, **factors: Tensor) -> None:
+        found = self._found
+        found.folded[matrix, expert] = replace(found.folded[matrix, expert], **factors)
+        found.fits[matrix][expert] = self._fit(matrix, expert)
+
+    def _fit(self, matrix: Matrix, expert: int) -> Fit:
+        cast = self._config.settings[matrix].cast
+        return fit(matrix, expert, cast, self._found.folded[matrix, expert])
+
+
+def _usable(factors: Tensor) -> Tensor:
+    """A quantiser's factors are positive. Any other is a fault, and is left to show as one."""
+    return torch.where(factors.isfinite() & (factors > 0), factors, 1)
