@@ -32,7 +32,7 @@ def blame_tables(blame: Blame | None) -> list[Table]:
     if is_checked:
         note += (
             f" All {len(blame.parts)} add up to {three_digits(blame.total)}, where "
-            f"{three_digits(blame.measured or 0)} was measured on the same {blame.windows} windows. "
+            f"{three_digits(blame.measured or 0)} was measured on those {blame.windows} windows. "
             '"Restored" is the KL that went when the original was put back.'
         )
     layers = [
