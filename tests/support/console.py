@@ -2,8 +2,15 @@
 
 import asyncio
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
+import msgspec
+
+from mpconsole.core.devices.processes import ProcessId
+from mpconsole.core.runs.folder import new_folder
+from mpconsole.core.runs.journal import Created, JournalWriter, Noted, Started
+from mpconsole.core.runs.kind import spec_text
+from mpconsole.core.runs.upgrade import FORMAT
 from mpconsole.tui.console.app import ConsoleApp
 from mpconsole.tui.console.dialogs.dialog import Dialog
 
@@ -60,3 +67,22 @@ async def console(tab="", size=(120, 36), keymap=None, over=None):
 def showing(widget, **options):
     """The console with one pane on the whole screen."""
     return console("runs", over=lambda: _Holder(widget), **options)
+
+
+def write_records(folder, *records):
+    with closing(JournalWriter(folder.journal)) as journal:
+        for record in records:
+            journal.append(record)
+
+
+def noted(fact, value):
+    return Noted(name=fact.name, value=msgspec.Raw(msgspec.json.encode(value)))
+
+
+def written_run(spec, *records):
+    """A run with this journal, for which nothing ran. It counts as going until a record ends it."""
+    folder, runner = new_folder(), ProcessId.own()
+    folder.spec.write_text(spec_text(spec))
+    created = Created(version=FORMAT, spec=msgspec.to_builtins(spec), creator=runner)
+    write_records(folder, created, Started(runner=runner, toolchain={}), *records)
+    return folder

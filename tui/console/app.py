@@ -40,7 +40,7 @@ _NO_CONTROLS = NoControls()
 class ConsoleApp(ActionApp, inherit_bindings=False):
     CSS_PATH = [  # noqa: RUF012
         "console.tcss",
-        *(f"{tab}/view.tcss" for tab in ("search", "autotune", "bench", "runs")),
+        *(f"{tab}/view.tcss" for tab in ("search", "autotune", "bench", "runs", "eval")),
     ]
     ENABLE_COMMAND_PALETTE = False
     ALLOW_IN_MAXIMIZED_VIEW = "Header, Footer"

@@ -6,30 +6,32 @@ from pathlib import Path
 from typing import ClassVar
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import RunFolder, all_folders
 from mpconsole.core.runs.journal import Created, JournalReader
 from mpconsole.core.runs.spec import RunSpec
-from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.dialogs.dialog import Picker
 from mpconsole.tui.console.run_view import RunView, already_launching, no_run
-from mpconsole.tui.console.widgets.columns import Column
 
 _LOOK_BACK = 200  # runs; older ones open from the Runs tab
-_RUNS: list[Column[RunState]] = [
-    Column("run", lambda state: state.id, right=True),
-    Column("status", lambda state: state.status),
-    Column("what", lambda state: state.folder.name or results.title(state), flexible=True),
-]
 
 
 class KindView(RunView):
     kind: ClassVar[str]
+    other_kinds: ClassVar[tuple[str, ...]] = ()  # that it shows too
 
     @abstractmethod
     def draft(self) -> RunSpec:
         """The spec that the start key would run. May raise InputError."""
+
+    def adopt(self, spec: RunSpec | None) -> None:
+        """Let the settings take this over, if it is of their kind."""
+
+    def take_draft(self, spec: RunSpec) -> None:
+        """Show the settings, with a spec that another tab has made."""
+        if self.state is None:  # a run that is still being read would bring its own settings
+            self.open_run(None)
+        self.adopt(spec)
+        self.go_to_page("settings")
 
     def stage(self) -> str:
         return "table" if self.run_id else "settings"
@@ -47,7 +49,7 @@ class KindView(RunView):
 
     def on_mount(self) -> None:
         self.status.empty = "Press {run.start} to start, or {run.settings} to see every setting."
-        going = [s.id for s in self.context.active_runs.newest_first() if s.kind == self.kind]
+        going = [s.id for s in self.context.active_runs.newest_first() if self._shows(s.kind)]
         self.open_run(going[0] if going else self._first_of_kind(all_folders()))
 
     @action(
@@ -72,24 +74,10 @@ class KindView(RunView):
 
     @action("run.compare", "C", "compare", "Compare with another run", footer=True, unless=no_run)
     def pick_run_to_compare(self) -> None:
-        from mpconsole.tui.console.dialogs.comparison import open_comparison
+        from mpconsole.tui.console.dialogs.comparison import compare_with_another
 
         assert self.state
-        shown = self.state.id
-
-        def others() -> list[RunState]:
-            runs = control.list_runs()[0]
-            if found := [run for run in runs if run.kind == self.kind and run.id != shown]:
-                return found
-            raise InputError(f"there is no other {self.kind} run to compare with")
-
-        def ask(runs: list[RunState]) -> object:
-            return self.app.push_screen(Picker(f"compare run {shown} with", _RUNS, runs, choose))
-
-        def choose(other: RunState) -> None:
-            open_comparison(self.app, (other.id, shown))
-
-        self.app.in_background(others, ask)
+        compare_with_another(self.app, self.state.kind, [self.state.id])
 
     def _step(self, older: bool) -> None:
         assert self.state
@@ -101,10 +89,13 @@ class KindView(RunView):
         else:
             self.notify(f"There is no {'older' if older else 'newer'} {self.kind} run.")
 
+    def _shows(self, kind: object) -> bool:
+        return kind in (self.kind, *self.other_kinds)
+
     def _first_of_kind(self, folders: list[RunFolder]) -> str | None:
         for folder in folders[:_LOOK_BACK]:
             with suppress(InputError, OSError):
                 first = next(JournalReader(folder.journal).read_new(), None)
-                if isinstance(first, Created) and first.spec.get("kind") == self.kind:
+                if isinstance(first, Created) and self._shows(first.spec.get("kind")):
                     return folder.id
         return None

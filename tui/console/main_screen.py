@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from textual import getters
 from textual.app import ComposeResult
@@ -14,12 +14,14 @@ from textual.screen import Screen
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.recovery import recover_all
+from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.tui.console.actions import ActionApp, action
 from mpconsole.tui.console.activity import ActiveRuns, DeviceWatch
 from mpconsole.tui.console.widgets.bars import Footer, Header
 
 if TYPE_CHECKING:
+    from mpconsole.tui.console.kind_view import KindView
     from mpconsole.tui.console.run_view import RunView
 _BUSY_SECONDS, _IDLE_SECONDS = 0.25, 1.0
 
@@ -37,12 +39,20 @@ class Tab:
         return getattr(module, self.view)  # type: ignore[no-any-return]
 
 
-# A kind of run is shown in the tab of its name.
 TABS = {
     "search": Tab("Search", "search.view", "SearchView"),
     "tune": Tab("Autotune", "autotune.view", "AutotuneView"),
     "bench": Tab("Bench", "bench.view", "BenchView"),
     "runs": Tab("Runs", "runs.view", "RunsView"),
+    "eval": Tab("Eval", "eval.view", "EvalView"),
+}
+# The tab that shows each kind of run. The others show in the list of runs.
+_TAB_OF_KIND = {
+    "search": "search",
+    "tune": "tune",
+    "bench": "bench",
+    "eval": "eval",
+    "score": "eval",
 }
 
 
@@ -97,7 +107,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         if name not in self._views:
             from mpconsole.tui.console.run_view import ViewContext
 
-            context = ViewContext(self.active_runs, self.devices, self.show_in_its_tab)
+            context = ViewContext(self.active_runs, self.devices, self.show_in_its_tab, self.set_up)
             view = TABS[name].view_class()(context)
             await self.query_one("#views").mount(view)
             self._views[name] = view
@@ -110,9 +120,15 @@ class MainScreen(Screen[None], inherit_bindings=False):
         return view
 
     async def show_in_its_tab(self, id: str, kind: str) -> bool:
-        if kind in TABS:
-            (await self.show_tab(kind)).open_run(id)
-        return kind in TABS
+        if kind in _TAB_OF_KIND:
+            (await self.show_tab(_TAB_OF_KIND[kind])).open_run(id)
+        return kind in _TAB_OF_KIND
+
+    async def set_up(self, spec: RunSpec, what: str) -> None:
+        """Put a spec in the settings of its tab, ready to start."""
+        view = cast("KindView", await self.show_tab(_TAB_OF_KIND[spec.kind]))
+        view.take_draft(spec)
+        self.notify(self.app.with_keys(f"{{run.start}} starts {what}.").plain)
 
     def _tick(self) -> None:
         try:
@@ -159,6 +175,11 @@ class MainScreen(Screen[None], inherit_bindings=False):
     @action("tab.runs", "4", "runs", "Go to the Runs tab")
     async def show_runs(self) -> None:
         await self.show_tab("runs")
+
+    # 5 to 9 are a tab's pages.
+    @action("tab.eval", "0", "eval", "Go to the Eval tab: verdict, blame, sensitivity")
+    async def show_eval(self) -> None:
+        await self.show_tab("eval")
 
     @action("stats.open", "L", "stats log", "Open a log of quantisation statistics")
     async def open_stats_log(self) -> None:

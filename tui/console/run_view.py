@@ -11,6 +11,7 @@ from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
+from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.folder import RunFolder, find_folder
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named, read_spec
@@ -26,6 +27,7 @@ from mpconsole.tui.console.widgets.status import StatusPane
 
 LONG_JOURNAL_BYTES = 1 << 19  # some 1,500 trials
 _REST_PER_SECOND_DRAWN = 10  # so a huge run is redrawn less often, and keys stay quick
+_EVALUABLE = ("search", "pack")  # the kinds that write a checkpoint or a config
 
 
 def is_long(folder: RunFolder) -> bool:
@@ -47,6 +49,7 @@ class ViewContext:
     active_runs: ActiveRuns
     devices: DeviceWatch
     show_in_its_tab: Callable[[str, str], Awaitable[bool]]  # a run, by id and kind; False if none
+    set_up: Callable[[RunSpec, str], Awaitable[None]]  # a spec in its tab, and what to call it
 
 
 def no_run(view: "RunView") -> str:
@@ -81,6 +84,22 @@ def _has_no_model(view: "RunView") -> str:
     return no_run(view)
 
 
+def _no_evidence(view: "RunView") -> str:
+    state = view.state
+    if state is None or view.tables:
+        return no_run(view)
+    return "it comes at the end of the run" if state.active else f"run {state.id} has no tables"
+
+
+def _nothing_to_evaluate(view: "RunView") -> str:
+    state = view.state
+    if state is None:
+        return no_run(view)
+    if state.kind not in _EVALUABLE:
+        return f"run {state.id} is no search or packed export"
+    return "" if state.status == "done" else _is(state)
+
+
 def _is(state: RunState) -> str:
     return f"run {state.id} is {state.status}"
 
@@ -99,6 +118,7 @@ class RunView(PagedView):
         super().__init__()
         self.context = context
         self.state: RunState | None = None
+        self.tables: list[Table] = []  # the shown run's evidence
         self.status = StatusPane()
         self.log_view = LogView()
         self.last_focus: Widget | None = None
@@ -124,7 +144,9 @@ class RunView(PagedView):
 
     def next_step(self, state: RunState) -> str:
         """What to do with the run now. `{run.export}` stands for that action's key."""
-        return "{run.export} exports it" * (state.status == "done" and state.kind != "sample")
+        if state.status != "done" or state.kind == "sample":
+            return ""
+        return "{run.evaluate} evaluates it" if state.kind == "pack" else "{run.export} exports it"
 
     def stage(self) -> str:
         """The page that matters most as the run stands."""
@@ -178,9 +200,11 @@ class RunView(PagedView):
     def show_again(self) -> None:
         began, state = time.thread_time(), self.state
         self._shown_revision = state.revision if state else -1
+        self.tables = []
         try:
             self.show(state)
-            self.status.show_run(state, self.next_step(state) if state else "")
+            self.tables = kind_named(state.kind).tables(state) if state else []
+            self.status.show_run(state, self._steps(state) if state else "")
         except (InputError, OSError, msgspec.MsgspecError) as error:
             self.notify(f"This run cannot be shown in full: {error}", severity="error")
         self.show_log_of(self._logged_trial)
@@ -189,6 +213,10 @@ class RunView(PagedView):
         self._stage = self.stage()
         self.app.refresh_keys()
         self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_DRAWN
+
+    def _steps(self, state: RunState) -> str:
+        evidence = "{run.evidence} shows the evidence" if self.tables else ""
+        return ", ".join(filter(None, (self.next_step(state), evidence)))
 
     def show_log_of(self, trial: Trial | None) -> None:
         """Keep the log pane on one trial; with None, let it follow the run."""
@@ -278,6 +306,32 @@ class RunView(PagedView):
         assert self.state
         state = RunState.load(self.state.folder)
         await self.app.push_screen(ExportDialog(state, trial), closed)
+
+    @action(
+        "run.evidence",
+        "i",
+        "show evidence",
+        "Show the evidence: the tables behind the result",
+        unless=_no_evidence,
+    )
+    async def show_evidence(self) -> None:
+        from mpconsole.tui.console.dialogs.evidence import EvidenceDialog
+
+        assert self.state
+        await self.app.push_screen(EvidenceDialog(self.state.id, self.tables))
+
+    @action(
+        "run.evaluate",
+        "V",
+        "evaluate",
+        "Evaluate its checkpoint or config, in the Eval tab",
+        unless=_nothing_to_evaluate,
+    )
+    async def evaluate(self) -> None:
+        from mpconsole.core.search.next_runs import eval_of
+
+        assert self.state
+        await self.context.set_up(eval_of(self.state), f"this eval of run {self.state.id}")
 
     @action("run.sample", "T", "text", "Compare the lowered model's text", unless=_has_no_model)
     async def sample(self) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.models import CatalogEntry, catalog
+from mpconsole.core.measure.models import CatalogEntry
 from mpconsole.core.precision.gguf import LLAMA_CPP
 from mpconsole.core.precision.inventory import presets
 from mpconsole.core.precision.levels import level_names, parse_levels, wider_levels
@@ -18,6 +18,7 @@ from mpconsole.core.search.spec import BOUND, SearchSpec
 from mpconsole.tui.completion import completer_for, paths
 from mpconsole.tui.console import look
 from mpconsole.tui.console.dialogs.dialog import Picker
+from mpconsole.tui.console.dialogs.model import model_picker
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.form import Field, Form, heading, spec_field
 
@@ -53,12 +54,6 @@ _EMULATOR = "The emulator, on this host's CPU or GPU"
 _ABOUT_MODEL = About("The model to lower: a Hugging Face name, a folder, or a file of modules.")
 _ABOUT_GOAL = About("The accuracy to keep, a size to fit in, or a speed to seek.")
 _ABOUT_DEVICE = About("What measures each config: the emulator, your own test, or llama.cpp.")
-_MODEL_COLUMNS: list[Column[CatalogEntry]] = [
-    Column("", lambda entry: entry.model, flexible=True, narrowest=40),
-    Column("", lambda entry: entry.bytes or None, byte_size, right=True),
-    Column("", lambda entry: "on disk" if entry.cached else "", style=look.GOOD),
-    Column("", lambda entry: entry.about, style=look.MUTED, optional=True),
-]
 
 
 @cache
@@ -144,24 +139,8 @@ class SearchForm(Form):
                 {"modules": entry.model, "target": "ttnn"} if listed else {"model": entry.model}
             )
 
-        def typed(text: str) -> CatalogEntry:
-            return CatalogEntry(text, 0, False, "as typed")
-
         hint = "type a Hugging Face name, a folder, or a file of modules"
-        known, now = catalog(), self.spec.modules or self.spec.model
-        current = next((entry for entry in known if entry.model == now), typed(now))
-        await self.app.push_screen(
-            Picker(
-                "Model",
-                _MODEL_COLUMNS,
-                known,
-                choose,
-                typed=typed,
-                placeholder=hint,
-                current=current,
-                complete=paths,
-            )
-        )
+        await self.app.push_screen(model_picker(self.spec.modules or self.spec.model, choose, hint))
 
     async def pick_target(self) -> None:
         columns: list[Column[str]] = [

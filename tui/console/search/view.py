@@ -120,7 +120,8 @@ class SearchView(KindView):
         if results.start and results.start.target.writes_gguf:
             return next_step(state)
         test = ", {search.device} then {run.start} runs it on your card" * results.spec.emulated
-        return f"{{run.export}} exports it, {{run.sample}} shows its text{test}"
+        usual = "{run.export} exports it, {run.evaluate} evaluates it, {run.sample} shows its text"
+        return usual + test
 
     def selected_trial(self) -> Trial | None:
         line = self.trials.current
@@ -151,9 +152,9 @@ class SearchView(KindView):
         if results:
             spec = results.spec
             self.plot.set_title(spec.metric_name + (" · emulated" if spec.emulated else ""))
-        self._adopt(self.spec_to_carry_on())
+        self.adopt(self.spec_to_carry_on())
 
-    def _adopt(self, spec: RunSpec | None) -> None:
+    def adopt(self, spec: RunSpec | None) -> None:
         if isinstance(spec, SearchSpec):
             self.settings.adopt(spec)
 
@@ -192,7 +193,7 @@ class SearchView(KindView):
 
         assert self.map.plan
         if not self._draft_fits_run():
-            self._adopt(self.stored_spec())
+            self.adopt(self.stored_spec())
         self.settings.change({"pin": toggled(self.draft().pin, names, self.map.plan.groups)})
         self.notify(self.app.with_keys("{run.start} starts a search with these pins.").plain)
 

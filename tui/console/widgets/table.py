@@ -315,13 +315,15 @@ class Filtered(Rows[Row]):
 class Explained(Filtered[Row]):
     """Where there is room, the last lines say more of the row under the cursor."""
 
+    LINES_TO_EXPLAIN: ClassVar[int] = 2
+
     @abstractmethod
     def explanation(self, row: Row) -> str: ...
 
     def draw(self, width: int, height: int) -> list[Text]:
         if height < _ROOM_TO_EXPLAIN:
             return super().draw(width, height)
-        lines = super().draw(width, room := height - 3)
+        lines = super().draw(width, room := height - 1 - self.LINES_TO_EXPLAIN)
         if not self.has_focus or self.current is None:
             return lines
         told = Text(printable(self.explanation(self.current))).wrap(

@@ -1,0 +1,140 @@
+"""The blame as a table, worst first: by part, or summed by layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpconsole.core.measure.blame import Part
+from mpconsole.tui.console import look
+from mpconsole.tui.console.actions import action
+from mpconsole.tui.console.eval.shares import (
+    BROKEN,
+    Shares,
+    findings,
+    nats,
+    percent,
+    short_name,
+)
+from mpconsole.tui.console.widgets.columns import Column
+from mpconsole.tui.console.widgets.table import Explained, Table
+
+
+@dataclass(frozen=True)
+class BlameLine:
+    rank: int
+    name: str
+    parts: Sequence[Part]  # worst first: one, or all of a layer's
+
+    @property
+    def kl(self) -> float:
+        return sum(part.kl for part in self.parts)
+
+    @property
+    def worst(self) -> Part:
+        """One that is broken, if any is."""
+        return next((part for part in self.parts if part.broken), self.parts[0])
+
+    @property
+    def worst_weight(self) -> str:
+        return next(iter(self.worst.members))
+
+
+def _name(part: Part) -> str:
+    """A group goes by its worst member."""
+    worst, *others = part.members
+    return f"{short_name(worst)} +{len(others)}" if others else short_name(worst)
+
+
+def _lines_by_part(shares: Shares) -> list[BlameLine]:
+    return [BlameLine(rank, _name(part), [part]) for rank, part in enumerate(shares.blame.parts, 1)]
+
+
+def _lines_by_layer(shares: Shares) -> list[BlameLine]:
+    return [
+        BlameLine(
+            rank,
+            "outside" if layer is None else str(layer),
+            [part for part in shares.blame.parts if part.layer == layer],
+        )
+        for rank, layer in enumerate(shares.blame.by_layer, 1)
+    ]
+
+
+def _style(line: BlameLine) -> str:
+    return look.BAD if line.worst.broken else ""
+
+
+def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
+    rank = Column[BlameLine]("#", lambda line: line.rank, style=look.MUTED, right=True)
+    figures: list[Column[BlameLine]] = [
+        Column("share", lambda line: shares.of(line.kl), percent, right=True),
+        Column("KL", lambda line: line.kl, nats, right=True, optional=True),
+    ]
+    marks: list[Column[BlameLine]] = []
+    if shares.blame.broken:
+        mark = f"{BROKEN} broken"
+        marks = [Column("", lambda line: mark if line.worst.broken else None, style=_style)]
+    if by_layer:
+        layer = Column[BlameLine](
+            "layer",
+            lambda line: "outside" if line.worst.layer is None else line.worst.layer,
+            style=_style,
+            right=True,
+        )
+        worst = Column[BlameLine](
+            "its worst", lambda line: _name(line.worst), flexible=True, optional=True
+        )
+        return [rank, layer, *figures, *marks, worst]
+    name = Column[BlameLine](
+        "part", lambda line: line.name, style=_style, flexible=True, narrowest=22
+    )
+    if any(part.restored is not None for part in shares.blame.parts):
+        figures.append(
+            Column("restored", lambda line: line.worst.restored, nats, right=True, optional=True)
+        )
+    format = Column[BlameLine]("format", lambda line: line.worst.format, optional=True)
+    return [rank, name, *figures, *marks, format]
+
+
+def _no_blame(table: "BlameTable") -> str:
+    return "" if table.rows else "there is no blame to show"
+
+
+class BlameTable(Explained[BlameLine], Table[BlameLine]):
+    LINES_TO_EXPLAIN = 3
+
+    def __init__(self) -> None:
+        super().__init__("Blame", [], lambda line: line.rank, id="blame")
+        self.by_layer = False
+        self._shares: Shares | None = None
+
+    def show(self, shares: Shares | None) -> None:
+        self._shares = shares
+        self.set_rows([])  # so that the cursor starts on the worst, and the columns fit anew
+        if shares is None:
+            self.set_title("Blame")
+            return
+        self.set_title(f"{shares.title} by {'layer' if self.by_layer else 'part'} · emulated")
+        lines = _lines_by_layer(shares) if self.by_layer else _lines_by_part(shares)
+        self.set_rows(lines, _columns(shares, self.by_layer))
+
+    @action(
+        "blame.layers",
+        "b",
+        "sum by layer",
+        "Sum the blame by layer, or list its parts again",
+        footer=True,
+        unless=_no_blame,
+    )
+    def toggle_layers(self) -> None:
+        self.by_layer = not self.by_layer
+        self.show(self._shares)
+
+    def searched_text(self, row: BlameLine) -> str:
+        return f"{super().searched_text(row)} {row.worst.name}"
+
+    def explanation(self, row: BlameLine) -> str:
+        part = row.worst
+        worst, *others = part.members
+        name = worst.removesuffix(".weight")
+        shared = [f"it shares scales with {', '.join(map(short_name, others))}"] if others else []
+        return " · ".join([name, *findings(part), *shared])

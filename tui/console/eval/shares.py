@@ -1,0 +1,60 @@
+"""A run's blame as the map and the table both show it: shares of the KL, and words for a part."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from mpconsole.core.measure.blame import Blame, Part
+from mpconsole.core.precision.inventory import Inventory
+from mpconsole.tui.console import look
+
+BROKEN = "✗"
+_BEFORE_THE_LAYER = re.compile(r"^.*?\.(?=\d+\.)")
+
+
+@dataclass(frozen=True)
+class Shares:
+    blame: Blame
+    inventory: Inventory | None  # None for a run that noted no plan
+
+    @cached_property
+    def _total(self) -> float:
+        return self.blame.total
+
+    def of(self, kl: float) -> float:
+        return kl / self._total if self._total > 0 else 0.0
+
+    def figure(self, kl: float) -> str:
+        return f"{percent(self.of(kl))} of the KL ({nats(kl)})"
+
+    @property
+    def title(self) -> str:
+        """With nothing measured, the parts are what lowering each weight would cost."""
+        return "Sensitivity" if self.blame.measured is None else "Blame"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f} %"
+
+
+def nats(kl: float) -> str:
+    return f"{kl:.3g}"
+
+
+def short_name(name: str) -> str:
+    """From its layer's number on: `3.mlp.down_proj`."""
+    return _BEFORE_THE_LAYER.sub("", name, count=1).removeprefix("model.").removesuffix(".weight")
+
+
+def style_of(part: Part) -> str:
+    return f"bold {look.BAD}" if part.broken else ""
+
+
+def findings(part: Part) -> list[str]:
+    """What is known of it besides its figure, most important first."""
+    found = []
+    if part.broken:
+        found.append(f"{BROKEN} broken: {part.broken}")
+    if part.restored is not None:
+        found.append(f"restoring it took {nats(part.restored)} off the KL")
+    return found

@@ -1,0 +1,80 @@
+"""The tables that any kind of run gives as its evidence, laid out for the width that there is."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from textwrap import wrap
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from mpconsole.core.runs.exhibits import Table
+from mpconsole.core.streams.lines import printable
+from mpconsole.tui.console import look
+from mpconsole.tui.console.widgets.columns import GAP
+
+_MOST_NAMING_COLUMNS = 2  # such as a task and its metric; more would leave no room for figures
+
+Cells = Sequence[str]
+
+
+def table_lines(table: Table, width: int, *, whole: bool) -> list[Text]:
+    """Nothing is cut. Columns that do not fit follow below, beside the rows' names again."""
+    rows = table.rows if whole else table.rows[: table.brief]
+    title = Text(printable(table.title), look.KEY)
+    if len(rows) < len(table.rows):
+        title.append(f" · {len(rows)} of {len(table.rows)} rows", f"not bold {look.MUTED}")
+    if not rows and table.rows:
+        return [title]
+    cells = [[printable(cell) for cell in row] for row in (table.headings, *rows)]
+    lines = [title]
+    for number, widths in enumerate(_bands(cells, width)):
+        if number:
+            lines.append(Text())
+        lines += [Text(line, look.HEADING) for line in _row_lines(cells[0], widths)]
+        lines += [Text(line) for row in cells[1:] for line in _row_lines(row, widths)]
+    if table.note:
+        lines += [Text(line, look.MUTED) for line in wrap(printable(table.note), width)]
+    return lines
+
+
+def _bands(cells: Sequence[Cells], room: int) -> Iterator[dict[int, int]]:
+    """Sets of columns that fit side by side, each with its columns' widths by their places."""
+    wanted = [max(1, *map(cell_len, column)) for column in zip(*cells, strict=True)]
+    if _total(wanted) <= room:
+        yield dict(enumerate(wanted))
+        return
+    count = _naming_columns(cells[1:])
+    # The names take half of the room at most, and longer ones go on in the next line.
+    names = {place: min(wanted[place], max(1, room // 2 // count)) for place in range(count)}
+    widest = max(1, room - _total(list(names.values())) - GAP)
+    band = dict(names)
+    for place in range(count, len(wanted)):
+        width = min(wanted[place], widest)
+        if band != names and _total([*band.values(), width]) > room:
+            yield band
+            band = dict(names)
+        band[place] = width
+    yield band
+
+
+def _naming_columns(rows: Sequence[Cells]) -> int:
+    """How many of the first columns it takes to tell the rows apart."""
+    are_apart = len({row[0] for row in rows}) == len(rows)
+    return 1 if are_apart else min(_MOST_NAMING_COLUMNS, len(rows[0]))
+
+
+def _row_lines(row: Cells, widths: dict[int, int]) -> Iterator[str]:
+    folded = (_folded(row[place], width) for place, width in widths.items())
+    for texts in zip_longest(*folded, fillvalue=""):
+        yield (" " * GAP).join(map(set_cell_size, texts, widths.values())).rstrip()
+
+
+def _folded(text: str, width: int) -> list[str]:
+    if cell_len(text) <= width:
+        return [text]
+    # `wrap` counts characters, and a wide one takes two cells.
+    return wrap(text, width if cell_len(text) == len(text) else max(1, width // 2))
+
+
+def _total(widths: Sequence[int]) -> int:
+    return sum(widths) + GAP * (len(widths) - 1)
