@@ -124,7 +124,7 @@ async def test_the_map_shades_each_weight_and_steps_from_the_worst(workdir):
         assert rows["down"].index("✗") == 17
         labels = ("v", "q", "up", "input_layerno…", "k")
         assert [rows[label][3] for label in labels] == list("█▓▓░·")
-        assert (rows["kv_cache"].strip(), rows["embed_tokens"].strip()) == ("▒", "")
+        assert (rows["kv_cache"].strip(), rows["embed_tokens"].strip()) == ("▒", "█")
         await driven.press("n", "n")
         text = await driven.shows("model.embed_tokens · 10.0 % of the KL (0.1) · q6_k")
         assert "◆" in map_rows(text)["embed_tokens"]
