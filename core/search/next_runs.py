@@ -14,6 +14,8 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.scores import ScoreSpec
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
 
+_FOR_CONFIGS = ("target", "levels", "kv_cache", "output", "gguf", "shards", "protocol", "products")
+
 
 def eval_of(state: RunState) -> EvalSpec:
     """The eval, on the emulator, of what a search or a packed export wrote.
@@ -35,14 +37,20 @@ def eval_of(state: RunState) -> EvalSpec:
         bounds = (each for each in source.goal.accuracy if name == "config" or not each.relative)
         values["require"] = list(map(str, bounds))
     spec = build_spec(EvalSpec, values)
-    return revised(spec, dict.fromkeys(set(spec.unused()) - {"python"}))
+    return for_checkpoint(spec) if spec.checkpoint else spec
+
+
+def for_checkpoint(spec: EvalSpec) -> EvalSpec:
+    """Without the settings that were for a config, since a checkpoint says how it is run."""
+    return revised(spec, dict.fromkeys(_FOR_CONFIGS))
 
 
 def score_like(spec: EvalSpec) -> ScoreSpec:
-    """Of the same model, on the same text."""
+    """Of the same model, on its first text."""
     if spec.modules:
         raise InputError("scores need a model, and --modules has no weights")
-    return build_spec(ScoreSpec, _emulator_settings(spec) | {"target": spec.target})
+    own = {"target": spec.target, "corpus": next(iter(spec.corpora), None)}
+    return build_spec(ScoreSpec, _emulator_settings(spec) | own)
 
 
 def _emulator_settings(spec: TrialSpec) -> dict[str, Any]:

@@ -30,7 +30,7 @@ LONG = Table("Blame", ("part", "KL"), [(f"part-{n}", str(n)) for n in range(40)]
 
 @pytest.mark.parametrize("width", [56, 76, 116, 400])
 def test_a_wide_table_loses_no_figure_and_keeps_each_beside_its_name(width):
-    lines = [line.plain for line in table_lines(WIDE, width, whole=False)]
+    lines = [line.plain for line in table_lines(WIDE, width)]
     assert max(map(cell_len, lines)) <= width
     for name, *figures in WIDE.rows:
         for figure in figures:
@@ -49,9 +49,10 @@ async def test_any_tab_shows_its_runs_tables(workdir, monkeypatch):
         await driven.shows("i shows the evidence")
         await driven.press("i")
         assert "[bold]novel" in await driven.shows("c0.012 (0.010 to 0.014)")
+        await driven.shows("below: Blame")
         await driven.press("n")
-        assert "part-2" not in await driven.shows("Blame · 2 of 40 rows")
-        await driven.press("a", "G")
+        assert "Blame" in driven.text().splitlines()[1]
+        await driven.press("G")
         await driven.shows("part-39")
 
 

@@ -27,7 +27,7 @@ _SHADES = (
 _FAINT = ("·", look.MUTED)
 _CURSOR = "◆"  # a shade in reverse would read as another shade
 _FEWEST_LINES, _MOST_LINES = 3, 5  # of words below the grid, as it leaves room for them
-_UP_TO_THE_LAYER = re.compile(r"^(.*?\.)?\d+\.")
+_UP_TO_THE_LAYER = re.compile(r"^(.*?\.)?\d+[. ]")
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class BlameMap(LayerMap[_Member]):
         if not members:
             return
         worst = max(members, key=lambda each: (bool(each.part and each.part.broken), each.kl))
-        line = Text(printable(worst.name.removesuffix(".weight")), look.HEADING)
+        line = Text(printable(short_name(worst.name)), look.HEADING)
         if (part := worst.part) is None:
             yield line.append(" has no part in the KL", "not bold")
             return

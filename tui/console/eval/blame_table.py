@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpconsole.core.measure.blame import Part
+from mpconsole.core.quantities import three_digits
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
 from mpconsole.tui.console.eval.shares import (
     BROKEN,
     Shares,
     findings,
-    nats,
     percent,
     short_name,
 )
@@ -38,14 +38,8 @@ class BlameLine:
         return next(iter(self.worst.members))
 
 
-def _name(part: Part) -> str:
-    """A group goes by its worst member."""
-    worst, *others = part.members
-    return f"{short_name(worst)} +{len(others)}" if others else short_name(worst)
-
-
 def _lines_by_part(shares: Shares) -> list[BlameLine]:
-    return [BlameLine(rank, _name(part), [part]) for rank, part in enumerate(shares.blame.parts, 1)]
+    return [BlameLine(rank, part.label, [part]) for rank, part in enumerate(shares.blame.parts, 1)]
 
 
 def _lines_by_layer(shares: Shares) -> list[BlameLine]:
@@ -67,7 +61,7 @@ def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
     rank = Column[BlameLine]("#", lambda line: line.rank, style=look.MUTED, right=True)
     figures: list[Column[BlameLine]] = [
         Column("share", lambda line: shares.of(line.kl), percent, right=True),
-        Column("KL", lambda line: line.kl, nats, right=True, optional=True),
+        Column("KL", lambda line: line.kl, three_digits, right=True, optional=True),
     ]
     marks: list[Column[BlameLine]] = []
     if shares.blame.broken:
@@ -81,7 +75,7 @@ def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
             right=True,
         )
         worst = Column[BlameLine](
-            "its worst", lambda line: _name(line.worst), flexible=True, optional=True
+            "its worst", lambda line: line.worst.label, flexible=True, optional=True
         )
         return [rank, layer, *figures, *marks, worst]
     name = Column[BlameLine](
@@ -89,7 +83,13 @@ def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
     )
     if any(part.restored is not None for part in shares.blame.parts):
         figures.append(
-            Column("restored", lambda line: line.worst.restored, nats, right=True, optional=True)
+            Column(
+                "restored",
+                lambda line: line.worst.restored,
+                three_digits,
+                right=True,
+                optional=True,
+            )
         )
     format = Column[BlameLine]("format", lambda line: line.worst.format, optional=True)
     return [rank, name, *figures, *marks, format]
@@ -135,6 +135,5 @@ class BlameTable(Explained[BlameLine], Table[BlameLine]):
     def explanation(self, row: BlameLine) -> str:
         part = row.worst
         worst, *others = part.members
-        name = worst.removesuffix(".weight")
         shared = [f"it shares scales with {', '.join(map(short_name, others))}"] if others else []
-        return " · ".join([name, *findings(part), *shared])
+        return " · ".join([short_name(worst), *findings(part), *shared])

@@ -9,6 +9,7 @@ from textual.widget import AwaitMount
 
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import revised
+from mpconsole.core.search.next_runs import for_checkpoint
 from mpconsole.core.search.spec import EvalSpec
 from mpconsole.tui.completion import paths
 from mpconsole.tui.console.dialogs.model import model_picker
@@ -43,8 +44,8 @@ class EvalForm(Form):
         spec = revised(self.spec, changes)
         if spec.model != self.spec.model:
             spec = revised(spec, dict.fromkeys(_BOUND_TO_MODEL))
-        if spec.checkpoint and not self.spec.checkpoint:  # which says its own formats
-            spec = revised(spec, dict.fromkeys(("target", "levels", "kv_cache", "output")))
+        if spec.checkpoint and not self.spec.checkpoint:
+            spec = for_checkpoint(spec)
         self.adopt(spec)
         self._changed()
 

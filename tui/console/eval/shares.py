@@ -1,15 +1,14 @@
 """A run's blame as the map and the table both show it: shares of the KL, and words for a part."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from mpconsole.core.measure.blame import Blame, Part
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.quantities import three_digits
 from mpconsole.tui.console import look
 
 BROKEN = "✗"
-_BEFORE_THE_LAYER = re.compile(r"^.*?\.(?=\d+\.)")
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Shares:
         return kl / self._total if self._total > 0 else 0.0
 
     def figure(self, kl: float) -> str:
-        return f"{percent(self.of(kl))} of the KL ({nats(kl)})"
+        return f"{percent(self.of(kl))} of the KL ({three_digits(kl)})"
 
     @property
     def title(self) -> str:
@@ -37,13 +36,8 @@ def percent(share: float) -> str:
     return f"{100 * share:.1f} %"
 
 
-def nats(kl: float) -> str:
-    return f"{kl:.3g}"
-
-
 def short_name(name: str) -> str:
-    """From its layer's number on: `3.mlp.down_proj`."""
-    return _BEFORE_THE_LAYER.sub("", name, count=1).removeprefix("model.").removesuffix(".weight")
+    return Part(members={name: 0}).label
 
 
 def style_of(part: Part) -> str:
@@ -56,5 +50,5 @@ def findings(part: Part) -> list[str]:
     if part.broken:
         found.append(f"{BROKEN} broken: {part.broken}")
     if part.restored is not None:
-        found.append(f"restoring it took {nats(part.restored)} off the KL")
+        found.append(f"restoring it took {three_digits(part.restored)} off the KL")
     return found

@@ -17,16 +17,10 @@ _MOST_NAMING_COLUMNS = 2  # such as a task and its metric; more would leave no r
 Cells = Sequence[str]
 
 
-def table_lines(table: Table, width: int, *, whole: bool) -> list[Text]:
+def table_lines(table: Table, width: int) -> list[Text]:
     """Nothing is cut. Columns that do not fit follow below, beside the rows' names again."""
-    rows = table.rows if whole else table.rows[: table.brief]
-    title = Text(printable(table.title), look.KEY)
-    if len(rows) < len(table.rows):
-        title.append(f" · {len(rows)} of {len(table.rows)} rows", f"not bold {look.MUTED}")
-    if not rows and table.rows:
-        return [title]
-    cells = [[printable(cell) for cell in row] for row in (table.headings, *rows)]
-    lines = [title]
+    cells = [[printable(cell) for cell in row] for row in (table.headings, *table.rows)]
+    lines = [Text(printable(table.title), look.KEY)]
     for number, widths in enumerate(_bands(cells, width)):
         if number:
             lines.append(Text())

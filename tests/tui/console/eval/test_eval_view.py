@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mpconsole.core.measure.blame import Blame, Part
+from mpconsole.core.measure.blame import Blame, Part, cache_name
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs import control
@@ -39,7 +39,7 @@ BLAME = Blame(
         ),
         Part(members={"model.embed_tokens.weight": 0.1}, format="q6_k"),
         Part(members={"model.layers.3.mlp.up_proj.weight": 0.08}, layer=3, format="int4_g128"),
-        Part(members={"model.layers.29.kv_cache": 0.02}, layer=29, format="fp8"),
+        Part(members={cache_name(29): 0.02}, layer=29, format="fp8"),
     ),
 )
 
@@ -100,15 +100,15 @@ async def test_the_table_lists_parts_and_layers_and_leads_to_the_map(workdir):
     async with console("eval", size=SMALL) as driven:
         await driven.press("6")
         text = await driven.shows("Blame by part")
-        assert re.search(r"1 +17.mlp.down_proj +60.0 % +0.6 +0.58 +✗ broken +int4_g128", text)
-        assert re.search(r"2 +3.self_attn.v_proj \+2 +20.0 %", text)
+        assert re.search(r"1 +layers.17.mlp.down_proj +60.0 % +0.600 +0.580 +✗ broken", text)
+        assert re.search(r"2 +layers.3.self_attn.v_proj.* +20.0 %", text)
         assert "its scales are [bold]8 times" in text
         await driven.press("b")
         text = await driven.shows("Blame by layer")
-        assert re.search(r"2 +3 +28.0 % +0.28 +3.self_attn.v_proj", text)
+        assert re.search(r"2 +3 +28.0 % +0.280 +layers.3.self_attn.v_proj", text)
         assert re.search(r"3 +outside +10.0 %", text)
         await driven.press("j", "enter")
-        text = await driven.shows("model.layers.3.self_attn.v_proj · 15.0 % of the KL (0.15)")
+        text = await driven.shows("layers.3.self_attn.v_proj · 15.0 % of the KL (0.150)")
         assert "its group has 20.0 %" in text and "3.input_layernorm" in text
 
 
@@ -119,17 +119,17 @@ async def test_the_map_shades_each_weight_and_steps_from_the_worst(workdir):
     async with console("eval", size=SMALL) as driven:
         await driven.press("8")
         text = await driven.shows("✗ broken: its scales are [bold]8 times too large")
-        assert "restoring it took 0.58 off the KL" in text
+        assert "restoring it took 0.580 off the KL" in text
         rows = map_rows(text)
         assert rows["down"].index("✗") == 17
         labels = ("v", "q", "up", "input_layerno…", "k")
         assert [rows[label][3] for label in labels] == list("█▓▓░·")
-        assert (rows["kv_cache"].strip(), rows["embed_tokens"].strip()) == ("▒", "█")
+        assert (rows["KV cache"].strip(), rows["embed_tokens"].strip()) == ("▒", "█")
         await driven.press("n", "n")
-        text = await driven.shows("model.embed_tokens · 10.0 % of the KL (0.1) · q6_k")
+        text = await driven.shows("embed_tokens · 10.0 % of the KL (0.100) · q6_k")
         assert "◆" in map_rows(text)["embed_tokens"]
         await driven.press("N", "up")
-        await driven.shows("model.layers.3.self_attn.k_proj has no part in the KL")
+        await driven.shows("layers.3.self_attn.k_proj has no part in the KL")
 
 
 async def test_a_cell_of_experts_names_its_worst(workdir):
