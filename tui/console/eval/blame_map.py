@@ -83,8 +83,8 @@ class BlameMap(LayerMap[_Member]):
         self._shares = shares
         placed = list(_placed(shares)) if shares else []
         self._places = {member.name: place for place, member in placed}
-        worst_first = shares.blame.by_weight if shares else ()
-        self.ranked = list(dict.fromkeys(self._places[name] for name in worst_first))
+        worst_first = sorted(placed, key=lambda each: -each[1].kl)
+        self.ranked = list(dict.fromkeys(place for place, member in worst_first if member.part))
         self.set_title(f"{shares.title} · emulated" if shares else "Blame")
         self.lay_out(placed)
         if self.ranked:
