@@ -44,4 +44,4 @@ def _on_the_hub(model: str, revision: str) -> Mapping[str, object] | None:
         card = model_info(model, revision=revision or None, timeout=_HUB_SECONDS).card_data
     except Exception:  # the hub client lets its HTTP library's own errors through
         return None
-    return card.to_dict() if card else {}
+    return {name: card.get(name) for name in _FIELDS} if card is not None else {}

@@ -152,8 +152,7 @@ def _versions(state: RunState) -> Iterator[Line]:
         yield f"{role}: {host.processor}, {host.cores} {plural('core', host.cores)}, {host.system}"
     else:
         yield "Python and the host were not recorded"
-    cards = (each.hardware for each in (*state.jobs.values(), *state.trials) if each.hardware)
-    if models := list(dict.fromkeys(cards)):
+    if models := list(dict.fromkeys(job.hardware for job in state.jobs.values() if job.hardware)):
         yield f"Devices: {', '.join(models)}"
 
 

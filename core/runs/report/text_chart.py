@@ -35,7 +35,7 @@ def _points(drawing: PointDrawing) -> list[str]:
     grid = [[" "] * (_PLOT_WIDTH + 1) for _ in range(top + 1)]
     if drawing.bound is not None:
         grid[round(top * drawing.bound)] = ["-"] * (_PLOT_WIDTH + 1)
-    legend = []
+    legend: list[str] = []
     for series in reversed(drawing.series):  # the first is drawn over the others
         mark = _MARKS[series.style % len(_MARKS)]
         for x, y in series.places:
