@@ -14,6 +14,7 @@ from mpconsole.core.bench.results import (
 )
 from mpconsole.core.bench.spec import SweepFile
 from mpconsole.core.files import cache
+from mpconsole.core.runs.against import Judgement
 from mpconsole.core.runs.exhibits import Bars, Code, Description, Line, Table
 from mpconsole.core.runs.state import RunState
 
@@ -65,8 +66,11 @@ def describe_sweep(state: RunState) -> Description:
     if source := state.fact("source", SweepFile):
         sweep, digest = Code(state.values["config"]), Code(cache.digest(source)[:12])
         inputs.append(("The sweep: ", sweep, ", with the digest ", digest))
+    verdict = f"The sweep finished, with {case_counts(state)}."
+    if (judgement := Judgement.of(state)) and judgement.run and not judgement.worse:
+        verdict += f" None is clearly worse than in run {judgement.run}."
     return Description(
-        f"The sweep finished, with {case_counts(state)}.",
+        verdict,
         versions=[f"The built-in benchmarks ran on {devices}"] if devices else [],
         inputs=inputs,
     )

@@ -19,6 +19,7 @@ from mpconsole.core.precision.gguf import run_command
 from mpconsole.core.precision.loaders import loader_warnings, serve_command
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size
+from mpconsole.core.runs.against import against_tables
 from mpconsole.core.runs.exhibits import (
     Block,
     Code,
@@ -108,7 +109,9 @@ class Subject:
 
 
 def card_page(subject: Subject, licence: Mapping[str, object]) -> Page:
-    inventory, tables = subject.plan.inventory, kind_named(subject.state.kind).tables(subject.state)
+    state, inventory = subject.state, subject.plan.inventory
+    local = against_tables(state)  # a reader of the card cannot know the run that they name
+    tables = [table for table in kind_named(state.kind).tables(state) if table not in local]
     parts: list[Section | Table] = [
         Section("What was done to it", [Items(list(_method(subject)))]),
         _formats(subject),

@@ -17,6 +17,7 @@ from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.loaders import serve_command
 from mpconsole.core.precision.plan import Plan, some_of
 from mpconsole.core.quantities import byte_size, clock
+from mpconsole.core.runs.against import Judgement
 from mpconsole.core.runs.exhibits import (
     Block,
     Code,
@@ -127,8 +128,8 @@ def _eval_verdict(results: EvalResults, best: Config) -> Iterator[str]:
     asked = [f"it keeps {', '.join(spec.require)}"] if spec.require else []
     if spec.tasks:
         asked.append(f"it is not clearly worse than the original on {spec.tasks}")
-    if spec.against:
-        asked.append("it is not clearly worse than an earlier run that it was held against")
+    if (judgement := Judgement.of(results.state)) and judgement.run:
+        asked.append(f"it is not clearly worse than run {judgement.run}")
     if results.state.status == "done" and asked:
         yield f"Good enough by what was asked: {'; '.join(asked)}."
     elif results.state.status == "done":
