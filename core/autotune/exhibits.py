@@ -53,7 +53,7 @@ def describe_tuning(results: TuningResults) -> Description:
         f"the fastest of those that it tried. The times were {origin.label}."
     )
     versions = [f"Triton, where the kernels ran: {origin.triton}"] if origin.triton else []
-    return Description(verdict, setting=[f"The times were {origin.label}"], versions=versions)
+    return Description(verdict, versions=versions)
 
 
 def _named(results: TuningResults) -> list[tuple[str, RowHistory]]:

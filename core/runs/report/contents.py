@@ -32,7 +32,7 @@ from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 
 # Any other first word may be the name of a user's figure or kernel, which must keep its case.
-_OPENERS = {"a", "close", "it", "its", "no", "on", "read", "that", "the", "trial", "weights"}
+_OPENERS = {"a", "close", "it", "its", "no", "on", "that", "the", "trial", "weights"}
 _STOPPED = "This run was stopped before its end, so it has no verdict."
 _ENDINGS = {
     "queued": "This run is still waiting, so it has no verdict yet.",
@@ -63,7 +63,7 @@ def run_report(
         Section("How it was measured", [Items(own.setting)]),
         _settings(state),
         Section("Versions", [Items([*own.versions, *_versions(state)])]),
-        Section("What it read", [Items([*text_read(state), *own.inputs])]),
+        Section("What it read", [Items([*_text_read(state), *own.inputs])]),
         Section(
             "To repeat it",
             [
@@ -101,9 +101,9 @@ def _verdict(state: RunState, own: str, summary: list[str]) -> str:
     return " ".join(filter(None, said))
 
 
-def text_read(state: RunState) -> Iterator[Line]:
+def _text_read(state: RunState) -> Iterator[Line]:
     if intake := Intake.of(state):
-        yield sentence(str(intake))
+        yield f"Corpus: {intake}"
         if intake.digest:
             yield "The digest of the windows taken from it: ", Code(intake.digest)
 

@@ -33,6 +33,7 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.follow_up import measured_by
 from mpconsole.core.search.gate import EvalResults
+from mpconsole.core.search.report.chart import bf16_bytes
 from mpconsole.core.search.report.text import model_size, smaller
 from mpconsole.core.search.results import Results, SearchResults, texts
 from mpconsole.core.search.rounded_export import measured_weights
@@ -73,7 +74,10 @@ def describe_search(results: SearchResults) -> Description:
         if not best.point.rungs:
             found = f"The best config for the goal, to {results.spec.goal_text}, lowers nothing."
         elif size := model_size(results, plan):
-            found += f" The model is {smaller(results, plan)} than its baseline: {size}."
+            found += (
+                f" The model is {smaller(results, plan)} than the baseline that the search began "
+                f"from: {size}. In bf16 it takes {byte_size(bf16_bytes(plan.inventory))}."
+            )
         verdict = f"{found} {in_plain_words(results, best)}"
     return Description(
         verdict,
