@@ -12,6 +12,7 @@ from mpconsole.core.precision.levels import level_names
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import Ranges, byte_size, plural
 from mpconsole.core.runs import results as runs
+from mpconsole.core.runs.against import Change
 from mpconsole.core.runs.comparison import Comparison, Curves, Line, Quantity, quantity_lines
 from mpconsole.core.search import facts
 from mpconsole.core.search.gate import EvalResults
@@ -170,7 +171,8 @@ def _differences(results: Sequence[EvalResults]) -> list[Line]:
     if first.best is None:
         return []
     usual = (*_JUDGED, "top1_p5", "pcc") if first.spec.has_own_test else _JUDGED
-    bases, by_run = [""], []
+    bases = [""]
+    by_run: list[dict[str, Change]] = []
     for each in later:
         if each.best is None or why_incomparable(first, each):
             bases.append("another model, text or test" if each.best else "no result")
