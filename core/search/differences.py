@@ -59,7 +59,15 @@ class Difference:
             return "worse"
         if least_gain > self._tolerance:
             return "better"
+        if self._may_hide_a_halving:
+            return "unclear"
         return "same" if max(-least_gain, most_gain) <= self._tolerance else "within noise"
+
+    @property
+    def _may_hide_a_halving(self) -> bool:
+        """Of a speed. A gate on a host as noisy as that guards next to nothing, and must say so."""
+        lowest, highest = self.before + self.low, self.before + self.high
+        return self.figure.cost and lowest > 0 and highest / lowest > 2**2
 
     @property
     def _tolerance(self) -> float:
@@ -86,7 +94,7 @@ class Difference:
             texts, unit = [f"{percents[0]:+,.1f}", *(f"{p:+,.0f}" for p in percents[1:])], " %"
         else:
             texts, unit = [f"{move:+.2g}" for move in moves], ""
-        between = f"{texts[1]} and {texts[2]}" if self.low < self.high else ""
+        between = f"{texts[1]} and {texts[2]}{'' if figure.percent else unit}"
         return Change(
             name=figure.name,
             verdict=self.verdict,
@@ -99,7 +107,7 @@ class Difference:
             before_text=figure_text(figure, before),
             now_text=figure_text(figure, self.now),
             change_text=texts[0] + unit,
-            interval_text=between,
+            interval_text=between if self.low < self.high else "",
         )
 
 

@@ -73,6 +73,11 @@ async def judge_against(spec: EvalSpec, run: "Run") -> None:
         raise InputError(f"--against: run {yardstick.id} {reason}")
     changes = changes_between(before, now, _judged_figures(before, now), further_corpora=True)
     against.note_changes(run, yardstick, changes, basis_between(before, now))
+    for change in changes:
+        if change.verdict == "unclear":
+            run.warn(
+                f"--against: {change.label} varies so much here that half the speed could pass"
+            )
 
 
 def regressions(state: RunState) -> list[str]:
@@ -228,14 +233,16 @@ def _change(figure: Figure, before: EvalResults, now: EvalResults, risk: float) 
         note = "estimated" if name in now.estimated else ""
         return differences.exact(figure, values[0], values[1]).change(note)
     is_on_a_cpu = bool(now.spec.runtime) and new.row.trial.device.startswith("cpu")
-    return differences.repeated(
+    difference = differences.repeated(
         figure,
         old.repeats(name),
         new.repeats(name),
         risk,
         nights=differences.CPU_NIGHTS if is_on_a_cpu else differences.CARD_NIGHTS,
         scored_tokens=now.spec.scored_tokens,
-    ).change()
+    )
+    # The summary gives the mean of all readings, so a difference from that needs a word.
+    return difference.change("" if difference.now == new.figures[name] else "less the slowest")
 
 
 def _stored_values(results: EvalResults) -> dict[str, float]:

@@ -146,6 +146,7 @@ def test_a_worse_device_fails(noise, change, power):
         (SPEED, [100, 101, 99, 100, 40], [80, 81, 79, 30, 80], "worse"),  # a cold start each
         (SPEED, [100] * 3, [97] * 3, "within noise"),
         (SPEED, [100] * 3, [0] * 3, "worse"),
+        (SPEED, [100, 60, 140], [70, 100, 50], "unclear"),
         (SPEED, [100], [80], "within noise"),
         (SPEED, [100], [50], "worse"),
         (TTFT, [100] * 3, [50] * 3, "better"),
