@@ -6,7 +6,7 @@ from pathlib import Path
 from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.checkpoint_folder import add_card
-from mpconsole.core.measure.licence import licence_of
+from mpconsole.core.measure.provenance import licence_of
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import CARD
 from mpconsole.core.runs.outputs import CARD_NAME

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.models import is_folder, local_revision
-from mpconsole.core.measure.protocol import Count, Rounding
+from mpconsole.core.measure.protocol import Count, Given, Measure, Rounding
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.folder import find_folder
@@ -75,6 +75,19 @@ class Source:
                 f"again gives others: `mpconsole rerun {self.state.id}` measures those"
             )
         return emulator, rounding
+
+    async def request(self, emulator: EmulatorClient, rounding: Rounding | None) -> Measure:
+        """What it measured: its config, or the checkpoint that it was given."""
+        request = emulator.measure_request(self.plan, rounding)
+        if (given := facts.GIVEN_CHECKPOINT.of(self.state)) is None:
+            return request
+        if (await emulator.describe(given.path)).digest != given.digest:
+            raise InputError(
+                f"{given.path} has changed since run {self.state.id} measured it: rerun that"
+            )
+        return replace(
+            request, precisions={}, routers=None, checkpoint=Given(given.path, given.digest)
+        )
 
 
 def measured_by(state: RunState) -> tuple[Results, LadderPoint] | None:

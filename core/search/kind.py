@@ -19,7 +19,7 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target
 from mpconsole.core.quantities import byte_size
 from mpconsole.core.runs.comparison import Comparison, Line, Quantity
-from mpconsole.core.runs.exhibits import Description, Scatter
+from mpconsole.core.runs.exhibits import Description, Scatter, Table
 from mpconsole.core.runs.inputs import Input, command_files
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import CARD, REPORT, Kind, NeedsRerun
@@ -46,6 +46,7 @@ from mpconsole.core.search.report.cautions import cache_cautions
 from mpconsole.core.search.report.chart import trials_chart
 from mpconsole.core.search.report.description import describe_search
 from mpconsole.core.search.report.document import search_document
+from mpconsole.core.search.report.tables import evidence_tables
 from mpconsole.core.search.report.text import next_step, search_lines, trial_line
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.rounded_export import with_weights
@@ -114,6 +115,9 @@ class SearchKind(Kind[SearchSpec]):
 
     def summary(self, state: RunState) -> list[str]:
         return list(search_lines(SearchResults(state)))
+
+    def tables(self, state: RunState) -> list[Table]:
+        return evidence_tables(SearchResults(state))
 
     def chart(self, state: RunState) -> Scatter | None:
         return trials_chart(SearchResults(state))

@@ -19,7 +19,7 @@ from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings, serve_command
 from mpconsole.core.quantities import byte_size
-from mpconsole.core.runs.exhibits import Bars, Description
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.inputs import Input, stored_inputs
 from mpconsole.core.runs.journal import Ended
@@ -35,7 +35,12 @@ from mpconsole.core.search.follow_up import FollowUpSpec, Source, changes_for_ta
 from mpconsole.core.search.gguf_result import check_in_llama_cpp, write_gguf
 from mpconsole.core.search.paths import GGUF, PACKED, card_beside, check_gguf_file
 from mpconsole.core.search.report.chart import sizes_chart
-from mpconsole.core.search.report.description import EMULATED, describe_follow_up, held_out_lines
+from mpconsole.core.search.report.description import (
+    EMULATED,
+    describe_follow_up,
+    evidence_of,
+    held_out_lines,
+)
 
 _SERVE = "serve_command"  # a run's fact
 
@@ -139,6 +144,12 @@ class PackKind(Kind[PackSpec]):
             lines.append(f"`{command}` runs it as measured")
         return lines
 
+    def tables(self, state: RunState) -> list[Table]:
+        """Its source's, which the command that packs need not print again."""
+        source = measured_by(state)
+        tables = evidence_of(*source) if source else []
+        return [dataclasses.replace(table, brief=0) for table in tables]
+
     def chart(self, state: RunState) -> Bars | None:
         written, source = facts.CHECKPOINT.of(state), measured_by(state)
         if not (written and source):
@@ -177,6 +188,11 @@ class PackKind(Kind[PackSpec]):
 def _packable(spec: PackSpec) -> Source:
     source = Source.of(spec)
     plan = source.plan
+    if given := facts.GIVEN_CHECKPOINT.of(source.state):
+        raise InputError(
+            f"run {source.state.id} measured {given.path}, which is a checkpoint already: "
+            "only a config can be packed"
+        )
     if spec.format == GGUF:
         if plan.target.writes_gguf:
             return source

@@ -53,7 +53,7 @@ class SampleKind(Kind[SampleSpec]):
     async def drive(self, spec: SampleSpec, run: Run) -> Ended:
         source = Source.of(spec)
         emulator, rounding = await source.emulator(run)
-        measure = emulator.measure_request(source.plan, rounding)
+        measure = await source.request(emulator, rounding)
         prompts = spec.prompt or openings().prompts
         request = Sample(measure, prompts, spec.tokens, spec.passages, chat=not spec.raw)
         run.note("samples", await emulator.sample(request))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mpconsole.core.runs.exhibits import Bars, Chart, Scatter
 from mpconsole.core.streams.lines import printable
 
-MOST_BARS = 24  # which fit a screen. The tables have the rest
+_MOST_BARS = 40  # one for each layer of a model of 8B. The tables have the rest
 _LABEL_WIDTH = 44
 _TICKS = 5  # at most so many steps, before the ends are rounded outwards
 _ROUND_STEPS = (1, 2, 5, 10)
@@ -107,9 +107,10 @@ def _bars(chart: Bars, shown: Callable[[str], str]) -> BarDrawing | None:
     if not values:
         return None
     title = f"{chart.title} ({chart.unit})" if chart.unit else chart.title
-    if len(values) > MOST_BARS:
-        title += f", the first {MOST_BARS} of {len(values):,}"
-        values = values[:MOST_BARS]
+    if len(values) > _MOST_BARS:
+        title += f", the {_MOST_BARS} largest of {len(values):,}"
+        largest = sorted(range(len(values)), key=lambda place: -values[place][1])[:_MOST_BARS]
+        values = [values[place] for place in sorted(largest)]
     longest = max(value for _, value in values)
     bars = [
         Bar(_shortened(shown(label)), value / longest if value > 0 else 0.0, _number(value))

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from mpconsole.core.measure.blame_report import blame_tables
 from mpconsole.core.measure.checkpoints import Described
+from mpconsole.core.measure.corpus import corpus_source
 from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.models import is_folder
 from mpconsole.core.measure.protocol import Checkpoint
@@ -19,7 +21,6 @@ from mpconsole.core.precision.gguf import run_command
 from mpconsole.core.precision.loaders import loader_warnings, serve_command
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size
-from mpconsole.core.runs.against import against_tables
 from mpconsole.core.runs.exhibits import (
     Block,
     Code,
@@ -31,7 +32,6 @@ from mpconsole.core.runs.exhibits import (
     Verbatim,
 )
 from mpconsole.core.runs.intake import Intake
-from mpconsole.core.runs.kind import kind_named
 from mpconsole.core.runs.report.contents import secrets_mask, sentence
 from mpconsole.core.runs.report.page import Page
 from mpconsole.core.runs.state import RunState
@@ -42,6 +42,7 @@ from mpconsole.core.search.report.chart import bf16_bytes, sizes_chart
 from mpconsole.core.search.report.description import (
     EMULATED,
     agreement,
+    evidence_of,
     held_out_figures,
     in_plain_words,
     loading_with_config,
@@ -50,6 +51,7 @@ from mpconsole.core.search.report.description import (
 from mpconsole.core.search.report.text import with_interval
 from mpconsole.core.search.results import Results, basis
 from mpconsole.core.search.spec import SearchSpec
+from mpconsole.core.search.tasks import task_tables
 
 _PIPELINES = {"causal": "text-generation", "masked": "fill-mask", "image": "image-classification"}
 _PACKAGES = ("mpconsole", "torch", "transformers")  # on which the figures depend
@@ -109,14 +111,14 @@ class Subject:
 
 
 def card_page(subject: Subject, licence: Mapping[str, object]) -> Page:
-    state, inventory = subject.state, subject.plan.inventory
-    local = against_tables(state)  # a reader of the card cannot know the run that they name
-    tables = [table for table in kind_named(state.kind).tables(state) if table not in local]
+    inventory, results = subject.plan.inventory, subject.results
     parts: list[Section | Table] = [
         Section("What was done to it", [Items(list(_method(subject)))]),
         _formats(subject),
         _loss(subject),
-        *map(_in_brief, tables),
+        *evidence_of(results, subject.point),
+        *task_tables(results.state),
+        *_worst_parts(results),
         Section("How to run it", list(_serving(subject))),
         Section("How it was measured", [Items(list(_measurement(subject)))]),
         Section("Licence", [Paragraph(_licence(subject, licence))]),
@@ -131,12 +133,10 @@ def card_page(subject: Subject, licence: Mapping[str, object]) -> Page:
     )
 
 
-def _in_brief(table: Table) -> Table:
-    """A long one, such as the blame, is whole in the report."""
-    if not table.brief or len(table.rows) <= table.brief:
-        return table
-    title = f"{table.title} ({table.brief} of {len(table.rows)})"
-    return replace(table, title=title, rows=table.rows[: table.brief])
+def _worst_parts(results: Results) -> list[Table]:
+    """As a command prints them. The report has the whole blame."""
+    printed = (table for table in blame_tables(results.blame) if table.brief)
+    return [replace(table, rows=table.rows[: table.brief]) for table in printed]
 
 
 def _front_matter(subject: Subject, licence: Mapping[str, object]) -> dict[str, object]:
@@ -307,8 +307,9 @@ def _public(subject: Subject) -> Callable[[str], str]:
     masks = [secrets_mask(state) for state in states]
     spec = subject.results.spec
     # By their names too, since these may be relative, or have spaces in them.
-    typed = [spec.model, *filter(None, [spec.corpus])]
-    local = [each for each in typed if spec.path(each).exists()]
+    local = [each for each in spec.corpora if Path(corpus_source(each, spec.workdir)).is_absolute()]
+    if is_folder(subject.plan.inventory.model):
+        local.append(spec.model)
     paths = {*local, *(str(spec.path(each)) for each in local), str(subject.path)}
 
     def public(text: str) -> str:

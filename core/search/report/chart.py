@@ -1,9 +1,11 @@
-"""The charts of a search, and of a checkpoint."""
+"""The charts of a search, an eval and a checkpoint."""
 
+from mpconsole.core.measure.blame_report import blame_chart
 from mpconsole.core.measure.figures import SHARE, SIZE
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.runs.exhibits import Bars, Scatter
+from mpconsole.core.search.gate import EvalResults
 from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.study import Config
 
@@ -43,6 +45,21 @@ def _set_of(results: SearchResults, config: Config) -> str:
     if results.passed(config.row) is None:
         return "not judged"
     return "misses" if results.misses(config) else "passes"
+
+
+def eval_chart(results: EvalResults) -> Bars | None:
+    """The blame. Without that, its figure beside the baseline's, or else its size."""
+    if blame := blame_chart(results.blame):
+        return blame
+    if (best := results.best) is None:
+        return None
+    figure, baseline = results.study.figure, results.study.baseline_values or {}
+    if figure.name in best.figures and figure.name in baseline:
+        title = f"{figure.label}, emulated" if results.spec.emulated else figure.label
+        values = [("baseline", baseline[figure.name]), ("config", best.figures[figure.name])]
+        return Bars(title, "%" if figure.percent else "", values)
+    size = results.extent(best.point).model_bytes
+    return sizes_chart(results.plan(best.point).inventory, size) if size else None
 
 
 def bf16_bytes(inventory: Inventory) -> float:

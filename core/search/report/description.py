@@ -5,10 +5,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from mpconsole.core.measure.checkpoints import Described
 from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
-from mpconsole.core.measure.models import AUTO_CLASSES, is_folder
+from mpconsole.core.measure.models import AUTO_CLASSES
 from mpconsole.core.measure.protocol import Estimate
+from mpconsole.core.measure.provenance import model_version
 from mpconsole.core.measure.validation import Validation
 from mpconsole.core.precision.formats import number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
@@ -33,7 +35,9 @@ from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
 from mpconsole.core.search.follow_up import measured_by
 from mpconsole.core.search.gate import EvalResults
+from mpconsole.core.search.ladder import LadderPoint
 from mpconsole.core.search.report.chart import bf16_bytes
+from mpconsole.core.search.report.tables import evidence_tables
 from mpconsole.core.search.report.text import model_size, smaller
 from mpconsole.core.search.results import Results, SearchResults, texts
 from mpconsole.core.search.rounded_export import measured_weights
@@ -97,9 +101,8 @@ def describe_eval(results: EvalResults) -> Description:
     details: list[Section | Table] = [_other_figures(results)]
     inputs: list[Line] = []
     if given:
-        kind = f" ({given.method}, {byte_size(given.bytes)}), with the digest "
-        inputs.append(("The checkpoint ", Code(given.path), kind, Code(given.digest)))
-    else:
+        inputs.append(_checkpoint_read(given))
+    elif not results.spec.checkpoint:
         setting += [f"Target: {plan.target.name}", *_assumptions(plan)]
         details.append(_dtypes(plan))
     details.append(_trials("Trials", results, results.rows))
@@ -119,12 +122,22 @@ def describe_follow_up(state: RunState) -> Description:
         return Description(setting=[f"The config is that of run {source}, which has been deleted"])
     results, point = found
     plan = results.plan(point)
-    return Description(
-        details=[_dtypes(plan)],
-        setting=[f"The config is that of run {source}, for {plan.target.name}"],
-        versions=list(_versions(state, results, plan.inventory)),
-        source=source,
-    )
+    versions = list(_versions(state, results, plan.inventory))
+    if given := facts.GIVEN_CHECKPOINT.of(results.state):
+        return Description(versions=versions, inputs=[_checkpoint_read(given)], source=source)
+    setting = [f"The config is that of run {source}, for {plan.target.name}"]
+    return Description(details=[_dtypes(plan)], setting=setting, versions=versions, source=source)
+
+
+def _checkpoint_read(given: Described) -> Line:
+    kind = f" ({given.method}, {byte_size(given.bytes)}), with the digest "
+    return "Checkpoint: ", Code(given.path), kind, Code(given.digest)
+
+
+def evidence_of(results: Results, point: LadderPoint) -> list[Table]:
+    """A run has it only for its result, and not for its other trials."""
+    is_result = results.best is not None and results.study.config(point) is results.best
+    return evidence_tables(results, brief=False) if is_result else []
 
 
 def _eval_verdict(results: EvalResults, best: Config) -> Iterator[str]:
@@ -139,7 +152,7 @@ def _eval_verdict(results: EvalResults, best: Config) -> Iterator[str]:
     elif results.state.status == "done":
         yield "Nothing was required of it, so this is a measurement and not a pass."
     if (blame := facts.BLAME.of(results.state)) and blame.broken:
-        yield f"More than rounding is wrong with {some_of([part.name for part in blame.broken])}."
+        yield f"More than rounding is wrong with {some_of([part.label for part in blame.broken])}."
     yield in_plain_words(results, best)
 
 
@@ -174,13 +187,6 @@ def _terms(results: Results) -> Iterator[Line]:
         yield "A range in brackets is a 95 % confidence interval"
 
 
-def model_version(inventory: Inventory) -> Line:
-    if is_folder(inventory.model):
-        stamp = Code(inventory.revision[:12])
-        return "Model: ", Code(inventory.model), ", whose files' sizes and times give ", stamp
-    return "Model: ", Code(inventory.model), ", revision ", Code(inventory.revision)
-
-
 def _versions(state: RunState, results: Results, inventory: Inventory) -> Iterator[Line]:
     if modules := results.spec.modules:
         yield "Modules: ", Code(modules)
@@ -203,7 +209,7 @@ def toolchain_level_names(plan: Plan) -> list[str]:
 
 def _test(results: Results, plan: Plan) -> Iterator[Line]:
     spec = results.spec
-    text = Code(spec.corpus) if spec.corpus else "the default text"
+    text = Code(spec.corpora[0]) if spec.corpora else "the default text"
     if spec.emulated and spec.protocol == "tt-xla":
         yield "Test: the emulator, on the one window of tt-xla's own test"
     elif spec.emulated and plan.inventory.task == "image":
@@ -219,6 +225,8 @@ def _test(results: Results, plan: Plan) -> Iterator[Line]:
         yield f"Test: {PERPLEXITY} on windows of ", text, f", and {BENCH}"
     else:
         yield "Test: ", Code(spec.device_name)
+    for corpus in spec.corpora[1:] if spec.emulated else ():
+        yield "The result is also measured on ", Code(corpus)
 
 
 def _search_setting(results: SearchResults, plan: Plan) -> Iterator[Line]:
@@ -403,14 +411,14 @@ def _trials(title: str, results: Results, rows: list[Row]) -> Table:
             (
                 str(row.number),
                 row.trial.label,
-                str(len(plan.lowered)),
-                f"{100 * plan.lowered_share:.1f} %",
+                str(extent.lowered_weights),
+                f"{100 * extent.lowered_share:.1f} %",
                 *texts(row.reading.figures, results.shown),
                 *([str(len(row.reading.windows or ()) or "")] if on_windows else []),
                 results.verdict(row),
                 "reused" if row.trial.reused else clock(row.trial.seconds),
             )
-            for row, plan in ((row, results.plan(row.point)) for row in rows)
+            for row, extent in ((row, results.extent(row.point)) for row in rows)
         ],
     )
 

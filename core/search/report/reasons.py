@@ -56,6 +56,8 @@ def why_not_the_best_looking(results: SearchResults) -> str:
 
 
 def _flaw(results: SearchResults, config: Config) -> str:
+    if config.fault and config.fault.cause == "missed_elsewhere":
+        return config.fault.detail
     if config.fault:
         return f"another trial of it failed: {config.fault.detail}"
     if missed := results.study.misses(config):

@@ -140,7 +140,8 @@ def test_bars_are_to_scale():
         "bb     1  " + "█" * 6,
         "less  -1",
     ]
-    assert chart_lines(Bars("time", "", [("a", 0)] * 30))[0] == "Time, the first 24 of 30"
+    many = chart_lines(Bars("time", "", [("a", 0)] * 50 + [("last", 1)]))
+    assert many[0] == "Time, the 40 largest of 51" and many[-1].startswith("last")
     assert not chart_lines(Bars("time", "ms", []))
 
 

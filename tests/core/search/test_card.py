@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from mpconsole.core.measure.checkpoints import Described, StoredAs
-from mpconsole.core.measure.licence import licence_of
+from mpconsole.core.measure.provenance import licence_of
 from mpconsole.core.runs import control
 from mpconsole.core.runs.intake import INTAKE, Intake
 from mpconsole.core.runs.journal import JournalWriter, Noted

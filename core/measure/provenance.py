@@ -1,4 +1,4 @@
-"""A model's licence, which passes to a checkpoint that is made from it."""
+"""Which model a result is of, and the licence that passes to a checkpoint made from it."""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +8,20 @@ from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import parse_yaml
 from mpconsole.core.files.reading import read_text
 from mpconsole.core.measure.models import is_folder, local_folder
+from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.runs.exhibits import Code, Line
 from mpconsole.core.runs.outputs import CARD_NAME
 
 _FIELDS = ("license", "license_name", "license_link")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)", re.DOTALL)
 _HUB_SECONDS = 10.0  # a card is not worth a longer wait
+
+
+def model_version(inventory: Inventory) -> Line:
+    if is_folder(inventory.model):
+        stamp = Code(inventory.revision[:12])
+        return "Model: ", Code(inventory.model), ", whose files' sizes and times give ", stamp
+    return "Model: ", Code(inventory.model), ", revision ", Code(inventory.revision)
 
 
 def licence_of(model: str, revision: str) -> dict[str, object] | None:
