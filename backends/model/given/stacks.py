@@ -56,7 +56,8 @@ def _stack(model: LoadedModel, matrix: Matrix, experts: list[list[Stored]]) -> T
                 f"{one.file} holds {one.key} as {list(one.shape)} in {one.dtype}, and the original "
                 f"has {list(shape)} values there"
             )
-        return Deferred(one, shape, torch.float32, model.device)
+        values: Tensor = Deferred(one, shape, torch.float32, model.device)
+        return values
 
     stack = torch.stack([torch.cat([module(one) for one in own]) for own in experts])
     return stack.transpose(1, 2) if matrix.weight.layout == "in_out" else stack

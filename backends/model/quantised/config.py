@@ -281,7 +281,9 @@ def quantisation_of(folder: Path) -> Quantisation | None:
     """From the config, or else from its maker's own file beside that."""
     config = read_json(folder / CONFIG)
     parts = (config, config.get("text_config") or {})
-    stated = next((part[key] for part in parts for key in _CONFIG_KEYS if part.get(key)), {})
+    stated: object = next(
+        (part[key] for part in parts for key in _CONFIG_KEYS if part.get(key)), {}
+    )
     file, described = folder / CONFIG, convert(stated, dict[str, Any], folder / CONFIG)
     for name, method in SIDE_FILES.items():
         if (folder / name).is_file() and described.get("quant_method", method) == method:

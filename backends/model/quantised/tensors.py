@@ -224,4 +224,6 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
     starts = torch.arange(0, 8 * stream.shape[-1] - bits + 1, bits, device=words.device)
     wide = pad(stream, (0, 1)).int()
     pairs = wide[..., :-1] | wide[..., 1:] << 8  # a code may straddle two bytes
-    return (pairs.index_select(-1, starts // 8) >> (starts % 8).int()) & (2**bits - 1)
+    shifted = pairs.index_select(-1, starts // 8).bitwise_right_shift((starts % 8).int())
+    codes: Tensor = shifted.bitwise_and_(2**bits - 1)
+    return codes
