@@ -12,7 +12,14 @@ from mpconsole.core.precision.inventory import Weight
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.actions import action
-from mpconsole.tui.console.eval.shares import BROKEN, Shares, findings, short_name, style_of
+from mpconsole.tui.console.eval.shares import (
+    BROKEN,
+    Shares,
+    findings,
+    sharing,
+    short_name,
+    style_of,
+)
 from mpconsole.tui.console.widgets.columns import cut
 from mpconsole.tui.console.widgets.layer_map import WIDEST_LABEL, LayerMap, Place
 
@@ -136,9 +143,9 @@ class BlameMap(LayerMap[_Member]):
         yield line.append(f" · {' · '.join(told)}", "not bold")
         for finding in findings(part):
             yield Text(printable(finding), style_of(part) if finding.startswith(BROKEN) else "")
-        if others := [short_name(name) for name in part.members if name != worst.name]:
-            together = f"its group has {self._shares.figure(part.kl)}"
-            yield Text(printable(f"{together}: it shares scales with {', '.join(others)}"))
+        if len(part.members) > 1:
+            together = f"together they have {self._shares.figure(part.kl)}"
+            yield Text(printable(f"it {sharing(part, worst.name)}; {together}"))
         if members[1:]:
             whole = self._shares.figure(sum(each.kl for each in members))
             yield Text(f"the worst of {len(members)} in this cell, which have {whole}")

@@ -1,5 +1,6 @@
 """The blame as a table, worst first: by part, or summed by layer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,13 @@ from mpconsole.tui.console.eval.shares import (
     Shares,
     findings,
     percent,
+    sharing,
     short_name,
 )
 from mpconsole.tui.console.widgets.columns import Column
 from mpconsole.tui.console.widgets.table import Explained, Table
+
+_BEFORE_THE_LAYER = re.compile(r"^\D*\.(?=\d)")
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,17 @@ def _style(line: BlameLine) -> str:
     return look.BAD if line.worst.broken else ""
 
 
+def _brief_name(line: BlameLine) -> str:
+    """From its layer's number on, with how many more its group has: `3.mlp.up_proj +2`."""
+    name, others = short_name(line.worst_weight), len(line.worst.members) - 1
+    name = _BEFORE_THE_LAYER.sub("", name)
+    return f"{name} +{others}" if others else name
+
+
+def _mark(line: BlameLine) -> str:
+    return f"{BROKEN} broken" if line.worst.broken else ""
+
+
 def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
     rank = Column[BlameLine]("#", lambda line: line.rank, style=look.MUTED, right=True)
     figures: list[Column[BlameLine]] = [
@@ -65,8 +80,7 @@ def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
     ]
     marks: list[Column[BlameLine]] = []
     if shares.blame.broken:
-        mark = f"{BROKEN} broken"
-        marks = [Column("", lambda line: mark if line.worst.broken else None, style=_style)]
+        marks = [Column("", _mark, style=_style, brief=lambda line: _mark(line)[:1])]
     if by_layer:
         layer = Column[BlameLine](
             "layer",
@@ -78,9 +92,7 @@ def _columns(shares: Shares, by_layer: bool) -> list[Column[BlameLine]]:
             "its worst", lambda line: line.worst.label, flexible=True, optional=True
         )
         return [rank, layer, *figures, *marks, worst]
-    name = Column[BlameLine](
-        "part", lambda line: line.name, style=_style, flexible=True, narrowest=22
-    )
+    name = Column[BlameLine]("part", lambda line: line.name, style=_style, brief=_brief_name)
     if any(part.restored is not None for part in shares.blame.parts):
         figures.append(
             Column(
@@ -134,6 +146,5 @@ class BlameTable(Explained[BlameLine], Table[BlameLine]):
 
     def explanation(self, row: BlameLine) -> str:
         part = row.worst
-        worst, *others = part.members
-        shared = [f"it shares scales with {', '.join(map(short_name, others))}"] if others else []
-        return " · ".join([short_name(worst), *findings(part), *shared])
+        shared = [f"it {sharing(part, row.worst_weight)}"] if len(part.members) > 1 else []
+        return " · ".join([short_name(row.worst_weight), *findings(part), *shared])

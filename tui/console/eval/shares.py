@@ -50,5 +50,14 @@ def findings(part: Part) -> list[str]:
     if part.broken:
         found.append(f"{BROKEN} broken: {part.broken}")
     if part.restored is not None:
-        found.append(f"restoring it took {three_digits(part.restored)} off the KL")
+        what = "the group" if len(part.members) > 1 else "it"
+        moved = "lowered" if part.restored >= 0 else "raised"
+        found.append(f"restoring {what} {moved} the KL by {three_digits(abs(part.restored))}")
     return found
+
+
+def sharing(part: Part, name: str) -> str:
+    """The others of its group, each by as little as tells it from the rest."""
+    others = [short_name(other) for other in part.members if other != name]
+    ends = [other.rpartition(".")[2] for other in others]
+    return f"shares scales with {', '.join(ends if len(set(ends)) == len(ends) else others)}"

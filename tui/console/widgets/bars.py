@@ -66,6 +66,8 @@ class Header(Tabs, can_focus=False):
         activity = f" · {self._remark}" if self._remark else ""
         host = host if len(f" mpconsole{host}{activity}") < room else ""
         line = Text.assemble((" mpconsole", look.KEY), (host, look.MUTED), activity)
+        if self._remark and len(line) >= room:  # what goes on matters more than our name
+            line = Text(f" {self._remark}")
         line.truncate(room, overflow="ellipsis", pad=True)
         return line
 

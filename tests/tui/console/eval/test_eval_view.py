@@ -100,8 +100,8 @@ async def test_the_table_lists_parts_and_layers_and_leads_to_the_map(workdir):
     async with console("eval", size=SMALL) as driven:
         await driven.press("6")
         text = await driven.shows("Blame by part")
-        assert re.search(r"1 +layers.17.mlp.down_proj +60.0 % +0.600 +0.580 +✗ broken", text)
-        assert re.search(r"2 +layers.3.self_attn.v_proj.* +20.0 %", text)
+        assert re.search(r"1 +17.mlp.down_proj +60.0 % +0.600 +0.580 +✗ broken", text)
+        assert re.search(r"2 +3.self_attn.v_proj \+2 +20.0 %", text)
         assert "its scales are [bold]8 times" in text
         await driven.press("b")
         text = await driven.shows("Blame by layer")
@@ -109,7 +109,7 @@ async def test_the_table_lists_parts_and_layers_and_leads_to_the_map(workdir):
         assert re.search(r"3 +outside +10.0 %", text)
         await driven.press("j", "enter")
         text = await driven.shows("layers.3.self_attn.v_proj · 15.0 % of the KL (0.150)")
-        assert "its group has 20.0 %" in text and "3.input_layernorm" in text
+        assert "shares scales with q_proj, input_layernorm; together they have 20.0 %" in text
 
 
 async def test_the_map_shades_each_weight_and_steps_from_the_worst(workdir):
@@ -119,7 +119,7 @@ async def test_the_map_shades_each_weight_and_steps_from_the_worst(workdir):
     async with console("eval", size=SMALL) as driven:
         await driven.press("8")
         text = await driven.shows("✗ broken: its scales are [bold]8 times too large")
-        assert "restoring it took 0.580 off the KL" in text
+        assert "restoring it lowered the KL by 0.580" in text
         rows = map_rows(text)
         assert rows["down"].index("✗") == 17
         labels = ("v", "q", "up", "input_layerno…", "k")
