@@ -118,10 +118,11 @@ def task_tables(state: RunState) -> list[Table]:
     if not (results := TASKS.of(state)):
         return []
     title = f"Tasks, in lm-eval {results.lm_eval} ({results.backend}, {results.dtype})"
-    headings = ("task", "docs", "score", "lost", "won", "change (95 %)", "p", "verdict")
+    # What matters most is to the left, where a narrow screen still shows it.
+    headings = ("task", "verdict", "change (95 %)", "score", "lost", "won", "of", "may lose", "p")
     note = (
         "Scores go from the original to the checkpoint. Lost and won count the documents that got "
-        "worse and better. p is for a loss beyond the tolerance, and allows for the other rows."
+        "worse and better. p is for a loss beyond what it may lose, and allows for the other rows."
     )
     return [Table(title, headings, list(map(_row, results.scores)), note)]
 
@@ -133,11 +134,8 @@ def task_document(state: RunState) -> dict[str, Any]:
 def _row(score: TaskScore) -> list[str]:
     flips = ["" if count is None else f"{count:,}" for count in (score.lost, score.won)]
     p = "" if score.p is None else "<0.001" if score.p < 0.001 else f"{score.p:.2g}"
-    verdict = _VERDICTS[score.verdict]
-    if score.tolerance and score.test:
-        verdict += f" (may lose {score.tolerance:g})"
-    documents = f"{score.documents:,}"
-    return [score.name, documents, score.scores_text, *flips, score.change_text, p, verdict]
+    outcome = [_VERDICTS[score.verdict], score.change_text, score.scores_text]
+    return [score.name, *outcome, *flips, f"{score.documents:,}", f"{score.tolerance or 0:g}", p]
 
 
 def _signed(change: float) -> str:

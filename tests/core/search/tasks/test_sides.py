@@ -22,7 +22,8 @@ def test_a_worse_checkpoint_is_a_miss(desk):
     ]
     assert state.warnings == ["too few documents to rule out a loss on piqa acc"]
     (table,) = task_tables(state)
-    assert table.rows[0][:5] == ["arc_easy acc", "40", "75.0 → 50.0", "10", "0"]
+    assert table.rows[0][:2] == ["arc_easy acc", "worse"]
+    assert table.rows[0][3:8] == ["75.0 → 50.0", "10", "0", "40", "5"]
     shown = json.loads(json.dumps(task_document(state), allow_nan=False))["tasks"]
     assert [score["verdict"] for score in shown["scores"]] == ["worse", "too_few"]
     assert "lm-eval on the original: loglikelihood" in state.stages
