@@ -155,7 +155,6 @@ class Quantisation(msgspec.Struct):
     quantized_layers: dict[str, dict[str, Any]] | None = None
     # Quark
     global_quant_config: dict[str, Any] | None = None
-    layer_quant_config: dict[str, Any] | None = None
     export: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -279,8 +278,8 @@ class Quantisation(msgspec.Struct):
 
 def quantisation_of(folder: Path) -> Quantisation | None:
     """From the config, or else from its maker's own file beside that."""
-    config = read_json(folder / CONFIG)
-    parts = (config, config.get("text_config") or {})
+    config = convert(read_json(folder / CONFIG), dict[str, Any], folder / CONFIG)
+    parts = (config, convert(config.get("text_config") or {}, dict[str, Any], folder / CONFIG))
     stated: object = next(
         (part[key] for part in parts for key in _CONFIG_KEYS if part.get(key)), {}
     )

@@ -34,6 +34,7 @@ BARE = {"net.safetensors": safetensors.numpy.save({"fc.weight": numpy.zeros((512
 OTHERS = {
     "bare": BARE,
     "adapted": NEEDED | {"adapter_config.json": b"{}", "adapter_model.safetensors": b"3"},
+    "older": NEEDED | {"quant_config.json": b'{"version": "GEMV"}'},
     "twice": NEEDED | {"model.safetensors": b"3"},
     "joined": {**NEEDED, "model.safetensors": b"3", "model.safetensors.index.json": STALE_INDEX},
 }
@@ -46,6 +47,15 @@ try:
     print(fetch_model(Setup(model=sys.argv[1])))
 except InputError as error:
     print(error)
+"""
+FETCH_CHECKPOINT = """
+import sys
+from mpconsole.backends.model.given.folder import InputError, checkpoint_folder
+for name in sys.argv[1].split():
+    try:
+        print(sorted(file.name for file in checkpoint_folder(name).iterdir()))
+    except InputError as error:
+        print(error)
 """
 READ_HEADERS = """
 import sys
@@ -129,6 +139,13 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path, bars_off
     hub.asked.clear()
     assert hub.fetch("lab/tiny") == [folder]
     assert hub.asked == []
+
+
+def test_a_checkpoint_is_downloaded_unless_its_own_file_says_that_we_cannot_decode_it(hub):
+    refusal, *_, files = hub.fetch("lab/older lab/tiny", FETCH_CHECKPOINT)
+    assert "lab/older is quantised already, by awq with the layout gemv" in refusal
+    assert not any("older" in path and path.endswith(".safetensors") for path in hub.asked)
+    assert files == str(sorted(NEEDED))
 
 
 def test_headers_are_read_with_no_config_and_no_download(hub, tmp_path):

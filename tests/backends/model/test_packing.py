@@ -19,6 +19,7 @@ from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.precision.targets import load_target
 from support.plain_models import values_of
+from support.quantised_checkpoints import as_awq, save_quantised
 from support.tiny_models import save_architecture, save_llama
 
 pytest.importorskip("compressed_tensors")
@@ -203,3 +204,18 @@ def test_what_was_packed_is_read_back_as_it_was_measured(emulator, tiny, tmp_pat
         read = deferred.read(deferred.expert_of(recipe, last) if matrix.weight.fused else recipe)
         ((_, values),) = matrix.slices(last, matrix.setting_for(precision, setup).cast, rows=999)
         torch.testing.assert_close(matrix.as_matrix(read.squeeze(0)).float(), values)
+
+
+def test_a_quantised_source_is_packed_from_its_values(emulator, tiny, tmp_path):
+    values = save_quantised(
+        tiny("llama").model,
+        source := tmp_path / "source",
+        lambda _, weight: as_awq(weight),
+        quantization_config={"quant_method": "awq", "group_size": 16},
+    )
+    setup = replace(tiny("llama"), model=str(source)).for_target(VLLM)
+    pack(emulator, setup, tmp_path / "packed", "w=fp8_row", only="mlp.")
+    contents = read_folder(emulator.model(setup), setup, tmp_path / "packed")
+    for key, expected in values.items():
+        assert contents.formats[key].weights == ("fp8_row" if "mlp." in key else "bf16")
+        assert (contents.parameters[key].read() - expected).norm() < 0.04 * expected.norm()
