@@ -5,7 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from mpconsole.core.measure.figures import SHARE, SIZE, SPEED, TOP_FIGURES, figure_named
+from mpconsole.core.measure.figures import (
+    GREEDY,
+    KL_P99,
+    PERPLEXITY,
+    SHARE,
+    SIZE,
+    SPEED,
+    TOP_FIGURES,
+    figure_named,
+)
 from mpconsole.core.measure.validation import Interval
 from mpconsole.core.precision.inventory import Weight
 from mpconsole.core.precision.levels import level_names
@@ -16,26 +25,25 @@ from mpconsole.core.runs.against import Change
 from mpconsole.core.runs.comparison import Comparison, Curves, Line, Quantity, quantity_lines
 from mpconsole.core.search import facts
 from mpconsole.core.search.gate import EvalResults
-from mpconsole.core.search.regression import basis_between, changes_between, why_incomparable
+from mpconsole.core.search.regression import (
+    basis_between,
+    changes_between,
+    usual_figures,
+    why_incomparable,
+)
 from mpconsole.core.search.results import Results, SearchResults
 
 _PERCENT = "{:.1f} %".format
 _FORMATS = {
     "kl": "{:.4f}".format,
-    "kl_p99": "{:.3f}".format,
-    "perplexity": "{:.2f}".format,
-    "greedy_tokens": "{:.1f}".format,
+    KL_P99: "{:.3f}".format,
+    PERPLEXITY: "{:.2f}".format,
+    GREEDY: "{:.1f}".format,
     SPEED: "{:.4g} tokens/s".format,
     "ttft_ms": "{:.4g} ms".format,
 }
-_NAMES = {
-    "kl_p99": "KL p99",
-    "greedy_tokens": "greedy tokens",
-    SPEED: "speed",
-    "ttft_ms": "time to first token",
-}
+_NAMES = {SPEED: "speed", "ttft_ms": "time to first token"}
 _VERDICTS = {"done": "passed", "unmet": "FAILED"}
-_JUDGED = ("kl", "top1_mean", SPEED, "ttft_ms")
 _LAYER_NUMBER = re.compile(r"(?:^|.*?[._/])\d+[._/]")
 
 
@@ -170,7 +178,7 @@ def _differences(results: Sequence[EvalResults]) -> list[Line]:
     first, *later = results
     if first.best is None:
         return []
-    usual = (*_JUDGED, "top1_p5", "pcc") if first.spec.has_own_test else _JUDGED
+    usual = usual_figures(first.spec)
     bases = [""]
     by_run: list[dict[str, Change]] = []
     for each in later:
@@ -195,20 +203,15 @@ def _differences(results: Sequence[EvalResults]) -> list[Line]:
 
 
 def _worst_parts(results: Sequence[EvalResults]) -> list[Line]:
-    blames = [facts.BLAME.of(each.state) for each in results]
+    blames = [each.blame for each in results]
     worst = [blame.parts[0] if blame and blame.parts else None for blame in blames]
     if not any(worst):
         return []
-    names, shares = [], []
-    for blame, part in zip(blames, worst, strict=True):
-        if blame and part:
-            first, *others = (
-                name.removeprefix("model.").removesuffix(".weight") for name in part.members
-            )
-            names.append(f"{first} and {len(others)} more" if others else first)
-        else:
-            names.append("")
-        shares.append(part.kl / blame.total if blame and part and blame.total > 0 else None)
+    names = [part.label if part else "" for part in worst]
+    shares = [
+        part.kl / blame.total if blame and part and blame.total > 0 else None
+        for blame, part in zip(blames, worst, strict=True)
+    ]
     texts = ["" if share is None else _PERCENT(100 * share) for share in shares]
     lines = [
         Line("worst part", names, values=[part.name if part else None for part in worst]),
@@ -237,14 +240,12 @@ def _kl_by_size(results: Sequence[EvalResults]) -> Curves | None:
 
 
 def _size(results: Results) -> int | None:
-    if given := facts.GIVEN_CHECKPOINT.of(results.state):
-        return given.bytes
-    return results.plan(results.best.point).model_bytes if results.best else None
+    return results.extent(results.best.point).model_bytes if results.best else None
 
 
 def _evidence(results: Results) -> Mapping[str, Interval]:
     """The figures of its first text, with their intervals."""
-    slices = facts.BREAKDOWN.of(results.state)
+    slices = results.breakdown
     return slices[0].figures if slices and results.spec.emulated else {}
 
 

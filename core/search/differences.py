@@ -12,7 +12,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from mpconsole.core.measure.figures import Figure, metric_step
+from mpconsole.core.measure.figures import GREEDY, KL_P99, Figure, metric_step
 from mpconsole.core.measure.reading import Windows
 from mpconsole.core.measure.resampling import Array, resampled
 from mpconsole.core.measure.validation import Interval
@@ -29,7 +29,7 @@ _SHARE_OF_SCATTER = 0.6
 _STRICTEST, _MILDEST = 0.4, 2.6
 _LEAST_KL = 2e-5  # nats; another CPU's sums move a lossless config's KL by less
 _LEAST_LOSS = 1e-4  # of a figure's top: the last digit that a test prints of a PCC or a percentage
-_AS_LOSSES = ("kl", "kl_p99", "greedy_tokens")  # they move by as large a share as a loss does
+_AS_LOSSES = ("kl", KL_P99, GREEDY)  # they move by as large a share as a loss does
 
 # How far a whole night's speed is off, as the standard deviation of its logarithm, however well its
 # repeats agree. Two nights then differ by up to about 8 %, and 25 % on a CPU, as in benchmarks.

@@ -12,7 +12,9 @@ from mpconsole.core.measure.breakdown import Slice
 from mpconsole.core.measure.figures import (
     PRINTED_FIGURES,
     SHARE,
+    SPEED,
     TOP_FIGURES,
+    TTFT,
     Figure,
     figure_named,
     known_figure,
@@ -25,7 +27,6 @@ from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.state import RunState
-from mpconsole.core.search import facts
 from mpconsole.core.search.gate import EvalResults, Gate
 from mpconsole.core.search.results import basis
 from mpconsole.core.search.spec import EvalSpec
@@ -34,7 +35,9 @@ if TYPE_CHECKING:
     from mpconsole.core.runs.run import Run
 
 _RISK = 0.05  # of a false alarm, over all figures together
-_ON_WINDOWS = ("kl", "top1_mean")  # judged whether --require names them or not
+# The figures that are judged whether --require names them or not, if the run has them.
+_ON_WINDOWS = ("kl", "top1_mean", SPEED, TTFT)
+_PRINTED = ("top1_mean", "top1_p5", *(name for name in PRINTED_FIGURES if name not in TOP_FIGURES))
 # Those that choose the windows, beside the corpus.
 _WINDOW_SETTINGS = ("windows", "window_tokens", "scored_tokens", "seed", "protocol", "corpus_field")
 _SAME_PERPLEXITY = 1e-3  # a share, within which the original has read the same windows
@@ -100,6 +103,10 @@ def why_incomparable(before: EvalResults, now: EvalResults) -> str:
     except InputError as error:
         return str(error)
     return ""
+
+
+def usual_figures(spec: EvalSpec) -> tuple[str, ...]:
+    return _PRINTED if spec.has_own_test else _ON_WINDOWS
 
 
 def changes_between(
@@ -172,8 +179,7 @@ def _measurer(spec: EvalSpec) -> str:
 
 def _text_name(spec: EvalSpec) -> str:
     """Of the first, on which the trials are measured."""
-    first = spec.corpus[0] if isinstance(spec.corpus, tuple) and spec.corpus else spec.corpus
-    return Path(first).name if first else "the default text"
+    return Path(spec.corpora[0]).name if spec.corpora else "the default text"
 
 
 # Which figures are judged, and how
@@ -184,11 +190,6 @@ def _judged_figures(before: EvalResults, now: EvalResults) -> list[Figure]:
     assert before.best and now.best
     spec, old, new = now.spec, before.best.values, now.best.values
     required = {each.figure.name: each.figure for each in spec.goal.requirements}
-    usual = [*_ON_WINDOWS, *(name for name in PRINTED_FIGURES if name not in TOP_FIGURES)]
-    if not spec.has_own_test:
-        usual = [name for name in usual if name in _ON_WINDOWS or figure_named(name).cost]
-    else:
-        usual.append("top1_p5")  # which a search holds, and tt-xla's test asserts
     # A figure that the very same test no longer prints must not slip through the gate.
     is_asked_alike = (before.spec.device_name, before.spec.require, before.spec.figure) == (
         spec.device_name,
@@ -196,7 +197,7 @@ def _judged_figures(before: EvalResults, now: EvalResults) -> list[Figure]:
         spec.figure,
     )
     figures = []
-    for name in dict.fromkeys([*usual, *spec.figure, *required]):
+    for name in dict.fromkeys([*usual_figures(spec), *spec.figure, *required]):
         is_lost = name in old and spec.has_own_test and is_asked_alike
         if name != SHARE and (name in new or is_lost):
             figure = figure_named(name, spec.figure)
@@ -255,33 +256,38 @@ def _stored_values(results: EvalResults) -> dict[str, float]:
 
 
 def _further_corpora(before: EvalResults, now: EvalResults) -> Iterator[tuple[Slice | None, Slice]]:
-    earlier = {against.without_stamps(Path(each.name).name): each for each in _corpora(before)}
+    earlier = {against.without_stamps(each.name): each for each in _corpora(before)}
     for each in _corpora(now)[1:]:
-        yield earlier.get(against.without_stamps(Path(each.name).name)), each
+        yield earlier.get(against.without_stamps(each.name)), each
 
 
 def _corpora(results: EvalResults) -> list[Slice]:
-    slices = facts.BREAKDOWN.of(results.state) or []
-    return [each for each in slices if each.by == "corpus" and "kl" in each.figures]
+    return [each for each in results.breakdown if each.by == "corpus"]
 
 
 def _change_on_corpus(before: Slice | None, now: Slice, risk: float) -> Change:
-    """Of its KL. The original's own perplexity tells whether the windows were the same."""
+    """Of its KL."""
     from mpconsole.core.search import differences
 
     figure, new = figure_named("kl"), now.figures["kl"]
-    names = {"name": f"kl on {now.name}", "label": f"KL on {Path(now.name).name}"}
-    if before and before.windows == now.windows:
-        old_perplexity, perplexity = before.original_perplexity, now.original_perplexity
-        if math.isclose(old_perplexity or 0, perplexity or 0, rel_tol=_SAME_PERPLEXITY):
-            difference = differences.of_intervals(figure, before.figures["kl"], new, risk)
-            return replace(difference.change("unpaired"), **names)
+    name, label = f"kl on {now.name}", f"KL on {Path(now.name).name}"
+    if before and not _has_changed(before, now):
+        difference = differences.of_intervals(figure, before.figures["kl"], new, risk)
+        return replace(difference.change("unpaired"), name=name, label=label)
     return Change(
-        name=names["name"],
+        name=name,
         verdict="not compared",
         now=new.value,
-        note="its windows or the model have changed" if before else "it is new",
-        label=names["label"],
+        note="the text or the model has changed" if before else "it is new",
+        label=label,
         before_text="-",
         now_text=differences.figure_text(figure, new.value),
     )
+
+
+def _has_changed(before: Slice, now: Slice) -> bool:
+    """A further corpus has no digest, but on as many windows the original's perplexity tells."""
+    old, new = before.original_perplexity, now.original_perplexity
+    if before.windows != now.windows or old is None or new is None:
+        return False
+    return not math.isclose(old, new, rel_tol=_SAME_PERPLEXITY)

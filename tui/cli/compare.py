@@ -1,8 +1,8 @@
 """Several runs at once: `mpconsole compare`, and the summary table of a spec that lists them."""
 
+import re
 import shutil
 import sys
-import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NoReturn
@@ -22,6 +22,9 @@ Refusal = tuple[str, str]  # the title of a run that never started, and why
 
 _PLOT_COLUMNS, _PLOT_ROWS = 100, 14
 _NARROWEST_LABELS, _NARROWEST_RUN = 25, 16  # `  greedy tokens, emulated`; `100.00 % ±10.00`
+# After a space, a comma or a slash, and between the parts of a name; but not within a change,
+# such as (+1.5 points).
+_BREAKS = re.compile(r"(?:(?<=[ ,/])(?! )|(?<=[.-])(?=[A-Za-z]))(?![^()]{0,14}\))")
 _GAP = 2  # between columns, as `print_table` leaves it
 
 
@@ -43,8 +46,11 @@ def compare(references: tuple[str, ...], metrics: tuple[str, ...], as_json: bool
     comparison = results.compare(states, side_by_side(states, metrics) if metrics else None)
     if as_json:
         print_json(_document(states, comparison))
-        return
-    names = [results.caption(state) for state in states]
+    else:
+        print_comparison(comparison, [results.caption(state) for state in states])
+
+
+def print_comparison(comparison: Comparison, names: Sequence[str]) -> None:
     columns = shutil.get_terminal_size().columns
     _print_side_by_side(comparison, names, columns)
     if curves := comparison.curves:
@@ -83,13 +89,21 @@ def _widths(rows: Sequence[Sequence[str]], columns: int) -> list[int]:
 
 
 def _wrapped(row: Sequence[str], widths: Sequence[int]) -> list[Sequence[str]]:
-    """A change in brackets stays whole, on a line of its own."""
     label, *cells = row
-    columns = [textwrap.wrap(label, widths[0], subsequent_indent="    ") or [""]]
-    for cell, width in zip(cells, widths[1:], strict=True):
-        pieces = [cell] if len(cell) <= width else cell.replace(" (", "\n(").split("\n")
-        columns.append([line for piece in pieces for line in textwrap.wrap(piece, width or 1)])
+    columns = [_lines(label, widths[0], indent="    "), *map(_lines, cells, widths[1:])]
     return list(zip_longest(*columns, fillvalue=""))
+
+
+def _lines(text: str, width: int, indent: str = "") -> list[str]:
+    """A word that is longer than a line is cut."""
+    lines = [""]
+    for word in _BREAKS.split(text):
+        if lines[-1].strip() and len(lines[-1] + word.rstrip()) > width:
+            lines.append(indent)
+        lines[-1] += word
+        while len(lines[-1].rstrip()) > width:
+            lines[-1:] = lines[-1][:width], indent + lines[-1][width:]
+    return [line.rstrip() for line in lines]
 
 
 def _document(states: Sequence[RunState], comparison: Comparison) -> dict[str, Any]:
