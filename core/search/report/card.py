@@ -168,8 +168,8 @@ def _opening(subject: Subject) -> Iterator[str]:
     if results.state.kind == "eval" and results.state.status == "unmet":
         misses = [results.state.reason]  # which has the misses of its tasks too
     if misses:
-        yield f"It misses what was asked of it: {'; '.join(misses)}."
-    if (blame := facts.BLAME.of(results.state)) and blame.broken:
+        yield f"It does not meet what was asked of it: {'; '.join(misses)}."
+    if (blame := results.blame) and blame.broken:
         yield f"More than rounding is wrong with {len(blame.broken)} of its parts."
 
 
@@ -259,7 +259,11 @@ def _serving(subject: Subject) -> Iterator[Block]:
         yield Verbatim(run_command(subject.path.name))
         return
     if isinstance(held, Described):
-        yield Paragraph(f"It needs a runtime that loads {held.method}. None was tried here.")
+        yield Paragraph(
+            f"It needs a runtime that loads its format, {held.method}. This line, for vLLM in its "
+            "folder, was not tried."
+        )
+        yield Verbatim("vllm serve .")
         return
     yield Paragraph("These lines are for this folder. Its name on the hub can stand for the dot.")
     if subject.needs_config and (paths := facts.PATHS.of(results.state)):

@@ -151,8 +151,12 @@ def _eval_verdict(results: EvalResults, best: Config) -> Iterator[str]:
         yield f"Good enough by what was asked: {'; '.join(asked)}."
     elif results.state.status == "done":
         yield "Nothing was required of it, so this is a measurement and not a pass."
-    if (blame := facts.BLAME.of(results.state)) and blame.broken:
+    if (blame := results.blame) and blame.broken:
         yield f"More than rounding is wrong with {some_of([part.label for part in blame.broken])}."
+    elif blame and blame.parts and blame.total and results.state.status == "unmet":
+        worst = blame.parts[0]
+        share = f"{100 * worst.kl / blame.total:.1f} %"
+        yield f"Most to blame is {worst.label}, with {share} of the loss."
     yield in_plain_words(results, best)
 
 
@@ -218,7 +222,7 @@ def _test(results: Results, plan: Plan) -> Iterator[Line]:
         yield (
             "Test: the emulator, on windows of ",
             text,
-            ". Each has its own text, so this p5 is harsher than that of a device test with one "
+            ". Each has its own text, so TOP1 p5 is harsher than that of a device test with one "
             "prompt: do not compare them",
         )
     elif spec.runtime:
