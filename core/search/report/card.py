@@ -265,7 +265,7 @@ def _serving(subject: Subject) -> Iterator[Block]:
         )
         yield Verbatim("vllm serve .")
         return
-    yield Paragraph("These lines are for this folder. Its name on the hub can stand for the dot.")
+    yield Paragraph("What follows is to be run in this folder.")
     if subject.needs_config and (paths := facts.PATHS.of(results.state)):
         config, cache = Path(paths.config).name, f"cache-{held.digest}"
         folder = f"../{subject.path.name}" if plan.target.model_variable else "."

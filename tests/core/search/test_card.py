@@ -8,6 +8,7 @@ import msgspec
 import pytest
 import yaml
 
+from mpconsole.core.errors import InputError
 from mpconsole.core.measure.checkpoints import Described, StoredAs
 from mpconsole.core.measure.provenance import licence_of
 from mpconsole.core.runs import control
@@ -15,6 +16,7 @@ from mpconsole.core.runs.intake import INTAKE, Intake
 from mpconsole.core.runs.journal import JournalWriter, Noted
 from mpconsole.core.search import facts
 from mpconsole.core.search.card_files import card_export, card_formats
+from mpconsole.core.search.packing import pack_spec
 from support.golden import install
 
 BASE = "some-org/Tiny"
@@ -101,3 +103,5 @@ def test_anyones_checkpoint_gets_a_card_outside_its_folder(private_home, tmp_pat
     (card,) = card_export(state, tmp_path / "README.md")
     assert "It takes 2.0 kB" in card.text and "| `int4_g128` | 3 |" in card.text
     assert "config.json declares" in card.text and "/srv" not in card.text
+    with pytest.raises(InputError, match="a checkpoint already"):
+        pack_spec(state, "compressed-tensors", "", None)

@@ -40,6 +40,13 @@ def test_the_first_of_several_files_reaches_a_real_clipboard(finished, workdir, 
     assert wait_for(lambda: tmux("show-buffer")) == (workdir / "out/Tiny.ttnn.yaml").read_text()
 
 
+async def test_the_report_is_among_the_formats(finished, workdir):
+    async with console(size=(80, 24)) as driven:
+        await driven.press("e")
+        driven.app.screen.query_one("#formats").go_to("report")
+        await driven.shows("The search found a config")
+
+
 async def test_what_does_not_fit_or_cannot_be_written_is_refused(finished, workdir):
     async with console() as driven:
         await driven.press("e", "t", *"device.py/config.json", "enter")
