@@ -186,13 +186,13 @@ class PackKind(Kind[PackSpec]):
 
 
 def _packable(spec: PackSpec) -> Source:
-    source = Source.of(spec)
-    plan = source.plan
-    if given := facts.GIVEN_CHECKPOINT.of(source.state):
+    if given := facts.GIVEN_CHECKPOINT.of(RunState.load(find_folder(spec.run))):
         raise InputError(
-            f"run {source.state.id} measured {given.path}, which is a checkpoint already: "
+            f"run {spec.run} measured {given.path}, which is a checkpoint already: "
             "only a config can be packed"
         )
+    source = Source.of(spec)
+    plan = source.plan
     if spec.format == GGUF:
         if plan.target.writes_gguf:
             return source
