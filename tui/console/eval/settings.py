@@ -7,6 +7,7 @@ from pathlib import Path
 
 from textual.widget import AwaitMount
 
+from mpconsole.core.precision.targets import target_names
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.search.next_runs import for_checkpoint
@@ -21,11 +22,13 @@ _ABOUT_REQUIRE = About(
     example="kl<=0.05, top1_mean>=90",
 )
 _ABOUT_PYTHON = About("The Python that has lm-eval, for the tasks.", "PROGRAM")
-_ABOUT_MORE_TEXT = About("One more corpus, which gets figures of its own.", "PATH")
+_ABOUT_RULES = About("A policy, by its rules or its name.", example="*.mlp.*=w=bfp4")
+_ABOUT_TEXT = About("Your own text, chats, FASTA or images: a file, a folder, or a hub data set.")
+_ABOUT_MORE_TEXT = About("One more corpus, which gets figures of its own.")
 # These are for one model, and do not outlive it.
 _BOUND_TO_MODEL = ("gguf", "output")
 # The form has no row for these until they are set, as by `S` or by the run that it follows.
-_SHOWN_IF_SET = ("target", "levels", "kv_cache", "test", "command", "runtime", "hosts", "output")
+_SHOWN_IF_SET = ("levels", "kv_cache", "test", "command", "runtime", "hosts", "output")
 
 
 class EvalForm(Form):
@@ -59,7 +62,10 @@ class EvalForm(Form):
         field = partial(spec_field, spec)
         yield heading("Measure", "a checkpoint, a config or rules")
         yield Field("model", spec.model_name, edit=self._pick_model, about=_ABOUT_MODEL)
-        yield from map(field, ("checkpoint", "config", "rules"))
+        yield from map(field, ("checkpoint", "config"))
+        yield replace(field("rules"), about=_ABOUT_RULES)
+        if spec.config or spec.rules or spec.target:
+            yield replace(field("target"), choices=target_names())
         yield from (field(name) for name in _SHOWN_IF_SET if getattr(spec, name))
         if spec.workdir not in ("", str(Path.cwd())):
             yield field("workdir")
@@ -78,7 +84,7 @@ class EvalForm(Form):
         """A row for each, and an empty one that adds another."""
         usual, corpora = spec_field(self.spec, "corpus"), self.spec.corpora
         for place, corpus in enumerate([*corpora, ""]):
-            field = replace(usual, value=corpus, shown="")
+            field = replace(usual, value=corpus, shown="", about=_ABOUT_TEXT)
             if place:
                 name = f"corpus {place + 1}"
                 field = replace(field, name=name, hint="add another", about=_ABOUT_MORE_TEXT)
