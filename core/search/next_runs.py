@@ -33,6 +33,7 @@ def eval_of(state: RunState) -> EvalSpec:
     if name == "config":
         values["target"] = source.target
     if source.emulated:
+        values["long_tokens"] = source.long_tokens
         # A checkpoint's baseline is the original, and not the one that the goal was relative to.
         bounds = (each for each in source.goal.accuracy if name == "config" or not each.relative)
         values["require"] = list(map(str, bounds))

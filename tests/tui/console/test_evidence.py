@@ -20,8 +20,8 @@ WIDE = Table(
     "By text",
     ("text", *(f"figure {number}" for number in range(5))),
     [
-        (name, *(f"{name[0]}{number}.012 (0.010 to 0.014)" for number in range(5)))
-        for name in ("code", "[bold]novel\x1b[2J", "日本語の小説" * 8)
+        (name, *(f"{row}{number}.012 (0.010 to 0.014)" for number in range(5)))
+        for row, name in enumerate(("code", "[bold]novel\x1b[2J", "日本語の小説" * 8))
     ],
     note="Each has its interval.",
 )
@@ -39,6 +39,19 @@ def test_a_wide_table_loses_no_figure_and_keeps_each_beside_its_name(width):
     assert lines[-1] == WIDE.note
 
 
+@pytest.mark.parametrize("width", [48, 76])
+def test_a_row_that_is_named_last_has_that_name_beside_every_figure(width):
+    rows = [
+        ("same", "+0.0 %", "-10 and +10 %", "0.1161", "0.1162", "KL on b.txt, which is unpaired"),
+        ("same", "+0.1 %", "-11 and +11 %", "65.04", "65.05", "TOP1 mean"),
+    ]
+    table = Table("Against", ("verdict", "change", "between", "before", "now", "of"), rows)
+    lines = [line.plain for line in table_lines(table, width)]
+    assert max(map(len, lines)) <= width
+    for figure in rows[1][1:-1]:
+        assert any(figure in line and "TOP1 mean" in line for line in lines)
+
+
 async def test_any_tab_shows_its_runs_tables(workdir, monkeypatch):
     written_run(SearchSpec(model="made/Tiny"), DONE)
     async with console(size=(80, 24)) as driven:
@@ -48,7 +61,7 @@ async def test_any_tab_shows_its_runs_tables(workdir, monkeypatch):
         await driven.press("4", "7")
         await driven.shows("i shows the evidence")
         await driven.press("i")
-        assert "[bold]novel" in await driven.shows("c0.012 (0.010 to 0.014)")
+        assert "[bold]novel" in await driven.shows("00.012 (0.010 to 0.014)")
         await driven.shows("below: Blame")
         await driven.press("n")
         assert "Blame" in driven.text().splitlines()[1]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from textual.widget import AwaitMount
 
-from mpconsole.core.precision.targets import target_names
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.spec import revised
 from mpconsole.core.search.next_runs import for_checkpoint
@@ -22,7 +21,7 @@ _ABOUT_REQUIRE = About(
     example="kl<=0.05, top1_mean>=90",
 )
 _ABOUT_PYTHON = About("The Python that has lm-eval, for the tasks.", "PROGRAM")
-_ABOUT_RULES = About("A policy, by its rules or its name.", example="*.mlp.*=w=bfp4")
+_ABOUT_RULES = About("A policy, by its rules or its name.", example="*.mlp.*=LoFi:w=bfp4")
 _ABOUT_TEXT = About("Your own text, chats, FASTA or images: a file, a folder, or a hub data set.")
 _ABOUT_MORE_TEXT = About("One more corpus, which gets figures of its own.")
 # These are for one model, and do not outlive it.
@@ -65,7 +64,7 @@ class EvalForm(Form):
         yield from map(field, ("checkpoint", "config"))
         yield replace(field("rules"), about=_ABOUT_RULES)
         if spec.config or spec.rules or spec.target:
-            yield replace(field("target"), choices=target_names())
+            yield field("target")
         yield from (field(name) for name in _SHOWN_IF_SET if getattr(spec, name))
         if spec.workdir not in ("", str(Path.cwd())):
             yield field("workdir")

@@ -12,7 +12,7 @@ from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.columns import GAP
 
-_MOST_NAMING_COLUMNS = 2  # such as a task and its metric; more would leave no room for figures
+_NARROWEST_WORDS = 16  # a column of words that is folded any narrower is hard to read
 
 Cells = Sequence[str]
 
@@ -34,15 +34,15 @@ def table_lines(table: Table, width: int) -> list[Text]:
 def _bands(cells: Sequence[Cells], room: int) -> Iterator[dict[int, int]]:
     """Sets of columns that fit side by side, each with its columns' widths by their places."""
     wanted = [max(1, *map(cell_len, column)) for column in zip(*cells, strict=True)]
-    if _total(wanted) <= room:
-        yield dict(enumerate(wanted))
+    if fitted := _in_one_band(cells, wanted, room):
+        yield dict(enumerate(fitted))
         return
-    count = _naming_columns(cells[1:])
+    naming = _naming_columns(cells[1:], wanted)
     # The names take half of the room at most, and longer ones go on in the next line.
-    names = {place: min(wanted[place], max(1, room // 2 // count)) for place in range(count)}
+    names = {place: min(wanted[place], max(1, room // 2 // len(naming))) for place in naming}
     widest = max(1, room - _total(list(names.values())) - GAP)
     band = dict(names)
-    for place in range(count, len(wanted)):
+    for place in (place for place in range(len(wanted)) if place not in names):
         width = min(wanted[place], widest)
         if band != names and _total([*band.values(), width]) > room:
             yield band
@@ -51,10 +51,27 @@ def _bands(cells: Sequence[Cells], room: int) -> Iterator[dict[int, int]]:
     yield band
 
 
-def _naming_columns(rows: Sequence[Cells]) -> int:
-    """How many of the first columns it takes to tell the rows apart."""
-    are_apart = len({row[0] for row in rows}) == len(rows)
-    return 1 if are_apart else min(_MOST_NAMING_COLUMNS, len(rows[0]))
+def _in_one_band(cells: Sequence[Cells], wanted: list[int], room: int) -> list[int] | None:
+    """The widths with which all columns fit, if need be with the widest folded between words."""
+    excess = _total(wanted) - room
+    if excess <= 0:
+        return wanted
+    widest = wanted.index(max(wanted))
+    left = wanted[widest] - excess
+    words = [cell_len(word) for row in cells for word in row[widest].split()]
+    if left < max([_NARROWEST_WORDS, *words]):
+        return None
+    return [left if place == widest else width for place, width in enumerate(wanted)]
+
+
+def _naming_columns(rows: Sequence[Cells], wanted: list[int]) -> list[int]:
+    """The first, and the widest of those that tell the rows apart in words, if any does."""
+    places = [
+        place
+        for place, column in enumerate(zip(*rows, strict=True))
+        if len(set(column)) == len(column) and all(cell[:1].isalpha() for cell in column)
+    ]
+    return sorted({0, max(places, key=wanted.__getitem__, default=0)})
 
 
 def _row_lines(row: Cells, widths: dict[int, int]) -> Iterator[str]:

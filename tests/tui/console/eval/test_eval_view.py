@@ -49,7 +49,7 @@ def plan_of(inventory):
 
 
 def blamed(workdir, blame=BLAME, end=DONE, inventory=None, **settings):
-    spec = EvalSpec(model="made/Tiny", rules="*=w=bfp4", workdir=str(workdir), **settings)
+    spec = EvalSpec(model="made/Tiny", rules="*=bfp4", workdir=str(workdir), **settings)
     notes = [noted(facts.BLAME, blame)] if blame else []
     return written_run(spec, plan_of(inventory or decoder(30)), *notes, *filter(None, [end]))
 
@@ -66,7 +66,7 @@ async def test_the_form_takes_a_checkpoint_and_several_corpora(workdir, monkeypa
     async with console(size=SMALL) as driven:
         await driven.press(":", *"sensitivity", "enter", "s")
         await driven.shows("Say what to measure first")
-        await driven.press("j", "j", "enter", *"*=w=bfp4", "enter", "p", "t", "tab", "enter")
+        await driven.press("j", "j", "enter", *"*=bfp4", "enter", "p", "t", "tab", "enter")
         await driven.press("t", *"kl<=0.05, top1_mean>=90", "enter", "j", "j")
         for start in ("co", "n", "ch"):
             await driven.press("enter", *start, "tab", "enter", "j")
