@@ -47,7 +47,7 @@ def test_round_gives_a_checkpoint_to_each_trial_and_to_the_user(checkout):
     assert "config.json" in baseline
     assert baseline != lowered  # shards are named by their content
     checkpoint = Path(run["checkpoint"])
-    assert sorted(path.name for path in checkpoint.iterdir()) == lowered
+    assert {path.name for path in checkpoint.iterdir()} == {*lowered, "README.md"}
     assert set(checkpoint.parent.iterdir()) == {checkpoint, checkout.config}
 
 
