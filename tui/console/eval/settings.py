@@ -59,7 +59,7 @@ class EvalForm(Form):
     def _fields(self) -> Iterator[Field]:
         spec = self.spec
         field = partial(spec_field, spec)
-        yield heading("Measure", "a checkpoint, a config or rules")
+        yield heading("Measure", "checkpoint, config or rules")
         yield Field("model", spec.model_name, edit=self._pick_model, about=_ABOUT_MODEL)
         yield from map(field, ("checkpoint", "config"))
         yield replace(field("rules"), about=_ABOUT_RULES)
