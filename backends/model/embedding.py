@@ -1,6 +1,7 @@
 """The embedding as a matrix whose format can be chosen. Only the rows asked for are read."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,14 +10,17 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mpconsole.backends.formats.gguf_blocks import decode
-from mpconsole.backends.model import deferred
-from mpconsole.backends.model.matrices import Cast, Matrix
+from mpconsole.backends.model.matrices import Cast, Matrix, Substitute
+
+_BAND = 256  # rows that are decoded together
+_KEPT_ROWS = 8192  # more than the different tokens of a pass
 
 
 class Embedding(Matrix):
     """A tap gets the tokens as its inputs, [tokens, 1], and their rows as its outputs."""
 
     _encoded: tuple[Cast, Tensor] | None = None
+    _given: tuple[Substitute, dict[int, Tensor]] | None = None
 
     def hold(self) -> None:
         pass
@@ -25,13 +29,22 @@ class Embedding(Matrix):
         """[tokens, width]"""
         tokens, device = tokens.flatten().long().cpu(), self._wiring.device
         if cast and cast.given:
-            table = deferred.read(cast.given.values.recipe)
-            return table[tokens].to(device, torch.float32)
+            return self._given_rows(tokens.tolist(), cast.given).to(device, torch.float32)
         if not (cast and cast.encoded):
             return self.source(0)[tokens].to(device, torch.float32)
         if self._encoded is None or self._encoded[0] != cast:
             self._encoded = cast, cast.load_encoded(0)
         return decode(self._encoded[1][tokens], cast.dtype).to(device)
+
+    def _given_rows(self, tokens: list[int], given: Substitute) -> Tensor:
+        """Every block of a pass looks the same tokens up again, so they are decoded once."""
+        if self._given is None or self._given[0] is not given or len(self._given[1]) > _KEPT_ROWS:
+            self._given = given, {}
+        known, rows_of = self._given[1], self._row_reader(given.values.recipe, 0)
+        for band, own in groupby(sorted(set(tokens) - known.keys()), lambda token: token // _BAND):
+            rows = rows_of(slice(band * _BAND, min((band + 1) * _BAND, self.outputs)))
+            known |= {token: rows[token % _BAND].clone() for token in own}
+        return torch.stack([known[token] for token in tokens])
 
     def look_up(self, tokens: Tensor) -> Tensor:
         rows = self.rows(tokens, self.setting.cast)

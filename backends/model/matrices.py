@@ -7,6 +7,7 @@ each product.
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Recipe
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.seeds import matrix_seed, row_seeds, sign_seeds
+from mpconsole.backends.model.shards import Stored
 from mpconsole.core.measure.memory import SLICE_ELEMENTS
 from mpconsole.core.measure.protocol import BlockAxis, Setup
 from mpconsole.core.precision.formats import Precision, number_format
@@ -143,9 +145,9 @@ class Matrix:
                 yield part, gguf_blocks.decode(encoded[part], cast.dtype).to(device, dtype)
             return
         if cast and cast.given:
-            source = self._read(cast.given.values.recipe, expert)
+            rows_of = self._row_reader(cast.given.values.recipe, expert)
             for part in runs(slice(0, self.outputs), step):
-                yield part, source[part].to(self._wiring.device, dtype)
+                yield part, rows_of(part).to(self._wiring.device, dtype)
             return
         source = self.source(expert, cast.rounded if cast else None)
         cast_rows = self._row_cast(source, expert, cast) if cast else None
@@ -267,6 +269,12 @@ class Matrix:
         if self.weight.fused:
             return self.as_matrix(deferred.read(deferred.expert_of(recipe, expert), device)[0])
         return self.as_matrix(deferred.read(recipe, device))
+
+    def _row_reader(self, recipe: Recipe, expert: int) -> Callable[[slice], Tensor]:
+        """Where it can, it decodes only the rows that it is asked for. A head is large."""
+        if isinstance(recipe, Stored) and self.weight.layout == "out_in" and not self.weight.fused:
+            return partial(recipe.read_rows, device=self._wiring.device)
+        return self._read(recipe, expert).__getitem__
 
     def _seeds(self, rows: Tensor, tokens: Tensor | None) -> list[Tensor] | None:
         """None if they are not needed, or if the rows' places in the batch would not do."""

@@ -152,6 +152,7 @@ def _overgrown(original: Tensor, theirs: Tensor, squares: Tensor, errors: Tensor
     for row in (is_far.sum(1) >= _FEWEST_FAR).nonzero()[:, 0].tolist():
         ratios = (theirs[row] / original[row])[is_far[row]].nan_to_num()
         gain = ratios.median()
-        if ((ratios / gain).log().abs() < math.log(2)).float().mean() >= _MOSTLY:
+        alike = (ratios / gain).log().abs() < math.log(2)
+        if abs(gain - 1) > 1 and alike.float().mean() >= _MOSTLY:  # rounding may flush, to 0
             gains[row] = gain
     return gains

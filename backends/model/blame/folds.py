@@ -5,9 +5,11 @@ the same: a norm, or the rows of the matrix before it. Each alone then looks bro
 they compute what they did. We find such factors from the values, whatever the method was.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -54,35 +56,51 @@ class _Layer:
             found.fits[matrix] = [self._fit(matrix, e) for e in range(matrix.weight.experts)]
 
     def unfold(self, layer: int | None) -> None:
-        for name, substitute in self._config.parameters.items():
-            is_norm = substitute.values.ndim == 1 and name.endswith(".weight")
-            if is_norm and self._model.layer_of(name) == layer:
-                self._unfold_norm(name, substitute.values)
+        norms = list(self._changed_norms(layer))
+        for readers in self._readers():
+            self._unfold_norm(norms, readers)
         for producer, consumer in self._neighbours():
             self._unfold_rows(producer, consumer)
 
-    def _unfold_norm(self, name: str, theirs: Tensor) -> None:
-        original = self._model.network.get_parameter(name)
-        readers = [matrix for matrix in self._matrices if matrix.inputs == len(original)]
-        for offset in (0, 1):  # Gemma's norms multiply by one more than their weights
-            factors = _usable((theirs + offset) / (original + offset))
-            if consumers := [each for each in readers if self._cancels(factors, each, 0)]:
-                break
-        # A broken one shows no factors, but it reads the same inputs as the others.
-        names = {each.weight.name for each in consumers}
-        sharing = (set(each) for each in self._model.inventory.shared_inputs)
-        names.update(*(each for each in sharing if not each.isdisjoint(names)))
-        for consumer in (each for each in readers if each.weight.name in names):
-            for expert in range(consumer.weight.experts):
-                self._fold(consumer, expert, columns=1 / factors)
-            self._found.join(name, name.removesuffix("weight") + "bias", consumer.weight.name)
+    def _changed_norms(self, layer: int | None) -> Iterator[tuple[str, Tensor]]:
+        """Each with the factors on its outputs. Gemma's multiply by one more than their weights."""
+        for name, substitute in self._config.parameters.items():
+            is_norm = substitute.values.ndim == 1 and name.endswith(".weight")
+            if is_norm and self._model.layer_of(name) == layer:
+                theirs, original = substitute.values, self._model.network.get_parameter(name)
+                yield name, _usable(theirs / original)
+                yield name, _usable((1 + theirs) / (1 + original))
+
+    def _readers(self) -> Iterator[list[Matrix]]:
+        """Those that read one tensor share a norm, though a broken one shows no factors."""
+        left = {m.weight.name: m for m in self._matrices if m.weight.role not in _FED_BY}
+        for names in self._model.inventory.shared_inputs:
+            if own := [left.pop(name) for name in names if name in left]:
+                yield own
+        yield from ([matrix] for matrix in left.values())
+
+    def _unfold_norm(self, norms: Sequence[tuple[str, Tensor]], readers: Sequence[Matrix]) -> None:
+        """A layer's norms often get much the same factors, so the nearest counts."""
+        matches = [
+            (self._left_over(factors, reader, 0), name, factors)
+            for name, factors in norms
+            for reader in readers
+            if reader.inputs == len(factors)
+        ]
+        left_over, name, factors = min(matches, key=itemgetter(0), default=(math.inf, "", None))
+        if factors is None or left_over >= _CANCELLED:
+            return
+        for reader in readers:
+            for expert in range(reader.weight.experts):
+                self._fold(reader, expert, columns=1 / factors)
+            self._found.join(name, name.removesuffix("weight") + "bias", reader.weight.name)
 
     def _unfold_rows(self, producer: Matrix, consumer: Matrix) -> None:
         if (sources := self._sources(producer, consumer)) is None:
             return
         for expert in range(producer.weight.experts):
             gains = _usable(self._found.fits[producer][expert].row_gains)
-            if self._cancels(gains[sources], consumer, expert):
+            if self._left_over(gains[sources], consumer, expert) < _CANCELLED:
                 rows = torch.ones_like(gains).index_put_((sources,), gains[sources])
                 self._fold(producer, expert, rows=rows)
                 self._fold(consumer, expert, columns=1 / gains[sources])
@@ -112,12 +130,13 @@ class _Layer:
         # Several heads may read the values of one.
         return last.view(heads, 1, -1).expand(-1, consumer.inputs // count, -1).flatten()
 
-    def _cancels(self, factors: Tensor, consumer: Matrix, expert: int) -> bool:
-        """Whether the consumer's columns have the inverses of these, or would but for one scale."""
+    def _left_over(self, factors: Tensor, consumer: Matrix, expert: int) -> float:
+        """The share of these that the consumer's columns do not undo, but perhaps for one scale."""
         moved = factors.log()
         left = moved + _usable(self._found.fits[consumer][expert].column_gains).log()
         pairs = (left, moved), (left - left.median(), moved - moved.median())
-        return any(one.abs().median() < _CANCELLED * other.abs().median() for one, other in pairs)
+        shares = (one.abs().median() / other.abs().median() for one, other in pairs)
+        return min(float(share.nan_to_num(math.inf)) for share in shares)
 
     def _fold(self, matrix: Matrix, expert: int, **factors: Tensor) -> None:
         found = self._found

@@ -1,19 +1,20 @@
 """The `FindBlame` request: estimate every part, and then check the worst by restoring them."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 import msgspec
 import torch
 
+from mpconsole.backends.model import deferred
 from mpconsole.backends.model.blame.effects import bias_name, estimate_parts
 from mpconsole.backends.model.blame.fits import faults
 from mpconsole.backends.model.blame.folds import Unfolded, unfold
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.given.opening import Opened, whole
-from mpconsole.backends.model.matrices import Setting
+from mpconsole.backends.model.matrices import Cast, Matrix, Setting
 from mpconsole.backends.model.measuring import Trial, measure
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.core.measure.blame import Blame, Part, cache_name
@@ -33,11 +34,13 @@ def find_blame(runner: Runner, trial: Trial, request: FindBlame, opened: Opened 
         return Blame(parts=(), measured=request.measured, windows=len(windows), notes=(_ROTATED,))
     model.apply(Config())
     unfolded = unfold(model, config) if opened else Unfolded()
-    biases = {bias_name(matrix): matrix.weight.name for matrix in config.settings}
-    for name in config.parameters.keys() & biases:
-        unfolded.join(name, biases[name])
+    for names in _inseparable(model, config):
+        unfolded.join(*names)
     apart = sorted(config.parameters.keys() - set().union(*unfolded.groups))
-    estimates = estimate_parts(runner, windows, config, unfolded.folded, apart, request.setup.seed)
+    changed = {m: its for m, its in config.settings.items() if _may_err(m, config, unfolded)}
+    lossy, seed = replace(config, settings=changed), request.setup.seed
+    estimates = estimate_parts(runner, windows, lossy, unfolded.folded, apart, seed)
+    estimates = {matrix.weight.name: 0.0 for matrix in config.settings} | estimates
     broken = {name: fault for name in apart if (fault := _vector_fault(model, config, name))}
     if opened:
         found = faults(unfolded.fits, opened.described.formats)
@@ -47,6 +50,32 @@ def find_blame(runner: Runner, trial: Trial, request: FindBlame, opened: Opened 
     return Blame(
         parts=tuple(_worst_first(checked)), measured=request.measured, windows=len(windows)
     )
+
+
+def _inseparable(model: LoadedModel, config: Config) -> Iterator[tuple[str, str]]:
+    """A matrix and its bias; and an embedding and a head that are one tensor."""
+    casts = {matrix.weight.name: setting.cast for matrix, setting in config.settings.items()}
+    for matrix in config.settings:
+        if bias_name(matrix) in config.parameters:
+            yield matrix.weight.name, bias_name(matrix)
+    tied = [each.name for each in (model.inventory.embedding, model.inventory.tied_head) if each]
+    stored = [_stored_under(cast) for cast in map(casts.get, tied) if cast]
+    if len(stored) == 2 and stored[0] == stored[1]:
+        yield tied[0], tied[1]
+
+
+def _stored_under(cast: Cast) -> object:
+    if cast.given:
+        return {stored.key for stored in deferred.sources(cast.given.values.recipe)}
+    return cast.encoded
+
+
+def _may_err(matrix: Matrix, config: Config, unfolded: Unfolded) -> bool:
+    """Most checkpoints keep the head as it was, and it would take a fifth of the time."""
+    cast = config.settings[matrix].cast
+    if not (cast and cast.given) or cast.given.input_cast or bias_name(matrix) in config.parameters:
+        return True
+    return any(fit.errors.any() for fit in unfolded.fits[matrix])
 
 
 def _parts(
