@@ -36,6 +36,7 @@ class Call(NamedTuple):
     gradient: Tensor  # at its outputs, [tokens, out]
     windows: Tensor  # [tokens]: the row of the batch that each is from, or 0 where that is unknown
     batch: int
+    places: Tensor | None = None  # [tokens]: where each is among the batch's, if that is known
 
 
 class Cached(NamedTuple):
@@ -201,16 +202,19 @@ class _Sweep:
             if not (matrix in self._observed and outputs.requires_grad):
                 return
             kept, windows = inputs.detach().to(outputs.dtype), _windows(batch, inputs, tokens)
+            places = tokens
+            if tokens is None and len(inputs) == batch.tokens.numel():
+                places = torch.arange(len(inputs), device=inputs.device)
             # The prologue runs again with each block, and its gradient is the sum of all theirs.
             place = 0 if matrix in model.prologue else block.start
             use = _name(matrix, expert, place, next(uses)) if matrix in self._carried else None
 
             def on_gradient(gradient: Tensor) -> None:
                 if use is None:
-                    observe(matrix, expert, Call(kept, gradient, windows, number))
+                    observe(matrix, expert, Call(kept, gradient, windows, number, places))
                 else:
                     total = gradient + early[use][1] if use in early else gradient
-                    early[use] = kept, total, windows, number
+                    early[use] = kept, total, windows, number, places
 
             outputs.register_hook(on_gradient)
 

@@ -3,6 +3,10 @@
 With g the sweep's gradient at a module's outputs and d the error that the config makes there, the
 KL is half the mean square of a window's sum of g x d. That has only one sample for each window. So
 we keep the terms that share a token, or an output, and drop the others, which are nearly all noise.
+
+A quantiser that tunes several matrices together, as AutoRound does, sets their errors against one
+another. So each layer's parts are scaled to what they give when they are summed token by token,
+and then the layers likewise.
 """
 
 from collections import defaultdict
@@ -22,10 +26,12 @@ from mpconsole.backends.model.embedding import Embedding
 from mpconsole.backends.model.gradients import Cached, Call, Observer, sweep
 from mpconsole.backends.model.matrices import Matrix, Setting, Substitute
 from mpconsole.backends.model.model import Config, LoadedModel
-from mpconsole.backends.model.windows import Windows
+from mpconsole.backends.model.windows import Batch, Windows
 from mpconsole.core.files import cache
 from mpconsole.core.measure.blame import cache_name
 from mpconsole.core.measure.memory import SCORING_TOKENS, SLICE_ELEMENTS
+
+_BY_TOKEN = "by token: "  # before a matrix's name, among the results
 
 
 def estimate_parts(
@@ -38,12 +44,12 @@ def estimate_parts(
 ) -> dict[str, float]:
     """In nats a token, by name. `apart` are the parameters whose errors no matrix accounts for."""
     model, batches = runner.model, runner.batches(windows, SCORING_TOKENS)
-    effects = _Effects(model, config, folded, windows)
+    effects = _Effects(model, config, folded, batches)
     key = cache.digest("blame", str(list(config.settings.values())), str(config.kv_cache))
     with effects.watching(apart):
         sweep(runner, batches, effects, seed, "finding the blame", key)
     divisor = 2 * int(windows.scored.sum())
-    return {name: float(squares) / divisor for name, squares in effects.results.items()}
+    return {name: squares / divisor for name, squares in effects.totals().items()}
 
 
 def bias_name(matrix: Matrix) -> str:
@@ -58,16 +64,16 @@ class _Effects(Observer):
         model: LoadedModel,
         config: Config,
         folded: Mapping[tuple[Matrix, int], Folded],
-        windows: Windows,
+        batches: Sequence[Batch],
     ) -> None:
         super().__init__()
         self.matrices, self.sees_kv = config.settings.keys(), config.kv_cache is not None
-        self._model, self._config, self._folded, self._windows = model, config, folded, windows
+        self._model, self._config, self._folded, self._batches = model, config, folded, batches
         self._calls: dict[tuple[Matrix, int], list[Call]] = defaultdict(list)
 
     def nbytes(self, matrix: Matrix) -> int:
         is_head = matrix is self._model.head
-        tokens = int(self._windows.scored.sum()) if is_head else self._windows.size
+        tokens = sum(int(each.scored.sum()) if is_head else each.size for each in self._batches)
         experts = matrix.weight.experts * self._model.inventory.routed_share
         each = (matrix.inputs + matrix.outputs) * self._model.wiring.dtype.itemsize
         return int(tokens * each * (experts if matrix.weight.fused else 1))
@@ -76,10 +82,28 @@ class _Effects(Observer):
         self._calls[matrix, expert] += calls
 
     def finish(self, matrix: Matrix, expert: int) -> None:
-        self._count(matrix.weight.name, torch.zeros(()))
+        name, size = matrix.weight.name, max(batch.size for batch in self._batches)
+        self._count(name, torch.zeros(()))
+        by_token = self.results.setdefault(_BY_TOKEN + name, torch.zeros(len(self._batches), size))
         for calls in _in_groups(self._calls.pop((matrix, expert), [])):
             for call, errors in zip(calls, self._errors(matrix, expert, calls), strict=True):
-                self._count(matrix.weight.name, _squares(errors.mul_(call.gradient), call.windows))
+                effects = errors.mul_(call.gradient)
+                self._count(name, _squares(effects, call.windows))
+                if call.places is not None:
+                    by_token[call.batch].index_add_(0, call.places.cpu(), effects.sum(1).cpu())
+
+    def totals(self) -> dict[str, float]:
+        """By name, with what the matrices' errors do to one another."""
+        totals = {n: float(its) for n, its in self.results.items() if not n.startswith(_BY_TOKEN)}
+        layers: dict[int | None, dict[str, Tensor]] = defaultdict(dict)
+        for weight in (matrix.weight for matrix in self.matrices):
+            layers[weight.layer][weight.name] = self.results[_BY_TOKEN + weight.name].double()
+        sums = [torch.stack(list(own.values())).sum(0) for own in layers.values()]
+        across = _together(sums) if sums else 1.0
+        for own in layers.values():
+            within = _together(list(own.values()))
+            totals |= {name: totals[name] * within * across for name in own}
+        return totals
 
     def add_kv(self, cached: Cached) -> None:
         assert self._config.kv_cache
@@ -165,11 +189,20 @@ def _squares(effects: Tensor, windows: Tensor) -> Tensor:
     """Of [tokens, outputs]. A term that shares both its token and its output counts once."""
     if not len(effects):
         return effects.sum()
-    by_output = one_hot(windows).T.float() @ effects
-    return effects.sum(1).square().sum() + by_output.square().sum() - effects.square().sum()
+    by_token = effects.sum(1).square().sum()
+    by_output = (one_hot(windows).T.float() @ effects).square().sum()
+    # Among very few outputs, as a router has, that difference can fall below zero.
+    return (by_token + by_output - effects.square().sum()).maximum(by_token.minimum(by_output))
 
 
 def _squares_by_row(effects: Tensor) -> Tensor:
     """Of [windows, tokens, outputs]."""
     rows = torch.arange(len(effects), device=effects.device)
     return _squares(effects.flatten(0, 1).float(), rows.repeat_interleave(effects.shape[1]))
+
+
+def _together(by_token: Sequence[Tensor]) -> float:
+    """The square of their sum, over the sum of their squares."""
+    together = torch.stack(list(by_token)).sum(0).square().sum()
+    ratio = together / sum(each.square().sum() for each in by_token)
+    return float(ratio.nan_to_num(1, 1))

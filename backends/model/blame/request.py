@@ -66,7 +66,8 @@ def _inseparable(model: LoadedModel, config: Config) -> Iterator[tuple[str, str]
 
 def _stored_under(cast: Cast) -> object:
     if cast.given:
-        return {stored.key for stored in deferred.sources(cast.given.values.recipe)}
+        tensors = deferred.sources(cast.given.values.recipe)
+        return {(piece.file, piece.offset) for tensor in tensors for piece in tensor.on_disk}
     return cast.encoded
 
 
@@ -108,8 +109,8 @@ def _checked(runner: Runner, trial: Trial, parts: Sequence[Part], measured: floa
     """The estimate holds only for small errors. Larger ones are restored first, all together."""
     gross = [part for part in parts if part.broken or part.kl > measured]
     small = [part for part in parts if part not in gross]
-    mended = _restoring(trial.config, gross)
-    configs = [trial.config, mended, *(_restoring(mended, [part]) for part in small[:_RESTORED])]
+    mended = restoring(trial.config, gross)
+    configs = [trial.config, mended, *(restoring(mended, [part]) for part in small[:_RESTORED])]
     stop = min(trial.wanted.stop, trial.wanted.start + _RESTORED_ON)
     request = msgspec.structs.replace(trial.request, stop=stop)
     trials = [Trial(request, config, trial.split, keeps=False) for config in configs]
@@ -145,7 +146,7 @@ def _sharing(parts: Sequence[Part], fall: float, measured: float) -> list[Part]:
     ]
 
 
-def _restoring(config: Config, parts: Collection[Part]) -> Config:
+def restoring(config: Config, parts: Collection[Part]) -> Config:
     names = {name for part in parts for name in part.members}
     kv_cache = config.kv_cache
     if kv_cache:
