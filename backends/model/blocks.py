@@ -148,9 +148,8 @@ class Runner:
             self._release(walk.keys(walk.reached))
         return head_inputs
 
-    def walk(self, batches: Sequence[Batch], blocks: Sequence[range]) -> "_Walk":
-        """Of the unrounded model."""
-        return _Walk(self, Config(), batches, blocks)
+    def walk(self, config: Config, batches: Sequence[Batch], blocks: Sequence[range]) -> "_Walk":
+        return _Walk(self, config, batches, blocks)
 
     def _is_stop(self, block: range, spacing: int) -> bool:
         return self.budget.resident or block.stop // spacing > block.start // spacing

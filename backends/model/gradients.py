@@ -9,6 +9,7 @@ of (gradient . change in outputs)^2 / 2 is the KL divergence that the change cau
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import count, pairwise
 from typing import Any, NamedTuple
 
@@ -36,7 +37,6 @@ class Call(NamedTuple):
     gradient: Tensor  # at its outputs, [tokens, out]
     windows: Tensor  # [tokens]: the row of the batch that each is from, or 0 where that is unknown
     batch: int
-    places: Tensor | None = None  # [tokens]: where each is among the batch's, if that is known
 
 
 class Cached(NamedTuple):
@@ -71,25 +71,45 @@ class Observer(ABC):
     def finish(self, matrix: Matrix, expert: int) -> None:
         """For every expert, in order, whether or not it was called."""
 
+    def kept(self, matrix: Matrix, expert: int, inputs: Tensor, outputs: Tensor) -> Tensor:
+        """What a call is to have as its inputs."""
+        return inputs.to(outputs.dtype)
+
+    def gradient_at(self, logits: Tensor, batch: int, first: int) -> Tensor | None:
+        """For a batch's scored tokens from `first` on, to start from in place of the labels'."""
+        return None
+
     def add_kv(self, cached: Cached) -> None:
         """Only if it `sees_kv`."""
         raise NotImplementedError
 
 
 def sweep(
-    runner: Runner, batches: Sequence[Batch], observer: Observer, seed: int, label: str, key: str
+    runner: Runner,
+    batches: Sequence[Batch],
+    observer: Observer,
+    seed: int,
+    label: str,
+    key: str,
+    config: Config | None = None,
 ) -> None:
-    """Over the unrounded model. `key` names what is observed, so that a stopped sweep resumes."""
+    """`key` names what is observed, so that a stopped sweep resumes.
+
+    It is over the unrounded model, or else over `config` as a trial runs it. The gradient then
+    passes through each cast as if it were not there.
+    """
     model = runner.model
-    with model.halved():
-        model.apply(Config())
-        _Sweep(runner, batches, observer, seed, label, key).run()
+    with nullcontext() if config else model.halved():
+        config = config or Config()
+        model.apply(config)
+        _Sweep(runner, config, batches, observer, seed, label, key).run()
 
 
 class _Sweep:
     def __init__(
         self,
         runner: Runner,
+        config: Config,
         batches: Sequence[Batch],
         observer: Observer,
         seed: int,
@@ -105,7 +125,7 @@ class _Sweep:
         self._carried = {*self._model.prologue, *self._model.shared} & self._observed
         self._room = runner.budget.spare - observer.working_bytes
         self._blocks = runner.blocks(lambda b: self._graph(b) + self._states(b), self._room)
-        self._walk = runner.walk(batches, self._blocks[:-1])
+        self._walk = runner.walk(config, batches, self._blocks[:-1])
         self._done, self._total = 0.0, 0
 
     def run(self) -> None:
@@ -201,25 +221,25 @@ class _Sweep:
         ) -> None:
             if not (matrix in self._observed and outputs.requires_grad):
                 return
-            kept, windows = inputs.detach().to(outputs.dtype), _windows(batch, inputs, tokens)
-            places = tokens
-            if tokens is None and len(inputs) == batch.tokens.numel():
-                places = torch.arange(len(inputs), device=inputs.device)
+            kept = self._observer.kept(matrix, expert, inputs.detach(), outputs.detach())
+            windows = _windows(batch, inputs, tokens)
             # The prologue runs again with each block, and its gradient is the sum of all theirs.
             place = 0 if matrix in model.prologue else block.start
             use = _name(matrix, expert, place, next(uses)) if matrix in self._carried else None
 
             def on_gradient(gradient: Tensor) -> None:
                 if use is None:
-                    observe(matrix, expert, Call(kept, gradient, windows, number, places))
+                    observe(matrix, expert, Call(kept, gradient, windows, number))
                 else:
                     total = gradient + early[use][1] if use in early else gradient
-                    early[use] = kept, total, windows, number, places
+                    early[use] = kept, total, windows, number
 
             outputs.register_hook(on_gradient)
 
         def tap_kv(states: Tensor, layer: int, side: Side) -> Tensor:
             cached, kept = states.clone(), states.detach()  # only the cache's readers count
+            if model.kv_cache:
+                cached += model.kv_cache(kept, layer, side) - kept
             if cached.requires_grad:
                 cached.register_hook(
                     lambda gradient: self._observer.add_kv(
@@ -235,7 +255,7 @@ class _Sweep:
                 output = model.run(batch, block, before, tap_kv if self._observer.sees_kv else None)
             pairs = zip(
                 tree_leaves(output),
-                tree_leaves(self._through_head(output, batch) if is_last else above),
+                tree_leaves(self._through_head(output, number) if is_last else above),
                 strict=True,
             )
             flowing = [(made, its) for made, its in pairs if its is not None and made.requires_grad]
@@ -243,14 +263,17 @@ class _Sweep:
                 torch.autograd.backward([made for made, _ in flowing], [its for _, its in flowing])
         store[self._at(block.start, number)] = each_tensor(before, lambda t: t.grad), early
 
-    def _through_head(self, hidden: Tensor, batch: Batch) -> Tensor:
-        model = self._model
+    def _through_head(self, hidden: Tensor, number: int) -> Tensor:
+        model, batch = self._model, self._batches[number]
         pieces = [piece.requires_grad_() for piece in hidden.detach().split(LOGIT_ROWS)]
         places = batch.scored.flatten().nonzero()[:, 0].to(model.device).split(LOGIT_ROWS)
-        for piece, tokens in zip(pieces, places, strict=True):
+        for first, piece, tokens in zip(count(0, LOGIT_ROWS), pieces, places, strict=False):
             with model.autocast():
                 logits = model.tapped_logits(piece, tokens)
-            logits.backward(_label_noise(logits.detach(), self._generator))
+            gradient = self._observer.gradient_at(logits.detach(), number, first)
+            if gradient is None:
+                gradient = _label_noise(logits.detach(), self._generator)
+            logits.backward(gradient)
         return torch.cat([piece.grad for piece in pieces if piece.grad is not None])
 
     def _carried_calls(self, matrix: Matrix, expert: int) -> Iterator[Call]:

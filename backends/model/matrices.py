@@ -31,7 +31,8 @@ from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import Weight
 
 # Told of each matmul: the matrix, the expert (0 if it has none), inputs [tokens, in], outputs
-# [tokens, out], and where known those tokens' places in the batch, if they are not all of it.
+# [tokens, out] before any bias, and where known those tokens' places in the batch, if they are not
+# all of it.
 Tap = Callable[["Matrix", int, Tensor, Tensor, Tensor | None], None]
 
 _EDGE = 128  # slices end where every format's blocks and tiles do
@@ -101,7 +102,6 @@ class Matrix:
         self.inputs, self.outputs = weight.sides
         self.merged = [self]  # those that vLLM makes one matrix of
         self.is_shared = False  # by several layers
-        self.is_watched = False  # so that a router is tapped even while it is unrounded
         self._largest: dict[int, float] = {}
         self._wiring = wiring
         self._held: list[Tensor] = []
@@ -204,16 +204,17 @@ class Matrix:
         rows, wiring = inputs.reshape(-1, inputs.shape[-1]), self._wiring
         if wiring.hollow:
             outputs = _made_up(rows, self.outputs)
-        elif rows.requires_grad and not self.is_held:
-            outputs = _ReadAgain.apply(rows, self, expert, wiring.dtype)  # type: ignore[no-untyped-call]
+        elif rows.requires_grad and (self.setting.cast or not self.is_held):
+            seeds = self._seeds(rows, tokens)
+            outputs = _StraightThrough.apply(rows, self, expert, seeds)  # type: ignore[no-untyped-call]
         elif wiring.dtype == torch.bfloat16 and not torch.is_autocast_enabled(rows.device.type):
             outputs = self.products([rows.bfloat16()], expert)[0].to(rows.dtype)
         else:
             (outputs,) = self.products([rows], expert, self._seeds(rows, tokens))
-        if bias is not None:
-            outputs = outputs.add_(bias)
         if wiring.tap:
             wiring.tap(self, expert, rows, outputs, tokens)
+        if bias is not None:
+            outputs = outputs.add_(bias)
         return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
     def products(
@@ -247,6 +248,16 @@ class Matrix:
             for whole, product in zip(products, each_product(values, part.start), strict=True):
                 whole[:, part] = product
         return products
+
+    def transposed_product(self, gradient: Tensor, expert: int) -> Tensor:
+        """From [tokens, out] to [tokens, in], by its values at its setting."""
+        dtype = self._wiring.dtype
+        if self.is_held:
+            return (gradient.to(dtype) @ self._held[expert]).float()
+        total = gradient.new_zeros(len(gradient), self.inputs, dtype=torch.float32)
+        for part, values in self.slices(expert, self.setting.cast, dtype):
+            total += gradient[:, part].to(dtype) @ values
+        return total
 
     def source(self, expert: int, rounded: RoundedWeights | None = None) -> Tensor:
         """[out, in] as stored, and so perhaps on disk."""
@@ -325,21 +336,18 @@ class Matrix:
         return max(1, elements // self.inputs // _EDGE) * _EDGE
 
 
-class _ReadAgain(torch.autograd.Function):
-    """A product with a matrix that is not held, and so is not kept for the backward pass."""
+class _StraightThrough(torch.autograd.Function):
+    """A product whose gradient ignores any cast of its inputs. It keeps no values for that."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, matrix: Matrix, expert: int, dtype: Any) -> Tensor:
-        context.reading = matrix, expert, dtype
-        return matrix.products([rows], expert)[0]
+    def forward(context: Any, rows: Tensor, matrix: Matrix, expert: int, seeds: Any) -> Tensor:
+        context.reading = matrix, expert
+        return matrix.products([rows], expert, seeds)[0]
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
-        (matrix, expert, dtype), (gradient,) = context.reading, gradients
-        total = gradient.new_zeros(len(gradient), matrix.inputs, dtype=torch.float32)
-        for part, values in matrix.slices(expert, None, dtype):
-            total += gradient[:, part].to(dtype) @ values
-        return total, None, None, None
+        (matrix, expert), (gradient,) = context.reading, gradients
+        return matrix.transposed_product(gradient, expert), None, None, None
 
 
 def runs(whole: slice, step: int, shard: int = 0) -> list[slice]:

@@ -128,8 +128,7 @@ def _measure_chunk(
         if trial.is_tt_xla:
             setup, resident = trial.request.setup, runner.budget.resident
             return references.tt_xla_reference(model, chunk, setup, resident=resident)
-        by_window = torch.unflatten(known[chunk.digest], 0, (len(chunk), -1))
-        return references.float32_reference(model, by_window[trial.within(number)].flatten(0, 1))
+        return _within(model, known[chunk.digest], chunk, trial.within(number))
 
     figures: dict[int, TokenFigures] = {}
     for group in _alike_at_the_head(model, trials, lanes):
@@ -138,6 +137,19 @@ def _measure_chunk(
         by_lane = token_figures(runner, lane.config, lane.windows, ours, expected)
         figures.update(zip(group, by_lane, strict=True))
     return [figures[index] for index in range(len(trials))]
+
+
+def first_reference(runner: Runner, trial: Trial) -> tuple[Windows, Reference]:
+    """The trial's windows in the first chunk, with the unrounded model's logits for them."""
+    model, chunk, within = runner.model, trial.chunk(runner, 0), trial.within(0)
+    if (head_inputs := references.recall(references.HEAD_INPUTS, model, chunk)) is None:
+        (head_inputs,) = runner.forward([Lane(Config(), chunk)], "the reference")
+    return chunk[within], _within(model, head_inputs, chunk, within)
+
+
+def _within(model: LoadedModel, head_inputs: Tensor, chunk: Windows, windows: slice) -> Reference:
+    by_window = torch.unflatten(head_inputs, 0, (len(chunk), -1))
+    return references.float32_reference(model, by_window[windows].flatten(0, 1))
 
 
 def _alike_at_the_head(

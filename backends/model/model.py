@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -164,7 +165,8 @@ class LoadedModel(ABC):
     @contextmanager
     def substituting(self, parameters: Mapping[str, Substitute]) -> Iterator[None]:
         """In every module that holds one of them."""
-        new = {id(self.network.get_parameter(name)): its for name, its in parameters.items()}
+        # Unlike get_parameter, this finds one that is a substitute already.
+        new = {id(attrgetter(name)(self.network)): its for name, its in parameters.items()}
         places = [
             (module._parameters, key, own)
             for module in (self.network.modules() if new else ())

@@ -24,7 +24,7 @@ def route_router(module: Any, matrix: Matrix) -> None:
     own = module.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if matrix.setting.cast is None and not matrix.is_watched:
+        if matrix.setting.cast is None:
             return own(*args, **kwargs)
         with AtProduct(module, matrix.multiply):
             return own(*args, **kwargs)

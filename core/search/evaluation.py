@@ -26,7 +26,7 @@ from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
-from mpconsole.core.search.comparison import changed_weights, config_outcome
+from mpconsole.core.search.comparison import config_outcome, eval_comparison
 from mpconsole.core.search.culprits import raising_search
 from mpconsole.core.search.gate import EvalResults, Gate
 from mpconsole.core.search.goal import check_figures, check_percentages
@@ -148,9 +148,7 @@ class EvalKind(Kind[EvalSpec]):
         return list(config_outcome(EvalResults(state)))
 
     def compare(self, states: Sequence[RunState]) -> Comparison:
-        stored = [facts.PLAN.of(state) for state in states]
-        plans = [each.plan() if each else None for each in stored]
-        return Comparison({"weights": changed_weights(plans)})
+        return eval_comparison([EvalResults(state) for state in states])
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
         if not (stored := facts.PLAN.of(state)) or state.values.get("checkpoint"):

@@ -15,21 +15,23 @@ from mpconsole.backends.model.blame.folds import Unfolded, unfold
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.given.opening import Opened, whole
 from mpconsole.backends.model.matrices import Cast, Matrix, Setting
-from mpconsole.backends.model.measuring import Trial, measure
+from mpconsole.backends.model.measuring import Trial, first_reference, measure
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.core.measure.blame import Blame, Part, cache_name
 from mpconsole.core.measure.protocol import FindBlame
 
 _RESTORED = 3  # parts, beside those that are broken
 _RESTORED_ON = 8  # windows. Both sides read the same ones, so few are enough
-_OWN_SHARE = 0.1  # of the KL. Below it, the estimate is steadier than the measurement
+_MOST_TOLD_APART = 6  # broken parts. More than that have one cause, and share its KL equally
+_LARGE_SHARE = 0.25  # of the KL. So large an error is far from linear, and its measurement counts
 _VECTOR_ERROR = 0.25  # relative. No format rounds a norm or a bias so coarsely
 _ROTATED = "Its weights are rotated, so no matrix can be compared with the original's, or blamed."
 
 
 def find_blame(runner: Runner, trial: Trial, request: FindBlame, opened: Opened | None) -> Blame:
+    """Broken parts are restored first, since they would drown all the others."""
     model, config = runner.model, trial.config
-    windows = trial.split[trial.wanted.start : trial.wanted.stop]
+    windows, reference = first_reference(runner, trial)
     if opened and opened.is_rotated:
         return Blame(parts=(), measured=request.measured, windows=len(windows), notes=(_ROTATED,))
     model.apply(Config())
@@ -37,19 +39,20 @@ def find_blame(runner: Runner, trial: Trial, request: FindBlame, opened: Opened 
     for names in _inseparable(model, config):
         unfolded.join(*names)
     apart = sorted(config.parameters.keys() - set().union(*unfolded.groups))
-    changed = {m: its for m, its in config.settings.items() if _may_err(m, config, unfolded)}
-    lossy, seed = replace(config, settings=changed), request.setup.seed
-    estimates = estimate_parts(runner, windows, lossy, unfolded.folded, apart, seed)
-    estimates = {matrix.weight.name: 0.0 for matrix in config.settings} | estimates
     broken = {name: fault for name in apart if (fault := _vector_fault(model, config, name))}
     if opened:
         found = faults(unfolded.fits, opened.described.formats)
         broken |= {matrix.weight.name: fault for matrix, fault in found.items()}
-    parts = _parts(model, config, dict.fromkeys(apart, 0.0) | estimates, unfolded.groups, broken)
-    checked = _checked(runner, trial, parts, request.measured) if request.measured else parts
-    return Blame(
-        parts=tuple(_worst_first(checked)), measured=request.measured, windows=len(windows)
-    )
+    exact = {matrix for matrix in config.settings if not _may_err(matrix, config, unfolded)}
+    parts = _parts(model, config, unfolded.groups, broken, exact)
+    mended = restoring(config, [part for part in parts if part.broken])
+    lossy = replace(mended, settings={m: s for m, s in mended.settings.items() if m not in exact})
+    apart = [name for name in apart if name in mended.parameters]
+    estimates = estimate_parts(runner, windows, reference, lossy, unfolded.folded, apart)
+    parts = _worst_first([_estimated(part, estimates) for part in parts])
+    if request.measured:
+        parts = _worst_first(_checked(runner, trial, parts, request.measured))
+    return Blame(parts=tuple(parts), measured=request.measured, windows=len(windows))
 
 
 def _inseparable(model: LoadedModel, config: Config) -> Iterator[tuple[str, str]]:
@@ -82,68 +85,80 @@ def _may_err(matrix: Matrix, config: Config, unfolded: Unfolded) -> bool:
 def _parts(
     model: LoadedModel,
     config: Config,
-    estimates: Mapping[str, float],
     groups: Sequence[set[str]],
     broken: Mapping[str, str],
+    exact: Collection[Matrix],
 ) -> list[Part]:
-    layers = {cache_name(layer): layer for layer in range(len(model.layers))}
-    formats = {m.weight.name: _format(its) for m, its in config.settings.items()}
-    grouped = set().union(*groups)
+    """With no KL yet. A broken member of a group comes first, and has a 1."""
+    formats = {matrix.weight.name: _format(its) for matrix, its in config.settings.items()}
+    layers = {name: model.layer_of(name) for name in (*formats, *config.parameters)}
+    if config.kv_cache:
+        layers |= {cache_name(layer): layer for layer in range(len(model.layers))}
+    grouped, unchanged = set().union(*groups), {matrix.weight.name for matrix in exact}
     parts = []
-    for names in (*groups, *({name} for name in estimates if name not in grouped)):
-        present = (name for name in names if name in estimates or name in config.parameters)
-        # Noise can take a small estimate below zero, and a NaN in the weights makes it one.
-        own = {name: estimates.get(name, 0.0) for name in sorted(present)}
-        own = {name: math.inf if math.isnan(kl) else max(kl, 0.0) for name, kl in own.items()}
-        members = dict(sorted(own.items(), key=lambda item: -item[1]))
-        first, fault = next(iter(members)), next(filter(None, map(broken.get, members)), "")
-        layer = layers.get(first, model.layer_of(first))
-        if fault or members[first]:
+    for names in (*groups, *({name} for name in layers if name not in grouped)):
+        members = sorted(
+            names & layers.keys(), key=lambda n: (n not in broken, n not in formats, n)
+        )
+        if not names <= unchanged:
+            first = members[0]
             parts.append(
-                Part(members=members, layer=layer, format=formats.get(first, ""), broken=fault)
+                Part(
+                    members={name: float(name in broken) for name in members},
+                    layer=layers[first],
+                    format=formats.get(first, ""),
+                    broken=broken.get(first, ""),
+                )
             )
-    return _worst_first(parts)
+    return parts
+
+
+def _estimated(part: Part, estimates: Mapping[str, float]) -> Part:
+    """An error that happens to offset the others is not to blame."""
+    if part.broken:
+        return part
+    members = {name: estimates.get(name, 0.0) for name in part.members}
+    members = {name: max(kl, 0.0) if math.isfinite(kl) else 0.0 for name, kl in members.items()}
+    ordered = sorted(members.items(), key=lambda member: -member[1])
+    return msgspec.structs.replace(part, members=dict(ordered))
 
 
 def _checked(runner: Runner, trial: Trial, parts: Sequence[Part], measured: float) -> list[Part]:
-    """The estimate holds only for small errors. Larger ones are restored first, all together."""
-    gross = [part for part in parts if part.broken or part.kl > measured]
-    small = [part for part in parts if part not in gross]
-    mended = restoring(trial.config, gross)
-    configs = [trial.config, mended, *(restoring(mended, [part]) for part in small[:_RESTORED])]
+    broken, sound = [p for p in parts if p.broken], [p for p in parts if not p.broken]
+    mended, worst = restoring(trial.config, broken), sound[:_RESTORED]
+    told_apart = broken if 1 < len(broken) <= _MOST_TOLD_APART else []
+    configs = [
+        *([trial.config] if broken else []),
+        mended,
+        *(restoring(mended, [part]) for part in worst),
+        *(restoring(trial.config, [p for p in broken if p is not part]) for part in told_apart),
+    ]
     stop = min(trial.wanted.stop, trial.wanted.start + _RESTORED_ON)
     request = msgspec.structs.replace(trial.request, stop=stop)
     trials = [Trial(request, config, trial.split, keeps=False) for config in configs]
-    as_given, as_mended, *others = (fmean(each.kl) for each in measure(runner, trials, "restoring"))
-    # The windows are fewer, so each fall counts as its share of the whole.
-    unit = measured / as_given if as_given else 0.0
-    restored = [
-        msgspec.structs.replace(part, restored=unit * (as_mended - kl))
-        for part, kl in zip(small, others, strict=False)
-    ]
-    fall = unit * (as_given - as_mended)
-    return [*_sharing(gross, fall, measured), *restored, *small[_RESTORED:]]
+    kls = [fmean(each.kl) for each in measure(runner, trials, "restoring")]
+    # The windows are fewer, so each KL counts as its share of the whole.
+    kls = [measured * kl / (kls[0] or 1) for kl in kls]
+    as_mended, *others = kls[1:] if broken else kls
+    checked = []
+    for part, kl in zip(worst, others, strict=False):
+        fall = as_mended - kl
+        is_large = max(part.kl, fall) > _LARGE_SHARE * as_mended
+        counted = _scaled(part, fall) if is_large else part
+        checked.append(msgspec.structs.replace(counted, restored=fall))
+    alone = [max(kl - as_mended, 0.0) for kl in others[len(worst) :]]
+    shares = alone if any(alone) else [1.0] * len(broken)
+    for part, share in zip(broken, shares, strict=True):
+        fall = (measured - as_mended) * share / sum(shares)
+        checked.append(_scaled(msgspec.structs.replace(part, restored=fall), fall))
+    return [*checked, *sound[_RESTORED:]]
 
 
-def _sharing(parts: Sequence[Part], fall: float, measured: float) -> list[Part]:
-    """With the fall in KL that restoring them all brought, in proportion to their estimates."""
-    estimates = {name: kl for part in parts for name, kl in part.members.items()}
-    total = sum(estimates.values())
-    if math.isinf(total):
-        estimates = {name: float(math.isinf(kl)) for name, kl in estimates.items()}
-    elif not total:
-        estimates = dict.fromkeys(estimates, 1.0)
-    shares = {name: kl / sum(estimates.values()) for name, kl in estimates.items()}
-    if total > measured or fall > _OWN_SHARE * measured:
-        total = max(fall, 0.0)
-    return [
-        msgspec.structs.replace(
-            part,
-            members={name: total * shares[name] for name in part.members},
-            restored=fall * sum(map(shares.__getitem__, part.members)),
-        )
-        for part in parts
-    ]
+def _scaled(part: Part, kl: float) -> Part:
+    """Its members keep their proportions."""
+    shares = part.members if part.kl else dict.fromkeys(part.members, 1.0)
+    unit = max(kl, 0.0) / sum(shares.values())
+    return msgspec.structs.replace(part, members={name: unit * own for name, own in shares.items()})
 
 
 def restoring(config: Config, parts: Collection[Part]) -> Config:
