@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,16 @@ from mpconsole.core.measure.memory import SCORING_TOKENS
 
 Folds = Mapping[tuple[Matrix, int], Folded]  # by matrix and expert
 
+_CAST = "cast for "  # before a part's name, among the results
+
+
+class Estimates(NamedTuple):
+    """By name."""
+
+    kl: dict[str, float]  # in nats a token
+    # Relative, of a checkpoint's own casts of a matrix's inputs or a layer's keys and values.
+    cast_errors: dict[str, float]
+
 
 def estimate_parts(
     runner: Runner,
@@ -38,17 +48,22 @@ def estimate_parts(
     config: Config,
     folds: Folds,
     apart: Iterable[str],
-) -> dict[str, float]:
-    """In nats a token, by name. `apart` are the parameters whose errors no matrix accounts for."""
+) -> Estimates:
+    """`apart` are the parameters whose errors no matrix accounts for."""
     batches = runner.batches(windows, SCORING_TOKENS)
     slopes = _Slopes(runner.model, config, folds, reference, batches)
-    key = cache.digest(
-        "blame", str([*config.settings.values(), config.parameters, config.kv_cache])
-    )
+    described = *config.settings.values(), config.parameters, config.kv_cache
+    key = cache.digest("blame", str(described))
     with slopes.watching(apart):
         sweep(runner, batches, slopes, 0, "finding the blame", key, config)
     divisor = 2 * int(windows.scored.sum())
-    return {name: float(slope) / divisor for name, slope in slopes.results.items()}
+    estimates = Estimates({}, {})
+    for key, sums in slopes.results.items():
+        if key.startswith(_CAST):
+            estimates.cast_errors[key.removeprefix(_CAST)] = float((sums[0] / sums[1]).sqrt())
+        else:
+            estimates.kl[key] = float(sums) / divisor
+    return estimates
 
 
 def bias_name(matrix: Matrix) -> str:
@@ -79,6 +94,10 @@ class _Slopes(Observer):
     def kept(self, matrix: Matrix, expert: int, inputs: Tensor, outputs: Tensor) -> Tensor:
         if isinstance(matrix, Embedding):
             return outputs - matrix.rows(inputs, None)
+        cast = matrix.setting.cast
+        if cast and cast.given and cast.given.input_cast:
+            errors = cast.given.input_cast(inputs, expert) - inputs
+            self._note_cast(matrix.weight.name, inputs, errors)
         folded = self._folds.get((matrix, expert), Folded())
         if folded.columns is not None:
             inputs = inputs * folded.columns
@@ -108,6 +127,8 @@ class _Slopes(Observer):
         assert self._config.kv_cache
         errors = self._config.kv_cache(cached.states, cached.layer, cached.side) - cached.states
         self._count(cache_name(cached.layer), errors, cached.gradient)
+        if self._config.kv_cache.own:
+            self._note_cast(cache_name(cached.layer), cached.states, errors)
 
     @contextmanager
     def watching(self, apart: Iterable[str]) -> Iterator[None]:
@@ -131,3 +152,8 @@ class _Slopes(Observer):
     def _count(self, name: str, errors: Tensor, gradient: Tensor) -> None:
         slope = (errors * gradient).sum().double().cpu()
         self.results[name] = slope + self.results.get(name, 0)
+
+    def _note_cast(self, name: str, values: Tensor, errors: Tensor) -> None:
+        if values.isfinite().all() and values.any():  # or else an earlier part is at fault
+            squares = torch.stack([errors.square().sum(), values.square().sum()]).double().cpu()
+            self.results[_CAST + name] = squares + self.results.get(_CAST + name, 0)

@@ -25,6 +25,7 @@ _RESTORED_ON = 8  # windows. Both sides read the same ones, so few are enough
 _MOST_TOLD_APART = 6  # broken parts. More than that have one cause, and share its KL equally
 _LARGE_SHARE = 0.25  # of the KL. So large an error is far from linear, and its measurement counts
 _VECTOR_ERROR = 0.25  # relative. No format rounds a norm or a bias so coarsely
+_CAST_ERROR = 0.5  # relative. Activations in 4 bits are about 0.1 to 0.2 off
 _ROTATED = "Its weights are rotated, so no matrix can be compared with the original's, or blamed."
 
 
@@ -44,12 +45,18 @@ def find_blame(runner: Runner, trial: Trial, request: FindBlame, opened: Opened 
         found = faults(unfolded.fits, opened.described.formats)
         broken |= {matrix.weight.name: fault for matrix, fault in found.items()}
     exact = {matrix for matrix in config.settings if not _may_err(matrix, config, unfolded)}
-    parts = _parts(model, config, unfolded.groups, broken, exact)
-    mended = restoring(config, [part for part in parts if part.broken])
-    lossy = replace(mended, settings={m: s for m, s in mended.settings.items() if m not in exact})
-    apart = [name for name in apart if name in mended.parameters]
-    estimates = estimate_parts(runner, windows, reference, lossy, unfolded.folded, apart)
-    parts = _worst_first([_estimated(part, estimates) for part in parts])
+    while True:  # a wrong scale of activations shows only in the pass, which is then made again
+        parts = _parts(model, config, unfolded.groups, broken, exact)
+        mended = restoring(config, [part for part in parts if part.broken])
+        settings = {matrix: its for matrix, its in mended.settings.items() if matrix not in exact}
+        watched = [name for name in apart if name in mended.parameters]
+        lossy = replace(mended, settings=settings)
+        estimates = estimate_parts(runner, windows, reference, lossy, unfolded.folded, watched)
+        misscaled = _cast_faults(estimates.cast_errors)
+        if misscaled.keys() <= broken.keys():
+            break
+        broken |= misscaled
+    parts = _worst_first([_estimated(part, estimates.kl) for part in parts])
     if request.measured:
         parts = _worst_first(_checked(runner, trial, parts, request.measured))
     return Blame(parts=tuple(parts), measured=request.measured, windows=len(windows))
@@ -97,9 +104,8 @@ def _parts(
     grouped, unchanged = set().union(*groups), {matrix.weight.name for matrix in exact}
     parts = []
     for names in (*groups, *({name} for name in layers if name not in grouped)):
-        members = sorted(
-            names & layers.keys(), key=lambda n: (n not in broken, n not in formats, n)
-        )
+        present = sorted(names & layers.keys())
+        members = sorted(present, key=lambda name: (name not in broken, name not in formats))
         if not names <= unchanged:
             first = members[0]
             parts.append(
@@ -190,6 +196,16 @@ def _vector_fault(model: LoadedModel, config: Config, name: str) -> str:
     if error > _VECTOR_ERROR:
         return f"its values are {error:.0%} off, more than rounding explains"
     return ""
+
+
+def _cast_faults(errors: Mapping[str, float]) -> dict[str, str]:
+    found = {}
+    for name, error in errors.items():
+        if not math.isfinite(error):
+            found[name] = "the scale of its activations makes them not finite"
+        elif error > _CAST_ERROR:
+            found[name] = f"a wrong scale of its activations, which are cast {error:.0%} off"
+    return found
 
 
 def _format(setting: Setting) -> str:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from mpconsole.core.measure.memory import least_memory
 from mpconsole.core.measure.protocol import Describe, FindBlame, Given, Measure
+from support.quantised_checkpoints import as_fp8, save_quantised
 from support.spoiling import fold_scales, save_changed, save_gptq
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -54,7 +55,7 @@ def test_a_configs_one_low_matrix_takes_the_blame(setup, emulator):
 def test_a_cast_kv_cache_is_blamed_layer_by_layer(setup, emulator):
     blame = blame_of(emulator, replace(setup, kv_cache="bfloat4_b"))
     assert {part.name for part in blame.parts} == {f"layers.{n} KV cache" for n in range(3)}
-    assert blame.total == pytest.approx(blame.measured, rel=0.5)  # of six tensors, on few tokens
+    assert blame.total == pytest.approx(blame.measured, rel=0.25)
     assert blame.parts[0].restored > 0
 
 
@@ -115,3 +116,36 @@ def test_folded_scales_are_blamed_as_groups(setup, emulator, tmp_path):
     blame = blame_of(emulator, setup, folder)
     assert blame.broken == [blame.parts[0]]
     assert blame.parts[0].name.startswith(f"{DOWN}.weight + ")
+
+
+def save_fp8(source, folder):
+    """With fixed scales for the activations and the KV cache, as Model Optimizer writes it."""
+
+    def store(_, weight):
+        stored, values = as_fp8(weight)
+        return stored | {"input_scale": torch.tensor(0.05)}, values
+
+    described = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    save_quantised(source, folder, store, quantization_config=described)
+    return folder
+
+
+def test_the_noise_of_activations_counts_and_their_wrong_scale_is_named(setup, emulator, tmp_path):
+    blame = blame_of(emulator, setup, folder := save_fp8(setup.model, tmp_path / "q"))
+    assert blame.total == pytest.approx(blame.measured, rel=0.15) and not blame.broken
+    assert "layers.0 KV cache" in blame.by_weight
+
+    save_changed(folder, folder, lambda tensors: tensors[f"{DOWN}.input_scale"].div_(1000))
+    worst = (blame := blame_of(emulator, setup, folder)).parts[0]
+    assert (blame.broken, worst.name) == ([worst], f"{DOWN}.weight")
+    assert worst.broken.startswith("a wrong scale of its activations")
+
+
+def test_two_broken_matrices_are_told_apart(setup, emulator, tmp_path):
+    def spoil(tensors):
+        tensors[f"{DOWN}.scales"] *= 4
+        tensors["model.layers.2.self_attn.q_proj.scales"] *= 1.5
+
+    folder = save_gptq(setup.model, tmp_path / "q")
+    worse, other = blame_of(emulator, setup, save_changed(folder, folder, spoil)).broken
+    assert worse.name == f"{DOWN}.weight" and worse.kl > 5 * other.kl > 0
