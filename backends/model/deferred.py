@@ -20,6 +20,7 @@ from mpconsole.core.measure.memory import SLICE_ELEMENTS
 
 aten: Any = torch.ops.aten
 
+_BAND = 256  # rows of a table that are decoded together
 _COPIES = {aten.alias, aten.detach, aten.clone, aten._to_copy}
 _RESHAPES = {aten.view, aten._unsafe_view}
 # Each with the places of its arguments that name an axis.
@@ -88,8 +89,7 @@ class Deferred(Tensor):
             if kind is aten.equal:  # in their stored dtypes, which takes no memory
                 return torch.equal(*(read(each.recipe) for each in args))
         if kind is aten.embedding and isinstance(own, Deferred):
-            table = read(own.recipe)
-            return func(table, args[1].cpu(), *args[2:]).to(own.device, own.dtype)
+            return look_up(own.recipe, args[1].cpu()).to(own.device, own.dtype)
         if func._schema.is_mutable and isinstance(own, Deferred):
             raise InputError("the model changes its own weights, which cannot be emulated")
         args, kwargs = tree_map_only(Deferred, Deferred.read, (args, kwargs))
@@ -127,6 +127,18 @@ def _record(func: Any, args: Any, like: Tensor) -> Any:
 def read(recipe: Recipe, device: torch.device | str = "cpu") -> Tensor:
     """In the checkpoint's dtype, and mapped from disk if no step has to copy."""
     return _follow(recipe, lambda stored: stored.read(device))
+
+
+def look_up(recipe: Recipe, tokens: Tensor) -> Tensor:
+    """A table's rows. Of one that must be decoded, only the bands that hold them are."""
+    if not isinstance(recipe, Stored) or recipe.on_disk == (recipe,) or not tokens.numel():
+        return read(recipe)[tokens]
+    wanted, places = tokens.unique(return_inverse=True)
+    rows = []
+    for start in (wanted - wanted % _BAND).unique().tolist():
+        own = wanted[(wanted >= start) & (wanted < start + _BAND)]
+        rows.append(recipe.read_rows(slice(start, start + _BAND))[own - start])
+    return torch.cat(rows)[places]
 
 
 def sources(recipe: Recipe) -> Iterator[Stored]:

@@ -1,7 +1,6 @@
 """The embedding as a matrix whose format can be chosen. Only the rows asked for are read."""
 
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,9 +9,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mpconsole.backends.formats.gguf_blocks import decode
+from mpconsole.backends.model import deferred
 from mpconsole.backends.model.matrices import Cast, Matrix, Substitute
 
-_BAND = 256  # rows that are decoded together
 _KEPT_ROWS = 8192  # more than the different tokens of a pass
 
 
@@ -40,10 +39,9 @@ class Embedding(Matrix):
         """Every block of a pass looks the same tokens up again, so they are decoded once."""
         if self._given is None or self._given[0] is not given or len(self._given[1]) > _KEPT_ROWS:
             self._given = given, {}
-        known, rows_of = self._given[1], self._row_reader(given.values.recipe, 0)
-        for band, own in groupby(sorted(set(tokens) - known.keys()), lambda token: token // _BAND):
-            rows = rows_of(slice(band * _BAND, min((band + 1) * _BAND, self.outputs)))
-            known |= {token: rows[token % _BAND].clone() for token in own}
+        known = self._given[1]
+        if new := sorted(set(tokens) - known.keys()):
+            known |= zip(new, deferred.look_up(given.values.recipe, torch.tensor(new)), strict=True)
         return torch.stack([known[token] for token in tokens])
 
     def look_up(self, tokens: Tensor) -> Tensor:

@@ -137,9 +137,9 @@ def grouped_settings(spec_type: type[msgspec.Struct]) -> dict[str, list[Setting]
 
 def result_settings(spec_type: type[msgspec.Struct]) -> list[Setting]:
     """Those that can change a run's result, in the order of their groups."""
-    idle = {name for group in _groups() if not group.changes_result for name in group.settings}
-    groups = grouped_settings(spec_type).values()
-    return [setting for group in groups for setting in group if setting.name not in idle]
+    idle = {group.title for group in _groups() if not group.changes_result}
+    groups = grouped_settings(spec_type).items()
+    return [setting for title, group in groups if title not in idle for setting in group]
 
 
 def typed(value: object) -> str:

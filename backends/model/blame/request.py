@@ -13,7 +13,7 @@ from mpconsole.backends.model.blame.effects import bias_name, estimate_parts
 from mpconsole.backends.model.blame.fits import faults
 from mpconsole.backends.model.blame.folds import Unfolded, unfold
 from mpconsole.backends.model.blocks import Runner
-from mpconsole.backends.model.given.opening import Opened, whole
+from mpconsole.backends.model.given.opening import Opened, in_slices
 from mpconsole.backends.model.matrices import Cast, Matrix, Setting
 from mpconsole.backends.model.measuring import Trial, first_reference, measure
 from mpconsole.backends.model.model import Config, LoadedModel
@@ -186,13 +186,12 @@ def restoring(config: Config, parts: Collection[Part]) -> Config:
 
 
 def _vector_fault(model: LoadedModel, config: Config, name: str) -> str:
-    theirs, original = (
-        whole(config.parameters[name].values),
-        whole(model.network.get_parameter(name)),
-    )
-    if not theirs.isfinite().all():
+    pairs = in_slices(config.parameters[name].values, model.network.get_parameter(name))
+    norms = [(torch.dist(theirs, original), original.norm()) for theirs, original in pairs]
+    apart, size = torch.tensor(norms).norm(dim=0)
+    if not apart.isfinite():
         return "some values are not finite"
-    error = float(torch.dist(theirs, original) / original.norm())
+    error = float(apart / size)
     if error > _VECTOR_ERROR:
         return f"its values are {error:.0%} off, more than rounding explains"
     return ""

@@ -1,13 +1,14 @@
 """A checkpoint as a config of the original, and the check that it was made from that."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mpconsole.backends.model.deferred import Deferred
+from mpconsole.backends.model.deferred import Deferred, look_up
 from mpconsole.backends.model.given.contents import Contents
 from mpconsole.backends.model.kv_cache import CacheCast, narrowed
 from mpconsole.backends.model.language import LanguageModel
@@ -15,6 +16,7 @@ from mpconsole.backends.model.matrices import Cast, Matrix, Setting, Substitute
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.checkpoints import Described, checkpoint_digest
+from mpconsole.core.measure.memory import SLICE_ELEMENTS
 from mpconsole.core.measure.preflight import check_gguf_package
 from mpconsole.core.measure.protocol import Setup
 
@@ -51,9 +53,17 @@ def open_checkpoint(model: LoadedModel, setup: Setup, source: str) -> Opened:
     return Opened(described, config, is_rotated)
 
 
-def whole(parameter: Tensor) -> Tensor:
-    """A small parameter's values, in float32."""
-    return (parameter.read() if isinstance(parameter, Deferred) else parameter).float()
+def in_slices(theirs: Tensor, original: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Of a parameter that is no matrix, in float32. It may be a large table."""
+    if not (isinstance(theirs, Deferred) and isinstance(original, Deferred) and theirs.ndim == 2):
+        yield _whole(theirs), _whole(original)
+        return
+    for rows in torch.arange(len(theirs)).split(max(1, SLICE_ELEMENTS // 4 // theirs.shape[1])):
+        yield look_up(theirs.recipe, rows).float(), look_up(original.recipe, rows).float()
+
+
+def _whole(parameter: Tensor) -> Tensor:
+    return (parameter.read() if isinstance(parameter, Deferred) else parameter).float().cpu()
 
 
 def _read(model: LanguageModel, setup: Setup, source: str) -> tuple[Path, Contents]:
@@ -91,7 +101,7 @@ def _config(model: LanguageModel, setup: Setup, contents: Contents, digest: str)
 
 
 def _is_unchanged(theirs: Tensor, original: Tensor) -> bool:
-    return torch.equal(whole(theirs).cpu(), whole(original).cpu())
+    return all(torch.equal(*pair) for pair in in_slices(theirs, original))
 
 
 def _check_origin(model: LanguageModel, config: Config, source: str) -> bool:

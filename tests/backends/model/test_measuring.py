@@ -58,7 +58,9 @@ def test_a_tied_head_is_rounded_without_its_embedding(emulator, tiny):
 def test_a_tie_is_no_agreement_and_top5_looks_in_the_reference():
     expected = torch.tensor([[4.0, 3, 2, 1, 5, 0, -1]]).expand(3, -1)
     tied, far, sixth = [9.0, 0, 0, 0, 9, 0, 0], [1.0, 1, 1, 9, 0, 1, 1], [0.0, 0, 0, 0, 8, 9, 0]
-    figures = comparing._compare([torch.tensor([tied, far, sixth])], expected)[0]
+    figures = comparing._compare(
+        [torch.tensor([tied, far, sixth])], expected, torch.full([len(expected)], -1)
+    )[0]
     assert figures[:, :2].tolist() == [[0, 1], [0, 1], [0, 0]]
 
 
