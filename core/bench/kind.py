@@ -9,6 +9,7 @@ from typing import Any
 from mpconsole.core.bench import buckets
 from mpconsole.core.bench.changes import SeveralFigures
 from mpconsole.core.bench.comparison import side_by_side
+from mpconsole.core.bench.exhibits import describe_sweep, sweep_chart, sweep_tables
 from mpconsole.core.bench.jobs import CaseJob
 from mpconsole.core.bench.outputs import (
     EntryOutput,
@@ -45,7 +46,7 @@ from mpconsole.core.quantities import Ranges
 from mpconsole.core.runs import control
 from mpconsole.core.runs.against import against_document, against_reasons, against_tables
 from mpconsole.core.runs.comparison import Comparison, Quantity
-from mpconsole.core.runs.exhibits import Table
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.inputs import Input
 from mpconsole.core.runs.journal import Ended, Trial
@@ -102,7 +103,13 @@ class BenchKind(Kind[BenchSpec]):
         return {"benchmarks": rows, **against_document(state)}
 
     def tables(self, state: RunState) -> list[Table]:
-        return against_tables(state)
+        return [*against_tables(state), *sweep_tables(state)]
+
+    def chart(self, state: RunState) -> Bars:
+        return sweep_chart(state)
+
+    def describe(self, state: RunState) -> Description:
+        return describe_sweep(state)
 
     def summary(self, state: RunState) -> list[str]:
         """A table in a bucket is no file of this host, so only the summary can name it."""

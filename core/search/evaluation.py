@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.walking import EXPERIMENTS
 from mpconsole.core.files.writing import ExportFile
-from mpconsole.core.measure.blame_report import blame_chart, blame_tables
+from mpconsole.core.measure.blame_report import blame_tables
 from mpconsole.core.measure.checkpoints import checkpoint_source
 from mpconsole.core.measure.figures import SPEED
 from mpconsole.core.measure.models import model_source
@@ -19,13 +19,14 @@ from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.comparison import Comparison, Quantity
-from mpconsole.core.runs.exhibits import Bars, Table
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.journal import Ended, Trial
-from mpconsole.core.runs.kind import Kind, kind_named
+from mpconsole.core.runs.kind import CARD, Kind, kind_named
 from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.spec import RunSpec
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search import facts
+from mpconsole.core.search.card_files import card_export, card_files, card_formats, write_card
 from mpconsole.core.search.comparison import config_outcome, eval_comparison
 from mpconsole.core.search.culprits import raising_search
 from mpconsole.core.search.gate import EvalResults, Gate
@@ -39,6 +40,8 @@ from mpconsole.core.search.paths import (
     packed_format,
 )
 from mpconsole.core.search.regression import check_against, regression_document, regression_tables
+from mpconsole.core.search.report.chart import eval_chart
+from mpconsole.core.search.report.description import describe_eval
 from mpconsole.core.search.report.document import eval_document
 from mpconsole.core.search.report.tables import evidence_tables
 from mpconsole.core.search.report.text import eval_lines, trial_line
@@ -97,6 +100,7 @@ class EvalKind(Kind[EvalSpec]):
         if spec.emulated and not spec.checkpoint and stored and stored.target.serves_packed:
             for warning in loader_warnings(stored.plan()):
                 run.warn(warning)
+        await write_card(run, ended)
         return ended
 
     def title(self, spec: EvalSpec) -> str:
@@ -118,7 +122,10 @@ class EvalKind(Kind[EvalSpec]):
         return [*own, *task_tables(state), *regression_tables(state)]
 
     def chart(self, state: RunState) -> Bars | None:
-        return blame_chart(facts.BLAME.of(state))
+        return eval_chart(EvalResults(state))
+
+    def describe(self, state: RunState) -> Description:
+        return describe_eval(EvalResults(state))
 
     def summary(self, state: RunState) -> list[str]:
         lines = list(eval_lines(EvalResults(state)))
@@ -129,7 +136,7 @@ class EvalKind(Kind[EvalSpec]):
 
     def files(self, state: RunState) -> dict[str, Path]:
         written = facts.CHECKPOINT.of(state)
-        return {"checkpoint": Path(written.folder)} if written else {}
+        return {"checkpoint": Path(written.folder), **card_files(state)} if written else {}
 
     def next_step(self, state: RunState) -> str:
         written = facts.CHECKPOINT.of(state)
@@ -152,13 +159,13 @@ class EvalKind(Kind[EvalSpec]):
 
     def export_formats(self, state: RunState) -> dict[str, Path]:
         if not (stored := facts.PLAN.of(state)) or state.values.get("checkpoint"):
-            return {}
+            return card_formats(state)
         spec, formats = state.spec(EvalSpec), export_formats()
         folder = spec.path(EXPERIMENTS / "configs")
         others = stored.target.exports if stored.target.writes_gguf else formats
         names = dict.fromkeys([stored.target.export, *others])
         files = {name: folder / f"{spec.model_name}.{name}{formats[name].suffix}" for name in names}
-        return files | packed_format(spec, stored.target)
+        return files | packed_format(spec, stored.target) | card_formats(state)
 
     def export_spec(
         self, state: RunState, format: str, to: str, trial: int | None
@@ -166,6 +173,8 @@ class EvalKind(Kind[EvalSpec]):
         return pack_spec(state, format, to, trial)
 
     def export(self, state: RunState, format: str, to: Path, force: bool) -> list[ExportFile]:
+        if format == CARD:
+            return card_export(state, to)
         stored = facts.PLAN.of(state)
         assert stored is not None
         return render(stored.plan(), format, to)

@@ -34,7 +34,7 @@ from mpconsole.core.measure.spec import ModelSpec, TrialSpec
 from mpconsole.core.precision.plan import Plan, StoredPlan, some_of
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target, target_name
 from mpconsole.core.quantities import number
-from mpconsole.core.runs.exhibits import Bars, Table
+from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
@@ -43,6 +43,7 @@ from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.runs.user_files import replace_file
 from mpconsole.core.search import facts
+from mpconsole.core.search.score_report import describe_score
 from mpconsole.core.search.spec import TargetName
 
 
@@ -259,6 +260,9 @@ class ScoreKind(Kind[ScoreSpec]):
 
     def chart(self, state: RunState) -> Bars | None:
         return blame_chart(facts.BLAME.of(state))
+
+    def describe(self, state: RunState) -> Description:
+        return describe_score(state)
 
     def files(self, state: RunState) -> dict[str, Path]:
         output = state.fact("output", str)

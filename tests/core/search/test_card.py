@@ -11,7 +11,7 @@ import yaml
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.checkpoints import Described, StoredAs
 from mpconsole.core.measure.provenance import licence_of
-from mpconsole.core.runs import control
+from mpconsole.core.runs import control, results
 from mpconsole.core.runs.intake import INTAKE, Intake
 from mpconsole.core.runs.journal import JournalWriter, Noted
 from mpconsole.core.search import facts
@@ -99,8 +99,10 @@ def test_anyones_checkpoint_gets_a_card_outside_its_folder(private_home, tmp_pat
         path="/srv/theirs", digest="9e", method="AWQ", bytes=2000, formats=formats, notes=(note,)
     )
     state = with_facts(state, {facts.GIVEN_CHECKPOINT.name: given})
-    assert card_formats(state)["card"].is_relative_to("/project/mixed_precision_experiments")
-    (card,) = card_export(state, tmp_path / "README.md")
+    (card,) = results.plan_export(state, "card")
+    assert card.path.is_relative_to("/project/mixed_precision_experiments")
+    report = results.report_text(state, tmp_path / "report.md")
+    assert "- Checkpoint: `/srv/theirs` (AWQ, 2.0 kB), with the digest `9e`" in report
     assert "It takes 2.0 kB" in card.text and "| `int4_g128` | 3 |" in card.text
     assert "config.json declares" in card.text and "/srv" not in card.text
     with pytest.raises(InputError, match="a checkpoint already"):

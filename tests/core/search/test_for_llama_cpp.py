@@ -66,6 +66,7 @@ def test_a_rounded_search_fits_its_file_and_llama_cpp_confirms_it(model, llama_c
     evaluate = ("eval", "--model", model, "--no-confirm", *FEW)
     whole = ("--target", "llama.cpp", "--rules", "*=HiFi4+fp32", "--output", "bf16.gguf")
     assert document(*evaluate, *whole)["checkpoint"] == str(Path("bf16.gguf").absolute())
+    assert "| `bf16` |" in Path("bf16.card.md").read_text()
     output_of(
         "llama-quantize", "--tensor-type-file", "types.txt", "bf16.gguf", "stock.gguf", "Q8_0"
     )
