@@ -8,6 +8,7 @@ from mpconsole.core.measure.validation import Interval
 
 # In the order that they are shown. A slice has those that can be measured on it.
 SLICE_FIGURES = ("perplexity", "kl", "kl_p99", "top1_mean", "greedy_tokens")
+PERPLEXITY_RATIO = "perplexity_ratio"  # to the original's, window by window; wherever perplexity is
 
 
 class Slice(msgspec.Struct, frozen=True, kw_only=True):

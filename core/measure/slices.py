@@ -1,5 +1,7 @@
 """The evidence for one config: its figures by corpus, by kind of text, and by position."""
 
+import math
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mpconsole.core.measure.breakdown import SLICE_FIGURES, Slice
+from mpconsole.core.measure.breakdown import PERPLEXITY_RATIO, SLICE_FIGURES, Slice
 from mpconsole.core.measure.emulator import EmulatorClient, in_ranges
 from mpconsole.core.measure.figures import GREEDY, PERPLEXITY
 from mpconsole.core.measure.preflight import inspected
@@ -104,12 +106,11 @@ class Slicer:
         if "answers" in samples:
             figures[GREEDY] = self._figures(samples["answers"].among(few))[GREEDY]
             floor[GREEDY] = self._figures(samples["floor's answers"].among(few))[GREEDY]
-        original = self._figures(replace(config, nll=config.original_nll)).get(PERPLEXITY)
         return Slice(
             windows=len(config.kl),
             figures=figures,
             floor={name: each.value for name, each in floor.items()},
-            original_perplexity=original.value if original else None,
+            original_perplexity=math.exp(fmean(config.original_nll)) if config.nll else None,
             **fields,
         )
 
@@ -117,7 +118,14 @@ class Slicer:
         windows = Windows.joined([measurement], self._setup.scored_tokens)
         values = windows.figures()
         shown = (name for name in SLICE_FIGURES if name in values)
-        return {name: Interval(values[name], *interval(windows, name)) for name in shown}
+        figures = {name: Interval(values[name], *interval(windows, name)) for name in shown}
+        if windows.nll:
+            rises = replace(
+                windows, nll=tuple(map(operator.sub, windows.nll, measurement.original_nll))
+            )
+            ratio = rises.figures()[PERPLEXITY]
+            figures[PERPLEXITY_RATIO] = Interval(ratio, *interval(rises, PERPLEXITY))
+        return figures
 
     async def _measure(self, *requests: Measure) -> list[Measurement]:
         return await self._emulator.measure("evidence", *requests, stage=_STAGE)

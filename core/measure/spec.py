@@ -180,7 +180,7 @@ class ModelSpec(RunSpec, frozen=True, kw_only=True):
         self._check_gguf(target)
         setup = self.setup(target).for_inspection()
         inventory = preflight(setup, runs_here=not self.remote, rounds=rounds)
-        for text in self.further_texts(setup).values():
+        for text in self.further_texts(setup.for_text()).values():
             inspected(text)
         return inventory
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from mpconsole.core.measure.emulator import EmulatorClient
+from mpconsole.core.measure.preflight import inspected
 from mpconsole.core.measure.protocol import FitLongWindow, LongWindow, Measure, Setup
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.inventory import Inventory
+from mpconsole.core.runs.intake import FURTHER_INTAKES
 from mpconsole.core.runs.run import Run
 
 _FEWEST_JOINED = 4  # or its far half would be a single window
@@ -31,6 +33,8 @@ class Texts:
         setup, name = emulator.setup, next(iter(spec.corpora), "the default text")
         named = spec.further_texts(setup.for_text()).items()
         further = {name: emulator.on_text(text) for name, text in named}
+        if further:
+            run.note(FURTHER_INTAKES, [inspected(text).intake for text in further.values()])
         wanted = min(spec.long_tokens // setup.window_tokens, setup.most_windows)
         if inventory.task != "causal" or setup.protocol != "windows" or wanted < _FEWEST_JOINED:
             return Texts(name, further)

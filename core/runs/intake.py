@@ -8,6 +8,7 @@ from mpconsole.core.quantities import plural
 from mpconsole.core.runs.state import RunState
 
 INTAKE = "intake"  # a fact
+FURTHER_INTAKES = "further_intakes"  # another, of each corpus after the first
 
 # A file of plain text is one record.
 Unit = Literal["record", "sequence", "image"]
@@ -31,6 +32,11 @@ class Intake(msgspec.Struct, frozen=True, kw_only=True):
     @staticmethod
     def of(state: RunState) -> "Intake | None":
         return state.fact(INTAKE, Intake)
+
+    @staticmethod
+    def all_of(state: RunState) -> "list[Intake]":
+        first = Intake.of(state)
+        return [first, *(state.fact(FURTHER_INTAKES, list[Intake]) or ())] if first else []
 
     def __str__(self) -> str:
         parts = [f"read {self.name}: {', '.join(self._amounts())}"]

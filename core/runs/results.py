@@ -81,8 +81,7 @@ def summary(state: RunState) -> tuple[list[str], list[str]]:
     kind, changed = kind_named(state.kind), changed_outputs(state)
     copies = {output.path: output.copy or "changed since" for output in changed}
     lines = list(kind.summary(state))
-    if intake := Intake.of(state):
-        lines.append(str(intake))
+    lines += map(str, Intake.all_of(state))
     for key, path in kind.files(state).items():
         name, _, _number = key.partition("#")
         lines.append(f"{name}: {copies.get(path, path)}")
@@ -97,7 +96,7 @@ def _warnings(state: RunState, changed: list[Changed]) -> list[str]:
 
 def next_step(state: RunState) -> str:
     """None where its files have changed, as the step would then use another run's."""
-    is_current = state.status == "done" and not changed_outputs(state)
+    is_current = state.status in ("done", "unmet") and not changed_outputs(state)
     return kind_named(state.kind).next_step(state) if is_current else ""
 
 

@@ -39,6 +39,7 @@ def raising_search(results: EvalResults) -> SearchSpec | None:
     values = {name: getattr(spec, name) for name in ModelSpec.__struct_fields__}
     values |= {
         "python": spec.python if spec.remote else None,
+        "long_tokens": spec.long_tokens,
         "pin": [modules[name] for _, name in worst],
         "require": kept or [f"kl<={left * results.best.figures['kl'] / blame.total:.2g}"],
     }

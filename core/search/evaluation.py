@@ -140,7 +140,7 @@ class EvalKind(Kind[EvalSpec]):
 
     def next_step(self, state: RunState) -> str:
         written = facts.CHECKPOINT.of(state)
-        if written:
+        if written and state.status == "done":
             return f"`{run_command(written.folder)}` runs it"
         results = EvalResults(state)
         if state.status == "done" and results.goal.requirements:

@@ -28,7 +28,6 @@ from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.settings import settings_of
 from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.gate import EvalResults, Gate
-from mpconsole.core.search.results import basis
 from mpconsole.core.search.spec import EvalSpec
 
 if TYPE_CHECKING:
@@ -124,7 +123,7 @@ def basis_between(before: EvalResults, now: EvalResults) -> str:
     assert before.best and now.best
     old, new = before.best.windows, now.best.windows
     if now.spec.has_own_test:
-        return f"from {basis(now.best)} beside its {len(before.best.measured)}"
+        return f"from {now.best.basis} beside its {len(before.best.measured)}"
     if old and new:
         said = f"paired on {min(old, new, key=len).text}"
     else:

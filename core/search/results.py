@@ -265,11 +265,6 @@ class SearchResults(Results):
         return facts.PATHS.of(self.state) if self.state.status == "done" else None
 
 
-def basis(config: Config) -> str:
-    """What its figures rest on: `96 windows`, or `4 readings`."""
-    return config.basis
-
-
 def texts(values: Values, figures: Sequence[Figure]) -> list[str]:
     """Empty for a figure that is missing."""
     return [each.text(values[each.name]) if each.name in values else "" for each in figures]

@@ -19,6 +19,7 @@ def save_changed(source, folder, change):
 
 
 def save_gptq(source, folder, bits=4, *, reordered=False):
+    torch.manual_seed(0)
     described = {"quant_method": "gptq", "bits": bits, "group_size": 16, "sym": False}
     save_quantised(
         source,

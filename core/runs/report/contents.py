@@ -102,7 +102,7 @@ def _verdict(state: RunState, own: str, summary: list[str]) -> str:
 
 
 def _text_read(state: RunState) -> Iterator[Line]:
-    if intake := Intake.of(state):
+    for intake in Intake.all_of(state):
         yield f"Corpus: {intake}"
         if intake.digest:
             yield "The digest of the windows taken from it: ", Code(intake.digest)

@@ -49,7 +49,7 @@ from mpconsole.core.search.report.description import (
     meaning,
 )
 from mpconsole.core.search.report.text import with_interval
-from mpconsole.core.search.results import Results, basis
+from mpconsole.core.search.results import Results
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.core.search.tasks import task_tables
 
@@ -233,7 +233,7 @@ def _loss(subject: Subject) -> Table:
     figures = held_out_figures(held_out) if held_out else {}
     source = f"{held_out.windows} windows" if held_out else ""
     if best and not subject.is_follow_up:
-        source = basis(best)
+        source = best.basis
         for figure in results.shown:
             if figure.name in best.figures and figure.name not in figures:
                 figures[figure.name] = with_interval(results, figure)

@@ -1,7 +1,7 @@
 """Why a search has no result, or why its result is not the trial that looks best."""
 
 from mpconsole.core.measure.figures import SHARE, figure_named, known_figure
-from mpconsole.core.search.results import SearchResults, basis
+from mpconsole.core.search.results import SearchResults
 from mpconsole.core.search.study import Config, Row
 
 
@@ -61,9 +61,9 @@ def _flaw(results: SearchResults, config: Config) -> str:
     if config.fault:
         return f"another trial of it failed: {config.fault.detail}"
     if missed := results.study.misses(config):
-        return f"on all its {basis(config)}, {missed[0]}"
+        return f"on all its {config.basis}, {missed[0]}"
     if results.is_unproven(config):
-        return f"its {basis(config)} cannot show with 95 % confidence that it meets the goal"
+        return f"its {config.basis} cannot show with 95 % confidence that it meets the goal"
     if results.goal.objective in results.goal.timed:
         return (
             "that is within the noise of one timing: by all the timings together, it is no faster"

@@ -15,8 +15,8 @@ from mpconsole.core.search.gate import EvalResults
 from mpconsole.core.search.goal import Values
 from mpconsole.core.search.paths import PACKED
 from mpconsole.core.search.report.reasons import why_not_the_best_looking
-from mpconsole.core.search.report.tables import far_out_lines
-from mpconsole.core.search.results import Results, SearchResults, basis, texts
+from mpconsole.core.search.report.tables import evidence_lines
+from mpconsole.core.search.results import Results, SearchResults, texts
 from mpconsole.core.search.study import Config
 
 _PICKS = {"causal": "next token", "image": "class"}
@@ -40,7 +40,7 @@ def search_lines(results: SearchResults) -> Iterator[str]:
         moved = any(rung.cache for rung in results.study.ladder.rungs)
         cache = f"; the KV cache at {plan.target.kv_cache}" if moved else ""
         yield f"weights are {', '.join(counts)}{cache}"
-    yield from far_out_lines(results.breakdown)
+    yield from evidence_lines(results.breakdown)
     if results.validation and results.validation.general_kl is not None:
         own, general = results.validation.kl, results.validation.general_kl
         yield f"KL is {own:.4f} on your text, and {general:.4f} on the general text, emulated"
@@ -57,7 +57,7 @@ def eval_lines(results: EvalResults) -> Iterator[str]:
     if checkpoint := results.gate.checkpoint:
         yield f"weights are {checkpoint.formats_text}"
     yield from blame_lines(results.blame)
-    yield from far_out_lines(results.breakdown)
+    yield from evidence_lines(results.breakdown)
     if plan.target.writes_gguf:
         yield from _gguf_lines(results, plan)
     shown = {figure.name for figure in results.shown}
@@ -133,7 +133,7 @@ def assurance(results: Results) -> str:
     # A paired bound is tighter than the figure's own interval, so its number would mislead.
     is_paired = best.windows is not None and any(each.relative for each in measured)
     bounds = ", ".join(str(each) if is_paired else each.text(baseline) for each in measured)
-    source = basis(best)
+    source = best.basis
     if not spec.has_own_test:
         source += " paired with the baseline's" if is_paired else ""
         source += ", with exact products" if spec.emulated and spec.products == "exact" else ""

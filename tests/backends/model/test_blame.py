@@ -81,7 +81,7 @@ def _shuffled(tensor):
 @pytest.mark.parametrize(
     ("key", "spoil", "why"),
     [
-        (f"{DOWN}.scales", lambda t: t.mul_(8), "a wrong scale: 8"),
+        (f"{DOWN}.scales", lambda t: t.mul_(8), "times the original"),
         (f"{DOWN}.scales", lambda t: t.mul_(0.5), "a wrong scale: 0.5"),
         (f"{DOWN}.scales", lambda t: t.zero_(), "all its values are zero"),
         (f"{DOWN}.scales", lambda t: t[:, 5].mul_(16), "a wrong scale in row 5"),
