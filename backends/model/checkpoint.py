@@ -237,10 +237,12 @@ def _config(quantisation: dict[str, Any] | None, corrections: Mapping[str, Any],
     """That in the file, but for what must be said otherwise of the weights that we write."""
     config = convert(read_json(file), dict[str, Any], file)
     parts = (config, config.get("text_config") or {})
-    if not (quantisation or corrections or any(QUANTISATION in part for part in parts)):
+    described = [(part, key) for part in parts for key in (QUANTISATION, "compression_config")]
+    if not (quantisation or corrections or any(key in part for part, key in described)):
         return read_text(file)
+    for part, key in described:
+        part.pop(key, None)
     for part in parts:
-        part.pop(QUANTISATION, None)
         part.update(corrections)
     config |= {QUANTISATION: quantisation} if quantisation else {}
     return json.dumps(config, indent=2) + "\n"

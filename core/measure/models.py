@@ -41,11 +41,13 @@ DESCRIPTION = (
 # adapt them, or hold their training's state.
 _STEMS = "model model-* model.* pytorch_model* tf_model* flax_model* rust_model consolidated*"
 _FORMATS = "safetensors bin pt pth ckpt h5 msgpack ot index.json"
-_WEIGHTS = "*.gguf *.onnx *.onnx_data *.tflite optimizer.* hf_quant_config.json"
+_WEIGHTS = "*.gguf *.onnx *.onnx_data *.tflite optimizer.*"
+_QUANTISERS = "hf_quant quantize quant quantization"
 _FOLDERS = "original onnx openvino coreml metal checkpoint-* global_step*"
 WEIGHTS = (
     *(f"{stem}.{ending}" for stem in _STEMS.split() for ending in _FORMATS.split()),
     *_WEIGHTS.split(),
+    *(f"{name}_config.json" for name in _QUANTISERS.split()),
     *ADAPTER_FILES,
     *(f"*/{glob}" for glob in ADAPTER_FILES),
     *(f"{folder}/*" for folder in _FOLDERS.split()),
