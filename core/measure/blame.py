@@ -3,6 +3,7 @@
 from collections import Counter
 
 import msgspec
+from msgspec.structs import replace
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,9 +34,22 @@ class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Blame(msgspec.Struct, frozen=True, kw_only=True):
     parts: tuple[Part, ...]  # worst first
-    measured: float | None = None  # the whole KL on the same windows; None for a mere ranking
-    windows: int = 0
+    measured: float | None = None  # the whole KL; None for a mere ranking
+    windows: int = 0  # that the parts were found on
     notes: tuple[str, ...] = ()
+
+    def for_all_windows(self, kl: float) -> "Blame":
+        """`kl` is that on more windows than the blame had. Each part is taken to keep its share."""
+        factor = kl / self.measured if self.measured else 1.0
+        parts = (
+            replace(
+                part,
+                members={name: factor * own for name, own in part.members.items()},
+                restored=part.restored and factor * part.restored,
+            )
+            for part in self.parts
+        )
+        return replace(self, parts=tuple(parts), measured=kl)
 
     @property
     def total(self) -> float:

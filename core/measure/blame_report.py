@@ -32,7 +32,7 @@ def blame_tables(blame: Blame | None) -> list[Table]:
     if is_checked:
         note += (
             f" All {len(blame.parts)} add up to {three_digits(blame.total)}, where "
-            f"{three_digits(blame.measured or 0)} was measured on those {blame.windows} windows. "
+            f"{three_digits(blame.measured or 0)} was measured. "
             '"Restored" is the KL that went when the original was put back.'
         )
     layers = [
@@ -72,7 +72,6 @@ def blame_document(blame: Blame | None) -> dict[str, Any]:
     return {
         "blame": parts,
         "blame_by_layer": [{"layer": layer, "kl": kl} for layer, kl in layers],
-        "blame_measured_kl": blame and blame.measured,
     }
 
 

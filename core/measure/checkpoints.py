@@ -1,12 +1,12 @@
 """What is known of a checkpoint that `eval` is given. These are stored formats."""
 
+import hashlib
 import re
 from collections import Counter
 from pathlib import Path
 
 import msgspec
 
-from mpconsole.core.devices.remote.transfer import fingerprint
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
 from mpconsole.core.files.reading import user_path
@@ -32,7 +32,7 @@ class StoredAs(msgspec.Struct, frozen=True, array_like=True):
 
 class Described(msgspec.Struct, frozen=True, kw_only=True):
     path: str  # an absolute folder or GGUF file
-    digest: str  # changes whenever its files do
+    digest: str  # of its contents
     method: str
     bytes: int
     formats: dict[str, StoredAs]  # by the original's parameter names
@@ -82,4 +82,18 @@ def checkpoint_files(path: Path) -> list[Path]:
 
 
 def checkpoint_digest(path: Path) -> str:
-    return cache.digest([(file.name, fingerprint(file)) for file in checkpoint_files(path)])
+    """Of its contents, so a copy has the same."""
+    files = checkpoint_files(path)
+    names = [file.name for file in files] if path.is_dir() else []
+    return cache.digest(names, list(map(_sha256, files)))
+
+
+def _sha256(file: Path) -> str:
+    """A file is read once, for as long as it stays untouched."""
+    status = file.stat()
+    key = cache.digest(str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if (digest := cache.load("file-digests", key, str)) is None:
+        with file.open("rb") as opened:
+            digest = hashlib.file_digest(opened, "sha256").hexdigest()
+        cache.store("file-digests", key, digest)
+    return digest

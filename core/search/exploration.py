@@ -160,7 +160,7 @@ class Exploration:
         measure = device.request(self.candidate(config.point))
         request = FindBlame(msgspec.structs.replace(measure, stop=len(kls)), statistics.fmean(kls))
         blame = await device.emulator.ask("blame", request, Blame)
-        facts.BLAME.note(self.run, blame)
+        facts.BLAME.note(self.run, blame.for_all_windows(config.figures["kl"]))
         for note in blame.notes:
             self.run.warn(note)
 
