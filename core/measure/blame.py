@@ -33,7 +33,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Blame(msgspec.Struct, frozen=True, kw_only=True):
-    parts: tuple[Part, ...]  # worst first
+    parts: tuple[Part, ...]  # worst first: those that are broken, and then by their KL
     measured: float | None = None  # the whole KL; None for a mere ranking
     windows: int = 0  # that the parts were found on
     notes: tuple[str, ...] = ()

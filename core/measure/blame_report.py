@@ -16,8 +16,8 @@ def blame_lines(blame: Blame | None) -> Iterator[str]:
     for part in blame.broken[:_NAMED_BROKEN]:
         yield f"{part.label} is broken: {part.broken}"
     if more := len(blame.broken[_NAMED_BROKEN:]):
-        yield f"{more} more {plural('part', more)} broken"
-    worst = blame.parts[0]
+        yield f"so {'are' if more > 1 else 'is'} {more} more {plural('part', more)}"
+    worst = max(blame.parts, key=lambda part: part.kl)
     kind = ", an ordinary rounding error" if blame.measured and not worst.broken else ""
     yield f"{worst.label} is most to blame, with {_share(worst.kl, blame)} of the KL{kind}"
 
@@ -27,7 +27,7 @@ def blame_tables(blame: Blame | None) -> list[Table]:
         return []
     is_checked = blame.measured is not None
     headings = ["part", "KL", "share", *(["restored", "format"] if is_checked else [])]
-    listed = [*blame.parts[:_LISTED_PARTS], *(p for p in blame.parts[_LISTED_PARTS:] if p.broken)]
+    listed = blame.parts[: max(_LISTED_PARTS, len(blame.broken))]
     note = "Each part's KL is estimated from one backward pass, in nats a token."
     if is_checked:
         note += (
@@ -42,7 +42,7 @@ def blame_tables(blame: Blame | None) -> list[Table]:
     rows = [_part_row(part, blame)[: len(headings)] for part in listed]
     title = "Blame" if is_checked else "Sensitivity"
     return [
-        Table(f"{title}, worst first", headings, rows, note, _PRINTED_PARTS),
+        Table(f"{title}: the worst parts", headings, rows, note, _PRINTED_PARTS),
         Table(f"{title} by layer", ["layer", "KL", "share"], layers, brief=0),
     ]
 

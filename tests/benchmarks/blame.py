@@ -76,16 +76,16 @@ def sums(bench, checkpoints, work):
 def spoilt(bench, checkpoints, work, count=20):
     draw, first, named = random.Random(0), 0, 0
     torch.manual_seed(0)
-    print_heading("checkpoint", "matrix", "damage", "KL", "sum", "its rank", "called broken")
+    print_heading("checkpoint", "matrix", "damage", "KL", "sum", "its rank by KL", "called broken")
     for path, damage in islice(zip(cycle(checkpoints), cycle(DAMAGE)), count):
         copy = work / f"spoilt{path.suffix}"
         module = (spoil_gguf if path.is_file() else spoil_folder)(path, copy, DAMAGE[damage], draw)
         request = replace(bench.opened(copy), stop=bench.setup.score_windows)
         blame = bench.blame(request, bench.ask(request).kl)
         part = next(each for each in blame.parts if f"{module}.weight" in each.members)
-        rank = blame.parts.index(part) + 1
+        rank = 1 + sum(other.kl > part.kl for other in blame.parts)
         first += rank == 1
-        named += (blame.broken or blame.parts)[0] == part
+        named += blame.parts[0] == part
         others = f", and {len(blame.broken) - 1} more" if blame.broken[1:] else ""
         figures = f"{blame.measured:.3f}", f"{blame.total:.3f}"
         print_row(path.name, module, damage, *figures, rank, (part.broken or "no") + others)

@@ -32,7 +32,7 @@ def print_exhibits(tables: Iterable[Table], *, whole: bool = False) -> None:
     shown = [table for table in tables if whole or table.brief != 0]
     for table in shown:
         rows = table.rows if whole else table.rows[: table.brief]
-        part = f" ({len(rows)} of {len(table.rows)})" if len(rows) < len(table.rows) else ""
+        part = " (`mpconsole show` has more)" if len(rows) < len(table.rows) else ""
         print_lines(["", f"{table.title}{part}"])
         print_table(table.headings, rows)
     if shown:

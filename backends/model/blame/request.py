@@ -214,4 +214,4 @@ def _format(setting: Setting) -> str:
 
 
 def _worst_first(parts: Sequence[Part]) -> list[Part]:
-    return sorted(parts, key=lambda part: -part.kl)
+    return sorted(parts, key=lambda part: (not part.broken, -part.kl))

@@ -35,7 +35,7 @@ def evidence_tables(results: Results, *, brief: bool = True) -> list[Table]:
     rows, floors = [], []
     for each in ordered:
         figures = each.figures | {PERPLEXITY: each.figures.get(PERPLEXITY_RATIO)}
-        cells = (_with_margin(figures.get(name), each.windows) for name in names)
+        cells = (_with_margin(name, figures.get(name), each.windows) for name in names)
         rows.append([_label(each), str(each.windows), *cells])
         floors.append([_label(each), *_floor_cells(each, names)])
         if each.by == "corpus":
@@ -83,10 +83,9 @@ def _floor_cells(each: Slice, names: Sequence[str]) -> list[str]:
     return [three_digits(floor[name]) if name in floor else "" for name in names]
 
 
-def _with_margin(figure: Interval | None, windows: int) -> str:
+def _with_margin(name: str, figure: Interval | None, windows: int) -> str:
     if figure is None:
         return ""
-    if windows == 1:  # which says nothing of the others
-        return three_digits(figure.value)
-    margin = (figure.high - figure.low) / 2
-    return f"{three_digits(figure.value)} ±{three_digits(margin, like=figure.value)}"
+    like = max(figure.value, 10) if name == GREEDY else figure.value  # a tenth of a token will do
+    value, margin = (three_digits(x, like) for x in (figure.value, (figure.high - figure.low) / 2))
+    return f"{value}±{margin}" if windows > 1 else value  # one window says nothing of the others

@@ -149,3 +149,12 @@ def test_two_broken_matrices_are_told_apart(setup, emulator, tmp_path):
     folder = save_gptq(setup.model, tmp_path / "q")
     worse, other = blame_of(emulator, setup, save_changed(folder, folder, spoil)).broken
     assert worse.name == f"{DOWN}.weight" and worse.kl > 5 * other.kl > 0
+
+
+def test_a_broken_matrix_comes_first_though_it_does_little_harm(setup, emulator, tmp_path):
+    def spoil(tensors):
+        tensors["model.layers.2.self_attn.q_proj.scales"] *= 1.1
+
+    folder = save_gptq(setup.model, tmp_path / "q")
+    first, second, *_ = blame_of(emulator, setup, save_changed(folder, folder, spoil)).parts
+    assert first.broken and "layers.2.self_attn.q_proj" in first.name and first.kl < second.kl

@@ -102,7 +102,7 @@ def test_score_shows_its_ranking(checkout):
     model = checkout.inventory.model
     done = mpconsole("score", "--model", model, *SMALL_OPTIONS, cwd=checkout.folder)
     worst = document("show", "last")["blame"][0]
-    first_row = done.stdout.partition("Sensitivity, worst first")[2].splitlines()[2]
+    first_row = done.stdout.partition("Sensitivity: the worst parts")[2].splitlines()[2]
     assert f"model.{first_row.split()[0]}.weight" == worst["name"] and worst["kl"] > 0
 
 
