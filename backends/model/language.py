@@ -34,7 +34,6 @@ class LanguageModel(LoadedModel):
     ) -> None:
         super().__init__(network, inventory, folder, device)
         self._head = network.get_output_embeddings()
-        self._own_bias = self._head.bias  # a checkpoint's may take its place
         own = (m.weight for m in self.matrices.values() if self._module_of(m) is self._head)
         weight = inventory.tied_head or next(own)
         self.head = self.matmuls.setdefault(weight.name, self._matrix(weight))
@@ -64,15 +63,21 @@ class LanguageModel(LoadedModel):
         unrounded: bool = False,
     ) -> Iterator[Tensor]:
         head = self.unrounded_head if unrounded else self.head
+        # A checkpoint's bias may be in place, and the reference must have the original's.
+        own_parameters = partial(self.substituting, self._displaced if unrounded else {})
         if has_own_code(self._head):  # which may change its inputs, so each piece goes by itself
             for number, piece in enumerate(head_inputs):
                 own_seeds = seeds and [seeds[number]]
-                yield self._through_head(piece, partial(_product, head, own_seeds))
+                with own_parameters():
+                    logits = self._through_head(piece, partial(_product, head, own_seeds))
+                yield logits
             return
         products = head.products(head_inputs, seeds=seeds)
         while products:
-            bias, product = self._own_bias if unrounded else self._head.bias, products.pop(0)
-            yield self._finished(product if bias is None else product.add_(bias))
+            with own_parameters():
+                bias, product = self._head.bias, products.pop(0)
+                logits = self._finished(product if bias is None else product.add_(bias))
+            yield logits
 
     def tapped_logits(self, head_inputs: Tensor, tokens: Tensor) -> Tensor:
         return self._through_head(head_inputs, partial(self.head.multiply, tokens=tokens))

@@ -87,6 +87,7 @@ class LoadedModel(ABC):
         self.kv_cache: CacheCast | None = None
         self._in_bfloat16 = False
         self._substituted = ExitStack()
+        self._displaced: dict[str, Substitute] = {}  # the original's own, outside the layers
         self.has_kv_cache = False
         # The stages at which a run can start: not those that need more of earlier layers than
         # their output, such as shared keys.
@@ -157,6 +158,11 @@ class LoadedModel(ABC):
     def apply(self, config: Config) -> None:
         self.kv_cache, self._in_bfloat16 = config.kv_cache, config.in_bfloat16
         self._substituted.close()
+        self._displaced = {
+            name: Substitute("", self.network.get_parameter(name))
+            for name in config.parameters
+            if self.layer_of(name) is None
+        }
         self._substituted.enter_context(self.substituting(config.parameters))
         exact = Setting()
         for matrix in (*self.matmuls.values(), *self.routers, *self.prologue):
@@ -185,7 +191,8 @@ class LoadedModel(ABC):
     def longest_window(self) -> int:
         """In tokens, or 0 if its config sets no limit."""
         config = self.network.config.get_text_config()
-        return max(getattr(config, "max_position_embeddings", None) or 0, 0)
+        limits = (getattr(config, name, 0) for name in ("max_position_embeddings", "max_seq_len"))
+        return max(next(filter(None, limits), 0), 0)
 
     def layer_of(self, parameter: str) -> int | None:
         return layer_of(parameter, self._stack)

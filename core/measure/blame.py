@@ -5,6 +5,8 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
+_MOST_OFF = 1.5  # a factor between the sum and the KL. Sound dense models are within 1.15
+
 
 class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A matrix, another parameter, or a layer's KV cache; or a group that shares folded scales."""
@@ -54,6 +56,15 @@ class Blame(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def total(self) -> float:
         return sum(part.kl for part in self.parts)
+
+    @property
+    def whole(self) -> float:
+        """What a share is of. Where the parts fall short of the KL, their shares must too."""
+        return max(self.total, self.measured or 0.0)
+
+    @property
+    def adds_up(self) -> bool:
+        return not self.measured or 1 / _MOST_OFF < self.total / self.measured < _MOST_OFF
 
     @property
     def broken(self) -> list[Part]:

@@ -18,8 +18,14 @@ def blame_lines(blame: Blame | None) -> Iterator[str]:
     if more := len(blame.broken[_NAMED_BROKEN:]):
         yield f"so {'are' if more > 1 else 'is'} {more} more {plural('part', more)}"
     worst = max(blame.parts, key=lambda part: part.kl)
-    kind = ", an ordinary rounding error" if blame.measured and not worst.broken else ""
+    is_rounding = blame.measured and blame.adds_up and not worst.broken
+    kind = ", an ordinary rounding error" if is_rounding else ""
     yield f"{worst.label} is most to blame, with {_share(worst.kl, blame)} of the KL{kind}"
+    if blame.measured and not blame.adds_up:
+        yield (
+            f"the parts add up to {blame.total / blame.measured:.0%} of the KL, so the blame is "
+            "unsure: a gradient misses jumps, such as a token that goes to another expert"
+        )
 
 
 def blame_tables(blame: Blame | None) -> list[Table]:
@@ -82,4 +88,4 @@ def _part_row(part: Part, blame: Blame) -> list[str]:
 
 
 def _share(kl: float, blame: Blame) -> str:
-    return f"{100 * kl / blame.total:.1f} %"
+    return f"{100 * kl / blame.whole:.1f} %"

@@ -46,9 +46,13 @@ class Described(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def formats_text(self) -> str:
         """`210 at int4_g64, 2 at bf16; the KV cache at fp8`"""
-        counts = Counter(map(str, self.formats.values())).most_common()
-        cache = f"; the KV cache at {self.kv_cache}" if self.kv_cache else ""
-        return ", ".join(f"{count} at {name}" for name, count in counts) + cache
+        counts = Counter(each.weights for each in self.formats.values()).most_common()
+        said = [", ".join(f"{count} at {name}" for name, count in counts)]
+        if activations := sorted({each.activations for each in self.formats.values()} - {""}):
+            said.append(f"activations at {' or '.join(activations)}")
+        if self.kv_cache:
+            said.append(f"the KV cache at {self.kv_cache}")
+        return "; ".join(said)
 
 
 def checkpoint_source(typed: str, workdir: str = "") -> str:

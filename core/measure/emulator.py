@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -93,11 +93,15 @@ class EmulatorClient:
         job = self.job("opening the checkpoint", protocol.Describe(self.setup, source))
         return await self._run.call(job, Described)
 
-    async def ask(self, label: str, request: Request, reply: type[T]) -> T:
+    async def ask(
+        self, label: str, request: Request, reply: type[T], lasts: Callable[[T], bool] = bool
+    ) -> T:
+        """An answer is cached if it `lasts`."""
         if (answer := self.recall(request, reply)) is None:
             await self.ready()
             answer = await self._run.call(self.job(label, request), reply)
-            self.remember(request, answer)
+            if lasts(answer):
+                self.remember(request, answer)
         return answer
 
     def recall(self, request: Request, reply: type[T]) -> T | None:

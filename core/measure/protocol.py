@@ -264,6 +264,10 @@ class LongWindow(msgspec.Struct, frozen=True):
     joined: int
     without_limit: int  # that the model and the text allow, whatever the memory
 
+    def is_whole(self) -> bool:
+        """If not, another run may find more memory free."""
+        return self.joined == self.without_limit
+
 
 class Score(msgspec.Struct, frozen=True, tag=True):
     """Rate the harm of moving each weight from `high` to `low`. Replies with Scores."""

@@ -51,7 +51,7 @@ def _corpus_field(value: object, name: str) -> str:
 
 def _corpora(value: object, name: str) -> str | tuple[str, ...] | None:
     """One stays a plain text."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+    if isinstance(value, str) and re.fullmatch(r"\s*\[[^][]*,[^][]*\]\s*", value):  # no file's name
         value = parse_yaml(value, name)
     if not isinstance(value, list | tuple):
         return str(value)

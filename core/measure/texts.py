@@ -39,8 +39,8 @@ class Texts:
         if inventory.task != "causal" or setup.protocol != "windows" or wanted < _FEWEST_JOINED:
             return Texts(name, further)
         request = FitLongWindow(setup, spec.long_tokens, setup.memory)
-        fit = await emulator.ask("long windows", request, LongWindow)
-        if fit.joined < fit.without_limit and fit.without_limit >= _FEWEST_JOINED:
+        fit = await emulator.ask("long windows", request, LongWindow, LongWindow.is_whole)
+        if not fit.is_whole() and fit.without_limit >= _FEWEST_JOINED:
             short, long = (n * setup.window_tokens for n in (max(fit.joined, 1), fit.without_limit))
             run.warn(f"memory allows a window of {short:,} tokens, so none of {long:,} is checked")
         return Texts(name, further, fit.joined if fit.joined >= _FEWEST_JOINED else 0)

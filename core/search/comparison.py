@@ -209,7 +209,7 @@ def _worst_parts(results: Sequence[EvalResults]) -> list[Line]:
         return []
     names = [part.label if part else "" for part in worst]
     shares = [
-        part.kl / blame.total if blame and part and blame.total > 0 else None
+        part.kl / blame.whole if blame and part and blame.total > 0 else None
         for blame, part in zip(blames, worst, strict=True)
     ]
     texts = ["" if share is None else _PERCENT(100 * share) for share in shares]

@@ -20,11 +20,13 @@ _TINY = 1e-30
 _WORSE_THAN_ANY_ROUNDING = 0.8
 _WORSE_THAN_ANY_FLOAT = 0.5  # where the file does not say what its values were rounded to
 _TIMES_ITS_PEERS = 3.0
+_LEAST_COSINE = 0.3
 _LEAST_NOTABLE = 0.1
 _FEWEST_PEERS = 3
 _FEWEST_FAR, _MOSTLY = 10, 0.85  # values of a row, and the share of those that have one gain
 # Rounding shrinks values by about the square of its error. A gain beyond that is a wrong scale.
-_MATRIX_GAIN, _ROW_GAIN, _SHRINKAGE = 0.03, 0.25, 2.0
+# Casting FP8 again, to the scale of merged modules, can alone shrink them by 3.3 %.
+_MATRIX_GAIN, _ROW_GAIN, _SHRINKAGE = 0.05, 0.25, 2.0
 _IDLE_ROW = 0.1  # of the mean row's energy. A shared scale may rightly flush such a row
 
 
@@ -57,6 +59,11 @@ class Fit:
     def row_gains(self) -> Tensor:
         """The factor that takes each row of the original nearest to the checkpoint's."""
         return _gains(self.wq, self.ww)
+
+    @property
+    def is_ruined(self) -> bool:
+        """Whether it bears no likeness to the original."""
+        return not self.wq.sum() > _LEAST_COSINE * (self.ww.sum() * self.qq.sum()).sqrt()
 
     @property
     def error(self) -> float:

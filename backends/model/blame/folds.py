@@ -8,6 +8,7 @@ they compute what they did. We find such factors from the values, whatever the m
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
@@ -15,13 +16,14 @@ import torch
 from torch import Tensor
 
 from mpconsole.backends.model.blame.fits import Fit, Folded, fit
-from mpconsole.backends.model.matrices import Matrix
+from mpconsole.backends.model.matrices import Matrix, Substitute
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.serving import progress
 
 # By its role, those of the matrices whose outputs reach a matrix through nothing that mixes them.
 _FED_BY = {"o": ("v", "qkv"), "down": ("up", "gate_up")}
 _CANCELLED = 0.5  # of the factors' spread, at most, is left where a neighbour has their inverses
+_LEAST_MOVED = 0.05  # in the logarithm of a factor; rounding alone gives less
 
 
 @dataclass
@@ -63,13 +65,26 @@ class _Layer:
             self._unfold_rows(producer, consumer)
 
     def _changed_norms(self, layer: int | None) -> Iterator[tuple[str, Tensor]]:
-        """Each with the factors on its outputs. Gemma's multiply by one more than their weights."""
+        """Each with the factors on its outputs."""
         for name, substitute in self._config.parameters.items():
             is_norm = substitute.values.ndim == 1 and name.endswith(".weight")
             if is_norm and self._model.layer_of(name) == layer:
                 theirs, original = substitute.values, self._model.network.get_parameter(name)
-                yield name, _usable(theirs / original)
-                yield name, _usable((1 + theirs) / (1 + original))
+                offset = float(self._adds_one(name, original))
+                yield name, _usable((theirs + offset) / (original + offset))
+
+    def _adds_one(self, name: str, weight: Tensor) -> bool:
+        """Whether the norm multiplies by one more than its weights, as Gemma's do."""
+        module = self._model.network.get_submodule(name.rpartition(".")[0])
+        inputs, outputs = torch.arange(len(weight)).to(weight)[None], []
+        with suppress(Exception):  # whatever a module raises that is no plain norm
+            for value in (0, 1):
+                with self._model.substituting(
+                    {name: Substitute("", torch.full_like(weight, value))}
+                ):
+                    outputs.append(module(inputs))
+            return torch.allclose(2 * outputs[0], outputs[1], rtol=1e-3)
+        return False
 
     def _readers(self) -> Iterator[list[Matrix]]:
         """Those that read one tensor share a norm, though a broken one shows no factors."""
@@ -99,12 +114,26 @@ class _Layer:
         if (sources := self._sources(producer, consumer)) is None:
             return
         for expert in range(producer.weight.experts):
-            gains = _usable(self._found.fits[producer][expert].row_gains)
-            if self._left_over(gains[sources], consumer, expert) < _CANCELLED:
-                rows = torch.ones_like(gains).index_put_((sources,), gains[sources])
+            if (gains := self._moved(producer, consumer, expert, sources)) is not None:
+                rows = torch.ones(producer.outputs).to(gains).index_put_((sources,), gains)
                 self._fold(producer, expert, rows=rows)
-                self._fold(consumer, expert, columns=1 / gains[sources])
+                self._fold(consumer, expert, columns=1 / gains)
                 self._found.join(producer.weight.name, consumer.weight.name)
+
+    def _moved(
+        self, producer: Matrix, consumer: Matrix, expert: int, sources: Tensor
+    ) -> Tensor | None:
+        """The factors on the consumer's inputs, if it has their inverses."""
+        rows, columns = (self._found.fits[matrix][expert] for matrix in (producer, consumer))
+        gains = _usable(rows.row_gains)[sources]
+        if self._left_over(gains, consumer, expert) < _CANCELLED:
+            return gains
+        # A ruined matrix shows no factors. Where a norm shows the method, its neighbour's count.
+        has_folds = any(producer.weight.name in group for group in self._found.groups)
+        if has_folds and (rows.is_ruined or columns.is_ruined):
+            gains = 1 / _usable(columns.column_gains) if rows.is_ruined else gains
+            return gains if gains.log().abs().median() > _LEAST_MOVED else None
+        return None
 
     def _neighbours(self) -> Iterator[tuple[Matrix, Matrix]]:
         def parent(matrix: Matrix) -> str:

@@ -47,7 +47,7 @@ def open_checkpoint(model: LoadedModel, setup: Setup, source: str) -> Opened:
         method=contents.method,
         bytes=contents.bytes,
         formats=dict(contents.formats),
-        kv_cache=narrowed(setup.kv_cache) or contents.kv_cache,
+        kv_cache=narrowed(setup.kv_cache) if setup.kv_cache else contents.kv_cache,
         notes=contents.notes,
     )
     return Opened(described, config, is_rotated)

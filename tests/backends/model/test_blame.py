@@ -10,6 +10,7 @@ from mpconsole.core.measure.memory import least_memory
 from mpconsole.core.measure.protocol import Describe, FindBlame, Given, Measure
 from support.quantised_checkpoints import as_fp8, save_quantised
 from support.spoiling import fold_scales, save_changed, save_gptq
+from support.tiny_models import DECODER, save_model
 
 DOWN = "model.layers.1.mlp.down_proj"
 BFP8 = "HiFi4+fp32:w=bfp8:a=bf16"
@@ -158,3 +159,31 @@ def test_a_broken_matrix_comes_first_though_it_does_little_harm(setup, emulator,
     folder = save_gptq(setup.model, tmp_path / "q")
     first, second, *_ = blame_of(emulator, setup, save_changed(folder, folder, spoil)).parts
     assert first.broken and "layers.2.self_attn.q_proj" in first.name and first.kl < second.kl
+
+
+@pytest.mark.parametrize("module", [DOWN, DOWN.replace("down", "up")])
+def test_a_ruined_matrix_does_not_make_its_folded_neighbour_look_broken(
+    setup, emulator, tmp_path, module
+):
+    folder = save_gptq(save_changed(setup.model, tmp_path / "folded", fold_scales), tmp_path / "q")
+    save_changed(folder, folder, lambda tensors: tensors[f"{module}.scales"].zero_())
+    (broken,) = blame_of(emulator, setup, folder).broken
+    assert broken.name.startswith(f"{module}.weight + ") and len(broken.members) == 4
+
+
+@pytest.mark.parametrize("offset", [1, 0])
+def test_a_fold_counts_only_as_the_norm_really_works(setup, emulator, tmp_path, offset):
+    """Gemma's norms multiply by one more than their weights."""
+
+    def fold(tensors):
+        factors = torch.linspace(0.5, 2, 32)
+        norm = tensors["model.layers.1.input_layernorm.weight"]
+        norm.copy_((norm + offset) / factors - offset)
+        for each in "qkv":
+            tensors[f"model.layers.1.self_attn.{each}_proj.weight"] *= factors
+
+    model = save_model(tmp_path / "gemma", "gemma2", DECODER | {"head_dim": 8})
+    save_changed(model, model, lambda t: t["model.layers.1.input_layernorm.weight"].fill_(0.5))
+    folder = save_changed(model, tmp_path / "q", fold)
+    blame = blame_of(emulator, replace(setup, model=str(model)), folder)
+    assert bool(blame.broken) == (offset == 0) == (blame.measured > 1e-3)

@@ -9,11 +9,13 @@ import torch
 from msgspec.structs import replace
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.files.home import CONFIGS
 from mpconsole.core.measure.memory import least_memory
 from mpconsole.core.measure.protocol import Describe, FitLongWindow, Given, Measure, Setup
 from mpconsole.core.measure.reading import Windows
 from support.plain_models import assert_agrees, plain_network
 from support.spoiling import fold_scales, save_changed
+from support.tiny_models import byte_tokenizer, save_model
 
 
 def noisy(tensors):
@@ -119,9 +121,6 @@ def test_the_noise_floor_is_that_of_transformers_in_bf16(tiny, emulator):
 
 
 def test_each_window_of_the_default_text_knows_its_kind(tiny, emulator):
-    from mpconsole.core.files.home import CONFIGS
-    from support.tiny_models import byte_tokenizer
-
     splits = emulator.splits(Setup(model=tiny("llama").model))
     texts = {path.stem: path.read_text() for path in (CONFIGS / "text").glob("*.txt")}
     middles = byte_tokenizer(masked=False).batch_decode(splits.measured.tokens[:, 90:102])
@@ -158,3 +157,16 @@ def test_a_checkpoint_that_changes_under_a_run_is_refused(changed, emulator):
     save_changed(folder, folder, noisy)
     with pytest.raises(InputError, match="has changed since this run began"):
         emulator.handle(asked)
+
+
+def test_a_changed_bias_after_the_head_stays_out_of_the_reference(tiny, emulator, tmp_path):
+    setup = tiny("esm")
+    folder = save_changed(setup.model, tmp_path / "q", lambda t: t["lm_head.bias"].normal_())
+    measured = emulator.handle(request(emulator, setup, folder))
+    assert_agrees(measured, *networks(setup, folder, "masked"), emulator.splits(setup).measured)
+
+
+def test_a_long_window_keeps_within_a_limit_of_another_name(tiny, emulator, tmp_path):
+    sizes = {"vocab_size": 260, "d_model": 32, "n_heads": 4, "n_layers": 2, "max_seq_len": 128}
+    setup = replace(tiny("llama"), model=str(save_model(tmp_path / "mpt", "mpt", sizes)))
+    assert emulator.handle(FitLongWindow(setup, 2048, None)).joined == 4

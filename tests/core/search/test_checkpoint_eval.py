@@ -5,6 +5,8 @@ import shlex
 import pytest
 
 from mpconsole.core.errors import InputError
+from mpconsole.core.measure.blame import Blame, Part
+from mpconsole.core.measure.blame_report import blame_lines
 from mpconsole.core.measure.checkpoints import checkpoint_source
 from mpconsole.core.runs import control
 from mpconsole.core.runs.kind import kind_named
@@ -137,3 +139,17 @@ def test_a_folder_of_one_gguf_model_stands_for_it(tmp_path):
     (tmp_path / "b.gguf").write_bytes(b"GGUF")
     with pytest.raises(InputError, match="holds 2 GGUF files"):
         checkpoint_source(str(tmp_path))
+
+
+def test_a_list_of_corpora_is_told_from_a_name_with_brackets():
+    def corpora(typed):
+        return build_spec(EvalSpec, {"corpus": typed}).corpora
+
+    assert corpora("[a.txt, b.txt]") == corpora(["a.txt", "b.txt", "a.txt"]) == ("a.txt", "b.txt")
+    assert corpora("[v2] notes, old [final]") == ("[v2] notes, old [final]",)
+
+
+def test_a_blame_that_does_not_add_up_says_so():
+    parts = (Part(members={"model.layers.0.mlp.up_proj.weight": 0.1}),)
+    share, doubt = blame_lines(Blame(parts=parts, measured=1.0))
+    assert share.endswith("with 10.0 % of the KL") and "add up to 10% of the KL" in doubt

@@ -18,7 +18,7 @@ class Shares:
 
     @cached_property
     def _total(self) -> float:
-        return self.blame.total
+        return self.blame.whole
 
     def of(self, kl: float) -> float:
         return kl / self._total if self._total > 0 else 0.0
