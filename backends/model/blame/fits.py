@@ -78,7 +78,10 @@ def fit(matrix: Matrix, expert: int, cast: Cast | None, folded: Folded) -> Fit:
         original = folded.applied(original, part)
         ww, wq, errors = original.square(), original * theirs, (theirs - original).square_()
         sums.append(torch.stack([ww.sum(1), wq.sum(1), theirs.square().sum(1), errors.sum(1)]))
-        by_column = by_column + torch.stack([wq.sum(0), ww.sum(0)])
+        # A few rows with a wrong scale must not blur the columns' gains.
+        gains = _gains(wq.sum(1), ww.sum(1))
+        evened = (gains.nanmedian() / gains).nan_to_num(0, 0, 0)
+        by_column = by_column + torch.stack([evened @ wq, evened.ne(0).float() @ ww])
         group_gains.append(_overgrown(original, theirs, ww, errors))
     ww, wq, qq, errors = torch.cat(sums, 1).double()
     return Fit(ww, wq, qq, errors, _gains(*by_column), torch.cat(group_gains))

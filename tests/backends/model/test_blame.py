@@ -162,13 +162,14 @@ def test_a_broken_matrix_comes_first_though_it_does_little_harm(setup, emulator,
 
 
 @pytest.mark.parametrize("module", [DOWN, DOWN.replace("down", "up")])
+@pytest.mark.parametrize("spoil", [lambda t: t.zero_(), lambda t: t[:, :4].mul_(16)])
 def test_a_ruined_matrix_does_not_make_its_folded_neighbour_look_broken(
-    setup, emulator, tmp_path, module
+    setup, emulator, tmp_path, module, spoil
 ):
     folder = save_gptq(save_changed(setup.model, tmp_path / "folded", fold_scales), tmp_path / "q")
-    save_changed(folder, folder, lambda tensors: tensors[f"{module}.scales"].zero_())
+    save_changed(folder, folder, lambda tensors: spoil(tensors[f"{module}.scales"]))
     (broken,) = blame_of(emulator, setup, folder).broken
-    assert broken.name.startswith(f"{module}.weight + ") and len(broken.members) == 4
+    assert f"{module}.weight" in list(broken.members)[:2] and len(broken.members) == 4
 
 
 @pytest.mark.parametrize("offset", [1, 0])
