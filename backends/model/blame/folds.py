@@ -23,7 +23,8 @@ from mpconsole.backends.serving import progress
 # By its role, those of the matrices whose outputs reach a matrix through nothing that mixes them.
 _FED_BY = {"o": ("v", "qkv"), "down": ("up", "gate_up")}
 _CANCELLED = 0.5  # of the factors' spread, at most, is left where a neighbour has their inverses
-_LEAST_MOVED = 0.05  # in the logarithm of a factor; rounding alone gives less
+# In the logarithm of a factor. Rounding alone gives less than the first.
+_LEAST_MOVED, _AGREED = 0.05, 0.3
 
 
 @dataclass
@@ -126,12 +127,15 @@ class _Layer:
         """The factors on the consumer's inputs, if it has their inverses."""
         rows, columns = (self._found.fits[matrix][expert] for matrix in (producer, consumer))
         gains = _usable(rows.row_gains)[sources]
+        inverses = 1 / _usable(columns.column_gains)
         if self._left_over(gains, consumer, expert) < _CANCELLED:
-            return gains
+            # Where the two disagree, one has a wrong scale: more likely the one that is far from 1.
+            disagrees = (gains / inverses).log().abs() > _AGREED
+            return inverses.where(disagrees & (inverses.log().abs() < gains.log().abs()), gains)
         # A ruined matrix shows no factors. Where a norm shows the method, its neighbour's count.
         has_folds = any(producer.weight.name in group for group in self._found.groups)
         if has_folds and (rows.is_ruined or columns.is_ruined):
-            gains = 1 / _usable(columns.column_gains) if rows.is_ruined else gains
+            gains = inverses if rows.is_ruined else gains
             return gains if gains.log().abs().median() > _LEAST_MOVED else None
         return None
 

@@ -169,7 +169,7 @@ def test_a_ruined_matrix_does_not_make_its_folded_neighbour_look_broken(
     folder = save_gptq(save_changed(setup.model, tmp_path / "folded", fold_scales), tmp_path / "q")
     save_changed(folder, folder, lambda tensors: spoil(tensors[f"{module}.scales"]))
     (broken,) = blame_of(emulator, setup, folder).broken
-    assert f"{module}.weight" in list(broken.members)[:2] and len(broken.members) == 4
+    assert broken.name.startswith(f"{module}.weight + ") and len(broken.members) == 4
 
 
 @pytest.mark.parametrize("offset", [1, 0])
