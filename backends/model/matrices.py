@@ -92,6 +92,11 @@ class Wiring:
     hollow: bool = False  # whether they give made-up products, which read no weights
     seeds: Tensor | None = None  # the `token_seeds` of the batch that is running
 
+    @property
+    def halved(self) -> torch.dtype:
+        """The quickest, for work whose last digits do not matter."""
+        return torch.bfloat16 if _has_bfloat16(self.device) else torch.float32
+
 
 class Matrix:
     def __init__(self, weight: Weight, recipe: Recipe, wiring: Wiring) -> None:
@@ -251,9 +256,9 @@ class Matrix:
 
     def transposed_product(self, gradient: Tensor, expert: int) -> Tensor:
         """From [tokens, out] to [tokens, in], by its values at its setting."""
-        dtype = self._wiring.dtype
+        dtype = self._wiring.halved
         if self.is_held:
-            return (gradient.to(dtype) @ self._held[expert]).float()
+            return (gradient.to(dtype) @ self._held[expert].to(dtype)).float()
         total = gradient.new_zeros(len(gradient), self.inputs, dtype=torch.float32)
         for part, values in self.slices(expert, self.setting.cast, dtype):
             total += gradient[:, part].to(dtype) @ values
@@ -342,7 +347,7 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, matrix: Matrix, expert: int, seeds: Any) -> Tensor:
         context.reading = matrix, expert
-        return matrix.products([rows], expert, seeds)[0]
+        return matrix.products([rows.detach()], expert, seeds)[0]
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
@@ -375,3 +380,9 @@ def _made_up(rows: Tensor, outputs: int) -> Tensor:
     """Bounded, and never the same for other inputs."""
     numbers = torch.arange(outputs, device=rows.device)
     return torch.nn.functional.softsign(rows[:, numbers % rows.shape[1]]) * numbers.cos()
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())

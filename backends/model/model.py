@@ -217,7 +217,7 @@ class LoadedModel(ABC):
 
     def halved(self) -> AbstractContextManager[None]:
         """In bfloat16 where that is faster, for work whose last digits do not matter."""
-        return self.wired(dtype=torch.bfloat16 if _has_bfloat16(self.device) else torch.float32)
+        return self.wired(dtype=self.wiring.halved)
 
     def autocast(self) -> torch.autocast:
         halved = self.wiring.dtype == torch.bfloat16
@@ -379,9 +379,3 @@ def _rounded_to_bfloat16(_module: nn.Module, _inputs: object, output: Output) ->
         return tensor.bfloat16().float() if tensor.dtype == torch.float32 else tensor
 
     return tree_map_only(Tensor, rounded, output)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from mpconsole.core.measure.breakdown import SLICE_FIGURES
 from mpconsole.core.measure.figures import (
     GREEDY,
     KL_P99,
@@ -246,7 +247,8 @@ def _size(results: Results) -> int | None:
 def _evidence(results: Results) -> Mapping[str, Interval]:
     """The figures of its first text, with their intervals."""
     slices = results.breakdown
-    return slices[0].figures if slices and results.spec.emulated else {}
+    figures = slices[0].figures if slices and results.spec.emulated else {}
+    return {name: figures[name] for name in SLICE_FIGURES if name in figures}
 
 
 def search_curves(searches: Sequence[SearchResults]) -> Curves | None:

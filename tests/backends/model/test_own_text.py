@@ -21,7 +21,7 @@ TEMPLATE = (
 
 @pytest.fixture(autouse=True)
 def in_float32(monkeypatch):
-    monkeypatch.setattr("mpconsole.backends.model.model._has_bfloat16", lambda _: False)
+    monkeypatch.setattr("mpconsole.backends.model.matrices._has_bfloat16", lambda _: False)
 
 
 @pytest.fixture
