@@ -17,7 +17,6 @@ from mpconsole.core.measure.figures import (
     EMULATED_FIGURES,
     GREEDY,
     PATTERN,
-    PERPLEXITY,
     PLAN_FIGURES,
     PRINTED_FIGURES,
     RUNTIME_FIGURES,
@@ -50,7 +49,6 @@ _SPELLINGS = {
     "ttft": "ttft_ms",
     "bytes": SIZE,
     "size": SIZE,
-    "ppl": PERPLEXITY,
     "greedy": GREEDY,
 }
 
