@@ -23,8 +23,8 @@ from mpconsole.backends.serving import progress
 # By its role, those of the matrices whose outputs reach a matrix through nothing that mixes them.
 _FED_BY = {"o": ("v", "qkv"), "down": ("up", "gate_up")}
 _CANCELLED = 0.5  # of the factors' spread, at most, is left where a neighbour has their inverses
-# In the logarithm of a factor. Rounding alone gives less than the first.
-_LEAST_MOVED, _AGREED = 0.05, 0.3
+_LEAST_MOVED = 0.05  # in the logarithm of a factor; rounding alone gives less
+_OVERGROWN = 3.0
 
 
 @dataclass
@@ -129,9 +129,9 @@ class _Layer:
         gains = _usable(rows.row_gains)[sources]
         inverses = 1 / _usable(columns.column_gains)
         if self._left_over(gains, consumer, expert) < _CANCELLED:
-            # Where the two disagree, one has a wrong scale: more likely the one that is far from 1.
-            disagrees = (gains / inverses).log().abs() > _AGREED
-            return inverses.where(disagrees & (inverses.log().abs() < gains.log().abs()), gains)
+            # A row that has grown far more than its column has shrunk has a wrong scale. One that
+            # has shrunk may not: a few huge weights can hide how far their column has grown.
+            return inverses.where(gains > _OVERGROWN * inverses.clamp(min=1), gains)
         # A ruined matrix shows no factors. Where a norm shows the method, its neighbour's count.
         has_folds = any(producer.weight.name in group for group in self._found.groups)
         if has_folds and (rows.is_ruined or columns.is_ruined):

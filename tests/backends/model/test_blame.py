@@ -188,3 +188,19 @@ def test_a_fold_counts_only_as_the_norm_really_works(setup, emulator, tmp_path, 
     folder = save_changed(model, tmp_path / "q", fold)
     blame = blame_of(emulator, replace(setup, model=str(model)), folder)
     assert bool(blame.broken) == (offset == 0) == (blame.measured > 1e-3)
+
+
+def test_huge_weights_do_not_make_a_fold_look_broken(setup, emulator, tmp_path):
+    """Real models have a few, and AWQ scales their columns up most."""
+
+    def with_huge_weights(tensors):
+        tensors[f"{DOWN}.weight"][7, 3] = 20
+
+    def folded(tensors):
+        fold_scales(tensors)
+        tensors[f"{DOWN}.weight"][:, 3] *= 10
+        tensors[f"{DOWN.replace('down', 'up')}.weight"][3] /= 10
+
+    model = save_changed(setup.model, tmp_path / "model", with_huge_weights)
+    folder = save_changed(model, tmp_path / "folded", folded)
+    assert not blame_of(emulator, replace(setup, model=str(model)), folder).broken
