@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
-_MOST_OFF = 1.5  # a factor between the sum and the KL. Sound dense models are within 1.15
+_MOST_OFF = 1.5  # a factor between the sum and the KL. Sound dense models are within 1.2
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
