@@ -23,6 +23,7 @@ _TIMES_ITS_PEERS = 3.0
 _LEAST_COSINE = 0.3
 _LEAST_NOTABLE = 0.1
 _FEWEST_PEERS = 3
+_OUTGROWN = 1.5  # times the largest value of its row
 _FEWEST_FAR, _MOSTLY = 10, 0.85  # values of a row, and the share of those that have one gain
 # Rounding shrinks values by about the square of its error. A gain beyond that is a wrong scale.
 # Casting FP8 again, to the scale of merged modules, can alone shrink them by 3.3 %.
@@ -163,6 +164,8 @@ def _overgrown(original: Tensor, theirs: Tensor, squares: Tensor, errors: Tensor
         ratios = (theirs[row] / original[row])[is_far[row]].nan_to_num()
         gain = ratios.median()
         alike = (ratios / gain).log().abs() < math.log(2)
-        if abs(gain - 1) > 1 and alike.float().mean() >= _MOSTLY:  # rounding may flush, to 0
+        # Beside a huge value, rounding may flush small ones, or lift them all to its lowest level.
+        outgrows = theirs[row].abs().max() > _OUTGROWN * original[row].abs().max()
+        if (gain < 0 or (gain > 1 and outgrows)) and alike.float().mean() >= _MOSTLY:
             gains[row] = gain
     return gains

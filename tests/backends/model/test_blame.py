@@ -204,3 +204,20 @@ def test_huge_weights_do_not_make_a_fold_look_broken(setup, emulator, tmp_path):
     model = save_changed(setup.model, tmp_path / "model", with_huge_weights)
     folder = save_changed(model, tmp_path / "folded", folded)
     assert not blame_of(emulator, replace(setup, model=str(model)), folder).broken
+
+
+def test_a_wrong_scale_of_one_group_is_told_from_a_grid_that_has_no_zero(setup, emulator, tmp_path):
+    """Beside a huge value, llama.cpp's IQ types lift all small ones to their lowest level."""
+    key = f"{DOWN}.weight"
+
+    def with_a_huge_value(tensors):
+        tensors[key][5, :13] = torch.tensor([6.0, *[0.25, -0.25] * 6])
+
+    def lifted(tensors):
+        tensors[key][5, 1:13] *= 4
+
+    model = save_changed(setup.model, tmp_path / "model", with_a_huge_value)
+    setup = replace(setup, model=str(model))
+    assert not blame_of(emulator, setup, save_changed(model, tmp_path / "lifted", lifted)).broken
+    spoilt = save_changed(model, tmp_path / "spoilt", lambda t: t[key][9, :16].mul_(30))
+    assert "row 9" in blame_of(emulator, setup, spoilt).broken[0].broken
