@@ -21,7 +21,7 @@ from torch import Tensor
 from mpconsole.backends.model import deferred, hub
 from mpconsole.backends.model.matrices import Cast, Matrix
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.quantised import QUANTISATION
+from mpconsole.backends.model.quantised.config import CONFIG_KEYS, QUANTISATION
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.shards import Stored, read_shard, write_shard
 from mpconsole.backends.model.sources import read_checkpoint
@@ -237,7 +237,7 @@ def _config(quantisation: dict[str, Any] | None, corrections: Mapping[str, Any],
     """That in the file, but for what must be said otherwise of the weights that we write."""
     config = convert(read_json(file), dict[str, Any], file)
     parts = (config, config.get("text_config") or {})
-    described = [(part, key) for part in parts for key in (QUANTISATION, "compression_config")]
+    described = [(part, key) for part in parts for key in CONFIG_KEYS]
     if not (quantisation or corrections or any(key in part for part, key in described)):
         return read_text(file)
     for part, key in described:

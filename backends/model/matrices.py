@@ -34,6 +34,8 @@ from mpconsole.core.precision.inventory import Weight
 # [tokens, out] before any bias, and where known those tokens' places in the batch, if they are not
 # all of it.
 Tap = Callable[["Matrix", int, Tensor, Tensor, Tensor | None], None]
+# From a matmul's inputs, [tokens, in], and its expert, to what a checkpoint's runtime multiplies.
+InputCast = Callable[[Tensor, int], Tensor]
 
 _EDGE = 128  # slices end where every format's blocks and tiles do
 _CACHED_ELEMENTS = 1 << 18  # a cast has many steps, which a CPU takes within its cache
@@ -45,8 +47,7 @@ class Substitute:
 
     origin: str  # tells that checkpoint from any other, in a cache's keys
     values: Any = field(repr=False)  # `Deferred`, if it is a matrix
-    # From a matmul's inputs and its expert, to what the checkpoint's runtime multiplies.
-    input_cast: Callable[[Tensor, int], Tensor] | None = field(default=None, repr=False)
+    input_cast: InputCast | None = field(default=None, repr=False)
 
 
 class Cast(NamedTuple):
@@ -273,11 +274,11 @@ class Matrix:
             source if self.scale is None else source.to(self._wiring.device) * self.scale[:, None]
         )
 
-    def twin(self, setting: Setting) -> "Matrix":
-        """The same matrix at a setting of its own, in float32, whatever the model is doing."""
+    def unrounded(self) -> "Matrix":
+        """The same matrix, exact and in float32, whatever the model is doing."""
         twin = copy(self)
         twin.drop()
-        twin.setting, twin._wiring = setting, Wiring(self._wiring.device)
+        twin.setting, twin._wiring = Setting(), Wiring(self._wiring.device)
         return twin
 
     def _read(self, recipe: Recipe, expert: int) -> Tensor:

@@ -12,7 +12,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.files.reading import user_path
 from mpconsole.core.measure.models import describes_model, model_source
 
-_SPLIT_GGUF = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
+GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")  # as llama-gguf-split names them
 
 
 class StoredAs(msgspec.Struct, frozen=True, array_like=True):
@@ -64,7 +64,7 @@ def checkpoint_source(typed: str, workdir: str = "") -> str:
         if not is_gguf:
             raise InputError(f"{path} is no GGUF file: give one, or the folder of a checkpoint")
         return str(path)
-    files = sorted({_SPLIT_GGUF.sub("-00001", str(each)) for each in path.glob("*.gguf")})
+    files = sorted({_first_part(each) for each in path.glob("*.gguf")})
     if files and not any(path.glob("*.safetensors")):
         if files[1:]:
             raise InputError(f"{path} holds {len(files)} GGUF files: give one of them")
@@ -81,8 +81,12 @@ def checkpoint_files(path: Path) -> list[Path]:
         return [
             f for f in files if describes_model(f.name) or f.suffix in (".safetensors", ".json")
         ]
-    name = _SPLIT_GGUF.sub("", path.name)
-    return sorted(each for each in path.parent.iterdir() if _SPLIT_GGUF.sub("", each.name) == name)
+    return sorted(each for each in path.parent.iterdir() if _first_part(each) == _first_part(path))
+
+
+def _first_part(file: Path) -> str:
+    """Of a split GGUF file. Any other is its own."""
+    return GGUF_PART.sub(r"-00001-of-\1.gguf", str(file))
 
 
 def checkpoint_digest(path: Path) -> str:

@@ -20,7 +20,7 @@ from mpconsole.backends.model.blame.fits import Folded
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.embedding import Embedding
 from mpconsole.backends.model.gradients import Cached, Call, Observer, sweep
-from mpconsole.backends.model.matrices import Matrix, Setting, Substitute
+from mpconsole.backends.model.matrices import Matrix, Substitute
 from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.references import Reference
 from mpconsole.backends.model.windows import Batch, Windows
@@ -101,7 +101,7 @@ class _Slopes(Observer):
         folded = self._folds.get((matrix, expert), Folded())
         if folded.columns is not None:
             inputs = inputs * folded.columns
-        (expected,) = matrix.twin(Setting()).products([inputs], expert)
+        (expected,) = matrix.unrounded().products([inputs], expert)
         their_bias = self._config.parameters.get(bias_name(matrix))
         if their_bias:
             expected += self._originals[bias_name(matrix)]

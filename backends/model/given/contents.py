@@ -1,17 +1,13 @@
 """What a checkpoint holds, in the terms of the model that it was made from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torch import Tensor
 
+from mpconsole.backends.model.kv_cache import Cast
+from mpconsole.backends.model.matrices import InputCast
 from mpconsole.core.measure.checkpoints import StoredAs
-
-# From a matmul's inputs, [tokens, in], and its expert, to the values that the runtime multiplies.
-InputCast = Callable[[Tensor, int], Tensor]
-# From a layer's keys or values, [rows, heads, tokens, head dimension], to what its cache holds.
-KvCast = Callable[[Tensor, int, Literal["keys", "values"]], Tensor]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,6 +21,6 @@ class Contents:
     parameters: Mapping[str, Tensor]
     formats: Mapping[str, StoredAs]  # of every parameter that has several axes
     input_casts: Mapping[str, InputCast] = field(default_factory=dict)
-    kv_cast: KvCast | None = None
+    kv_cast: Cast | None = None
     kv_cache: str | None = None  # the name of that cast's format
     notes: tuple[str, ...] = ()  # where what is measured is not simply what its runtime does

@@ -13,7 +13,8 @@ from mpconsole.backends.formats.blocks import E2M1, E4M3, by_blocks
 from mpconsole.backends.formats.casts import fp8_row
 from mpconsole.backends.formats.grids import FP8_TILE, packed_grid
 from mpconsole.backends.formats.served import Range, served_inputs
-from mpconsole.backends.model.given.contents import InputCast, KvCast
+from mpconsole.backends.model.kv_cache import Cast
+from mpconsole.backends.model.matrices import InputCast
 from mpconsole.backends.model.quantised.config import (
     FP8_BY_TOKEN,
     FP8_STATIC,
@@ -107,7 +108,7 @@ class Declared:
             raise self._refusal(f"experts' inputs after a scale of their own, {smoothings[0].key}")
         return Inputs(name, partial(_smoothed, cast, smoothings[0].read().float().clone()))
 
-    def kv_cast(self, layers: Mapping[str, int], heads: int) -> KvCast | None:
+    def kv_cast(self, layers: Mapping[str, int], heads: int) -> Cast | None:
         """`layers` has the layer of each matrix, by its key. A scale may be one of `heads`."""
         if not self._has_fp8_cache():
             return None

@@ -11,7 +11,7 @@ from mpconsole.backends.formats.gguf_blocks import cast_inputs
 from mpconsole.backends.formats.gguf_grids import SUPER_BLOCK
 from mpconsole.backends.model import loading
 from mpconsole.backends.model.deferred import Deferred, Rearrangement, Recipe, aten
-from mpconsole.backends.model.given.contents import Contents, InputCast
+from mpconsole.backends.model.given.contents import Contents
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.llama_cpp import settings
 from mpconsole.backends.model.llama_cpp.layout import FLOAT_TYPES
@@ -22,6 +22,7 @@ from mpconsole.backends.model.llama_cpp.reading import (
     is_decodable,
     open_gguf,
 )
+from mpconsole.backends.model.matrices import InputCast
 from mpconsole.backends.model.model import LoadedModel
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.checkpoints import StoredAs

@@ -15,7 +15,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from mpconsole.backends.model import loading
-from mpconsole.backends.model.quantised import QUANTISATION
+from mpconsole.backends.model.quantised.config import QUANTISATION
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import CONFIG
 

@@ -21,10 +21,10 @@ from torch import Tensor
 from mpconsole.backends.formats import gguf_blocks
 from mpconsole.backends.model.shards import Stored
 from mpconsole.core.errors import InputError
+from mpconsole.core.measure.checkpoints import GGUF_PART
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # which differ only in that the later may be big-endian
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")  # as llama-gguf-split names them
 _STRUCT_CODES = {
     ValueType.UINT8: "B",
     ValueType.INT8: "b",
@@ -103,7 +103,7 @@ def open_gguf(file: Path) -> GgufFile:
     count = given.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
     if not isinstance(count, int) or count <= 1:
         return given
-    if not (named := _PART.search(file.name)) or int(named[1]) != count:
+    if not (named := GGUF_PART.search(file.name)) or int(named[1]) != count:
         raise InputError(
             f"{file} is one of {count} parts, so its name must end as llama.cpp expects: "
             f"-00001-of-{count:05}.gguf for the first"

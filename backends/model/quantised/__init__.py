@@ -3,7 +3,3 @@
 `config` is what a checkpoint says of itself, `layouts` finds each matrix among its tensors, and
 `tensors` decodes one. A quantised source and a checkpoint that `eval` is given are read alike.
 """
-
-from mpconsole.backends.model.quantised.config import QUANTISATION
-
-__all__ = ["QUANTISATION"]

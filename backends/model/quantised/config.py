@@ -21,7 +21,7 @@ SIDE_FILES = {
 
 Tile = tuple[int, int]  # the rows and columns that share a scale
 
-_CONFIG_KEYS = (QUANTISATION, "compression_config")  # the second is compressed-tensors' old name
+CONFIG_KEYS = (QUANTISATION, "compression_config")  # the second is compressed-tensors' old name
 # The methods that are read, each with its name for people.
 _METHODS = {
     "compressed-tensors": "compressed-tensors",
@@ -280,9 +280,7 @@ def quantisation_of(folder: Path) -> Quantisation | None:
     """From the config, or else from its maker's own file beside that."""
     config = convert(read_json(folder / CONFIG), dict[str, Any], folder / CONFIG)
     parts = (config, convert(config.get("text_config") or {}, dict[str, Any], folder / CONFIG))
-    stated: object = next(
-        (part[key] for part in parts for key in _CONFIG_KEYS if part.get(key)), {}
-    )
+    stated: object = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), {})
     file, described = folder / CONFIG, convert(stated, dict[str, Any], folder / CONFIG)
     for name, method in SIDE_FILES.items():
         if (folder / name).is_file() and described.get("quant_method", method) == method:

@@ -77,10 +77,11 @@ def describe_search(results: SearchResults) -> Description:
         found = f"The search found a config that meets its goal, to {results.spec.goal_text}."
         if not best.point.rungs:
             found = f"The best config for the goal, to {results.spec.goal_text}, lowers nothing."
-        elif size := model_size(results, plan):
+        elif size := model_size(results, plan.model_bytes):
             found += (
-                f" The model is {smaller(results, plan)} than the baseline that the search began "
-                f"from: {size}. In bf16 it takes {byte_size(bf16_bytes(plan.inventory))}."
+                f" The model is {smaller(results, plan.model_bytes)} than the baseline that the "
+                f"search began from: {size}. "
+                f"In bf16 it takes {byte_size(bf16_bytes(plan.inventory))}."
             )
         verdict = f"{found} {in_plain_words(results, best)}"
     return Description(
@@ -266,7 +267,7 @@ def _result(results: SearchResults, plan: Plan) -> Iterator[Line]:
         yield f"The device's products: {real.math}"
     if plan.chosen_levels and plan.target.kv_cache and plan.inventory.kv_elements:
         yield f"KV cache: {plan.target.kv_cache}"
-    if model_size(results, plan):
+    if model_size(results, plan.model_bytes):
         yield (
             f"Of the weights that can be lowered: {100 * plan.saving:.1f} % less than "
             f"all-{toolchain_level_names(plan)[0]}, from {byte_size(plan.high_bytes)} "

@@ -28,7 +28,7 @@ def search_lines(results: SearchResults) -> Iterator[str]:
         return
     plan = results.plan(best.point)
     yield _headline(results, best)
-    if size := _sizes(results, results.extent(best.point).model_bytes):
+    if size := model_size(results, results.extent(best.point).model_bytes):
         yield f"the whole model is {size}"
     yield from filter(None, (_meaning(results, plan), assurance(results)))
     yield from filter(None, [why_not_the_best_looking(results)])
@@ -51,7 +51,7 @@ def eval_lines(results: EvalResults) -> Iterator[str]:
         return
     plan, baseline = results.plan(best.point), results.study.baseline
     yield _verdict(results) + _headline(results, best)
-    if size := _sizes(results, results.extent(best.point).model_bytes):
+    if size := model_size(results, results.extent(best.point).model_bytes):
         yield f"the whole model is {size}"
     yield from filter(None, [assurance(results)])
     if checkpoint := results.gate.checkpoint:
@@ -91,22 +91,14 @@ def _gguf_lines(results: Results, plan: Plan) -> Iterator[str]:
         yield str(confirmation)
 
 
-def model_size(results: Results, plan: Plan) -> str:
+def model_size(results: Results, after: int | None) -> str:
     """`203 MB before, 198 MB after`. Empty if the model's size is unknown."""
-    return _sizes(results, plan.model_bytes)
-
-
-def _sizes(results: Results, after: int | None) -> str:
     before = results.start and results.start.model_bytes
     return f"{byte_size(before)} before, {byte_size(after)} after" if before and after else ""
 
 
-def smaller(results: Results, plan: Plan) -> str:
+def smaller(results: Results, after: int | None) -> str:
     """Of the whole model."""
-    return _smaller(results, plan.model_bytes)
-
-
-def _smaller(results: Results, after: int | None) -> str:
     before = results.start and results.start.model_bytes
     if not (before and after):
         return ""
@@ -192,7 +184,7 @@ def trial_line(results: Results, trial: Trial) -> str:
 
 def _headline(results: Results, best: Config) -> str:
     extent = results.extent(best.point)
-    parts = [extent.text, _smaller(results, extent.model_bytes)]
+    parts = [extent.text, smaller(results, extent.model_bytes)]
     for figure in results.shown:
         if figure.name in best.figures:
             parts.append(f"{results.label(figure)} {with_interval(results, figure)}")
