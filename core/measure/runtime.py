@@ -18,7 +18,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure.devices import Candidate
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import SPEED, TTFT
-from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
+from mpconsole.core.measure.llama_cpp import BATCH_TOKENS, BENCH, PERPLEXITY
 from mpconsole.core.measure.protocol import Measure, Measurement, Products, Rounding, RunPrograms
 from mpconsole.core.measure.reading import Reading, Windows
 from mpconsole.core.measure.validation import Confirmation
@@ -142,9 +142,13 @@ def _measurement(report: Report, request: RunPrograms) -> Measurement | Failure 
     measure, available, chunks = request.measure, report.exit.reply, report.all(Chunk)
     wanted = range(available)[measure.start : measure.stop]
     if len(chunks) != len(wanted):
-        # It does not wait for its logger as it exits, so now and then its last lines are lost.
+        # It does not wait for its logger as it exits, so now and then the rows of its last batch
+        # are lost. Those are all the rows of a trial that is one batch long.
+        windows_in_batch = max(1, BATCH_TOKENS // measure.setup.window_tokens)
+        if not chunks and len(wanted) > windows_in_batch:
+            return None
         detail = f"{PERPLEXITY} printed {len(chunks)} of {len(wanted)} windows"
-        return Failure(detail, relaunch=True) if chunks else None
+        return Failure(detail, relaunch=True)
     if not all(math.isfinite(chunk.kl) for chunk in chunks):
         return Failure(f"{PERPLEXITY} gave a KL that is not finite")
     token = 100 / measure.scored_tokens

@@ -22,14 +22,13 @@ from mpconsole.backends.serving import own_log, progress
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.errors import RunError
 from mpconsole.core.files.writing import replacing
-from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY
+from mpconsole.core.measure.llama_cpp import BATCH_TOKENS, BENCH, PERPLEXITY
 from mpconsole.core.measure.memory import LOGIT_ROWS
 from mpconsole.core.measure.preflight import check_space
 from mpconsole.core.streams.lines import last_lines
 
 _LOG_RANGE = 16.0  # nats below the likeliest token, beyond which a reference file tells none apart
 _LARGEST_CODE = 65535
-_BATCH_TOKENS = 512  # the logits of a whole batch are held at once
 _LAST_LINES = 20  # of a failed program, among which the first error is its cause
 _GENERATED_TOKENS, _PROMPT_TOKENS = 64, 512
 # A host's speed drifts within seconds, so two files are compared in many short turns.
@@ -93,7 +92,7 @@ def compare(programs: Path, file: Path, reference: Path, window_tokens: int) -> 
 def comparison(file: Path, reference: Path, window_tokens: int) -> tuple[object, ...]:
     """llama-perplexity's arguments."""
     context = window_tokens + 1
-    sizes = "--ctx-size", context, "--batch-size", max(context, _BATCH_TOKENS)
+    sizes = "--ctx-size", context, "--batch-size", max(context, BATCH_TOKENS)
     divergence = "--kl-divergence", "--kl-divergence-base", reference
     return "--model", file, *sizes, *divergence, "--no-warmup"
 

@@ -195,15 +195,18 @@ def test_a_real_model_chats_in_llama_cpp_with_the_kl_that_was_emulated(llama_cpp
     assert "Paris" in output_of("llama-cli", "-m", file, *chat)
 
 
-def test_a_trial_whose_last_lines_were_lost_is_run_again(model, llama_cpp, tmp_path):
+@pytest.mark.parametrize(("windows", "first_lost"), [(8, 7), (3, 1)])
+def test_a_trial_whose_last_lines_were_lost_is_run_again(
+    model, llama_cpp, tmp_path, windows, first_lost
+):
     (programs := tmp_path / "build" / "bin").mkdir(parents=True)
     (programs / "llama-bench").symlink_to(llama_cpp / "llama-bench")
     real = f'{shlex.quote(str(llama_cpp / "llama-perplexity"))} "$@"'
-    cut = f'mkdir "$0.once" && {{ {real} 2>&1 | sed "/^ *7 /,\\$d"; exit; }}'
+    cut = f'mkdir "$0.once" && {{ {real} 2>&1 | sed "/^ *{first_lost} /,\\$d"; exit; }}'
     (programs / "llama-perplexity").write_text(f"#!/bin/sh\n{cut}\n{real}\n")
     (programs / "llama-perplexity").chmod(0o755)
-    evaluate = ("eval", "--model", model, "--rules", "*=q4_0", "--retries", 0, *FEW)
-    assert document(*evaluate, "--runtime", tmp_path)["windows"] == 8
+    evaluate = ("eval", "--model", model, "--rules", "*=q4_0", "--retries", 0, "--windows", windows)
+    assert document(*evaluate, "--runtime", tmp_path)["windows"] == windows
     assert (programs / "llama-perplexity.once").exists()
 
 
