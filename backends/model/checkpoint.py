@@ -21,7 +21,6 @@ from torch import Tensor
 from mpconsole.backends.model import deferred, hub
 from mpconsole.backends.model.matrices import Cast, Matrix
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.quantised.config import CONFIG_KEYS, QUANTISATION
 from mpconsole.backends.model.rounded import RoundedWeights
 from mpconsole.backends.model.shards import Stored, read_shard, write_shard
 from mpconsole.backends.model.sources import read_checkpoint
@@ -40,6 +39,7 @@ from mpconsole.core.measure.preflight import (
     software_key,
 )
 from mpconsole.core.measure.protocol import Checkpoint
+from mpconsole.core.precision.exports.recipe_file import CONFIG_KEYS, QUANTISATION
 from mpconsole.core.runs.outputs import CARD_NAME
 
 _LAYER = re.compile(r"\.(\d+)\.")

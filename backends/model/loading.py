@@ -22,7 +22,7 @@ from mpconsole.backends.model.images import cut_image_splits
 from mpconsole.backends.model.inventory import take_inventory
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import LoadedModel
-from mpconsole.backends.model.quantised.config import QUANTISATION, quantisation_of
+from mpconsole.backends.model.quantised.config import quantisation_of
 from mpconsole.backends.model.shards import Stored
 from mpconsole.backends.model.sources import (
     is_left_over,
@@ -50,6 +50,7 @@ from mpconsole.core.measure.models import (
 )
 from mpconsole.core.measure.preflight import software_key
 from mpconsole.core.measure.protocol import Findings, Inspect, Setup
+from mpconsole.core.precision.exports.recipe_file import QUANTISATION
 from mpconsole.core.precision.inventory import Footprint, Inventory, Objective
 
 _FOOTPRINTS = "footprints"

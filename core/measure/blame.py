@@ -62,6 +62,14 @@ class Blame(msgspec.Struct, frozen=True, kw_only=True):
         """What a share is of. Where the parts fall short of the KL, their shares must too."""
         return max(self.total, self.measured or 0.0)
 
+    def share_text(self, kl: float) -> str:
+        return f"{100 * kl / self.whole:.1f} %"
+
+    @property
+    def title(self) -> str:
+        """With nothing measured, the parts are what lowering each weight would cost."""
+        return "Sensitivity" if self.measured is None else "Blame"
+
     @property
     def adds_up(self) -> bool:
         return not self.measured or 1 / _MOST_OFF < self.total / self.measured < _MOST_OFF

@@ -20,7 +20,7 @@ def blame_lines(blame: Blame | None) -> Iterator[str]:
     worst = max(blame.parts, key=lambda part: part.kl)
     is_rounding = blame.measured and blame.adds_up and not worst.broken
     kind = ", an ordinary rounding error" if is_rounding else ""
-    yield f"{worst.label} is most to blame, with {_share(worst.kl, blame)} of the KL{kind}"
+    yield f"{worst.label} is most to blame, with {blame.share_text(worst.kl)} of the KL{kind}"
     if blame.measured and not blame.adds_up:
         yield (
             f"the parts add up to {blame.total / blame.measured:.0%} of the KL, so the blame is "
@@ -42,14 +42,13 @@ def blame_tables(blame: Blame | None) -> list[Table]:
             '"Restored" is the KL that went when the original was put back.'
         )
     layers = [
-        ["outside" if layer is None else str(layer), three_digits(kl), _share(kl, blame)]
+        ["outside" if layer is None else str(layer), three_digits(kl), blame.share_text(kl)]
         for layer, kl in blame.by_layer.items()
     ]
     rows = [_part_row(part, blame)[: len(headings)] for part in listed]
-    title = "Blame" if is_checked else "Sensitivity"
     return [
-        Table(f"{title}: the worst parts", headings, rows, note, _PRINTED_PARTS),
-        Table(f"{title} by layer", ["layer", "KL", "share"], layers, brief=0),
+        Table(f"{blame.title}: the worst parts", headings, rows, note, _PRINTED_PARTS),
+        Table(f"{blame.title} by layer", ["layer", "KL", "share"], layers, brief=0),
     ]
 
 
@@ -84,8 +83,4 @@ def blame_document(blame: Blame | None) -> dict[str, Any]:
 def _part_row(part: Part, blame: Blame) -> list[str]:
     restored = "" if part.restored is None else three_digits(part.restored)
     format = f"{part.format} BROKEN".strip() if part.broken else part.format
-    return [part.label, three_digits(part.kl), _share(part.kl, blame), restored, format]
-
-
-def _share(kl: float, blame: Blame) -> str:
-    return f"{100 * kl / blame.whole:.1f} %"
+    return [part.label, three_digits(part.kl), blame.share_text(part.kl), restored, format]

@@ -1,6 +1,5 @@
 """What is known of a checkpoint that `eval` is given. These are stored formats."""
 
-import hashlib
 import re
 from collections import Counter
 from pathlib import Path
@@ -9,7 +8,7 @@ import msgspec
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.files import cache
-from mpconsole.core.files.reading import user_path
+from mpconsole.core.files.reading import file_digest, user_path
 from mpconsole.core.measure.models import describes_model, model_source
 
 GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")  # as llama-gguf-split names them
@@ -101,7 +100,6 @@ def _sha256(file: Path) -> str:
     status = file.stat()
     key = cache.digest(str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     if (digest := cache.load("file-digests", key, str)) is None:
-        with file.open("rb") as opened:
-            digest = hashlib.file_digest(opened, "sha256").hexdigest()
+        digest = file_digest(file)
         cache.store("file-digests", key, digest)
     return digest

@@ -60,9 +60,7 @@ class EmulatedDevice:
 
     def request(self, candidate: Candidate) -> Measure:
         request = self.emulator.measure_request(candidate.plan, self.rounding)
-        if candidate.checkpoint:
-            return replace(request, precisions={}, routers=None, checkpoint=candidate.checkpoint)
-        return request
+        return request.of_checkpoint(candidate.checkpoint) if candidate.checkpoint else request
 
     async def measured(self, label: str, ranges: Sequence[Measure]) -> Measurement:
         """Of them all, with what the goal needs. This is no trial."""

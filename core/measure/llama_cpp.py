@@ -9,7 +9,7 @@ from mpconsole.core.precision.gguf import LLAMA_CPP
 
 PERPLEXITY, BENCH = "llama-perplexity", "llama-bench"
 GGUF_NAME = "model.gguf"  # in a folder that the worker writes
-BATCH_TOKENS = 512  # of llama-perplexity, which holds the logits of a whole batch at once
+PERPLEXITY_BATCH = 512  # tokens; it holds the logits of a whole batch at once
 HOW_TO_GET = "`conda install -c conda-forge llama.cpp`, `brew install llama.cpp`, or build it"
 
 # Where the programs lie in a release, in an environment, and in a checkout that has been built.

@@ -188,6 +188,10 @@ class Measure(msgspec.Struct, frozen=True, tag=True):
     joined: int = 0  # so many end to end make one long window. Each still gets its own figures
     answers: bool = False  # the original's greedy answer to the start of each
 
+    def of_checkpoint(self, checkpoint: Given) -> "Measure":
+        """On the same windows, with that in place of the precisions."""
+        return replace(self, precisions={}, routers=None, checkpoint=checkpoint)
+
     @property
     def is_plain(self) -> bool:
         """Whether it is a trial like those of a search."""

@@ -18,7 +18,7 @@ from mpconsole.core.files import cache
 from mpconsole.core.measure.devices import Candidate
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.figures import SPEED, TTFT
-from mpconsole.core.measure.llama_cpp import BATCH_TOKENS, BENCH, PERPLEXITY
+from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY, PERPLEXITY_BATCH
 from mpconsole.core.measure.protocol import Measure, Measurement, Products, Rounding, RunPrograms
 from mpconsole.core.measure.reading import Reading, Windows
 from mpconsole.core.measure.validation import Confirmation
@@ -144,7 +144,7 @@ def _measurement(report: Report, request: RunPrograms) -> Measurement | Failure 
     if len(chunks) != len(wanted):
         # It does not wait for its logger as it exits, so now and then the rows of its last batch
         # are lost. Those are all the rows of a trial that is one batch long.
-        windows_in_batch = max(1, BATCH_TOKENS // measure.setup.window_tokens)
+        windows_in_batch = max(1, PERPLEXITY_BATCH // measure.setup.window_tokens)
         if not chunks and len(wanted) > windows_in_batch:
             return None
         detail = f"{PERPLEXITY} printed {len(chunks)} of {len(wanted)} windows"

@@ -169,7 +169,7 @@ def _short_names(paths: Sequence[str]) -> list[str]:
 
 def _verdict(results: EvalResults) -> str:
     spec, status = results.spec, results.state.status
-    if status == "done" and not (spec.require or spec.against or spec.tasks):
+    if status == "done" and not spec.is_judged:
         return "nothing required"
     return _VERDICTS.get(status, status)
 

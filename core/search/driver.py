@@ -20,6 +20,7 @@ from mpconsole.core.measure.trial_output import TrialOutput
 from mpconsole.core.measure.user_test import CommandDevice
 from mpconsole.core.precision.formats import Precision
 from mpconsole.core.precision.plan import Plan, StoredPlan
+from mpconsole.core.runs.against import against_reasons
 from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.run import Run
@@ -40,7 +41,7 @@ from mpconsole.core.search.paths import (
 )
 from mpconsole.core.search.preparation import Prepared, prepare
 from mpconsole.core.search.reference import check_reference
-from mpconsole.core.search.regression import judge_against, regressions
+from mpconsole.core.search.regression import judge_against
 from mpconsole.core.search.report.logs import save_logs
 from mpconsole.core.search.report.reasons import why_unmet
 from mpconsole.core.search.result_files import write_result
@@ -136,7 +137,7 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
     results = EvalResults(run.state)
     assert results.best
     misses = [] if strategy.winner else results.misses(results.best)
-    misses += [*task_misses(run.state), *regressions(run.state)]
+    misses += [*task_misses(run.state), *against_reasons(run.state)]
     if strategy.winner and not misses:
         return Ended(status="done")
     return Ended(status="unmet", reason="; ".join(misses))

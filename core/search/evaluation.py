@@ -18,6 +18,7 @@ from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.gguf import LLAMA_CPP, run_command
 from mpconsole.core.precision.loaders import loader_warnings
 from mpconsole.core.precision.plan import Plan
+from mpconsole.core.runs.against import against_document, against_tables
 from mpconsole.core.runs.comparison import Comparison, Quantity
 from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.journal import Ended, Trial
@@ -39,7 +40,7 @@ from mpconsole.core.search.paths import (
     gguf_file,
     packed_format,
 )
-from mpconsole.core.search.regression import check_against, regression_document, regression_tables
+from mpconsole.core.search.regression import check_against
 from mpconsole.core.search.report.chart import eval_chart
 from mpconsole.core.search.report.description import describe_eval
 from mpconsole.core.search.report.document import eval_document
@@ -113,13 +114,13 @@ class EvalKind(Kind[EvalSpec]):
             **eval_document(EvalResults(state)),
             "not_emulated": NOT_EMULATED.of(state) or [],
             **task_document(state),
-            **regression_document(state),
+            **against_document(state),
         }
 
     def tables(self, state: RunState) -> list[Table]:
         results = EvalResults(state)
         own = [*evidence_tables(results, brief=False), *blame_tables(results.blame)]
-        return [*own, *task_tables(state), *regression_tables(state)]
+        return [*own, *task_tables(state), *against_tables(state)]
 
     def chart(self, state: RunState) -> Bars | None:
         return eval_chart(EvalResults(state))

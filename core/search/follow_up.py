@@ -85,9 +85,7 @@ class Source:
             raise InputError(
                 f"{given.path} has changed since run {self.state.id} measured it: rerun that"
             )
-        return replace(
-            request, precisions={}, routers=None, checkpoint=Given(given.path, given.digest)
-        )
+        return request.of_checkpoint(Given(given.path, given.digest))
 
 
 def measured_by(state: RunState) -> tuple[Results, LadderPoint] | None:

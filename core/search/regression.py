@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -23,10 +23,8 @@ from mpconsole.core.measure.preflight import inspected
 from mpconsole.core.precision.inventory import Inventory
 from mpconsole.core.runs import against
 from mpconsole.core.runs.against import Change
-from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.intake import Intake
 from mpconsole.core.runs.settings import settings_of
-from mpconsole.core.runs.state import RunState
 from mpconsole.core.search.gate import EvalResults, Gate
 from mpconsole.core.search.spec import EvalSpec
 
@@ -80,18 +78,6 @@ async def judge_against(spec: EvalSpec, run: "Run") -> None:
             run.warn(
                 f"--against: {change.label} varies so much here that half the speed could pass"
             )
-
-
-def regressions(state: RunState) -> list[str]:
-    return against.against_reasons(state)
-
-
-def regression_tables(state: RunState) -> list[Table]:
-    return against.against_tables(state)
-
-
-def regression_document(state: RunState) -> dict[str, Any]:
-    return against.against_document(state)
 
 
 def why_incomparable(before: EvalResults, now: EvalResults) -> str:

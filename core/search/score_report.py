@@ -14,7 +14,7 @@ def describe_score(state: RunState) -> Description:
         worst = ranking.parts[0]
         verdict = (
             f"Of {len(ranking.parts)} weights, {worst.label} would lose most at a lower precision, "
-            f"with {100 * worst.kl / ranking.total:.1f} % of the estimated loss. "
+            f"with {ranking.share_text(worst.kl)} of the estimated loss. "
             "This is an emulated ranking, and no config was measured."
         )
     return Description(verdict, versions=[model_version(stored.plan().inventory)])

@@ -292,6 +292,11 @@ class EvalSpec(TrialSpec, frozen=True, kw_only=True, tag="eval"):
             yield "task_options"
 
     @property
+    def is_judged(self) -> bool:
+        """If not, it only measures, and to end well is no pass."""
+        return bool(self.require or self.tasks or self.against)
+
+    @property
     def runs_users_python(self) -> bool:
         return super().runs_users_python or bool(self.tasks)
 

@@ -15,9 +15,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from mpconsole.backends.model import loading
-from mpconsole.backends.model.quantised.config import QUANTISATION
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.models import CONFIG
+from mpconsole.core.precision.exports.recipe_file import QUANTISATION
 
 _TOKENIZER = "tokenizer.json"
 _HARMLESS = re.compile(

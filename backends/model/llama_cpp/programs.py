@@ -22,7 +22,7 @@ from mpconsole.backends.serving import own_log, progress
 from mpconsole.core.devices.processes import describe_exit
 from mpconsole.core.errors import RunError
 from mpconsole.core.files.writing import replacing
-from mpconsole.core.measure.llama_cpp import BATCH_TOKENS, BENCH, PERPLEXITY
+from mpconsole.core.measure.llama_cpp import BENCH, PERPLEXITY, PERPLEXITY_BATCH
 from mpconsole.core.measure.memory import LOGIT_ROWS
 from mpconsole.core.measure.preflight import check_space
 from mpconsole.core.streams.lines import last_lines
@@ -92,7 +92,7 @@ def compare(programs: Path, file: Path, reference: Path, window_tokens: int) -> 
 def comparison(file: Path, reference: Path, window_tokens: int) -> tuple[object, ...]:
     """llama-perplexity's arguments."""
     context = window_tokens + 1
-    sizes = "--ctx-size", context, "--batch-size", max(context, BATCH_TOKENS)
+    sizes = "--ctx-size", context, "--batch-size", max(context, PERPLEXITY_BATCH)
     divergence = "--kl-divergence", "--kl-divergence-base", reference
     return "--model", file, *sizes, *divergence, "--no-warmup"
 

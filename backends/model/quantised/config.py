@@ -9,9 +9,9 @@ import msgspec
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import convert, read_json
 from mpconsole.core.measure.models import CONFIG
+from mpconsole.core.precision.exports.recipe_file import CONFIG_KEYS
 from mpconsole.core.precision.exports.recipe_formats import Arguments
 
-QUANTISATION = "quantization_config"
 # Files that may say it in place of the config, each with the method that writes it.
 SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -21,7 +21,6 @@ SIDE_FILES = {
 
 Tile = tuple[int, int]  # the rows and columns that share a scale
 
-CONFIG_KEYS = (QUANTISATION, "compression_config")  # the second is compressed-tensors' old name
 # The methods that are read, each with its name for people.
 _METHODS = {
     "compressed-tensors": "compressed-tensors",

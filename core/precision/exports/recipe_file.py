@@ -29,7 +29,8 @@ _SECTION = re.compile(r"\w*_stage(_\d+)?|(\w*_)?modifiers")
 _MODIFIER = re.compile(r"\w+Modifier")
 _BESIDE_MODIFIERS = ("args", "metadata", "version", "run_type", "group")
 _PLAIN = "QuantizationModifier"
-_CHECKPOINT_KEYS = ("quantization_config", "compression_config")
+QUANTISATION = "quantization_config"
+CONFIG_KEYS = (QUANTISATION, "compression_config")  # the second is compressed-tensors' old name
 _MODEL_KEYS = ("model_type", "architectures")
 _METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 _RANGE_OBSERVERS = ("minmax", "static_minmax", "memoryless_minmax")
@@ -130,7 +131,7 @@ def parse_recipe(document: Any, path: Path) -> Recipe:
 
 
 def _is_checkpoints(document: object) -> bool:
-    telling = (*_CHECKPOINT_KEYS, *_MODEL_KEYS, "config_groups", "quant_method")
+    telling = (*CONFIG_KEYS, *_MODEL_KEYS, "config_groups", "quant_method")
     return isinstance(document, dict) and any(key in document for key in telling)
 
 
@@ -139,7 +140,7 @@ def _quantization_config(config: dict[str, Any]) -> dict[str, Any]:
     if "config_groups" in config or "quant_method" in config:
         return config
     for holder in (config, config.get("text_config")):
-        for key in _CHECKPOINT_KEYS:
+        for key in CONFIG_KEYS:
             if isinstance(holder, dict) and holder.get(key):
                 return convert(holder[key], dict[str, Any], key)
     raise InputError("this model's config has no quantization_config, so it gives no formats")
@@ -175,7 +176,7 @@ class _Reader:
     def read_checkpoint(self, fields: dict[str, Any]) -> None:
         if (method := fields.get("quant_method", _METHODS[0])) not in _METHODS:
             raise InputError(f"its quant_method is {method}, and only {_METHODS[0]} is read")
-        name = _CHECKPOINT_KEYS[0]
+        name = CONFIG_KEYS[0]
         config = convert(fields, _CheckpointConfig, name)
         unapplied = {
             "sparsity_config": _is_sparse(config.sparsity_config),

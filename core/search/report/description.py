@@ -156,8 +156,7 @@ def _eval_verdict(results: EvalResults, best: Config) -> Iterator[str]:
         yield f"More than rounding is wrong with {some_of([part.label for part in blame.broken])}."
     elif blame and blame.parts and blame.total and results.state.status == "unmet":
         worst = blame.parts[0]
-        share = f"{100 * worst.kl / blame.whole:.1f} %"
-        yield f"Most to blame is {worst.label}, with {share} of the loss."
+        yield f"Most to blame is {worst.label}, with {blame.share_text(worst.kl)} of the loss."
     yield in_plain_words(results, best)
 
 

@@ -78,8 +78,7 @@ def _verdict(results: EvalResults) -> str:
         return "BROKEN: "
     if results.state.status == "unmet":
         return "FAIL: "
-    is_judged = results.spec.require or results.spec.tasks or results.spec.against
-    return "PASS: " if results.state.status == "done" and is_judged else ""
+    return "PASS: " if results.state.status == "done" and results.spec.is_judged else ""
 
 
 def _gguf_lines(results: Results, plan: Plan) -> Iterator[str]:

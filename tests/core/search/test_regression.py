@@ -18,7 +18,12 @@ from mpconsole.core.measure.validation import Interval
 from mpconsole.core.precision.plan import Plan, StoredPlan
 from mpconsole.core.precision.targets import load_target
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.against import keep_yardstick
+from mpconsole.core.runs.against import (
+    against_document,
+    against_reasons,
+    against_tables,
+    keep_yardstick,
+)
 from mpconsole.core.runs.folder import RunFolder
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import RunWriter
@@ -28,9 +33,6 @@ from mpconsole.core.search.gate import GIVEN, EvalResults
 from mpconsole.core.search.regression import (
     check_against,
     judge_against,
-    regression_document,
-    regression_tables,
-    regressions,
     why_incomparable,
 )
 from mpconsole.core.search.spec import EvalSpec
@@ -71,7 +73,7 @@ def judged(before, now):
     keep_yardstick(now.folder, before)
     writer = RunWriter(now)
     asyncio.run(judge_against(now.spec(EvalSpec), SimpleNamespace(state=now, note=writer.note)))
-    return {f["name"]: f["verdict"] for f in regression_document(now)["against"]["figures"]}
+    return {f["name"]: f["verdict"] for f in against_document(now)["against"]["figures"]}
 
 
 def test_a_worse_run_is_told_what_got_worse_and_by_how_much():
@@ -79,7 +81,7 @@ def test_a_worse_run_is_told_what_got_worse_and_by_how_much():
 
     assert judged(before, now) == {"kl": "worse", "top1_mean": "same"}
 
-    (reason,), (table,) = regressions(now), regression_tables(now)
+    (reason,), (table,) = against_reasons(now), against_tables(now)
     assert re.fullmatch(r"worse than run 1: KL went from 0.05\d+ to 0.07\d+ \(\+50.0 %\)", reason)
     assert table.title == "Worse than run 1, paired on 32 windows, emulated"
     assert [row[:2] for row in table.rows] == [("WORSE", "+50.0 %"), ("same", "+0.00 points")]
@@ -132,7 +134,7 @@ def test_a_run_of_an_earlier_release_serves(private_home, name, kl, verdict):
     model = facts.PLAN.of(before).inventory
     now = emulated(kl, count=20, model=model, settings=SMALL)
     assert judged(before, now)["kl"] == verdict
-    assert "unpaired" in regression_tables(now)[0].title
+    assert "unpaired" in against_tables(now)[0].title
 
 
 def test_own_figures_go_by_the_direction_of_their_bound_and_may_not_vanish():

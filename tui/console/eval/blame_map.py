@@ -92,7 +92,7 @@ class BlameMap(LayerMap[_Member]):
         self._places = {member.name: place for place, member in placed}
         worst_first = sorted(placed, key=lambda each: -each[1].kl)
         self.ranked = list(dict.fromkeys(place for place, member in worst_first if member.part))
-        self.set_title(f"{shares.title} · emulated" if shares else "Blame")
+        self.set_title(f"{shares.blame.title} · emulated" if shares else "Blame")
         self.lay_out(placed)
         if self.ranked:
             self.go_to(self.ranked[0])

@@ -125,7 +125,7 @@ class BlameTable(Explained[BlameLine], Table[BlameLine]):
         if shares is None:
             self.set_title("Blame")
             return
-        self.set_title(f"{shares.title} by {'layer' if self.by_layer else 'part'} · emulated")
+        self.set_title(f"{shares.blame.title} by {'layer' if self.by_layer else 'part'} · emulated")
         lines = _lines_by_layer(shares) if self.by_layer else _lines_by_part(shares)
         self.set_rows(lines, _columns(shares, self.by_layer))
 

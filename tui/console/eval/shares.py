@@ -26,11 +26,6 @@ class Shares:
     def figure(self, kl: float) -> str:
         return f"{percent(self.of(kl))} of the KL ({three_digits(kl)})"
 
-    @property
-    def title(self) -> str:
-        """With nothing measured, the parts are what lowering each weight would cost."""
-        return "Sensitivity" if self.blame.measured is None else "Blame"
-
 
 def percent(share: float) -> str:
     return f"{100 * share:.1f} %"
