@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import msgspec
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
 _EXPONENT_BITS = 0x7F800000
 _FRACTION_BITS = 23
+_CACHED_ELEMENTS = 1 << 17
 
 
 def binade(values: Tensor) -> Tensor:
@@ -22,6 +24,19 @@ def truncated(values: Tensor, fraction_bits: int) -> Tensor:
     """Each float32 with only its first few fraction bits."""
     mask = -1 << (_FRACTION_BITS - fraction_bits)
     return (values.view(torch.int32) & mask).view(torch.float32)
+
+
+def cached_rows(matrix: Tensor) -> list[slice]:
+    """For work of many steps: a CPU takes so few rows at a time that they stay in its cache."""
+    step = max(1, _CACHED_ELEMENTS // max(1, matrix.shape[1])) if matrix.is_cpu else len(matrix)
+    return [slice(first, first + step) for first in range(0, len(matrix), max(1, step))]
+
+
+@cache
+def constants(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copied to the device once, since a GPU waits for each copy. It must not be changed."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 class Integers(msgspec.Struct, frozen=True):

@@ -7,11 +7,12 @@ super-block's float16 *unit*, and a minimum has a unit of its own.
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
 
 import msgspec
 import torch
 from torch import Tensor
+
+from mpconsole.backends.formats.blocks import constants
 
 SUPER_BLOCK = 256
 
@@ -61,7 +62,8 @@ class Codebook(msgspec.Struct, frozen=True):
         return table.index_select(0, halves.int().flatten()).view(values.shape)
 
     def places(self, codes: Tensor) -> Tensor:
-        return torch.bucketize(codes.contiguous(), codes.new_tensor(self.codes)).to(torch.uint8)
+        table = constants(self.codes, codes.device)
+        return torch.bucketize(codes.contiguous(), table).to(torch.uint8)
 
 
 @cache
@@ -131,7 +133,7 @@ class GgufGrid:
         extreme = torch.where(high > -low, high, low)
         aims = [elements.lowest - step * beyond for beyond in _BEYOND_LOWEST]
         aims += [elements.highest + step * beyond for beyond in _BEYOND_HIGHEST]
-        tried = self._storable(extreme / values.new_tensor(aims)[:, None], unit)
+        tried = self._storable(extreme / constants(tuple(aims), values.device)[:, None], unit)
         codes = elements.nearest(values / tried)
         weighted = codes * weights
         squares, products = codes.mul_(weighted).sum(0), weighted.mul_(values).sum(0)
@@ -148,7 +150,8 @@ class GgufGrid:
             return multiples.nearest(minimums / minimum_unit).mul_(minimum_unit)
 
         low, high = values.amin(0).clamp_(max=0), values.amax(0)
-        below, above = values.new_tensor(list(product(_BEYOND_EITHER, repeat=2))).T[..., None]
+        either = constants(_BEYOND_EITHER, values.device)
+        below, above = torch.cartesian_prod(either, either).T[..., None]
         tried = self._storable((high - low) / (top + below + above), unit)
         codes = self.elements.nearest(
             (values + storable_minimums(-low - below * tried)).div_(tried)

@@ -20,6 +20,7 @@ from mpconsole.backends.formats.blocks import (
     Integers,
     Minifloats,
     SharedExponent,
+    constants,
 )
 from mpconsole.core.errors import InputError
 from mpconsole.core.precision.formats import IntegerFormat, number_format
@@ -74,7 +75,7 @@ class Grid:
     ) -> Tensor:
         """[..., 1] for [..., size]: of those that it offers, the ones that lose least."""
         usual, values = self.usual(blocks), blocks[..., None, :]
-        tried = self.storable(usual[..., None] * usual.new_tensor(self.factors)[:, None])
+        tried = self.storable(usual[..., None] * constants(self.factors, usual.device)[:, None])
         errors = values - self.elements.nearest(values / tried).mul_(tried)
         losses = errors.square_().mul_(importance[..., None, :]).sum(-1)
         return tried[..., 0].take_along_dim(losses.argmin(-1, keepdim=True), -1)

@@ -18,7 +18,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from mpconsole.backends.formats import products
+from mpconsole.backends.formats import noise, products
+from mpconsole.backends.formats.blocks import cached_rows
 from mpconsole.backends.formats.casts import Caster, quantize
 from mpconsole.backends.formats.products import FACE, K_BLOCK
 from mpconsole.core.precision.formats import FIDELITIES, Precision
@@ -37,11 +38,6 @@ _LOW_INPUT_FACES = 6
 
 # Tokens and outputs of the product that a gain is measured on, which gives it to about 0.0001.
 _GAIN_SIDE = 128
-
-# Drawing a Gaussian for each output would take as long as the product, so each row reads a run of
-# one table. That is 1 MB, which stays in a CPU's cache; two rows seldom start at the same place.
-_TABLE_LENGTH = 1 << 18
-_PATCH_ELEMENTS = 1 << 16  # the noise takes several passes, which a CPU makes within its cache
 
 
 class ErrorTerms(NamedTuple):
@@ -85,17 +81,11 @@ def multiply(
     of_tokens = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_()
     of_tokens *= terms.of_terms / terms.of_result
     of_outputs = mean_squares(matrix) if squares is None else squares
-    table = _gaussians(total.device)
-    height = max(1, _PATCH_ELEMENTS // total.shape[1]) if total.is_cpu else len(total)
-    for first in range(0, total.shape[1], _TABLE_LENGTH):
-        columns = slice(first, first + _TABLE_LENGTH)
-        of_columns, starts = of_outputs[columns], (seeds + first) % _TABLE_LENGTH
-        runs = table.unfold(0, len(of_columns), 1)
-        patches = total[:, columns].split(height), of_tokens.split(height), starts.split(height)
-        for sums, of_rows, row_starts in zip(*patches, strict=True):
-            deviations = (of_rows * of_columns).addcmul_(sums, sums).sqrt_()
-            noise = runs.index_select(0, row_starts)
-            sums.mul_(terms.gain).addcmul_(deviations, noise, value=math.sqrt(terms.of_result))
+    for rows in cached_rows(total):
+        sums = total[rows]
+        deviations = (of_tokens[rows] * of_outputs).addcmul_(sums, sums).sqrt_()
+        drawn = noise.gaussians(seeds[rows], total.shape[1])
+        sums.mul_(terms.gain).addcmul_(deviations, drawn, value=math.sqrt(terms.of_result))
     return total
 
 
@@ -159,10 +149,3 @@ def _measured_gain(precision: Precision, inputs: int) -> float:
         exact = products.summed_phases(left, right, precision).double()
         stepwise = products.multiply(left, right, precision, k_block=K_BLOCK).double()
     return float((stepwise * exact).sum() / exact.square().sum())
-
-
-@cache
-def _gaussians(device: torch.device) -> Tensor:
-    """The same on any device. It is there twice over, so that a run may start anywhere."""
-    drawn = torch.randn(_TABLE_LENGTH, generator=torch.Generator().manual_seed(0))
-    return ((drawn - drawn.mean()) / drawn.std()).repeat(2).to(device)

@@ -1,126 +1,30 @@
 """Rounding with error feedback along both axes of a matrix.
 
-A token with input x and output gradient g turns an error E into a divergence of (g' E x)^2 / 2.
-Over all tokens, that is close to a multiple of trace(E' G E H), with H a weighted sum of x x' and
-G one of g g'.
+For the error E = W - Q, the loss is trace(E' A E B), with A and B the two sums of curvature.py.
+Factor A = U Da U' and B = L Db L', with U unit upper and L unit lower triangular, and it becomes a
+weighted sum of the squares of Z = U' E L. An entry of Z is that entry of E plus feedback from the
+entries above it and to its right. So we start at the top right, and round W + feedback: then Z is
+the size of a plain rounding's error, while Da and Db are smaller than the diagonals of A and B.
+With B diagonal, this is GPTQ.
 
-For the error E = W - Q, the loss is trace(E' A E B). Factor A = U Da U' and B = L Db L', with U
-unit upper and L unit lower triangular, and it becomes a weighted sum of the squares of Z = U' E L.
-An entry of Z is that entry of E plus feedback from the entries above it and to its right. So we
-start at the top right, and round W + feedback: then Z is the size of a plain rounding's error,
-while Da and Db are smaller than the diagonals of A and B. With B diagonal, this is GPTQ.
+Nothing here reads a tensor's values on the host, so a GPU never waits within a matrix.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mpconsole.backends.formats.gguf_grids import GgufGrid
 from mpconsole.backends.formats.grids import Grid, spread
+from mpconsole.backends.model.curvature import Curvature
+from mpconsole.backends.model.settling import settled
 from mpconsole.core.measure.protocol import BlockAxis
 
-_STRIP = 192
-# What is added to the diagonal, as a share of it, after as many tokens as the sum has rows.
-# Gradients have heavier tails than inputs, so they need more.
-_INPUT_SHRINKAGE = 1.5
-_OUTPUT_SHRINKAGE = 6.0
-_LEAST_SHRINKAGE = 0.01  # covers the error of bfloat16 products
-_DAMPING = 0.01  # of a typical diagonal entry, for features that the text left idle
 _TILE = 16  # rows and columns that are rounded in one step
 _WIDEST_TILE = 256
-
-
-class Moments:
-    """A sum of outer products. It is symmetric, so only strips up to the diagonal are kept."""
-
-    def __init__(self, size: int, shrinkage: float, device: torch.device | str) -> None:
-        self.strips = [
-            torch.zeros(len(rows), rows.stop, device=device)
-            for rows in (range(size)[start : start + _STRIP] for start in range(0, size, _STRIP))
-        ]
-        self._size, self._shrinkage, self._tokens = size, shrinkage, 0
-
-    def add(self, vectors: Tensor) -> None:
-        """[tokens, size]"""
-        features = vectors.T.contiguous()
-        for strip, rows in zip(self.strips, features.split(_STRIP), strict=True):
-            strip += rows @ features[: strip.shape[1]].T
-        self._tokens += len(vectors)
-
-    def estimate(self) -> Tensor:
-        """Positive definite. With no tokens it is the identity, which gives no feedback."""
-        total = torch.cat([pad(strip, (0, self._size - strip.shape[1])) for strip in self.strips])
-        diagonal, below = total.diagonal(), total.tril(-1)
-        if not diagonal.any():
-            return torch.eye(self._size, device=total.device)
-        # Not the mean: a few features can be thousands of times the size of the rest.
-        typical = diagonal[diagonal > 0].median()
-        share = _LEAST_SHRINKAGE + self._shrinkage * self._size / self._tokens
-        # With few tokens, as a rare expert has, the diagonal itself is not to be trusted.
-        damping = (_DAMPING + share**2) * typical
-        return (below + below.T + torch.diag(diagonal * (1 + share) + damping)) / typical
-
-
-class Curvature:
-    """H, and G for each slab of outputs, of one matrix. A slab ends where a block does."""
-
-    def __init__(self, slabs: Sequence[int], inputs: int, device: torch.device | str) -> None:
-        self.slabs = list(slabs)
-        self.inputs = Moments(inputs, _INPUT_SHRINKAGE, device)
-        self.outputs = [Moments(size, _OUTPUT_SHRINKAGE, device) for size in slabs]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [strip for moments in (self.inputs, *self.outputs) for strip in moments.strips]
-
-    def observe(self, inputs: Tensor, gradient: Tensor) -> None:
-        """Add [tokens, inputs] and [tokens, outputs].
-
-        A token counts as |x| |g|. Its true share is the square of that, but then a few tokens
-        would decide everything, and the result would suit other text less well.
-        """
-        ratio = (_norms(gradient) / _norms(inputs)).sqrt_()
-        self.inputs.add(_scaled(inputs, ratio))
-        slabs = _scaled(gradient, 1 / ratio).split(self.slabs, 1)
-        for moments, slab in zip(self.outputs, slabs, strict=True):
-            moments.add(slab)
-
-
-class RowCurvature:
-    """H alone, for a vocabulary's rows, between which feedback gains next to nothing.
-
-    Its estimate has the size of the true loss, so that those of a row's two uses can be added.
-    """
-
-    def __init__(self, inputs: int, device: torch.device | str) -> None:
-        self._inputs = Moments(inputs, _INPUT_SHRINKAGE, device)
-        self._energy = torch.zeros((), device=device)
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [*self._inputs.strips, self._energy]
-
-    def observe(self, inputs: Tensor, gradient: Tensor) -> None:
-        """As in Curvature."""
-        of_inputs, of_gradient = _norms(inputs), _norms(gradient)
-        self._inputs.add(_scaled(inputs, (of_gradient / of_inputs).sqrt_()))
-        self._energy += (of_inputs * of_gradient).square().sum()
-
-    def estimate(self) -> Tensor:
-        shape = self._inputs.estimate()
-        return shape * (self._energy / shape.diagonal().sum()) if self._energy else shape
-
-
-def _norms(rows: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
-    return norms
-
-
-def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
-    """A token with no input or no gradient counts for nothing."""
-    return rows * factors.nan_to_num(nan=0, posinf=0).to(rows.dtype)
 
 
 class Across:
@@ -131,9 +35,10 @@ class Across:
 
     def __init__(self, curvature: Tensor) -> None:
         height = len(curvature)
-        padded = _padded(curvature, torch.arange(height, device=curvature.device), _TILE)
+        places = torch.arange(height, device=curvature.device)
+        padded = _padded(curvature, places, height, _TILE)
         order = padded.diagonal().argsort(stable=True, descending=True)
-        factor, roots = _unit_factor(padded[order][:, order].flip(0, 1), _TILE)
+        factor, roots = _unit_factor(padded, order.flip(0), _TILE)
         self.size = len(padded)
         self.places = order.argsort()[:height]  # of the matrix's rows
         self.upper = factor.flip(0, 1, 2)
@@ -149,144 +54,202 @@ class Along:
         self.in_turn = has_choice and grid.size <= _WIDEST_TILE
         self.tile = grid.size if self.in_turn else _TILE
         self.diagonal = curvature.diagonal().clone()
-        places = torch.arange(len(curvature), device=curvature.device)
+        span = len(curvature)
+        places = torch.arange(span, device=curvature.device)
         if shard:  # a device pads each with zeros
-            places += places // shard * (-shard % grid.size)
-        padded = _padded(curvature, places, self.tile)
+            gap = -shard % grid.size
+            places += places // shard * gap
+            span += (span - 1) // shard * gap
+        padded = _padded(curvature, places, span, self.tile)
         runs = padded.diagonal().view(-1, self.tile if self.in_turn else len(padded))
         by_sum = runs.sum(1).argsort(stable=True)
         order = (by_sum[:, None] * runs.shape[1] + runs[by_sum].argsort(stable=True)).flatten()
-        self.lower, roots = _unit_factor(padded[order][:, order], self.tile)
+        self.lower, roots = _unit_factor(padded, order, self.tile)
         self.size = len(padded)
         self.places = order.argsort()[places]  # of the matrix's columns
-        self.block_places = self.places[places % grid.size == 0]  # of each block's first column
+        self.block_places = order.argsort()[: span : grid.size]  # of each block's first column
         self.inside = _unit_diagonal(roots)  # L, within each tile
         self.importance = roots.diagonal(0, 1, 2).square()[:, None]
 
 
+class Slab(NamedTuple):
+    """[rows, columns] of weights that are rounded with no feedback from any others."""
+
+    weights: Tensor
+    across: Across
+    along: Along
+    units: Tensor | None = None  # for a `GgufGrid`
+
+    def arranged(self, values: Tensor, filler: float) -> Tensor:
+        """One for each weight, in the order of rounding."""
+        return self._arranged(values, self.along.places, self.along.size, filler)
+
+    def arranged_units(self) -> Tensor:
+        assert self.units is not None
+        return self._arranged(self.units, self.tiles, self.along.size // self.along.tile, 1)
+
+    @property
+    def tiles(self) -> Tensor:
+        """Of each block, in a row that is arranged."""
+        return self.along.block_places // self.along.tile
+
+    @property
+    def rows(self) -> Tensor:
+        return self.across.places[:, None]
+
+    def _arranged(self, values: Tensor, columns: Tensor, width: int, filler: float) -> Tensor:
+        shape = self.across.size, width, *values.shape[2:]
+        return values.new_full(shape, filler).index_put_((self.rows, columns), values)
+
+
 def round_slabs(
-    slabs: Iterable[Tensor], curvature: Curvature, grid: Grid, axis: BlockAxis, shard: int = 0
+    matrix: Tensor,
+    curvature: Curvature,
+    grid: Grid,
+    axis: BlockAxis,
+    shard: int = 0,
+    at_once: int = 1,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each [outputs, inputs] slab of a matrix on the grid, with the scales of its blocks.
+    """Each slab of an [outputs, inputs] matrix on the grid, with the scales of its blocks.
 
     Those run along `axis`. Along the inputs, they restart after each `shard`.
     """
-    pairs = zip(slabs, curvature.outputs, strict=True)
+    pairs = list(zip(matrix.split(curvature.slabs), curvature.outputs, strict=True))
+    groups = (pairs[group] for group in alike_slabs(curvature.slabs, at_once))
     if axis == "input":
         along = Along(curvature.inputs.estimate(), grid, shard)
-        for slab, outputs in pairs:
-            values, scales = round_with_feedback(slab, Across(outputs.estimate()), along, grid)
-            yield values, scales[..., 0]
+        for group in groups:
+            slabs = [Slab(rows.float(), Across(own.estimate()), along) for rows, own in group]
+            for values, scales in round_with_feedback(slabs, grid):
+                yield values, scales[..., 0]
     else:
         across = Across(curvature.inputs.estimate())
-        for slab, outputs in pairs:
-            along = Along(outputs.estimate(), grid)
-            values, scales = round_with_feedback(slab.T, across, along, grid)
-            yield values.T, scales[..., 0].T
+        for group in groups:
+            slabs = [
+                Slab(rows.float().T, across, Along(own.estimate(), grid)) for rows, own in group
+            ]
+            for values, scales in round_with_feedback(slabs, grid):
+                yield values.T, scales[..., 0].T
+
+
+def alike_slabs(sizes: Sequence[int], most: int) -> Iterator[slice]:
+    """Runs of up to `most` slabs of one size, which can take their steps together."""
+    first = 0
+    for _, run in groupby(sizes):
+        stop = first + len(list(run))
+        yield from (slice(start, min(start + most, stop)) for start in range(first, stop, most))
+        first = stop
 
 
 @torch.inference_mode()
 def round_with_feedback(
-    matrix: Tensor, across: Across, along: Along, grid: Grid | GgufGrid, units: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The [rows, columns] matrix on the grid, and the scales of its blocks, which run along rows.
+    slabs: Sequence[Slab], grid: Grid | GgufGrid
+) -> list[tuple[Tensor, Tensor]]:
+    """Each of these slabs of one shape on the grid, and the scales of its blocks along the rows.
 
-    The scales are [rows, blocks, 1] or, for a `GgufGrid` with its `units`, [rows, blocks, 2].
+    The scales are [rows, blocks, 1] or, for a `GgufGrid`, [rows, blocks, 2].
     """
-    rows, tiles = across.places[:, None], along.block_places // along.tile
+    weights = _stacked([slab.arranged(slab.weights, 0) for slab in slabs])
+    if slabs[0].along.in_turn:
+        has_units = slabs[0].units is not None
+        units = _stacked([slab.arranged_units() for slab in slabs]) if has_units else None
+        values, chosen = _sweep(weights, slabs, grid, units=units)
+        scales = [own[slab.rows, slab.tiles] for slab, own in zip(slabs, chosen, strict=True)]
+    else:
+        assert isinstance(grid, Grid)
+        scales, fixed = [], []
+        for slab in slabs:
+            blocks, importance = grid.blocks(slab.weights), grid.blocks(slab.along.diagonal[None])
+            scales.append(own := grid.best_scales(blocks, importance))
+            fixed.append(slab.arranged(spread(own[..., 0], grid.size, slab.weights.shape[1]), 1))
+        values, _ = _sweep(weights, slabs, grid, fixed=_stacked(fixed))
+    in_place = [own[slab.rows, slab.along.places] for slab, own in zip(slabs, values, strict=True)]
+    return list(zip(in_place, scales, strict=True))
 
-    def arranged(values: Tensor, columns: Tensor, width: int, filler: float) -> Tensor:
-        shape = across.size, width, *values.shape[2:]
-        return values.new_full(shape, filler).index_put_((rows, columns), values)
 
-    weights = arranged(matrix, along.places, along.size, 0)
-    if along.in_turn:
-        if units is not None:
-            units = arranged(units, tiles, along.size // along.tile, 1)
-        values, scales = _sweep(weights, across, along, grid, units=units)
-        return values[rows, along.places], scales[rows, tiles]
-    assert isinstance(grid, Grid)
-    scales = grid.best_scales(grid.blocks(matrix), grid.blocks(along.diagonal[None]))
-    each = spread(scales[..., 0], grid.size, matrix.shape[1])
-    values, _ = _sweep(weights, across, along, grid, arranged(each, along.places, along.size, 1))
-    return values[rows, along.places], scales
+def _stacked(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """A lone one is not copied, since a factor can take gigabytes."""
+    return torch.stack(list(tensors), axis) if tensors[1:] else tensors[0].unsqueeze(axis)
 
 
-def _padded(curvature: Tensor, places: Tensor, multiple: int) -> Tensor:
-    """With its rows and columns at `places`. No feedback reaches those in between."""
-    size = int(places[-1]) + 1
-    if size == len(curvature) and size % multiple == 0:
+def _padded(curvature: Tensor, places: Tensor, span: int, multiple: int) -> Tensor:
+    """With its rows and columns at `places`, below `span`. No feedback reaches those in between."""
+    if span == len(curvature) and span % multiple == 0:
         return curvature
-    padded = torch.eye(size + -size % multiple).to(curvature) * curvature.diagonal().min()
+    identity = torch.eye(span + -span % multiple, device=curvature.device)
+    padded = identity.mul_(curvature.diagonal().min())
     return padded.index_put_((places[:, None], places), curvature)
 
 
 def _sweep(
-    matrix: Tensor,
-    across: Across,
-    along: Along,
+    weights: Tensor,
+    slabs: Sequence[Slab],
     grid: Grid | GgufGrid,
     fixed: Tensor | None = None,
     units: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The values and, unless each element's scale is `fixed`, the scales that were chosen.
 
-    Tiles on a diagonal do not feed each other, so each diagonal is one step.
+    All are [slabs, rows, ...]. Tiles on a diagonal do not feed each other, so each diagonal, of all
+    the slabs, is one step.
     """
-    width, upper, lower = along.tile, across.upper, along.lower
-    rows, columns = len(matrix) // _TILE, matrix.shape[1] // width
+    count, width = len(slabs), slabs[0].along.tile
+    rows, columns = weights.shape[1] // _TILE, weights.shape[2] // width
+    upper = _stacked([slab.across.upper for slab in slabs], 1)
+    upper_inside = _stacked([slab.across.inside for slab in slabs], 1)
+    lower = _stacked([slab.along.lower for slab in slabs], 1)
+    lower_inside = _stacked([slab.along.inside for slab in slabs], 1)
+    importance = _stacked([slab.along.importance for slab in slabs], 1)
 
     def tiles(whole: Tensor, offset: int) -> Tensor:
-        return whole.view(rows, _TILE, columns, -1).diagonal(offset, 0, 2).movedim(-1, 0)
+        """[tiles of the diagonal, slabs, rows, columns]"""
+        return whole.view(count, rows, _TILE, columns, -1).diagonal(offset, 1, 3).movedim(-1, 0)
 
-    errors = matrix.new_zeros(columns, rows, _TILE, width)  # E
-    filtered = torch.zeros_like(matrix)  # U' E
-    values = torch.empty_like(matrix)
-    scales = matrix.new_empty(len(matrix), columns, 1 if units is None else 2)
+    # These two lie so that all that feeds a diagonal's tiles is one batch of matrices.
+    errors = weights.new_zeros(columns, count, rows, _TILE, width)  # E
+    filtered = weights.new_zeros(rows, count, _TILE, columns, width)  # U' E
+    values = torch.empty_like(weights)
+    scales = weights.new_empty(count, rows * _TILE, columns, 1 if units is None else 2)
     for offset in range(columns - 1, -rows, -1):
-        original, top, left = tiles(matrix, offset), max(0, -offset), max(0, offset)
+        original, top, left = tiles(weights, offset), max(0, -offset), max(0, offset)
         row, column = slice(top, top + len(original)), slice(left, left + len(original))
-        above, right = errors[column, : row.stop].flatten(1, 2), slice(left * width, None)
-        from_above = upper[row, : row.stop * _TILE].mT @ above
-        from_right = filtered.view(rows, _TILE, -1)[row, :, right] @ lower[column, right]
-        wanted = original + from_above + from_right
-        inside = across.inside[row], along.inside[column]
+        above = errors[column, :, : row.stop].flatten(2, 3)
+        from_above = upper[row, :, : row.stop * _TILE].mT @ above
+        from_right = filtered[row, :, :, left:].flatten(3) @ lower[column, :, left * width :]
+        wanted = from_right.add_(from_above).add_(original)
+        inside = upper_inside[row], lower_inside[column]
         if fixed is not None:
-            chosen = _settled(wanted, tiles(fixed, offset).contiguous(), *inside, grid)
+            chosen = settled(wanted, tiles(fixed, offset), *inside, grid.elements)
         else:
             own_units = None if units is None else tiles(units, offset)
-            best = grid.best_scales(wanted, along.importance[column], own_units)
+            best = grid.best_scales(wanted, importance[column], own_units)
             tiles(scales, offset).copy_(best)
-            # A minimum moves a block's whole grid, which leaves its errors as they are.
-            minimums = 0 if units is None else best[..., 1:]
-            steps = best[..., :1].expand_as(wanted).contiguous()
-            chosen = _settled(wanted + minimums, steps, *inside, grid).sub_(minimums)
+            if units is None:
+                chosen = settled(wanted, best, *inside, grid.elements)
+            else:  # a minimum moves a block's whole grid, which leaves its errors as they are
+                steps, minimums = best.split(1, -1)
+                chosen = settled(wanted + minimums, steps, *inside, grid.elements).sub_(minimums)
         tiles(values, offset).copy_(chosen)
-        errors.diagonal(-offset).movedim(-1, 0).copy_(original - chosen)
-        tiles(filtered, offset).copy_(original - chosen + from_above)
+        error = original - chosen
+        errors.diagonal(-offset, 0, 2).movedim(-1, 0).copy_(error)
+        filtered.diagonal(offset, 0, 3).movedim(-1, 0).copy_(error.add_(from_above))
     return values, scales
-
-
-def _settled(
-    wanted: Tensor, scales: Tensor, upper: Tensor, lower: Tensor, grid: Grid | GgufGrid
-) -> Tensor:
-    """Tiles on the grid, with feedback within each. A round settles one more diagonal or so."""
-    chosen = grid.elements.nearest(wanted / scales).mul_(scales)
-    for _ in range(sum(wanted.shape[1:])):
-        errors, before = wanted - chosen, chosen
-        chosen = grid.elements.nearest(chosen.baddbmm(upper @ errors, lower).div_(scales))
-        if torch.equal(chosen.mul_(scales), before):
-            break
-    return chosen
 
 
 def _unit_diagonal(roots: Tensor) -> Tensor:
     return roots / roots.diagonal(0, 1, 2)[:, None]
 
 
-def _unit_factor(curvature: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """L D L' in blocks of `size`: L's columns as [blocks, n, size], and D's Cholesky factors."""
+def _unit_factor(curvature: Tensor, order: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """L D L' of it in that order, in blocks of `size`.
+
+    Gives L's columns as [blocks, n, size], and the Cholesky factors of D's blocks.
+    """
     blocks = len(curvature) // size
-    columns = torch.linalg.cholesky(curvature).unflatten(1, (blocks, size)).transpose(0, 1)
+    factor, failure = torch.linalg.cholesky_ex(curvature[order[:, None], order])
+    torch._assert_async(failure == 0, "a curvature is not positive definite")
+    columns = factor.unflatten(1, (blocks, size)).transpose(0, 1)
     roots = columns.unflatten(1, (blocks, size)).diagonal().permute(2, 0, 1).contiguous()
-    return (columns @ roots.inverse()).contiguous(), roots
+    identity = torch.eye(size, device=roots.device)
+    inverses = torch.linalg.solve_triangular(roots, identity, upper=False)
+    return (columns @ inverses).contiguous(), roots

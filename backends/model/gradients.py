@@ -17,11 +17,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from mpconsole.backends.formats import noise
+from mpconsole.backends.formats.blocks import cached_rows
 from mpconsole.backends.model.activations import Activations
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.kv_cache import Side
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import Config, Output, each_tensor
+from mpconsole.backends.model.seeds import text_seed, token_seeds
 from mpconsole.backends.model.windows import Batch
 from mpconsole.backends.serving import progress
 from mpconsole.core.files import cache
@@ -118,7 +121,7 @@ class _Sweep:
     ) -> None:
         self._runner, self._model, self._observer = runner, runner.model, observer
         self._batches, self._label = batches, label
-        self._generator = torch.Generator().manual_seed(seed)
+        self._seed = text_seed(f"labels {seed}")
         self._key = cache.digest(key, seed, [batch.digest for batch in batches])
         self._observed = set(observer.matrices)
         # Their calls are carried from block to block, and observed after the last.
@@ -267,12 +270,13 @@ class _Sweep:
         model, batch = self._model, self._batches[number]
         pieces = [piece.requires_grad_() for piece in hidden.detach().split(LOGIT_ROWS)]
         places = batch.scored.flatten().nonzero()[:, 0].to(model.device).split(LOGIT_ROWS)
+        seeds = token_seeds(batch).flatten().to(model.device) + self._seed
         for first, piece, tokens in zip(count(0, LOGIT_ROWS), pieces, places, strict=False):
             with model.autocast():
                 logits = model.tapped_logits(piece, tokens)
             gradient = self._observer.gradient_at(logits.detach(), number, first)
             if gradient is None:
-                gradient = _label_noise(logits.detach(), self._generator)
+                gradient = _label_noise(logits.detach(), seeds[tokens])
             logits.backward(gradient)
         return torch.cat([piece.grad for piece in pieces if piece.grad is not None])
 
@@ -320,13 +324,18 @@ def _windows(batch: Batch, inputs: Tensor, tokens: Tensor | None) -> Tensor:
     return numbers // (len(inputs) // rows) if is_whole and len(inputs) else 0 * numbers
 
 
-def _label_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
+def _label_noise(logits: Tensor, seeds: Tensor) -> Tensor:
     """Noise with the covariance of (a sampled label, one-hot) - p, which is diag(p) - p p'.
 
     Random signs reach that with every token of the vocabulary at once, where a sampled label
     reaches it through rare large values, so far less text is needed.
     """
-    probabilities = logits.float().softmax(-1)
-    bits = torch.randint(0, 2, logits.shape, generator=generator, dtype=torch.int8)
-    noise = probabilities.sqrt().mul_(bits.mul_(2).sub_(1).to(logits.device))
-    return noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1).to(logits.dtype)
+    gradient = torch.empty_like(logits)
+    for rows in cached_rows(logits):
+        # The roots of the probabilities, times a factor for each row that is taken out at the end.
+        roots = (logits[rows].float() / 2).softmax(-1)
+        lengths = torch.linalg.vector_norm(roots, dim=-1, keepdim=True)
+        signs = noise.signs(seeds[rows], logits.shape[1]).div_(lengths)
+        total = torch.linalg.vecdot(signs, roots)[:, None]
+        gradient[rows] = signs.addcmul_(roots, total / lengths.square(), value=-1).mul_(roots)
+    return gradient

@@ -11,23 +11,21 @@ from mpconsole.backends.formats.grids import FP8_TILE, Grid, exponent_grid, spre
 from mpconsole.backends.formats.products import cast_weights
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.calibration import fitted_windows
-from mpconsole.backends.model.feedback import Curvature, round_slabs
+from mpconsole.backends.model.curvature import Curvature
+from mpconsole.backends.model.feedback import round_slabs
 from mpconsole.backends.model.gradients import Call, Observer, sweep
 from mpconsole.backends.model.matrices import Matrix, runs
-from mpconsole.backends.model.model import LoadedModel
 from mpconsole.backends.model.rounded import STORED_DTYPE, RoundedWeights
 from mpconsole.backends.model.scoring import score_weights
 from mpconsole.backends.model.windows import Splits
 from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
-from mpconsole.core.measure.memory import (
-    CURVATURE_SLAB,
-    curvature_bytes,
-    rounding_bytes,
-)
+from mpconsole.core.measure.memory import CURVATURE_SLAB, curvature_bytes, rounding_bytes
 from mpconsole.core.measure.preflight import check_roundable, check_space, setup_key
 from mpconsole.core.measure.protocol import Round, Rounding, Score, Scores
 from mpconsole.core.precision.formats import Precision
+
+_MOST_SLABS = 16  # their tiles then outnumber the processors of any GPU
 
 
 def round_weights(runner: Runner, splits: Splits, request: Round) -> Rounding:
@@ -44,7 +42,7 @@ def round_weights(runner: Runner, splits: Splits, request: Round) -> Rounding:
     needed = sum(matrix.weight.elements for matrix in missing) * STORED_DTYPE.itemsize
     check_space(store.folder, needed, "rounding")
     if missing:
-        rounder = _Rounder(store, missing, request, model)
+        rounder = _Rounder(store, missing, request, runner)
         sweep(runner, runner.batches(fitted), rounder, setup.seed, "rounding", store.folder.name)
     scoring = Score(setup, request.high, request.low, str(store.folder), request.middle)
     stored = {
@@ -61,16 +59,28 @@ def round_weights(runner: Runner, splits: Splits, request: Round) -> Rounding:
     return Rounding(str(store.folder), scores.scores, scores.middle, digest, fitted.size)
 
 
+def slabs_at_once(runner: Runner, matrices: Iterable[Matrix]) -> int:
+    """A GPU takes a step of several slabs in the launches of one. A CPU would only lose its cache."""
+    weights = [matrix.weight for matrix in matrices]
+    count = 1 if runner.model.device.type == "cpu" else _MOST_SLABS
+    # The other half of the room is for the sweep that the rounding is part of.
+    while count > 1 and rounding_bytes(weights, count) > runner.budget.spare // 2:
+        count -= 1
+    return count
+
+
 class _Rounder(Observer):
     """Every matrix is fitted within the unrounded model, so any mix of them can be used."""
 
     def __init__(
-        self, store: RoundedWeights, matrices: list[Matrix], request: Round, model: LoadedModel
+        self, store: RoundedWeights, matrices: list[Matrix], request: Round, runner: Runner
     ) -> None:
         super().__init__()
         self.matrices = matrices
-        self.working_bytes = rounding_bytes(matrix.weight for matrix in matrices)
-        self._store, self._request, self._setup, self._model = store, request, request.setup, model
+        self._at_once = slabs_at_once(runner, matrices)
+        self.working_bytes = rounding_bytes((each.weight for each in matrices), self._at_once)
+        self._store, self._request, self._setup = store, request, request.setup
+        self._model = runner.model
         self._curvatures: dict[tuple[Matrix, int], Curvature] = {}
 
     def nbytes(self, matrix: Matrix) -> int:
@@ -83,20 +93,17 @@ class _Rounder(Observer):
     def finish(self, matrix: Matrix, expert: int) -> None:
         curvature, grid = self._curvature(matrix, expert), self._grid(matrix, expert)
         del self._curvatures[matrix, expert]
-        if not all(tensor.isfinite().all() for tensor in curvature.tensors):
+        if not curvature.is_finite():
             raise RunError(f"{self._model.inventory.model} gave gradients that are not finite")
-        stored, packed = (
-            torch.empty(matrix.weight.shape[-2:], dtype=STORED_DTYPE),
-            self._setup.packed,
-        )
-        source, axis, all_scales = matrix.source(expert), self._setup.block_axis, []
-        slabs = (slab.to(self._model.device).float() for slab in source.split(curvature.slabs))
-        rounded = round_slabs(slabs, curvature, grid, axis, self._shard(matrix))
+        source = matrix.source(expert).to(self._model.device)
+        stored = source.new_empty(matrix.weight.shape[-2:], dtype=STORED_DTYPE)
+        packed, axis, all_scales = self._setup.packed, self._setup.block_axis, []
+        rounded = round_slabs(source, curvature, grid, axis, self._shard(matrix), self._at_once)
         parts = matrix.as_matrix(stored).split(curvature.slabs)
         for part, (values, scales) in zip(parts, rounded, strict=True):
             if packed:
                 values = grid.elements.nearest(values / spread(scales, grid.size, matrix.inputs))
-                all_scales.append(scales.cpu())
+                all_scales.append(scales)
             elif self._store.format == "mxfp8":  # the cast may pick a finer scale, and clip
                 shards = values.split(self._shard(matrix) * (axis == "input") or matrix.inputs, 1)
                 values = torch.cat([cast_weights(shard, "mxfp8", axis) for shard in shards], 1)

@@ -19,7 +19,11 @@ _SIGNS = 32  # of a row's first inputs: enough to tell rows apart, and too few t
 
 def matrix_seed(name: str, expert: int = 0) -> int:
     """To be added to those of the rows."""
-    return zlib.crc32(f"{name} {expert}".encode())
+    return text_seed(f"{name} {expert}")
+
+
+def text_seed(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def token_seeds(batch: Batch) -> Tensor:

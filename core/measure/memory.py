@@ -137,13 +137,15 @@ def curvature_bytes(weight: Weight) -> int:
     return int(0.55 * _FLOAT * (inputs**2 + outputs * min(outputs, CURVATURE_SLAB)))
 
 
-def rounding_bytes(weights: Iterable[Weight]) -> int:
+def rounding_bytes(weights: Iterable[Weight], slabs_at_once: int = 1) -> int:
     """What rounding the most demanding of them takes: its factors, and a copy of the matrix."""
 
     def needed(weight: Weight) -> int:
         inputs, outputs = weight.sides
         slab = min(outputs, CURVATURE_SLAB)
-        factors = _FLOAT * 6 * (inputs**2 + slab**2 + inputs * slab)
+        slabs = min(slabs_at_once, math.ceil(outputs / CURVATURE_SLAB))
+        of_inputs = (5 + slabs) * inputs**2  # each slab has a copy of this factor
+        factors = _FLOAT * (of_inputs + 6 * slabs * (slab**2 + inputs * slab))
         return curvature_bytes(weight) + factors + 2 * inputs * outputs
 
     return max(map(needed, weights), default=0)

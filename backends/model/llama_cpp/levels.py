@@ -3,7 +3,7 @@
 One sweep gives a matrix's curvature, and all of its levels are rounded from that.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache as remembered
 
 import torch
@@ -13,16 +13,12 @@ from mpconsole.backends.formats.gguf_blocks import pack
 from mpconsole.backends.formats.gguf_grids import GGUF_GRIDS
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.calibration import fitted_windows
-from mpconsole.backends.model.feedback import (
-    Across,
-    Along,
-    Curvature,
-    RowCurvature,
-    round_with_feedback,
-)
+from mpconsole.backends.model.curvature import Curvature, RowCurvature
+from mpconsole.backends.model.feedback import Across, Along, Slab, alike_slabs, round_with_feedback
 from mpconsole.backends.model.gradients import Call, Observer, sweep
 from mpconsole.backends.model.llama_cpp.encodings import Encodings, RoundedLevels, store_of
 from mpconsole.backends.model.matrices import Matrix, Setting, runs
+from mpconsole.backends.model.rounding import slabs_at_once
 from mpconsole.backends.model.scoring import score_settings
 from mpconsole.backends.model.windows import Splits, Windows
 from mpconsole.core.errors import RunError
@@ -88,7 +84,7 @@ def round_levels(
             for dtype in dtypes
         )
         check_space(store_of("", key).folder, int(sum(sizes)), "rounding")
-        rounder = _Rounder(encodings, missing, key)
+        rounder = _Rounder(encodings, missing, key, slabs_at_once(runner, missing))
         sweep(runner, runner.batches(fitted), rounder, setup.seed, "rounding", key)
     checksums = [
         store_of(dtype, key).checksum(encodings.matrices[name].weight)
@@ -111,13 +107,16 @@ class _Rounder(Observer):
     curvature waits among the results, where a resume finds it.
     """
 
-    def __init__(self, encodings: Encodings, levels: Mapping[Matrix, list[str]], key: str) -> None:
+    def __init__(
+        self, encodings: Encodings, levels: Mapping[Matrix, list[str]], key: str, at_once: int
+    ) -> None:
         super().__init__()
         self._model, self._levels, self._key = encodings.model, levels, key
         embedding, head, is_tied = self._model.embedding, self._model.head, encodings.ties_head
         self._of_rows = {embedding, head} if is_tied else {embedding}
         self.matrices = [*levels, head] if is_tied and embedding in levels else list(levels)
-        self.working_bytes = rounding_bytes(matrix.weight for matrix in levels)
+        self._at_once = at_once
+        self.working_bytes = rounding_bytes((matrix.weight for matrix in levels), at_once)
         self._curvatures: dict[tuple[Matrix, int], Curvature | RowCurvature] = {}
 
     def nbytes(self, matrix: Matrix) -> int:
@@ -136,7 +135,7 @@ class _Rounder(Observer):
     def finish(self, matrix: Matrix, expert: int) -> None:
         curvature, model = self._curvature(matrix, expert), self._model
         del self._curvatures[matrix, expert]
-        if not all(tensor.isfinite().all() for tensor in curvature.tensors):
+        if not curvature.is_finite():
             raise RunError(f"{model.inventory.model} gave gradients that are not finite")
         if isinstance(curvature, Curvature):
             across = (Across(moments.estimate()) for moments in curvature.outputs)
@@ -148,19 +147,22 @@ class _Rounder(Observer):
             apart = remembered(lambda rows: Across(torch.eye(rows, device=model.device)))
             self._round(matrix, expert, map(apart, _slabs(matrix)), along.to(model.device))
 
-    def _round(self, matrix: Matrix, expert: int, across: Iterable[Across], along: Tensor) -> None:
+    def _round(self, matrix: Matrix, expert: int, across: Iterator[Across], along: Tensor) -> None:
         grids = {dtype: GGUF_GRIDS[dtype] for dtype in self._levels[matrix]}
         one_of_each_size = {grid.size: grid for grid in grids.values()}
         factored = {size: Along(along, grid) for size, grid in one_of_each_size.items()}
         encoded: dict[str, list[Tensor]] = {dtype: [] for dtype in grids}
-        for stored, rows in zip(matrix.source(expert).split(CURVATURE_SLAB), across, strict=True):
-            slab = stored.to(self._model.device, torch.float32).contiguous()
+        stored = matrix.source(expert).to(self._model.device).split(CURVATURE_SLAB)
+        for group in alike_slabs(_slabs(matrix), self._at_once):
+            pairs = [(rows.float().contiguous(), next(across)) for rows in stored[group]]
             for dtype, grid in grids.items():
-                units = grid.units(slab)
-                values, scales = round_with_feedback(slab, rows, factored[grid.size], grid, units)
-                encoded[dtype].append(pack(values, scales, units, dtype))
-        for dtype, slabs in encoded.items():
-            store_of(dtype, self._key).save(matrix.weight.name, torch.cat(slabs), expert)
+                slabs = [Slab(w, own, factored[grid.size], grid.units(w)) for w, own in pairs]
+                rounded = round_with_feedback(slabs, grid)
+                for slab, (values, scales) in zip(slabs, rounded, strict=True):
+                    assert slab.units is not None
+                    encoded[dtype].append(pack(values, scales, slab.units, dtype))
+        for dtype, parts in encoded.items():
+            store_of(dtype, self._key).save(matrix.weight.name, torch.cat(parts), expert)
 
     def _curvature(self, matrix: Matrix, expert: int) -> Curvature | RowCurvature:
         if (matrix, expert) not in self._curvatures:

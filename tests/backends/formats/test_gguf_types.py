@@ -9,7 +9,7 @@ import torch
 from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.gguf_blocks import cast_inputs, encode, pack
 from mpconsole.backends.formats.gguf_grids import GGUF_GRIDS
-from mpconsole.backends.model.feedback import Across, Along, round_with_feedback
+from mpconsole.backends.model.feedback import Across, Along, Slab, round_with_feedback
 from mpconsole.core.precision.formats import number_format, number_formats
 
 every_type = pytest.mark.parametrize("dtype", GGUF_GRIDS)
@@ -66,8 +66,8 @@ def test_so_it_does_after_feedback_which_loses_far_less(dtype):
     across, along = covariance(40), covariance(512)
     for weights in (matrix, matrix := torch.randn(40, 512)):
         units = grid.units(weights)
-        sides = Across(across), Along(along, grid)
-        values, scales = round_with_feedback(weights, *sides, grid, units)
+        slab = Slab(weights, Across(across), Along(along, grid), units)
+        ((values, scales),) = round_with_feedback([slab], grid)
         assert torch.equal(decoded(pack(values, scales, units, dtype), dtype), values)
     errors = (matrix - own for own in (values, quantize(matrix, dtype)))
     ours, plain = ((error.T @ across @ error @ along).trace() for error in errors)

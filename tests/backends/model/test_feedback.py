@@ -5,26 +5,21 @@ from mpconsole.backends.formats import quantize
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.grids import exponent_grid, packed_grid, spread
 from mpconsole.backends.formats.products import cast_weights
-from mpconsole.backends.model.feedback import (
-    Across,
-    Along,
-    Curvature,
-    Moments,
-    round_slabs,
-    round_with_feedback,
-)
+from mpconsole.backends.model.curvature import Curvature, Moments
+from mpconsole.backends.model.feedback import Across, Along, Slab, round_slabs, round_with_feedback
 from mpconsole.core.precision.targets import SURVIVE_A_CAST
 
 BFP4 = exponent_grid(SHARED_EXPONENT["bfloat4_b"])
 
 
-def round_matrix(matrix, curvature, grid, axis):
-    slabs = round_slabs(matrix.split(curvature.slabs), curvature, grid, axis)
+def round_matrix(matrix, curvature, grid, axis, at_once=1):
+    slabs = round_slabs(matrix, curvature, grid, axis, at_once=at_once)
     return torch.cat([values for values, _ in slabs])
 
 
 def fed_back(matrix, across, along, grid, shard=0):
-    return round_with_feedback(matrix, Across(across), Along(along, grid, shard), grid)[0]
+    slab = Slab(matrix, Across(across), Along(along, grid, shard))
+    return round_with_feedback([slab], grid)[0][0]
 
 
 @pytest.fixture(autouse=True)
@@ -67,13 +62,23 @@ def test_values_are_codes_times_scales_that_a_checkpoint_can_hold(name):
     matrix, across, along = torch.randn(150, 384), covariance(150), covariance(384)
     matrix[0], matrix[1, :128] = 0, 1e-9
     grid = packed_grid(name, 384, matrix.abs().max().item())
-    values, scales = round_with_feedback(matrix, Across(across), Along(along, grid), grid)
+    slab = Slab(matrix, Across(across), Along(along, grid))
+    ((values, scales),) = round_with_feedback([slab], grid)
     each = spread(scales[..., 0], grid.size, 384)
     assert torch.equal(grid.elements.nearest(values / each) * each, values)
     assert torch.equal(grid.storable(scales), scales)
     errors = (matrix - own for own in (values, grid.cast(matrix).values(grid.size)))
     ours, plain = ((error.T @ across @ error @ along).trace() for error in errors)
     assert ours < 0.1 * plain
+
+
+@pytest.mark.parametrize("axis", ["output", "input"])
+@pytest.mark.parametrize("grid", [BFP4, packed_grid("fp8_tensor", 70, 5.0)])
+def test_slabs_that_take_their_steps_together_end_as_they_would_apart(grid, axis):
+    matrix, seen = torch.randn(110, 70), Curvature([32, 32, 32, 14], 70, "cpu")
+    seen.observe(correlated(2000, 70), correlated(2000, 110))
+    apart, together = (round_matrix(matrix, seen, grid, axis, at_once) for at_once in (1, 2))
+    assert (apart == together).float().mean() > 0.99
 
 
 def test_mxfp4_passes_through_the_cast_of_compressed_tensors_too():
