@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
 _EXPONENT_BITS = 0x7F800000
 _FRACTION_BITS = 23
-_CACHED_ELEMENTS = 1 << 17
+_BFLOAT16_FRACTION_BITS = 7
+_CACHED_ELEMENTS = 1 << 19
 
 
 def binade(values: Tensor) -> Tensor:
@@ -21,7 +22,10 @@ def binade(values: Tensor) -> Tensor:
 
 
 def truncated(values: Tensor, fraction_bits: int) -> Tensor:
-    """Each float32 with only its first few fraction bits."""
+    """Each float32 or bfloat16 with only its first few fraction bits."""
+    if values.dtype == torch.bfloat16:
+        mask = -1 << (_BFLOAT16_FRACTION_BITS - fraction_bits)
+        return (values.view(torch.int16) & mask).view(torch.bfloat16)
     mask = -1 << (_FRACTION_BITS - fraction_bits)
     return (values.view(torch.int32) & mask).view(torch.float32)
 
@@ -83,7 +87,8 @@ class SharedExponent(msgspec.Struct, frozen=True):
 
     def scale(self, blocks: Tensor) -> Tensor:
         top_binade = 2.0 ** math.floor(math.log2(self.elements.largest))
-        largest = blocks.abs().amax(-1, keepdim=True)
+        # Laid out as the blocks are, or else each step on a transposed matrix takes twice as long.
+        largest = torch.amax(blocks.abs(), -1, keepdim=True, out=torch.empty_like(blocks[..., :1]))
         return binade(largest).div_(top_binade).clamp_(min=SMALLEST_NORMAL)
 
     def nearest(self, blocks: Tensor, scale: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ by step, which is slow, so the emulator takes their error from statistical.py in
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import product
 from typing import get_args
 
@@ -36,11 +37,11 @@ _PATCH_SUMS = 1 << 17
 _PATCH_TOKENS = 256
 
 # torch hands float32 to MKL, which uses AVX-512 on Intel's processors only; oneDNN does on any.
-# With only AVX2, MKL is the faster by about 15 %, since oneDNN's tensors are copied in and out.
+# With only AVX2, MKL is the faster.
 _USES_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-_ONEDNN_MIN_PRODUCTS = 1 << 26  # it compiles a kernel for each shape, which a small one can't repay
+_ONEDNN_MIN_PRODUCTS = 1 << 23  # it compiles a kernel for each shape, which a small one can't repay
 
 Phase = tuple[Tensor, Tensor]  # parts of the inputs, [tokens, in], and of the matrix, [out, in]
 
@@ -94,6 +95,14 @@ def without_tf32() -> Iterator[None]:
     finally:
         for library, value in zip(libraries, before, strict=True):
             setattr(library, setting, value)
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it multiplies bfloat16 sooner than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def cast_weights(matrix: Tensor, dtype: str, axis: BlockAxis, on: Caster = "host") -> Tensor:
@@ -205,5 +214,7 @@ def _product(inputs: Tensor, matrix: Tensor) -> Tensor:
         and not (inputs.requires_grad or torch.is_autocast_enabled("cpu"))
         and len(inputs) * matrix.numel() >= _ONEDNN_MIN_PRODUCTS
     ):
-        return functional.linear(inputs.to_mkldnn(), matrix).to_dense()
+        # The public way to oneDNN copies the inputs and the outputs, which takes a fifth longer.
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix, None, "none", [], "")
+        return outputs
     return functional.linear(inputs, matrix)

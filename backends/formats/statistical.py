@@ -1,4 +1,4 @@
-"""The error of a device's bf16 sums, drawn from a statistical model for the cost of exact products.
+"""The error of a device's bf16 sums, drawn from a statistical model for the cost of bf16 products.
 
 With y the exact sum of the phases' products, and s² = |x|² x mean(w²) for each token and output:
 
@@ -39,6 +39,8 @@ _LOW_INPUT_FACES = 6
 # Tokens and outputs of the product that a gain is measured on, which gives it to about 0.0001.
 _GAIN_SIDE = 128
 
+_WITHIN_BFLOAT16 = {"bfloat16", "bfloat8_b", "bfloat4_b"}  # formats whose values it holds
+
 
 class ErrorTerms(NamedTuple):
     gain: float
@@ -59,40 +61,48 @@ def has_noise(precision: Precision | None) -> bool:
     return precision is not None and not precision.fp32
 
 
+def operand_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """The quickest that holds a product's operands exactly."""
+    is_exact = {precision.weights, precision.activations} <= _WITHIN_BFLOAT16
+    return torch.bfloat16 if is_exact and products.has_bfloat16(device) else torch.float32
+
+
 def multiply(
     inputs: Tensor,
     matrix: Tensor,
     precision: Precision,
     on: Caster,
     seeds: Tensor,
-    squares: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> Tensor:
     """As `products.multiply`, at a precision that has noise.
 
     A row's noise depends only on its integer in `seeds`. For a part of a matrix that starts at its
-    nth output, add n to them. `squares` is the matrix's `mean_squares`, if that is at hand.
+    nth output, add n to them. `lengths` is the matrix's `row_lengths`, if that is at hand.
     """
-    inputs = quantize(inputs, precision.activations, on)
-    total = products.summed_phases(inputs, matrix, precision)
+    dtype = operand_dtype(precision, inputs.device)
+    cast = quantize(inputs.to(dtype), precision.activations, on)
+    sums = products.summed_phases(cast, matrix.to(dtype), precision).bfloat16()
+    total = sums.float()
     if not (total.numel() and inputs.numel()):
         return total
-    terms = error_terms(precision, inputs.shape[1])
-    # The variance is worked out over `of_result`, which saves a pass over the outputs.
-    of_tokens = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_()
-    of_tokens *= terms.of_terms / terms.of_result
-    of_outputs = mean_squares(matrix) if squares is None else squares
+    terms, width = error_terms(precision, inputs.shape[1]), total.shape[1]
+    # The last of the device's roundings has just been made, so it is not drawn.
+    of_result = math.sqrt(max(0.0, terms.of_result - _ROUNDING_ERROR**2))
+    of_terms = math.sqrt(terms.of_terms / inputs.shape[1])
+    of_tokens = row_lengths(inputs)[:, None]
+    of_outputs = row_lengths(matrix) if lengths is None else lengths
     for rows in cached_rows(total):
-        sums = total[rows]
-        deviations = (of_tokens[rows] * of_outputs).addcmul_(sums, sums).sqrt_()
-        drawn = noise.gaussians(seeds[rows], total.shape[1])
-        sums.mul_(terms.gain).addcmul_(deviations, drawn, value=math.sqrt(terms.of_result))
+        # An output takes two neighbouring draws, one for each part of its variance.
+        own, drawn = total[rows], noise.gaussians(seeds[rows], width + 1)
+        own.mul_(terms.gain).addcmul_(own, drawn[:, 1:], value=of_result)
+        own.addcmul_(drawn[:, :-1].mul_(of_outputs), of_tokens[rows], value=of_terms)
     return total
 
 
-def mean_squares(matrix: Tensor) -> Tensor:
-    """Of each output's weights."""
+def row_lengths(matrix: Tensor) -> Tensor:
     lengths: Tensor = torch.linalg.vector_norm(matrix, dim=1)
-    return lengths.square_().div_(matrix.shape[1])
+    return lengths.float()
 
 
 @cache

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from mpconsole.backends.model import hub
+from mpconsole.backends.model.allocator import keep_freed_memory
 from mpconsole.backends.serving import serve_typed
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.protocol import Inspect, Request
@@ -26,6 +27,7 @@ def import_libraries() -> None:
     """Call before anything else imports transformers. A model's own code can still import all."""
     # Large tensors come and go all the time, and huge pages spare them most of their faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    keep_freed_memory()
     hidden = [name for name in _UNUSED if name not in sys.modules]
     sys.modules.update(cast(Any, dict.fromkeys(hidden)))  # None marks a module as absent
     gc.disable()  # imports make many objects that last, and no garbage

@@ -5,10 +5,9 @@ it, and drops them. A model that fits its budget is resident: its blocks are lon
 dropped.
 """
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from mpconsole.backends.model import deferred, shards
 from mpconsole.backends.model.activations import Activations
+from mpconsole.backends.model.allocator import return_freed_memory
 from mpconsole.backends.model.matrices import Matrix
 from mpconsole.backends.model.model import Config, LoadedModel, Output
 from mpconsole.backends.model.windows import Batch, Windows
@@ -76,7 +76,7 @@ class Runner:
         """At their settings: as many as there is room for, the smallest first."""
         room = self.budget.weights
         for matrix in sorted(matrices, key=lambda each: each.weight.elements):
-            room -= matrix.weight.elements * self.model.wiring.dtype.itemsize
+            room -= matrix.weight.elements * matrix.dtype.itemsize
             is_unused = matrix in self.model.routers and matrix.setting.cast is None
             if (room >= 0 or self.budget.resident) and not is_unused:
                 matrix.hold()
@@ -91,7 +91,7 @@ class Runner:
         if not self.budget.resident:
             for matrix in self._held:
                 matrix.drop()
-            _return_freed_memory()
+            return_freed_memory()
         self._held.clear()
 
     @contextmanager
@@ -220,9 +220,3 @@ class _Walk:
             with runner.model.autocast():
                 runner.outputs[key] = runner.model.run(batch, block, before)
             yield
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps it otherwise, and what it keeps counts against a limit."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

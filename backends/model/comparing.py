@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mpconsole.backends.formats.blocks import cached_rows
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.model import Config
 from mpconsole.backends.model.references import Reference
@@ -16,7 +17,6 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.measure.memory import LOGIT_ROWS
 from mpconsole.core.precision.inventory import Task
 
-_COMPARED_LOGITS = 1 << 17  # few enough to stay in the processor's cache, with what is made of them
 _RULED_OUT = -1e9  # some models give a token that may never come the lowest logit there is
 _UNKNOWN = -1  # in place of a token
 _LEAST_LENGTH = 1e-12  # logits that are all the same have no direction
@@ -79,11 +79,10 @@ def _next_tokens(windows: Windows, task: Task) -> Tensor:
 
 def _compare(lanes: Sequence[Tensor], expected: Tensor, targets: Tensor) -> Tensor:
     """[lanes, tokens, figures], of logits that are [tokens, vocabulary]."""
-    step = max(1, _COMPARED_LOGITS // expected.shape[1]) if expected.is_cpu else len(expected)
     figures = []
-    for at in range(0, len(expected), step):
-        some = _Expected(expected[at : at + step], targets[at : at + step])
-        figures.append(torch.stack([some.figures(logits[at : at + step]) for logits in lanes]))
+    for rows in cached_rows(expected):
+        some = _Expected(expected[rows], targets[rows])
+        figures.append(torch.stack([some.figures(logits[rows]) for logits in lanes]))
     return torch.cat(figures, 1)
 
 

@@ -18,7 +18,7 @@ from mpconsole.backends.formats import gguf_blocks, statistical
 from mpconsole.backends.formats.blocks import SHARED_EXPONENT
 from mpconsole.backends.formats.casts import Caster, nvfp4_tiles
 from mpconsole.backends.formats.grids import Grid, Quantised, packed_grid, spans_matrix
-from mpconsole.backends.formats.products import cast_weights, multiply, rounds_inputs
+from mpconsole.backends.formats.products import cast_weights, has_bfloat16, multiply, rounds_inputs
 from mpconsole.backends.formats.served import Range, gridless_cast, served_inputs, with_headroom
 from mpconsole.backends.model import deferred
 from mpconsole.backends.model.deferred import Recipe
@@ -96,7 +96,7 @@ class Wiring:
     @property
     def halved(self) -> torch.dtype:
         """The quickest, for work whose last digits do not matter."""
-        return torch.bfloat16 if _has_bfloat16(self.device) else torch.float32
+        return torch.bfloat16 if has_bfloat16(self.device) else torch.float32
 
 
 class Matrix:
@@ -112,7 +112,7 @@ class Matrix:
         self._wiring = wiring
         self._held: list[Tensor] = []
         self._held_as: object = None
-        self._held_squares: dict[int, Tensor] = {}  # `mean_squares`, by expert
+        self._held_lengths: dict[int, Tensor] = {}  # `row_lengths`, by expert
 
     def setting_for(
         self, precision: Precision, setup: Setup, rounded: RoundedWeights | None = None
@@ -126,19 +126,27 @@ class Matrix:
         return Setting(precision, cast, _caster(precision.activations, setup))
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of its values at its setting."""
+        precision, cast = self.setting[:2]
+        if precision and cast and statistical.has_noise(precision) and not cast.packed:
+            return statistical.operand_dtype(precision, self._wiring.device)
+        return self._wiring.dtype
+
+    @property
     def is_held(self) -> bool:
-        return self._held_as == (self.setting.cast, self._wiring.dtype)
+        return self._held_as == (self.setting.cast, self.dtype)
 
     def hold(self) -> None:
         """Casts only if the values have changed."""
         if not self.is_held:
             self.drop()
-            cast, dtype = self.setting.cast, self._wiring.dtype
+            cast, dtype = self.setting.cast, self.dtype
             whole = (self.slices(e, cast, dtype, self.outputs) for e in range(self.weight.experts))
             self._held, self._held_as = [next(one)[1] for one in whole], (cast, dtype)
 
     def drop(self) -> None:
-        self._held, self._held_as, self._held_squares = [], None, {}
+        self._held, self._held_as, self._held_lengths = [], None, {}
 
     def slices(
         self, expert: int, cast: Cast | None, dtype: torch.dtype = torch.float32, rows: int = 0
@@ -239,10 +247,10 @@ class Matrix:
         def each_product(values: Tensor, first_output: int) -> Iterator[Tensor]:
             if precision is None or not statistical.has_noise(precision):
                 return (multiply(piece, values, precision, on) for piece in pieces)
-            squares = self._mean_squares(expert, values)
+            lengths = self._row_lengths(expert, values)
             offset = matrix_seed(self.weight.name, expert) + first_output
             return (
-                statistical.multiply(piece, values, precision, on, own + offset, squares)
+                statistical.multiply(piece, values, precision, on, own + offset, lengths)
                 for piece, own in zip(pieces, seeds or map(sign_seeds, pieces), strict=True)
             )
 
@@ -250,7 +258,7 @@ class Matrix:
             return list(each_product(self._held[expert], 0))
         dtype = self._wiring.dtype
         products = [piece.new_empty(len(piece), self.outputs, dtype=dtype) for piece in pieces]
-        for part, values in self.slices(expert, cast, dtype):
+        for part, values in self.slices(expert, cast, self.dtype):
             for whole, product in zip(products, each_product(values, part.start), strict=True):
                 whole[:, part] = product
         return products
@@ -301,13 +309,13 @@ class Matrix:
             return None
         return [row_seeds(rows, self._wiring.seeds, tokens)]
 
-    def _mean_squares(self, expert: int, values: Tensor) -> Tensor:
+    def _row_lengths(self, expert: int, values: Tensor) -> Tensor:
         """Of the values of a product, which are the whole matrix if it is held."""
         if not self.is_held:
-            return statistical.mean_squares(values)
-        if expert not in self._held_squares:
-            self._held_squares[expert] = statistical.mean_squares(values)
-        return self._held_squares[expert]
+            return statistical.row_lengths(values)
+        if expert not in self._held_lengths:
+            self._held_lengths[expert] = statistical.row_lengths(values)
+        return self._held_lengths[expert]
 
     def _row_cast(
         self, source: Tensor, expert: int, cast: Cast
@@ -381,9 +389,3 @@ def _made_up(rows: Tensor, outputs: int) -> Tensor:
     """Bounded, and never the same for other inputs."""
     numbers = torch.arange(outputs, device=rows.device)
     return torch.nn.functional.softsign(rows[:, numbers % rows.shape[1]]) * numbers.cos()
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())

@@ -215,7 +215,7 @@ def _changes(
         rows, precision, on = inputs.float(), setting.precision, setting.inputs_on
         if precision is None or not statistical.has_noise(precision):
             return multiply(rows, values.float(), precision, on)
-        return statistical.multiply(rows, values.float(), precision, on, sign_seeds(rows) + seed)
+        return statistical.multiply(rows, values, precision, on, sign_seeds(rows) + seed)
 
     at_high = None if high_values is None else outputs(high_values, high)
     for level, values in zip(levels, level_values, strict=True):

@@ -1,0 +1,21 @@
+"""When glibc gives freed memory back to the system. Other C libraries are left as they are."""
+
+import ctypes
+from contextlib import suppress
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_LARGEST_ON_THE_HEAP = 32 << 20  # the most that glibc allows
+_KEPT_BYTES = 128 << 20  # enough for the tensors of one step
+
+
+def keep_freed_memory() -> None:
+    """Fresh pages cost more than most steps that fill them, and a pass frees what it next needs."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, _LARGEST_ON_THE_HEAP)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def return_freed_memory() -> None:
+    """What glibc keeps counts against a limit."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
