@@ -10,7 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from mpconsole.backends.model import hub
-from mpconsole.backends.model.allocator import keep_freed_memory
+from mpconsole.backends.model.allocator import keep_freed_memory, return_freed_memory
 from mpconsole.backends.serving import serve_typed
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.protocol import Inspect, Request
@@ -55,6 +55,7 @@ def _handle(request: Request) -> object:
     try:
         return _emulator().handle(request)
     finally:
+        return_freed_memory()
         signal.signal(signal.SIGTERM, _end)
 
 

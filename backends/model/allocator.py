@@ -5,7 +5,7 @@ from contextlib import suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
 _LARGEST_ON_THE_HEAP = 32 << 20  # the most that glibc allows
-_KEPT_BYTES = 128 << 20  # enough for the tensors of one step
+_KEPT_BYTES = (1 << 31) - 1  # likewise
 
 
 def keep_freed_memory() -> None:
@@ -16,6 +16,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """What glibc keeps counts against a limit."""
+    """Call it between two kinds of work, since what glibc keeps counts against a limit."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

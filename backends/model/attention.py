@@ -1,11 +1,13 @@
-"""Attention over long windows, kept to the kernels that never hold a score for each pair."""
+"""Attention, kept to the kernels that are quick, and that never hold a score for each pair."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 
 class FusedAttention(TorchFunctionMode):
@@ -16,8 +18,23 @@ class FusedAttention(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is functional.scaled_dot_product_attention:
-            return _fused(*args, **kwargs or {})
+            attend = _in_float32 if is_slow_in_bfloat16(args[0].device) else _fused
+            return attend(*args, **kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def is_slow_in_bfloat16(device: torch.device) -> bool:
+    """As it is about to run. A CPU's backward pass takes twice as long as in float32."""
+    return device.type == "cpu" and torch.is_autocast_enabled("cpu")
+
+
+def _in_float32(*args: Any, **kwargs: Any) -> Tensor:
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    args, kwargs = tree_map_only(Tensor, widened, (args, kwargs))
+    with torch.autocast("cpu", enabled=False):
+        return _fused(*args, **kwargs).bfloat16()
 
 
 def _fused(

@@ -7,7 +7,7 @@ dropped.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -45,15 +45,18 @@ class Runner:
         self._held: list[Matrix] = []
 
     def blocks(self, size_of: Callable[[range], float], room: float) -> list[range]:
-        """Of a resident model, as long as `room` allows. Of any other, as short as can be."""
+        """Of a resident model, as long as `room` allows. Of any other, as short as can be.
+
+        They are filled from the end, since the last is the one that a sweep computes only once.
+        """
         edges = [0, *self.model.cuts, self.model.stages.stop]
-        first, *others = (range(*pair) for pair in pairwise(edges))
-        blocks, taken = [first], size_of(first)
-        for block in others:
+        *others, last = (range(*pair) for pair in pairwise(edges))
+        blocks, taken = [last], size_of(last)
+        for block in reversed(others):
             if self.budget.resident and taken + (size := size_of(block)) <= room:
-                blocks[-1], taken = range(blocks[-1].start, block.stop), taken + size
+                blocks[0], taken = range(block.start, blocks[0].stop), taken + size
             else:
-                blocks.append(block)
+                blocks.insert(0, block)
                 taken = size_of(block)
         return blocks
 
@@ -72,9 +75,9 @@ class Runner:
             finally:
                 self.drop()
 
-    def hold(self, matrices: Iterable[Matrix]) -> None:
+    def hold(self, matrices: Iterable[Matrix], more_room: int = 0) -> None:
         """At their settings: as many as there is room for, the smallest first."""
-        room = self.budget.weights
+        room = self.budget.weights + more_room
         for matrix in sorted(matrices, key=lambda each: each.weight.elements):
             room -= matrix.weight.elements * matrix.dtype.itemsize
             is_unused = matrix in self.model.routers and matrix.setting.cast is None
@@ -95,10 +98,10 @@ class Runner:
         self._held.clear()
 
     @contextmanager
-    def holding_all(self) -> Iterator[None]:
-        """For writing, where each token takes every block. Only a resident model holds any."""
-        if self.budget.resident:
-            self.hold_block(self.model.stages, with_head=True)
+    def holding_all(self, more_room: int = 0) -> Iterator[None]:
+        """For writing, where each token takes every block. Those that do not fit are read again."""
+        if self.budget.resident or more_room:
+            self.hold([*self.model.prologue, *self.model.matrices_of(self.model.stages)], more_room)
         try:
             yield
         finally:
@@ -143,7 +146,7 @@ class Runner:
                     progress(label, done := done + len(block), total)
             for walk in due:  # two lanes that begin alike have the same keys
                 self._release(walk.keys(block.start))
-        head_inputs = [torch.cat(list(walk.outputs(walk.reached))) for walk in walks]
+        head_inputs = [torch.cat(list(walk.outputs(walk.reached))).float() for walk in walks]
         for walk in walks:
             self._release(walk.keys(walk.reached))
         return head_inputs
@@ -213,10 +216,12 @@ class _Walk:
         if self.has(block.stop):
             yield from (None for _ in self.batches)
             return
-        runner.model.apply(self._config)
-        runner.hold_block(block)
+        model = runner.model
+        model.apply(self._config)
         steps = zip(self.batches, self.outputs(block.start), self.keys(block.stop), strict=True)
-        for batch, before, key in steps:
-            with runner.model.autocast():
-                runner.outputs[key] = runner.model.run(batch, block, before)
-            yield
+        with model.halved() if self._config.in_bfloat16 else nullcontext():
+            runner.hold_block(block)
+            for batch, before, key in steps:
+                with model.autocast():
+                    runner.outputs[key] = model.run(batch, block, before)
+                yield

@@ -12,14 +12,14 @@ from torch import Tensor
 from mpconsole.backends.model import loading
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.language import LanguageModel
-from mpconsole.backends.model.model import Config
+from mpconsole.backends.model.model import Config, LoadedModel
 from mpconsole.backends.model.windows import Splits, Windows, prompt_tokens
 from mpconsole.backends.serving import progress
 from mpconsole.core.files import cache
 from mpconsole.core.measure.corpus import openings
 from mpconsole.core.measure.memory import rounding_tokens
 from mpconsole.core.measure.preflight import setup_key
-from mpconsole.core.measure.protocol import Effort, Setup
+from mpconsole.core.measure.protocol import WRITING_TEXT, Effort, Setup
 
 _BORROWED_TOKENS = 8  # from the corpus, to start a text with
 _SHARED_RUN = 32  # tokens in a row, by which a text repeats another
@@ -55,7 +55,7 @@ def own_text(runner: Runner, splits: Splits, setup: Setup, wanted: int) -> Tenso
                 some = starts[len(written) :][: rows_at_once(runner, length)]
                 written += _written(model, some, length, len(written), wanted).tolist()
                 cache.store("texts", key, written)
-    progress("writing calibration text", wanted, wanted)
+    progress(WRITING_TEXT, wanted, wanted)
     measured = splits.measured.tokens.tolist()
     run = min(_SHARED_RUN, length // 2)
     taken = {each for tokens in measured for each in _runs(tokens, run)}
@@ -92,7 +92,7 @@ def _written(
     given, draws = given.to(model.device), draws.to(model.device)
 
     def choose(place: int, logits: Tensor) -> Tensor:
-        progress("writing calibration text", done + len(starts) * place // length, total)
+        progress(WRITING_TEXT, done + len(starts) * place // length, total)
         sums = logits.softmax(-1).cumsum_(-1)
         drawn = torch.searchsorted(sums, draws[:, place, None] * sums[:, -1:])[:, 0]
         drawn = drawn.clamp_(max=logits.shape[1] - 1)
@@ -102,13 +102,17 @@ def _written(
 
 
 def rows_at_once(runner: Runner, length: int) -> int:
-    """Each has its KV cache, which is copied as it grows, and a few copies of its logits."""
+    """That there is room to write, of this length."""
     model, budget = runner.model, runner.budget
+    room = budget.spare if budget.resident else budget.total
+    return max(1, min(room // row_bytes(model, length), _MOST_ROWS[model.device.type]))
+
+
+def row_bytes(model: LoadedModel, length: int) -> int:
+    """A row has its KV cache, which is copied as it grows, and a few copies of its logits."""
     assert model.head
     states = model.inventory.kv_elements or model.inventory.layers * model.head.inputs
-    each = torch.float32.itemsize * (2 * states * length + 4 * model.head.outputs)
-    room = budget.spare if budget.resident else budget.total
-    return max(1, min(room // each, _MOST_ROWS[model.device.type]))
+    return torch.float32.itemsize * (2 * states * length + 4 * model.head.outputs)
 
 
 def _runs(tokens: list[int], length: int) -> Iterator[tuple[int, ...]]:

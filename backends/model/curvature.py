@@ -31,9 +31,8 @@ class Moments:
 
     def add(self, vectors: Tensor) -> None:
         """[tokens, size]"""
-        features = vectors.T.contiguous()
-        for strip, rows in zip(self.strips, features.split(_STRIP), strict=True):
-            strip += rows @ features[: strip.shape[1]].T
+        for strip, columns in zip(self.strips, vectors.split(_STRIP, 1), strict=True):
+            strip += columns.T @ vectors[:, : strip.shape[1]]
         self._tokens += len(vectors)
 
     def estimate(self) -> Tensor:
@@ -109,8 +108,8 @@ class RowCurvature:
 
 
 def _norms(rows: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
-    return norms
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return norms.float()
 
 
 def _scaled(rows: Tensor, factors: Tensor) -> Tensor:

@@ -1,26 +1,21 @@
 """The `Prepare` request: what a run will take on this worker's device, before any download."""
 
 import os
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
 
-from mpconsole.backends.formats.products import cast_weights, multiply
 from mpconsole.backends.model import hub, loading
+from mpconsole.backends.model.costs import Costs
 from mpconsole.core.devices.host import idle_gpu_warning
 from mpconsole.core.devices.memory import usable_host_memory
 from mpconsole.core.files.home import private_folder
 from mpconsole.core.measure import memory
 from mpconsole.core.measure.preflight import check_space
 from mpconsole.core.measure.protocol import Estimate, Prepare, Setup
-from mpconsole.core.precision.inventory import Inventory
 
 _GPU_SHARE = 0.9  # of what is free, as the allocator leaves gaps
-_DEVICE_PRODUCTS = 1.1  # their time over exact ones', for SmolLM2-135M on a CPU; less if wider
-_SCORING_PASSES = 3  # forward, back, and the change in outputs
 
 
 def working_device() -> torch.device:
@@ -53,44 +48,22 @@ def estimate(request: Prepare) -> Estimate:
         check_space(cache, scratch + download * _share_a_disk(cache, folder), "emulating")
     on_gpu = device.type == "cuda"
     idle = None if on_gpu else idle_gpu_warning(os.environ, torch.__version__)
+    costs = Costs(inventory, setup, budget.resident, device)
     return Estimate(
         torch.cuda.get_device_name(device) if on_gpu else "the CPU",
         budget.resident,
         memory.peak_memory(inventory, setup, budget, rounds=rounds),
         download,
         scratch,
-        *_seconds(inventory, setup, budget, device),
+        trial_seconds=costs.trial,
+        scoring_seconds=costs.scoring,
+        writing_seconds=costs.writing(request.effort),
+        rounding_seconds=costs.rounding(request.effort),
+        encoding_seconds=costs.encoding,
+        token_seconds=costs.token,
+        saving_seconds=costs.saving,
         warnings=(idle,) if idle else (),
     )
-
-
-def _seconds(
-    inventory: Inventory, setup: Setup, budget: memory.Budget, device: torch.device
-) -> tuple[float, float]:
-    """Of a trial and of scoring, from a product and a cast timed here. The disk is left out."""
-    side = 4096 if device.type == "cuda" else 512
-    stored = torch.randn(side, side, dtype=torch.bfloat16)
-    values = stored.to(device, torch.float32)
-    product = _timed(lambda: multiply(values, values), device) / side**3
-    cast = (
-        _timed(lambda: cast_weights(stored.to(device).float(), "bfp8", "output"), device) / side**2
-    )
-    window = memory.active_elements(inventory) * memory.window_tokens(inventory, setup) * product
-    trial = setup.windows * window * (_DEVICE_PRODUCTS if setup.products == "device" else 1)
-    casting = inventory.elements * cast
-    passes = _SCORING_PASSES + (not budget.resident)
-    return trial + casting, passes * setup.score_windows * window + 2 * casting
-
-
-def _timed(work: Callable[[], object], device: torch.device) -> float:
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return min(times)
 
 
 def _share_a_disk(one: Path, other: Path) -> bool:

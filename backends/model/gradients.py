@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from mpconsole.backends.formats import noise
 from mpconsole.backends.formats.blocks import cached_rows
 from mpconsole.backends.model.activations import Activations
+from mpconsole.backends.model.allocator import return_freed_memory
 from mpconsole.backends.model.blocks import Runner
 from mpconsole.backends.model.kv_cache import Side
 from mpconsole.backends.model.matrices import Matrix
@@ -203,6 +204,7 @@ class _Sweep:
             self._differentiate(block, number, before, observe)
             self._advance((_REVERSE - 1) * len(block))
         runner.drop()
+        return_freed_memory()
         for matrix in sorted(keys, key=lambda each: each not in live):
             for expert in range(matrix.weight.experts):
                 if matrix not in live:
@@ -333,7 +335,7 @@ def _label_noise(logits: Tensor, seeds: Tensor) -> Tensor:
     gradient = torch.empty_like(logits)
     for rows in cached_rows(logits):
         # The roots of the probabilities, times a factor for each row that is taken out at the end.
-        roots = (logits[rows].float() / 2).softmax(-1)
+        roots = (logits[rows] / 2).softmax(-1, torch.float32)
         lengths = torch.linalg.vector_norm(roots, dim=-1, keepdim=True)
         signs = noise.signs(seeds[rows], logits.shape[1]).div_(lengths)
         total = torch.linalg.vecdot(signs, roots)[:, None]

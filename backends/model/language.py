@@ -121,7 +121,7 @@ class LanguageModel(LoadedModel):
 
     def _through_head(self, head_inputs: Tensor, multiply: Multiply) -> Tensor:
         """The logits, with `multiply` for the head's product."""
-        return self._finished(through(self._head, multiply)(head_inputs[None])[0])
+        return self._finished(through(self._head, multiply)(head_inputs[None]).squeeze(0))
 
     def _finished(self, products: Tensor) -> Tensor:
         """Models scale, cap or shift their logits in their own ways, so the network's own code
@@ -129,8 +129,8 @@ class LanguageModel(LoadedModel):
         skipping = self._skipping(len(self.layers), self._after_layers)
         hollow = self.wired(tap=None, hollow=True)
         with replaced(self._head, lambda _: products[None]), hollow, skipping:
-            finished: Tensor = self._forward(self._probe).logits[0]
-        return finished
+            finished: Tensor = self._forward(self._probe).logits
+        return finished.squeeze(0)  # an index would fill and copy as much again in a backward pass
 
     def _up_to_head(self, batch: Batch, use_cache: bool) -> Tensor:
         reached: list[Tensor] = []

@@ -39,6 +39,7 @@ InputCast = Callable[[Tensor, int], Tensor]
 
 _EDGE = 128  # slices end where every format's blocks and tiles do
 _CACHED_ELEMENTS = 1 << 18  # a cast has many steps, which a CPU takes within its cache
+_CACHED_SLICE, _FEW_TOKENS = 1 << 21, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,7 +259,7 @@ class Matrix:
             return list(each_product(self._held[expert], 0))
         dtype = self._wiring.dtype
         products = [piece.new_empty(len(piece), self.outputs, dtype=dtype) for piece in pieces]
-        for part, values in self.slices(expert, cast, self.dtype):
+        for part, values in self.slices(expert, cast, self.dtype, self._rows_for(pieces)):
             for whole, product in zip(products, each_product(values, part.start), strict=True):
                 whole[:, part] = product
         return products
@@ -345,6 +346,11 @@ class Matrix:
             return (torch.cat(values, 1) if width else values[0])[: len(rows)]
 
         return cast_rows
+
+    def _rows_for(self, pieces: Sequence[Tensor]) -> int:
+        """Of a slice. For a few tokens, a CPU reads no more than stays in its cache until used."""
+        is_light = self._wiring.device.type == "cpu" and sum(map(len, pieces)) <= _FEW_TOKENS
+        return self._rows(_CACHED_SLICE if is_light else SLICE_ELEMENTS)
 
     def _rows(self, elements: int) -> int:
         return max(1, elements // self.inputs // _EDGE) * _EDGE

@@ -43,18 +43,24 @@ class Trial:
         return self.request.setup.protocol == "tt-xla" and self.request.text is None
 
     @property
+    def chunk_size(self) -> int:
+        """Picked answers are all one chunk, since writing a few takes as long as writing many."""
+        request = self.request
+        return max(request.setup.windows, len(request.picked) if request.answers else 0)
+
+    @property
     def chunks(self) -> set[int]:
         """The numbers of those that its range reaches into."""
-        return {window // self.request.setup.windows for window in self.wanted}
+        return {window // self.chunk_size for window in self.wanted}
 
     def chunk(self, runner: Runner, number: int) -> Windows:
-        size = self.request.setup.windows
+        size = self.chunk_size
         windows = self.split[number * size : (number + 1) * size]
         return answered(runner, windows) if self.request.answers else windows
 
     def within(self, number: int) -> slice:
         """Which of that chunk's windows are in its range."""
-        first = number * self.request.setup.windows
+        first = number * self.chunk_size
         return slice(max(0, self.wanted.start - first), self.wanted.stop - first)
 
     def lane(self, chunk: Windows, number: int) -> Lane:

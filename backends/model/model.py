@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from mpconsole.backends.formats.served import Range
 from mpconsole.backends.model import kv_cache
-from mpconsole.backends.model.attention import FusedAttention
+from mpconsole.backends.model.attention import FusedAttention, is_slow_in_bfloat16
 from mpconsole.backends.model.deferred import Deferred, Rearrangement, Recipe
 from mpconsole.backends.model.experts import Multiply, expert_forward, expert_projections, step_into
 from mpconsole.backends.model.inventory import find_layers, layer_of
@@ -251,7 +251,7 @@ class LoadedModel(ABC):
                 stack.enter_context(self.layers[stages[-1]].register_forward_hook(stop))
             if cast_kv:
                 stack.enter_context(kv_cache.casting_kv(self.layers, cast_kv))
-            if batch.scored.shape[1] > _LONG_WINDOW:
+            if batch.scored.shape[1] > _LONG_WINDOW or is_slow_in_bfloat16(self.device):
                 stack.enter_context(FusedAttention())
             stack.enter_context(self._skipping(stages.start, before))
             stack.enter_context(self.wired(seeds=token_seeds(batch).to(self.device)))

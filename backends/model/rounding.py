@@ -22,7 +22,7 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.memory import CURVATURE_SLAB, curvature_bytes, rounding_bytes
 from mpconsole.core.measure.preflight import check_roundable, check_space, setup_key
-from mpconsole.core.measure.protocol import Round, Rounding, Score, Scores
+from mpconsole.core.measure.protocol import ROUNDING, Round, Rounding, Score, Scores
 from mpconsole.core.precision.formats import Precision
 
 _MOST_SLABS = 16  # their tiles then outnumber the processors of any GPU
@@ -43,7 +43,7 @@ def round_weights(runner: Runner, splits: Splits, request: Round) -> Rounding:
     check_space(store.folder, needed, "rounding")
     if missing:
         rounder = _Rounder(store, missing, request, runner)
-        sweep(runner, runner.batches(fitted), rounder, setup.seed, "rounding", store.folder.name)
+        sweep(runner, runner.batches(fitted), rounder, setup.seed, ROUNDING, store.folder.name)
     scoring = Score(setup, request.high, request.low, str(store.folder), request.middle)
     stored = {
         m.weight.name: store.checksum(m.weight)
@@ -60,7 +60,7 @@ def round_weights(runner: Runner, splits: Splits, request: Round) -> Rounding:
 
 
 def slabs_at_once(runner: Runner, matrices: Iterable[Matrix]) -> int:
-    """A GPU takes a step of several slabs in the launches of one. A CPU would only lose its cache."""
+    """A GPU takes a step of several slabs in one's launches. A CPU would only lose its cache."""
     weights = [matrix.weight for matrix in matrices]
     count = 1 if runner.model.device.type == "cpu" else _MOST_SLABS
     # The other half of the room is for the sweep that the rounding is part of.

@@ -1,7 +1,8 @@
 """The `Sample` request: what two models write, and where their predictions differ most."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mpconsole.backends.model.blocks import Lane, Runner
+from mpconsole.backends.model.calibration import row_bytes, rows_at_once
 from mpconsole.backends.model.comparing import token_figures
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.model import Config
@@ -18,7 +20,15 @@ from mpconsole.backends.model.windows import prompt_tokens
 from mpconsole.backends.serving import progress
 from mpconsole.core.errors import InputError
 from mpconsole.core.files.documents import read_json
-from mpconsole.core.measure.protocol import Continuations, Passage, Sample, Samples
+from mpconsole.core.measure.protocol import (
+    LOWERED_WRITES,
+    ORIGINAL_WRITES,
+    PASSAGES,
+    Continuations,
+    Passage,
+    Sample,
+    Samples,
+)
 
 _CONTEXT_TOKENS = 40
 _LIKELIEST = 3
@@ -27,8 +37,8 @@ _LIKELIEST = 3
 def sample(runner: Runner, lane: Lane, request: Sample, tokenizer: Any) -> Samples:
     prompts = [prompt_tokens(text, tokenizer, chat=request.chat) for text in request.prompts]
     original, lowered = (
-        _likeliest_texts(runner, config, prompts, request.tokens, tokenizer, f"{name} writes")
-        for name, config in (("the original", Config()), ("the lowered model", lane.config))
+        _likeliest_texts(runner, config, prompts, request.tokens, tokenizer, label)
+        for label, config in ((ORIGINAL_WRITES, Config()), (LOWERED_WRITES, lane.config))
     )
     continuations = (
         _compared(text, prompt, one, other, tokenizer)
@@ -45,28 +55,70 @@ def sample(runner: Runner, lane: Lane, request: Sample, tokenizer: Any) -> Sampl
 def _likeliest_texts(
     runner: Runner, config: Config, prompts: list[list[int]], most: int, tokenizer: Any, label: str
 ) -> list[list[int]]:
-    model = runner.model
-    texts: list[list[int]] = []
+    model, budget = runner.model, runner.budget
     assert isinstance(model, LanguageModel)
-    ends = _end_tokens(model, tokenizer)
-    longest = model.longest_window
+    longest = max(map(len, prompts), default=0)
+    if 0 < model.longest_window < longest + most:
+        raise InputError(
+            f"{model.inventory.name} reads at most {model.longest_window} tokens, and the prompt "
+            f"has {longest}: shorten it, or lower --tokens"
+        )
+    groups = _written_together(prompts, most, rows_at_once(runner, longest + most))
+    for_rows = max(map(len, groups), default=0) * row_bytes(model, longest + most)
+    ends, texts = _end_tokens(model, tokenizer), {}
 
-    def choose(place: int, logits: Tensor) -> Tensor:
-        progress(label, len(texts) * most + place - len(prompts[len(texts)]), len(prompts) * most)
-        token = logits.argmax(-1)
-        return token[:0] if token.item() in ends else token
+    def show(done: int, share: float) -> None:
+        progress(label, int((done + share) * most), len(groups) * most)
 
     model.apply(config)
-    with runner.holding_all():
-        for prompt in prompts:
-            if 0 < longest < len(prompt) + most:
-                raise InputError(
-                    f"{model.inventory.name} reads at most {longest} tokens, and the prompt has "
-                    f"{len(prompt)}: shorten it, or lower --tokens"
-                )
-            written = model.write(torch.tensor([prompt]), len(prompt) + most, choose)
-            texts.append(written[0, len(prompt) :].tolist())
-    progress(label, 1, 1)
+    with runner.holding_all(max(0, budget.idle + budget.spare - for_rows)):
+        for done, group in enumerate(groups):
+            written = _written(model, [prompts[n] for n in group], most, ends, partial(show, done))
+            texts |= dict(zip(group, written, strict=True))
+    show(len(groups), 0)
+    return [texts[number] for number in range(len(prompts))]
+
+
+def _written_together(prompts: list[list[int]], most: int, rows: int) -> list[list[int]]:
+    """The prompts' numbers, in groups that share each reading of the model.
+
+    A group starts where its shortest prompt ends, so one that is far longer does better alone.
+    """
+    groups: list[list[int]] = []
+    for number in sorted(range(len(prompts)), key=lambda each: len(prompts[each])):
+        last = groups[-1] if groups else []
+        if 0 < len(last) < rows and len(prompts[number]) - len(prompts[last[-1]]) < most:
+            last.append(number)
+        else:
+            groups.append([number])
+    return groups
+
+
+def _written(
+    model: LanguageModel,
+    prompts: list[list[int]],
+    most: int,
+    ends: set[int],
+    show: Callable[[float], None],
+) -> list[list[int]]:
+    """The longer prompts are handed their last tokens one at a time, so none is padded."""
+    start, stop = min(map(len, prompts)), max(map(len, prompts)) + most
+    texts: list[list[int]] = [[] for _ in prompts]
+    going = set(range(len(prompts)))
+
+    def choose(place: int, logits: Tensor) -> Tensor:
+        show((place - start) / (stop - start))
+        tokens = logits.argmax(-1).tolist()
+        for row in sorted(going):
+            if place < len(prompts[row]):
+                tokens[row] = prompts[row][place]
+            elif tokens[row] in ends or len(texts[row]) == most:
+                going.remove(row)
+            else:
+                texts[row].append(tokens[row])
+        return torch.tensor(tokens if going else [], device=logits.device)
+
+    model.write(torch.tensor([prompt[:start] for prompt in prompts]), stop, choose)
     return texts
 
 
@@ -98,7 +150,7 @@ def _alike(one: Sequence[object], other: Sequence[object]) -> int:
 def _passages(runner: Runner, lane: Lane, count: int, tokenizer: Any) -> tuple[Passage, ...]:
     """The worst token of each of the worst windows."""
     model, windows = runner.model, lane.windows
-    theirs, ours = runner.forward([Lane(Config(), windows), lane], "looking for passages")
+    theirs, ours = runner.forward([Lane(Config(), windows), lane], PASSAGES)
     reference = float32_reference(model, theirs)
     kl = token_figures(runner, lane.config, windows, [ours], reference)[0].kl
     worst, places = kl.max(1)

@@ -19,7 +19,7 @@ from mpconsole.backends.model.windows import Windows
 from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.memory import SCORING_TOKENS
-from mpconsole.core.measure.protocol import Score, Scores, Setup
+from mpconsole.core.measure.protocol import SCORING, Score, Scores, Setup
 from mpconsole.core.precision.formats import Precision
 
 # TOP1 p5 is set by the worst few windows. They are often odd ones, such as another language, that
@@ -73,7 +73,7 @@ def score_settings(
         unusual = calibration[len(typical) :].most_unusual(count - len(typical))
         batches += runner.batches(unusual, SCORING_TOKENS)
     damage = _Damage(settings, kv_formats, len(batches))
-    sweep(runner, batches, damage, setup.seed, "scoring", damage.key)
+    sweep(runner, batches, damage, setup.seed, SCORING, damage.key)
     if not all(sums.isfinite().all() for sums in damage.results.values()):
         raise RunError(f"{model.inventory.model} gave gradients that are not finite")
     # Nothing says what a matrix is worth that no prediction has depended on.

@@ -35,7 +35,7 @@ from mpconsole.core.bench.results import (
     results_by_entry,
     sweep_in,
 )
-from mpconsole.core.bench.rounds import LEAST_ROUNDS, Passes
+from mpconsole.core.bench.rounds import LEAST_ROUNDS, ROUNDS, Passes
 from mpconsole.core.bench.spec import BenchSpec, SweepFile, read_sweep_file, table_paths
 from mpconsole.core.bench.sweep import Entry, sweep_of
 from mpconsole.core.bench.work import Unfit
@@ -51,6 +51,7 @@ from mpconsole.core.runs.health import HealthCheck, Probe, spread
 from mpconsole.core.runs.inputs import Input
 from mpconsole.core.runs.journal import Ended, Trial
 from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.progress import UNKNOWN
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.secrets import BY_FORM
 from mpconsole.core.runs.state import RunState
@@ -204,6 +205,8 @@ async def _drive(spec: BenchSpec, run: Run) -> Ended:
         run.progress("cases", len(run.state.trials), total)
         return trial
 
+    if spec.rounds or spec.against or any(e.builtin for e in sweep.entries if chosen[e.position]):
+        run.expect({"cases": UNKNOWN, ROUNDS: UNKNOWN})
     run.progress("cases", len(run.state.trials), total)
     await explore(run, InOrder(number for cases in chosen for number in cases), int, measure)
     for output in outputs:

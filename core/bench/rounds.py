@@ -7,7 +7,6 @@ change no row of a table.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
 
 from msgspec.structs import replace
 
@@ -18,6 +17,7 @@ from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.strategy import InOrder, run_trials
 
+ROUNDS = "rounds"  # as a stage of the run
 LEAST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 5, 8, 16
 _MOST_OVERHEAD = 1.0  # seconds, after which a case that has the least rounds gets no more
 _LEAST_ROUND_SECONDS = 0.015
@@ -43,6 +43,8 @@ class Passes:
     job_of: Callable[[int], CaseJob]  # by the case's number; it writes no output
     own_rounds: int = 0  # for the user's own benchmarks, where no number is asked
     _given_up: set[int] = field(default_factory=set)
+    _due: list[CaseResult] = field(default_factory=list)
+    _made: int = 0
     _hung: bool = False
     _looks_again: bool = False
 
@@ -60,10 +62,11 @@ class Passes:
             if result.trial.measured and self._wants_round(result):
                 job = self.job_of(result.case.number).job()
                 by_worker[job.argv, job.slots].append(result)
+        self._due = [result for group in by_worker.values() for result in group]
         for group in by_worker.values():
             # A round on another kind of device counts for nothing, so there are passes to spare.
-            for number in range(1, 1 + 2 * (self.asked or MOST_ROUNDS)):
-                await self._pass(number, list(filter(self._wants_round, group)))
+            for _ in range(2 * (self.asked or MOST_ROUNDS)):
+                await self._pass(list(filter(self._wants_round, group)))
 
     def _wants_round(self, result: CaseResult) -> bool:
         if self._hung or result.case.number in self._given_up:
@@ -80,13 +83,22 @@ class Passes:
             return False
         return is_unfinished(rounds)
 
-    async def _pass(self, number: int, results: list[CaseResult]) -> None:
-        done = count(1)
+    def _rounds_left(self) -> int:
+        """A guess, for the progress bar."""
+        usual, wanting = self.asked or USUAL_ROUNDS, filter(self._wants_round, self._due)
+        return sum(max(1, usual - len(rounds_of(self.run.state, each))) for each in wanting)
+
+    async def _pass(self, results: list[CaseResult]) -> None:
+        if not results:
+            return
+        total = self._made + self._rounds_left()
+        self.run.progress(ROUNDS, self._made, total)
 
         async def measure(place: int) -> Trial:
             seconds = max(_LEAST_ROUND_SECONDS, _LEAST_PASS_SECONDS / len(results))
             trial = await self._round(results[place], seconds)
-            self.run.progress(f"round {number}", next(done), len(results))
+            self._made += 1
+            self.run.progress(ROUNDS, self._made, total)
             return trial
 
         places = (place for place in range(len(results)) if not self._hung)

@@ -33,6 +33,7 @@ from mpconsole.core.precision.levels import Levels, at_math
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.quantities import byte_size, clock
 from mpconsole.core.runs.intake import INTAKE, Intake
+from mpconsole.core.runs.progress import UNKNOWN, Schedule
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.spec import REMOTE_SETTINGS
 from mpconsole.core.runs.state import OUTLOOK
@@ -44,9 +45,18 @@ _SECTION = "emulated"
 
 class EmulatorClient:
     def __init__(
-        self, run: Run, setup: Setup, *, rounds: bool = False, effort: protocol.Effort = "normal"
+        self,
+        run: Run,
+        setup: Setup,
+        schedule: Callable[[Estimate], Schedule] | None = None,
+        *,
+        rounds: bool = False,
+        effort: protocol.Effort = "normal",
     ) -> None:
+        """`schedule` gives the run's stages, once the worker has timed its device."""
         self._run, self._rounds, self._effort = run, rounds, effort
+        self._schedule = schedule
+        self.estimate: Estimate | None = None  # until a request needs the worker
         # A log may grow meanwhile, and all of a run's trials must have the same windows.
         self.setup = msgspec.structs.replace(setup, corpus_revision=corpus_digest(setup.corpus))
         self.wrote_a_copy = False  # of a checkpoint, on a host that does not share its folder
@@ -132,9 +142,12 @@ class EmulatorClient:
 
     async def _prepare(self) -> None:
         job = self.job("estimating", protocol.Prepare(self.setup, self._rounds, self._effort))
-        estimate = await self._run.call(job, Estimate)
-        self._run.note("estimate", estimate)
-        self._run.note(OUTLOOK, _outlook(estimate))
+        self.estimate = estimate = await self._run.call(job, Estimate)
+        if self._schedule:
+            schedule = self._schedule(estimate)
+            self._run.note("estimate", estimate)
+            self._run.note(OUTLOOK, _outlook(estimate, schedule))
+            self._run.expect(schedule)
         for warning in estimate.warnings:
             self._run.warn(warning)
         if estimate.trial_seconds > (timeout := self._run.state.values["timeout"]):
@@ -259,7 +272,7 @@ class EmulatorClient:
         return cache.digest(self.key, asked, reply.__name__)
 
 
-def _outlook(estimate: Estimate) -> str:
+def _outlook(estimate: Estimate, schedule: Schedule) -> str:
     held = "resident" if estimate.resident else "a block at a time"
     sizes = {
         "memory": estimate.memory,
@@ -267,8 +280,13 @@ def _outlook(estimate: Estimate) -> str:
         "scratch disk": estimate.scratch,
     }
     needs = ", ".join(f"{what} {byte_size(size)}" for what, size in sizes.items() if size)
-    times = f"scoring {clock(estimate.scoring_seconds)}, a trial {clock(estimate.trial_seconds)}"
-    return f"emulating on {estimate.device}, {held}; estimated {needs}, {times}"
+    times = ", ".join(
+        f"{stage} {'not known' if seconds == UNKNOWN else clock(seconds)}"
+        for stage, seconds in schedule.items()
+    )
+    bound = "over" if UNKNOWN in schedule.values() else "about"
+    whole = f"{bound} {clock(sum(schedule.values()))}"
+    return f"emulating on {estimate.device}, {held}; estimated {needs}, and {whole}: {times}"
 
 
 def in_ranges(request: protocol.Measure, stops: Sequence[int]) -> list[protocol.Measure]:

@@ -32,7 +32,8 @@ _KEPT_WHOLE = 8 << 30  # of a sweep's activations; of more, it keeps a part
 _TOKENS_AN_INPUT, _MOST_TOKENS = 32, 1 << 19  # of a rounding's text, for the widest matrix
 _LARGEST_FACTOR = 8
 _SHORT = 128  # tokens in a window whose length costs no memory to speak of
-_SPARE_AT_LEAST = 2 << 30  # lets a small model's sweep take few blocks
+# So much lets a small model's sweep take one block, and so compute no layer twice.
+_SPARE_TO_SCORE, _SPARE_TO_ROUND = 2 << 30, 4 << 30
 
 
 class Budget(msgspec.Struct, frozen=True):
@@ -43,6 +44,7 @@ class Budget(msgspec.Struct, frozen=True):
     spare: int  # for gradients, what is learnt from them, and logits
     outputs: int = 0  # for what passes between blocks; the rest of that goes to disk
     batch_factor: int = 1
+    idle: int = 0  # allowed, but of use only to `sample`, which keeps as many matrices as fit there
 
     @property
     def total(self) -> int:
@@ -63,12 +65,14 @@ def budget(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool = Fa
     kept = max(_KEPT_AT_LEAST, int(_KEPT_SHARE * whole))
     cached = _kv_cache_bytes(inventory, setup)  # of all layers, as they may run as one block
     if whole + kept + max(least, cached) <= free:
-        spare = min(free - whole - kept, max(cached, least + max(_SPARE_AT_LEAST, whole)))
+        useful = max(_SPARE_TO_ROUND if rounds else _SPARE_TO_SCORE, whole)
+        spare = min(free - whole - kept, max(cached, least + useful))
         return Budget(True, whole, spare, kept)
     if block + least <= free:
         heads = 2 * _FLOAT * _head_elements(inventory)
         weights = heads if block < heads <= (free - least) // 2 else block
-        return Budget(False, weights, min(free - weights, least + 2 * max(block, heads)))
+        spare = min(free - weights, least + 2 * max(block, heads))
+        return Budget(False, weights, spare, idle=free - weights - spare)
     # Experts are read for each batch, so what room there is goes to larger batches.
     dense = _FLOAT * largest_block(inventory, experts=False)
     weights = min(dense, (free - least) // 2)
@@ -119,7 +123,7 @@ def largest_block(inventory: Inventory, *, experts: bool = True) -> int:
 
 def graph_bytes(inventory: Inventory, weights: Iterable[Weight], tokens: int) -> int:
     """What a backward pass keeps of so many tokens: about twice each matmul's two sides."""
-    sides = (sum(w.sides) * _calls(inventory, w) for w in weights if w.role != "head")
+    sides = (sum(w.sides) * calls(inventory, w) for w in weights if w.role != "head")
     return int(2 * _FLOAT * tokens * sum(sides))
 
 
@@ -132,9 +136,13 @@ def layers_graph_bytes(
 
 
 def curvature_bytes(weight: Weight) -> int:
+    return int(_FLOAT * curvature_elements(weight))
+
+
+def curvature_elements(weight: Weight) -> float:
     """Of one expert. Only half of each sum of outer products is kept, and its diagonal."""
     inputs, outputs = weight.sides
-    return int(0.55 * _FLOAT * (inputs**2 + outputs * min(outputs, CURVATURE_SLAB)))
+    return 0.55 * (inputs**2 + outputs * min(outputs, CURVATURE_SLAB))
 
 
 def rounding_bytes(weights: Iterable[Weight], slabs_at_once: int = 1) -> int:
@@ -191,11 +199,15 @@ def scratch_bytes(inventory: Inventory, setup: Setup, spent: Budget, rounds: Eff
 
 def active_elements(inventory: Inventory) -> float:
     """Of the matrices that one token goes through."""
-    matmuls = (*inventory.weights, *filter(None, [inventory.tied_head]))
-    return sum(weight.sides[0] * weight.sides[1] * _calls(inventory, weight) for weight in matmuls)
+    return sum(w.sides[0] * w.sides[1] * calls(inventory, w) for w in matmuls(inventory))
 
 
-def _calls(inventory: Inventory, weight: Weight) -> float:
+def matmuls(inventory: Inventory) -> list[Weight]:
+    return [*inventory.weights, *filter(None, [inventory.tied_head])]
+
+
+def calls(inventory: Inventory, weight: Weight) -> float:
+    """Of its matrices, by one token."""
     return weight.experts * (inventory.routed_share if weight.expert else 1)
 
 
@@ -275,7 +287,7 @@ def _held_elements(inventory: Inventory) -> int:
 
 
 def _heads(inventory: Inventory) -> list[Weight]:
-    return [w for w in (*inventory.weights, inventory.tied_head) if w and w.role == "head"]
+    return [weight for weight in matmuls(inventory) if weight.role == "head"]
 
 
 def _head_elements(inventory: Inventory) -> int:

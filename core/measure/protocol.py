@@ -32,6 +32,12 @@ ByBlock = dict[str, dict[str, float]]  # likewise, by the size of a block, as JS
 # A greedy answer's prompt, and its length. Most 4-bit models part from the original well before.
 _PROMPT_TOKENS, _ANSWER_TOKENS = 16, 32
 
+# The labels of the worker's progress that are stages of a run.
+SCORING, ROUNDING = "scoring", "rounding"
+WRITING_TEXT, ENCODING = "writing text to fit", "fitting scales"
+ORIGINAL_WRITES, LOWERED_WRITES = "the original writes", "the lowered model writes"
+PASSAGES = "looking for passages"
+
 _MODELLED_FLAGS = ("fp32", "l1acc")
 
 
@@ -138,6 +144,11 @@ class Estimate(msgspec.Struct, frozen=True):
     scratch: int  # of disk, for activations and rounded weights
     trial_seconds: float  # of `Setup.windows` windows, with `Setup.products`
     scoring_seconds: float
+    writing_seconds: float = 0.0  # of the text that a rounding lacks
+    rounding_seconds: float = 0.0
+    encoding_seconds: float = 0.0  # of every weight, in one of llama.cpp's types
+    token_seconds: float = 0.0  # to write one more in a few rows
+    saving_seconds: float = 0.0  # of a checkpoint
     warnings: tuple[str, ...] = ()
 
 

@@ -33,9 +33,10 @@ from mpconsole.core.runs.journal import (
     Trial,
     Warned,
 )
+from mpconsole.core.runs.progress import Schedule
 from mpconsole.core.runs.recovery import evict_orphans, recover_all
 from mpconsole.core.runs.spec import RunSpec
-from mpconsole.core.runs.state import RunState
+from mpconsole.core.runs.state import SCHEDULE, RunState
 from mpconsole.core.runs.user_files import remove_torn_writes
 from mpconsole.core.streams.events import Event, KeptEvents, Progress
 from mpconsole.core.streams.parser import parse_file
@@ -83,11 +84,16 @@ class RunWriter:
 
     def progress(self, label: str, done: float, total: float) -> None:
         """Move the progress bar. Call it as often as you like."""
-        now, stage = time.monotonic(), self.state.stage
+        now, last = time.monotonic(), next(reversed(self.state.stages), None)
         due = now - self._last_progress.get(label, 0.0) >= _PROGRESS_SECONDS
-        if due or done >= total or stage is None or stage.label != self._journal.shown(label):
+        if due or done >= total or last != self._journal.shown(label):
             self._last_progress[label] = now
             self.write(Advanced(label=label, done=done, total=total))
+
+    def expect(self, schedule: Schedule) -> None:
+        """Name the run's stages, by the labels under which they will report their progress."""
+        if (rounded := {k: round(v, 3) for k, v in schedule.items()}) != self.state.schedule:
+            self.note(SCHEDULE, rounded)
 
     def spawned(self, child: ProcessId) -> None:
         self.write(Spawned(child=child))
@@ -140,6 +146,7 @@ class Run:
         self.note = writer.note
         self.warn = writer.warn
         self.progress = writer.progress
+        self.expect = writer.expect
         self.lock_file = writer.lock_file
         self._spec = spec
         self._mark = self.folder.mark

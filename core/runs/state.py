@@ -29,29 +29,12 @@ from mpconsole.core.runs.journal import (
     Trial,
     Warned,
 )
+from mpconsole.core.runs.progress import Progress, Schedule, Stage, whole_progress
 from mpconsole.core.runs.secrets import BY_FORM, Secrets, stored_settings
 
 T = TypeVar("T")
 
-OUTLOOK = "outlook"  # a fact
-
-
-@dataclass
-class Stage:
-    """The progress bar: what is being done, and how far it has come."""
-
-    label: str
-    done: float
-    total: float
-    updated: float
-    first_done: float
-    first_seen: float
-
-    def seconds_left(self) -> float | None:
-        if self.done <= self.first_done:
-            return None
-        pace = (self.updated - self.first_seen) / (self.done - self.first_done)
-        return max(0.0, pace * (self.total - self.done) - (time.time() - self.updated))
+OUTLOOK, SCHEDULE = "outlook", "schedule"  # facts
 
 
 @dataclass
@@ -74,8 +57,7 @@ class RunState:
     abandoned: list[Launched] = field(default_factory=list)  # in flight when a runner stopped
     failures: dict[int, str] = field(default_factory=dict)  # of jobs, retried ones too
     children: list[ProcessId] = field(default_factory=list)
-    stage: Stage | None = None  # the one that moved last
-    stages: dict[str, Stage] = field(default_factory=dict)
+    stages: dict[str, Stage] = field(default_factory=dict)  # in the order in which they last moved
     warnings: list[str] = field(default_factory=list)
     revision: int = 0  # grows with each change
     _facts: dict[str, msgspec.Raw] = field(default_factory=dict)
@@ -134,6 +116,17 @@ class RunState:
         """A line on what the run is expected to take, if its kind has told."""
         return self.fact(OUTLOOK, str) or ""
 
+    @property
+    def schedule(self) -> Schedule:
+        return self.fact(SCHEDULE, dict[str, float]) or {}
+
+    @property
+    def progress(self) -> Progress | None:
+        """While it runs."""
+        if self.status != "running":
+            return None
+        return whole_progress(self.schedule, self.stages, self.seconds)
+
     def spec(self, kind: type[T]) -> T:
         """Whole, but for the secrets in its commands and variables."""
         return convert(self.values, kind, "its spec")
@@ -191,7 +184,7 @@ class RunState:
                 return  # the warning of a damaged line has no true time
             case Ended():
                 self.status, self.reason = record.status, record.reason
-                self.bad_input, self.stage = record.bad_input, None
+                self.bad_input = record.bad_input
                 self._abandon_jobs()
         self.updated = record.at
         self.revision += 1
@@ -208,6 +201,7 @@ class RunState:
         self._started, self.owner, self.toolchain = record.at, record.runner, record.toolchain
         self.status, self.reason, self.bad_input = "running", "", False
         self.children, self.failures, self.stages = [], {}, {}
+        self._facts.pop(SCHEDULE, None)
         self._abandon_jobs()
 
     def _abandon_jobs(self) -> None:
@@ -221,12 +215,12 @@ class RunState:
             self.failures[job] = failure
 
     def _advance(self, record: Advanced) -> None:
-        stage = self.stages.get(record.label)
-        if stage is None or record.done < stage.done:
+        stage = self.stages.pop(record.label, None)
+        if stage is None or record.done < stage.done or not record.done:
             stage = Stage(
                 record.label, record.done, record.total, record.at, record.done, record.at
             )
         elif record.done > stage.done:
             stage.done, stage.updated = record.done, record.at
         stage.total = record.total
-        self.stage = self.stages[record.label] = stage
+        self.stages[record.label] = stage

@@ -46,6 +46,7 @@ from mpconsole.core.search.report.logs import save_logs
 from mpconsole.core.search.report.reasons import why_unmet
 from mpconsole.core.search.result_files import write_result
 from mpconsole.core.search.results import SearchResults
+from mpconsole.core.search.schedule import TASKS, eval_schedule
 from mpconsole.core.search.spec import GOALS, EvalSpec, SearchSpec
 from mpconsole.core.search.study import Study
 from mpconsole.core.search.tasks import run_tasks, task_misses
@@ -81,7 +82,8 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
         facts.BORROWED.note(run, gate.borrowed)
     emulator, given = None, None
     if plan.target.writes_gguf or not spec.has_own_test:
-        emulator = EmulatorClient(run, spec.setup(plan.target, plan.inventory.revision))
+        setup = spec.setup(plan.target, plan.inventory.revision)
+        emulator = EmulatorClient(run, setup, partial(eval_schedule, spec, plan))
     if emulator and spec.checkpoint:
         gate, given = await _opened(spec, run, emulator, gate)
     facts.PLAN.note(run, StoredPlan.of(plan))
@@ -132,6 +134,8 @@ async def drive_eval(spec: EvalSpec, run: Run) -> Ended:
             await check_in_llama_cpp(run, emulator, plan, None)
         if spec.output:
             await write_gguf(run, emulator, plan, None, gguf_file(spec))
+    if spec.tasks:
+        run.progress(TASKS, 0, 1)
     await run_tasks(spec, run)
     await judge_against(spec, run)
     results = EvalResults(run.state)

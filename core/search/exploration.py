@@ -28,6 +28,7 @@ from mpconsole.core.search.facts import Confidence, Predicted
 from mpconsole.core.search.goal import Goal
 from mpconsole.core.search.ladder import BASELINE, Ladder, LadderPoint
 from mpconsole.core.search.options import Options
+from mpconsole.core.search.schedule import LAST_CHECKS, TRIALS, windows_done, windows_left
 from mpconsole.core.search.strategy import SearchStrategy
 from mpconsole.core.search.study import Config, Study
 from mpconsole.core.search.verdicts import Verdict
@@ -67,6 +68,8 @@ class Exploration:
         """Until the strategy asks for no more, and its winner holds elsewhere too."""
         while True:
             strategy = await self._explore()
+            if not isinstance(self.device, CommandDevice):
+                self.run.progress(LAST_CHECKS, 0, 1)
             if not (strategy.winner and await self._misses_elsewhere(strategy.winner)):
                 return strategy
 
@@ -213,8 +216,7 @@ class Exploration:
         """Put the best config so far and the forecast in the journal, for the console."""
         run, study, posterior = self.run, strategy.study, strategy.posterior
         self._note_void(strategy)
-        done = sum(row.trial.measured for row in study.rows)
-        run.progress("trials", done, done + strategy.trials_left())
+        self._show_progress(strategy)
         if posterior is None:
             return
         in_doubt = strategy.repeating and isinstance(self.device, CommandDevice)
@@ -225,6 +227,20 @@ class Exploration:
             curve = zip(self.ladder.shares(), values.tolist(), spreads.tolist(), strict=True)
             points = [Predicted(at, _short(value), _short(spread)) for at, value, spread in curve]
             facts.CURVE.note(run, points[:: -(-len(points) // _CURVE_POINTS)])
+
+    def _show_progress(self, strategy: SearchStrategy) -> None:
+        """The user's test counts in trials. Ours differ in their length, and count in windows."""
+        run, study, left = self.run, strategy.study, strategy.trials_left()
+        if isinstance(self.device, CommandDevice):
+            done = sum(row.trial.measured for row in study.rows)
+        else:
+            first, done = self.options.windows, windows_done(study)
+            if left:
+                left = max(first, windows_left(self.goal, first, left, study, strategy.leader))
+            if estimate := self.device.emulator.estimate:
+                seconds = (done + left) / first * estimate.trial_seconds
+                run.expect({**run.state.schedule, TRIALS: seconds})
+        run.progress(TRIALS, done, done + left)
 
     def _note_void(self, strategy: SearchStrategy) -> None:
         if strategy.void:

@@ -1,5 +1,6 @@
 """Runs that take the config that a search or an eval measured, and its weights, further."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.emulator import EmulatorClient
 from mpconsole.core.measure.models import is_folder, local_revision
-from mpconsole.core.measure.protocol import Count, Given, Measure, Rounding
+from mpconsole.core.measure.protocol import Count, Estimate, Given, Measure, Rounding
 from mpconsole.core.measure.spec import TrialSpec
 from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.kind import read_spec
+from mpconsole.core.runs.progress import Schedule
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About, settings_of
 from mpconsole.core.runs.spec import REMOTE_SETTINGS, RunSpec
@@ -61,13 +63,15 @@ class Source:
         place = {} if asked.devices or asked.remote else theirs
         return replace(asked, run=self.state.id, env=self.spec.env | asked.env, **place)
 
-    async def emulator(self, run: Run) -> tuple[EmulatorClient, Rounding | None]:
+    async def emulator(
+        self, run: Run, schedule: Callable[[Estimate], Schedule]
+    ) -> tuple[EmulatorClient, Rounding | None]:
         spec, plan = self.spec, self.plan
         start = SearchResults(self.state).start if isinstance(spec, SearchSpec) else None
         setup = spec.setup((start or plan).target, plan.inventory.revision)
         if not (isinstance(spec, SearchSpec) and spec.round and start):
-            return EmulatorClient(run, setup), None
-        emulator = EmulatorClient(run, setup, rounds=True, effort=spec.effort)
+            return EmulatorClient(run, setup, schedule), None
+        emulator = EmulatorClient(run, setup, schedule, rounds=True, effort=spec.effort)
         rounding = await rounding_of(self.state, emulator, start)
         if rounding.digest != facts.ROUNDING.of(self.state):
             raise InputError(

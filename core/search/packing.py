@@ -12,6 +12,7 @@ from mpconsole.core.files.reading import user_path
 from mpconsole.core.files.writing import ExportFile
 from mpconsole.core.measure.figures import figure_named
 from mpconsole.core.measure.preflight import check_checkpoint_folder, check_packer
+from mpconsole.core.measure.protocol import Estimate
 from mpconsole.core.measure.reading import Windows
 from mpconsole.core.precision.exports.convert import render
 from mpconsole.core.precision.exports.vllm import split_merges
@@ -24,6 +25,7 @@ from mpconsole.core.runs.folder import find_folder
 from mpconsole.core.runs.inputs import Input, stored_inputs
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind, NeedsRerun
+from mpconsole.core.runs.progress import Schedule
 from mpconsole.core.runs.results import export_formats
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
@@ -42,7 +44,13 @@ from mpconsole.core.search.report.description import (
     held_out_lines,
 )
 
+_PACKING = "packing"
 _SERVE = "serve_command"  # a run's fact
+
+
+def _schedule(estimate: Estimate) -> Schedule:
+    """The file is written, and then measured beside the original."""
+    return {_PACKING: estimate.saving_seconds + 2 * estimate.trial_seconds}
 
 
 class PackSpec(FollowUpSpec, frozen=True, kw_only=True, tag="pack"):
@@ -98,7 +106,8 @@ class PackKind(Kind[PackSpec]):
         await run.lock_file(folder)
         if source.state.status not in ("done", "unmet"):
             run.warn(f"run {spec.run} is unfinished, so it may yet find a better config")
-        plan, (emulator, rounding) = source.plan, await source.emulator(run)
+        plan, (emulator, rounding) = source.plan, await source.emulator(run, _schedule)
+        run.progress(_PACKING, 0, 1)
         if spec.format == GGUF:
             if source.spec.emulated and source.spec.confirm:
                 await check_in_llama_cpp(run, emulator, plan, rounding)

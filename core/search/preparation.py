@@ -1,6 +1,7 @@
 """All that comes before a search's first trial: its paths, its start, its rounding, its ladder."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mpconsole.core.errors import InputError
@@ -18,6 +19,7 @@ from mpconsole.core.search.gguf_levels import at_every_level, beaten_by, levels_
 from mpconsole.core.search.ladder import Ladder, build_ladder
 from mpconsole.core.search.paths import search_paths, trial_folder
 from mpconsole.core.search.results import SearchResults
+from mpconsole.core.search.schedule import search_schedule
 from mpconsole.core.search.scores import Sensitivity
 from mpconsole.core.search.space import SearchSpace, search_space
 from mpconsole.core.search.spec import SearchSpec
@@ -56,7 +58,8 @@ async def prepare(spec: SearchSpec, run: Run) -> Prepared:
     facts.START.note(run, StoredPlan.of(start))
 
     setup = spec.setup(target, inventory.revision)
-    emulator = EmulatorClient(run, setup, rounds=spec.round, effort=spec.effort)
+    schedule = partial(search_schedule, spec, start)
+    emulator = EmulatorClient(run, setup, schedule, rounds=spec.round, effort=spec.effort)
     needs_times = not before.ladder and facts.TYPE_TIMES.of(run.state) is None
     if needs_times and (times := await time_types(spec, run, space, emulator)):
         facts.TYPE_TIMES.note(run, times)

@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Annotated, Any
 
@@ -11,11 +12,22 @@ import msgspec
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.measure.corpus import openings
-from mpconsole.core.measure.protocol import Continuations, Count, Passage, Sample, Samples
+from mpconsole.core.measure.protocol import (
+    LOWERED_WRITES,
+    ORIGINAL_WRITES,
+    PASSAGES,
+    Continuations,
+    Count,
+    Estimate,
+    Passage,
+    Sample,
+    Samples,
+)
 from mpconsole.core.quantities import plural
 from mpconsole.core.runs.exhibits import Bars, Description, Table
 from mpconsole.core.runs.journal import Ended
 from mpconsole.core.runs.kind import Kind
+from mpconsole.core.runs.progress import Schedule
 from mpconsole.core.runs.run import Run
 from mpconsole.core.runs.settings import About
 from mpconsole.core.runs.state import RunState
@@ -52,7 +64,7 @@ class SampleKind(Kind[SampleSpec]):
 
     async def drive(self, spec: SampleSpec, run: Run) -> Ended:
         source = Source.of(spec)
-        emulator, rounding = await source.emulator(run)
+        emulator, rounding = await source.emulator(run, partial(_schedule, spec))
         measure = await source.request(emulator, rounding)
         prompts = spec.prompt or openings().prompts
         request = Sample(measure, prompts, spec.tokens, spec.passages, chat=not spec.raw)
@@ -105,6 +117,12 @@ class SampleKind(Kind[SampleSpec]):
 
     def command(self, spec: SampleSpec) -> str:
         return super().command(spec).replace(f"--run {shlex.quote(spec.run)}", spec.run, 1)
+
+
+def _schedule(spec: SampleSpec, estimate: Estimate) -> Schedule:
+    writing = spec.tokens * estimate.token_seconds
+    stages = {ORIGINAL_WRITES: writing, LOWERED_WRITES: writing}
+    return stages | ({PASSAGES: 2 * estimate.trial_seconds} if spec.passages else {})
 
 
 def sample_lines(samples: Samples, width: int) -> Iterator[str]:

@@ -30,6 +30,7 @@ from mpconsole.core.measure.models import (
     model_source,
     weight_files,
 )
+from mpconsole.core.measure.protocol import SCORING
 from mpconsole.core.measure.spec import ModelSpec, TrialSpec
 from mpconsole.core.precision.plan import Plan, StoredPlan, some_of
 from mpconsole.core.precision.targets import DEFAULT_TARGET, Target, load_target, target_name
@@ -220,7 +221,8 @@ class ScoreKind(Kind[ScoreSpec]):
         target = load_target(spec.target, spec.workdir)
         inventory = spec.emulable_inventory(target)
         setup = spec.setup(target, inventory.revision)
-        scores = (await EmulatorClient(run, setup).scores((target.high, target.low))).scores
+        emulator = EmulatorClient(run, setup, lambda estimate: {SCORING: estimate.scoring_seconds})
+        scores = (await emulator.scores((target.high, target.low))).scores
         run.note("scores", scores)
         plan = Plan.all_high(inventory, target)
         facts.PLAN.note(run, StoredPlan.of(plan))

@@ -11,7 +11,6 @@ import msgspec
 
 from mpconsole.core.autotune.spec import TuneSpec
 from mpconsole.core.errors import InputError
-from mpconsole.core.quantities import clock
 from mpconsole.core.runs import control, results
 from mpconsole.core.runs.folder import all_folders
 from mpconsole.core.runs.kind import kind_named
@@ -26,7 +25,7 @@ from mpconsole.tui.completion import pytest_ids
 F = TypeVar("F", bound=Callable[..., Any])
 
 _EXIT_CODES = {"done": 0, "queued": 0, "running": 0, "unmet": 3}
-_STAGE_SECONDS = 10.0
+_PROGRESS_SECONDS = 10.0
 _LAST_LINES = 8
 
 
@@ -178,7 +177,7 @@ def follow(states: Sequence[RunState], *, cancels: bool) -> None:
 
 def _narrate(state: RunState) -> None:
     trials = warnings = 0
-    waiting, outlook, stage_label, stage_time = "", "", "", 0.0
+    waiting, outlook, last_told = "", "", time.monotonic()
     say(f"run {state.id}: {state.kind} {results.title(state)}")
     for _ in control.follow(state):
         if state.outlook != outlook:
@@ -191,13 +190,10 @@ def _narrate(state: RunState) -> None:
         trials, warnings = len(state.trials), len(state.warnings)
         if state.status == "queued" and state.reason not in ("", waiting):
             say(waiting := state.reason)
-        stage = state.stage
-        if stage and stage.done < stage.total and stage.label != stage_label:
-            stage_label, stage_time = stage.label, time.monotonic()
-        elif stage and time.monotonic() - stage_time > _STAGE_SECONDS:
-            stage_time, left = time.monotonic(), stage.seconds_left()
-            if left:
-                say(f"  {stage.label}: {stage.done / stage.total:.0%}, about {clock(left)} left")
+        is_due = time.monotonic() - last_told > _PROGRESS_SECONDS
+        if is_due and (progress := state.progress) and progress.time_left:
+            say(f"  {progress.share:.0%}, {progress.time_left}: {progress.label}")
+            last_told = time.monotonic()
 
 
 @click.command(cls=GroupedCommand)

@@ -11,7 +11,6 @@ from textual.widget import Widget
 
 from mpconsole.core.errors import InputError
 from mpconsole.core.runs import control, results
-from mpconsole.core.runs.exhibits import Table
 from mpconsole.core.runs.folder import RunFolder, find_folder
 from mpconsole.core.runs.journal import Trial
 from mpconsole.core.runs.kind import kind_named, read_spec
@@ -86,7 +85,7 @@ def _has_no_model(view: "RunView") -> str:
 
 def _no_evidence(view: "RunView") -> str:
     state = view.state
-    if state is None or view.tables:
+    if state is None or view.has_evidence:
         return no_run(view)
     return "it comes at the end of the run" if state.active else f"run {state.id} has no tables"
 
@@ -118,7 +117,7 @@ class RunView(PagedView):
         super().__init__()
         self.context = context
         self.state: RunState | None = None
-        self.tables: list[Table] = []  # the shown run's evidence
+        self.has_evidence = False  # whether the shown run has any tables
         self.status = StatusPane()
         self.log_view = LogView()
         self.last_focus: Widget | None = None
@@ -181,6 +180,7 @@ class RunView(PagedView):
 
     def _take(self, state: RunState | None) -> None:
         self.state, self._logged_trial, self._stage = state, None, self.page
+        self.has_evidence = False
         self.show_again()
 
     def tick(self) -> None:
@@ -200,10 +200,10 @@ class RunView(PagedView):
     def show_again(self) -> None:
         began, state = time.thread_time(), self.state
         self._shown_revision = state.revision if state else -1
-        self.tables = []
         try:
             self.show(state)
-            self.tables = kind_named(state.kind).tables(state) if state else []
+            if state and not self.has_evidence:  # a tuning's are large, and never go away
+                self.has_evidence = bool(kind_named(state.kind).tables(state))
             self.status.show_run(state, self._steps(state) if state else "")
         except (InputError, OSError, msgspec.MsgspecError) as error:
             self.notify(f"This run cannot be shown in full: {error}", severity="error")
@@ -215,7 +215,7 @@ class RunView(PagedView):
         self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_DRAWN
 
     def _steps(self, state: RunState) -> str:
-        evidence = "{run.evidence} shows the evidence" if self.tables else ""
+        evidence = "{run.evidence} shows the evidence" if self.has_evidence else ""
         return ", ".join(filter(None, (self.next_step(state), evidence)))
 
     def show_log_of(self, trial: Trial | None) -> None:
@@ -318,7 +318,8 @@ class RunView(PagedView):
         from mpconsole.tui.console.dialogs.evidence import EvidenceDialog
 
         assert self.state
-        await self.app.push_screen(EvidenceDialog(self.state.id, self.tables))
+        tables = kind_named(self.state.kind).tables(self.state)
+        await self.app.push_screen(EvidenceDialog(self.state.id, tables))
 
     @action(
         "run.evaluate",

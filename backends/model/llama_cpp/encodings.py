@@ -27,7 +27,7 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.memory import SLICE_ELEMENTS
 from mpconsole.core.measure.preflight import check_space, setup_key
-from mpconsole.core.measure.protocol import Setup
+from mpconsole.core.measure.protocol import ENCODING, Setup
 from mpconsole.core.precision.formats import Precision, number_format
 from mpconsole.core.precision.inventory import GgufTensors
 
@@ -113,7 +113,7 @@ class Encodings:
                 rows = (source[part].to(self.model.device) for part in slices)
                 encoded = torch.cat([encode(each, store.format, importance) for each in rows])
                 store.save(matrix.weight.name, encoded, expert)
-            progress("fitting scales", done + 1, len(missing))
+            progress(ENCODING, done + 1, len(missing))
         self._intact |= {(matrix, store.format) for matrix, store in unchecked}
 
     def _importance_of(self, matrix: Matrix) -> Tensor:

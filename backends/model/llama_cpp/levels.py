@@ -25,7 +25,7 @@ from mpconsole.core.errors import RunError
 from mpconsole.core.files import cache
 from mpconsole.core.measure.memory import CURVATURE_SLAB, curvature_bytes, rounding_bytes
 from mpconsole.core.measure.preflight import check_space, setup_key
-from mpconsole.core.measure.protocol import ByBlock, ByLevel, Rounding, RoundLevels
+from mpconsole.core.measure.protocol import ROUNDING, ByBlock, ByLevel, Rounding, RoundLevels
 from mpconsole.core.precision.formats import Precision, number_format
 
 Levels = Mapping[str, Collection[str]]  # by weight, its types
@@ -85,7 +85,7 @@ def round_levels(
         )
         check_space(store_of("", key).folder, int(sum(sizes)), "rounding")
         rounder = _Rounder(encodings, missing, key, slabs_at_once(runner, missing))
-        sweep(runner, runner.batches(fitted), rounder, setup.seed, "rounding", key)
+        sweep(runner, runner.batches(fitted), rounder, setup.seed, ROUNDING, key)
     checksums = [
         store_of(dtype, key).checksum(encodings.matrices[name].weight)
         for name, dtypes in levels.items()

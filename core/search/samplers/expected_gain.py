@@ -22,7 +22,7 @@ _LEAST_SHARE = 0.06  # what counts as the share so far, while that is less
 _LOSS_FOR_COST = 10  # where the loss is what is minimised, the bar is so many times higher
 _LAST_ATTEMPTS = 2  # under --max-trials, as a probe pays only through a later attempt
 _USUAL_READINGS = 3  # that a config takes to be proved on a noisy card
-_USUAL_TRIALS = {"quick": 4, "normal": 5, "thorough": 8}
+USUAL_TRIALS = {"quick": 4, "normal": 5, "thorough": 8}
 
 
 class UpTheLadder(Sampler):
@@ -76,7 +76,7 @@ class UpTheLadder(Sampler):
         return max(promising_steps(verdicts), key=worth, default=None)
 
     def expected_trials(self) -> int:
-        return _USUAL_TRIALS[self._effort]
+        return USUAL_TRIALS[self._effort]
 
 
 class AnyConfig(Sampler):

@@ -163,8 +163,7 @@ class Evaluations:
             return PolicyRow(name, plan, "not measured", {})
         if run.status == "done":
             return PolicyRow(name, plan, f"run {run.id}", results.document(run))
-        stage = run.stage
-        done = f" {stage.done / stage.total:.0%}" if stage and stage.total else ""
+        done = f" {progress.share:.0%}" if (progress := run.progress) else ""
         return PolicyRow(name, plan, f"{run.status}{done}", {})
 
     def failure(self, policy: Policy) -> str:

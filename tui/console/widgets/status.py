@@ -7,7 +7,8 @@ from rich.text import Text
 
 from mpconsole.core.quantities import clock, plural
 from mpconsole.core.runs import results
-from mpconsole.core.runs.state import RunState, Stage
+from mpconsole.core.runs.progress import Progress
+from mpconsole.core.runs.state import RunState
 from mpconsole.core.streams.lines import printable
 from mpconsole.tui.console import look
 from mpconsole.tui.console.widgets.pane import TextPane
@@ -42,8 +43,8 @@ class StatusPane(TextPane):
         line.append(f" · {clock(state.seconds)}")
         if state.reason:
             line.append(f" · {printable(state.reason)}", style)
-        elif state.stage and state.stage.done < state.stage.total:
-            line.append_text(_progress(state, state.stage, self.size.width - len(line)))
+        elif progress := state.progress:
+            line.append_text(_bar(progress, self.size.width - len(line)))
         elif job := next(iter(state.running.values()), None):
             line.append(f" · {printable(job.label)}")
         elif state.status in ("cancelled", "interrupted"):
@@ -58,13 +59,11 @@ def shorter_paths(text: str) -> str:
     return re.sub(rf"(?<!\S){re.escape(str(Path.cwd()))}/", "", text)
 
 
-def _progress(state: RunState, stage: Stage, room: int) -> Text:
-    """The bar is the latest stage's. The time is the longest, such as that of all trials."""
-    going = (stage for stage in state.stages.values() if stage.done < stage.total)
-    share, left = stage.done / stage.total, max(stage.seconds_left() or 0 for stage in going)
-    label = f" · {printable(stage.label)} "
-    figures = f"{share:.0%}" + (f" · ~{clock(left)} left" if left else "")
-    spare = room - len(label) - len(f" 100% · ~{clock(left)} left")
+def _bar(progress: Progress, room: int) -> Text:
+    share, label = progress.share, f" · {printable(progress.label)} "
+    time_left = f" · {progress.time_left}" if progress.time_left else ""
+    figures = f"{share:.0%}{time_left}"
+    spare = room - len(label) - len(f" 100%{time_left}")
     cells = min(spare, _BAR_CELLS) if spare > 3 else 0
     filled = round(share * cells)
     bar = [("━" * filled, look.ACCENT), ("─" * (cells - filled), look.MUTED)]
