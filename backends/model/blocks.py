@@ -32,7 +32,8 @@ class Lane:
 
     config: Config
     windows: Windows
-    keeps: bool = False  # its blocks' outputs, from which a later lane may start
+    # Its blocks' outputs may be kept, for a later lane to start from, in place of this chunk's.
+    kept_as: int | None = None
 
 
 class Runner:
@@ -41,7 +42,7 @@ class Runner:
         self.budget = budget
         self.scratch = scratch
         self.outputs = Activations(scratch, model.device, budget.outputs)
-        self._kept: set[str] = set()
+        self._kept: dict[int, set[str]] = {}  # the keys of outputs, by chunk
         self._held: list[Matrix] = []
 
     def blocks(self, size_of: Callable[[range], float], room: float) -> list[range]:
@@ -131,11 +132,13 @@ class Runner:
         blocks = self.blocks(len, spacing)
         stops = {block.stop for block in blocks[:-1] if self._is_stop(block, spacing)}
         walks = [_Walk(self, lane.config, self._batches_of(lane), blocks) for lane in lanes]
-        keeping = [walk for lane, walk in zip(lanes, walks, strict=True) if lane.keeps]
-        if keeping:  # nothing is let go before a lane has had its chance to start from it
-            starts = {key for walk in walks for key in walk.keys(walk.reached)}
-            stale, self._kept = self._kept, {k for stop in stops for k in keeping[0].keys(stop)}
-            self._release(stale - starts)
+        starts = {key for walk in walks for key in walk.keys(walk.reached)}
+        for lane, walk in zip(lanes, walks, strict=True):
+            if lane.kept_as is not None:
+                stale = self._kept.get(lane.kept_as, set())
+                self._kept[lane.kept_as] = {key for stop in stops for key in walk.keys(stop)}
+                self._release(stale - starts)  # a lane has yet to start from those
+                break
         done = 0
         total = sum(len(walk.batches) * (len(model.stages) - walk.reached) for walk in walks)
         progress(label, 0, total)
@@ -166,7 +169,7 @@ class Runner:
         return lane.windows.batches() if by_batch else self.batches(lane.windows)
 
     def _release(self, keys: Iterable[str]) -> None:
-        for key in set(keys) - self._kept:
+        for key in set(keys).difference(*self._kept.values()):
             del self.outputs[key]
 
 

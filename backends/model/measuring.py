@@ -63,10 +63,9 @@ class Trial:
         first = number * self.chunk_size
         return slice(max(0, self.wanted.start - first), self.wanted.stop - first)
 
-    def lane(self, chunk: Windows, number: int) -> Lane:
-        # Every trial of a search starts with the first chunk, and few go further.
-        keeps = number == 0 and self.keeps and self.request.is_plain
-        return Lane(self.config, chunk[self.within(number)], keeps)
+    def lane(self, runner: Runner, chunk: Windows, number: int) -> Lane:
+        keeps = self.keeps and self.request.is_plain and number < runner.budget.kept_chunks
+        return Lane(self.config, chunk[self.within(number)], number if keeps else None)
 
 
 def measure(runner: Runner, trials: Sequence[Trial], label: str = "measuring") -> list[Measurement]:
@@ -112,7 +111,7 @@ def _measure_chunk(
 ) -> list[TokenFigures]:
     """In one pass, with that of the unrounded model where its predictions are not cached."""
     model, chunks = runner.model, [trial.chunk(runner, number) for trial in trials]
-    lanes = [trial.lane(chunk, number) for trial, chunk in zip(trials, chunks, strict=True)]
+    lanes = [t.lane(runner, chunk, number) for t, chunk in zip(trials, chunks, strict=True)]
     needed = (chunk for trial, chunk in zip(trials, chunks, strict=True) if not trial.is_tt_xla)
     known: dict[str, Tensor] = {}
     missing: list[Lane] = []

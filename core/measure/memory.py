@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 import msgspec
 
 from mpconsole.core.errors import InputError
-from mpconsole.core.measure.protocol import Effort, Setup
+from mpconsole.core.measure.protocol import WINDOWS_FACTOR, Effort, Setup
 from mpconsole.core.precision.inventory import ROUTER, Inventory, Weight
 from mpconsole.core.quantities import byte_size
 
@@ -44,6 +44,7 @@ class Budget(msgspec.Struct, frozen=True):
     spare: int  # for gradients, what is learnt from them, and logits
     outputs: int = 0  # for what passes between blocks; the rest of that goes to disk
     batch_factor: int = 1
+    kept_chunks: int = WINDOWS_FACTOR  # of windows, whose outputs a later trial may start from
     idle: int = 0  # allowed, but of use only to `sample`, which keeps as many matrices as fit there
 
     @property
@@ -67,7 +68,8 @@ def budget(inventory: Inventory, setup: Setup, memory: int, *, rounds: bool = Fa
     if whole + kept + max(least, cached) <= free:
         useful = max(_SPARE_TO_ROUND if rounds else _SPARE_TO_SCORE, whole)
         spare = min(free - whole - kept, max(cached, least + useful))
-        return Budget(True, whole, spare, kept)
+        chunks = min(WINDOWS_FACTOR, (free - whole - spare) // kept)
+        return Budget(True, whole, spare, chunks * kept, kept_chunks=chunks)
     if block + least <= free:
         heads = 2 * _FLOAT * _head_elements(inventory)
         weights = heads if block < heads <= (free - least) // 2 else block
@@ -163,7 +165,7 @@ def kept_cuts(inventory: Inventory, spent: Budget, tokens: int) -> int:
     """At how many places between blocks a trial keeps its activations, for the next one."""
     if not spent.resident:
         return _KEPT_ON_DISK
-    return max(0, spent.outputs // (tokens * _width(inventory) * _FLOAT) - 2)
+    return max(0, spent.outputs // (spent.kept_chunks * tokens * _width(inventory) * _FLOAT) - 2)
 
 
 def rounding_tokens(inventory: Inventory, effort: Effort) -> int:
@@ -188,7 +190,9 @@ def scratch_bytes(inventory: Inventory, setup: Setup, spent: Budget, rounds: Eff
     swept = max(swept, rounding_tokens(inventory, rounds or "quick"))
     spacing = sweep_spacing(inventory, swept, inventory.layers)
     cuts = inventory.layers // spacing + spacing - 1
-    between = max(swept * cuts, length * setup.windows * (_KEPT_ON_DISK + 4)) * token
+    between = (
+        max(swept * cuts, length * setup.windows * (spent.kept_chunks * _KEPT_ON_DISK + 4)) * token
+    )
     layer = _largest_layer(inventory)
     summed = sum(weight.experts * curvature_bytes(weight) for weight in layer)
     waits = not rounds or summed + _least_spare(inventory, setup, True) > spent.spare
