@@ -81,7 +81,9 @@ def multiply(
     nth output, add n to them. `lengths` is the matrix's `row_lengths`, if that is at hand.
     """
     dtype = operand_dtype(precision, inputs.device)
-    cast = quantize(inputs.to(dtype), precision.activations, on)
+    cast = inputs.to(dtype)
+    if (dtype, precision.activations) != (torch.bfloat16, "bfloat16"):
+        cast = quantize(cast, precision.activations, on)
     sums = products.summed_phases(cast, matrix.to(dtype), precision).bfloat16()
     total = sums.float()
     if not (total.numel() and inputs.numel()):

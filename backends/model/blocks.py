@@ -95,7 +95,6 @@ class Runner:
         if not self.budget.resident:
             for matrix in self._held:
                 matrix.drop()
-            return_freed_memory()
         self._held.clear()
 
     @contextmanager
@@ -152,6 +151,7 @@ class Runner:
         head_inputs = [torch.cat(list(walk.outputs(walk.reached))).float() for walk in walks]
         for walk in walks:
             self._release(walk.keys(walk.reached))
+        return_freed_memory()
         return head_inputs
 
     def walk(self, config: Config, batches: Sequence[Batch], blocks: Sequence[range]) -> "_Walk":

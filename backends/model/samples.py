@@ -65,7 +65,8 @@ def _likeliest_texts(
         )
     groups = _written_together(prompts, most, rows_at_once(runner, longest + most))
     for_rows = max(map(len, groups), default=0) * row_bytes(model, longest + most)
-    ends, texts = _end_tokens(model, tokenizer), {}
+    ends = _end_tokens(model, tokenizer)
+    texts: dict[int, list[int]] = {}
 
     def show(done: int, share: float) -> None:
         progress(label, int((done + share) * most), len(groups) * most)

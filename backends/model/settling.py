@@ -24,10 +24,10 @@ def settled(
 ) -> Tensor:
     """Of [..., rows, columns] of tiles, with U' and L within each. `scales` broadcast to them."""
     tiles = wanted, scales.expand_as(wanted), upper, lower
-    flat = (each.flatten(0, -3).contiguous() for each in tiles)
+    flat, scales, upper, lower = (each.flatten(0, -3).contiguous() for each in tiles)
     fits_kernel = wanted.is_cuda and wanted.shape[-1] <= _WIDEST_IN_KERNEL
     settle = in_one_launch if fits_kernel and _kernel_works(wanted.device) else in_rounds
-    return settle(*flat, elements=elements).view_as(wanted)
+    return settle(flat, scales, upper, lower, elements).view_as(wanted)
 
 
 def in_rounds(
@@ -71,8 +71,9 @@ def _kernel_works(device: torch.device) -> bool:
 
     wanted = torch.randn(_PROBE_SHAPE, generator=generator)
     probe = wanted, torch.full_like(wanted, 0.5), factor(rows), factor(columns)
+    wanted, scales, upper, lower = (each.to(device) for each in probe)
     try:
-        got = in_one_launch(*(each.to(device) for each in probe), elements=elements).cpu()
+        got = in_one_launch(wanted, scales, upper, lower, elements).cpu()
     except Exception as error:  # whatever Triton, or the compiler that it calls, raises
         print(f"Rounding without Triton, and so more slowly: {type(error).__name__}: {error}")
         return False

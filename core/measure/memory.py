@@ -190,9 +190,8 @@ def scratch_bytes(inventory: Inventory, setup: Setup, spent: Budget, rounds: Eff
     swept = max(swept, rounding_tokens(inventory, rounds or "quick"))
     spacing = sweep_spacing(inventory, swept, inventory.layers)
     cuts = inventory.layers // spacing + spacing - 1
-    between = (
-        max(swept * cuts, length * setup.windows * (spent.kept_chunks * _KEPT_ON_DISK + 4)) * token
-    )
+    kept = length * setup.windows * (spent.kept_chunks * _KEPT_ON_DISK + 4)
+    between = max(swept * cuts, kept) * token
     layer = _largest_layer(inventory)
     summed = sum(weight.experts * curvature_bytes(weight) for weight in layer)
     waits = not rounds or summed + _least_spare(inventory, setup, True) > spent.spare

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mpconsole.backends.formats import products, quantize, statistical
+from mpconsole.backends.formats import blocks, noise, products, quantize, statistical
 from mpconsole.core.precision.formats import FIDELITIES, Precision
 from support.recordings import recorded_matmuls
 
@@ -71,11 +71,11 @@ def test_the_error_is_the_size_of_the_simulators(case, monkeypatch):
 
 @pytest.mark.parametrize("table", [1 << 18, 32], ids=["one run", "wider than the table"])
 def test_noise_depends_on_the_seeds_and_not_on_how_the_work_is_cut(monkeypatch, table):
-    monkeypatch.setattr(statistical, "_TABLE_LENGTH", table)
-    monkeypatch.setattr(statistical, "_gaussians", statistical._gaussians.__wrapped__)
+    monkeypatch.setattr(noise, "_TABLE_LENGTH", table)
+    monkeypatch.setattr(noise, "_table", noise._table.__wrapped__)
     x, w = operands(DEVICE, 24, 64, 80)
     whole = modelled(x, w, DEVICE)
-    monkeypatch.setattr(statistical, "_PATCH_ELEMENTS", 200)
+    monkeypatch.setattr(blocks, "_CACHED_ELEMENTS", 200)
     part = modelled(x[5:], w[16:], DEVICE, seed=5 * 5000 + 16)
     torch.testing.assert_close(part, whole[5:, 16:], atol=1e-3, rtol=1e-5)
     assert not torch.allclose(modelled(x, w, DEVICE, seed=1), whole, atol=1e-3, rtol=1e-5)
