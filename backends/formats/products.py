@@ -214,7 +214,10 @@ def _product(inputs: Tensor, matrix: Tensor) -> Tensor:
         and not (inputs.requires_grad or torch.is_autocast_enabled("cpu"))
         and len(inputs) * matrix.numel() >= _ONEDNN_MIN_PRODUCTS
     ):
+        # With gaps between its rows or columns, a matrix would take a thousand times as long.
+        matrix = matrix if matrix.T.is_contiguous() else matrix.contiguous()
         # The public way to oneDNN copies the inputs and the outputs, which takes a fifth longer.
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix, None, "none", [], "")
+        linear = torch.ops.mkldnn._linear_pointwise
+        outputs: Tensor = linear(inputs.contiguous(), matrix, None, "none", [], "")
         return outputs
     return functional.linear(inputs, matrix)

@@ -23,7 +23,7 @@ _CASTS_IN_A_TRIAL, _CASTS_IN_SCORING, _CASTS_IN_ROUNDING = 2, 7, 5
 _CASTS_TO_ROUND, _CASTS_TO_ENCODE, _CASTS_TO_SAVE, _CASTS_TO_READ = 175, 80, 20, 0.5
 _USUAL_TYPES = 3  # of llama.cpp's, that a weight is rounded to
 _LAYER_SECONDS = 0.001  # of Python, for each token that is written
-_TIMINGS = 4
+_TIMINGS = 16  # on a busy host, most of them wait for a core
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def main():
         f"{min(found):.2f} to {max(found):.2f} times the simulator's.\n"
     )
     for number, name in enumerate(("Gaussian", "heavy-tailed")):
-        drawn = [c.errors(c.modelled())[number] / c.errors(c.y)[number] for c in summed]
+        drawn = [c.modelled_over_recorded()[number] for c in summed]
         print(
             f"On the {name} input, that of the statistical model, whose K-block is always 64, is "
             f"{min(drawn):.2f} to {max(drawn):.2f} times.\n"

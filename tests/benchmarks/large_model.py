@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from side_by_side import mpconsole, print_heading, print_row
+from side_by_side import mpconsole, print_heading, print_row, time_left_figures
 from transformers import LlamaConfig, LlamaForCausalLM
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -77,6 +77,7 @@ def main():
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--layers", type=int, nargs="+", default=[32])
     parser.add_argument("--vocabulary", type=int, default=128_256)
+    parser.add_argument("--sample", type=int, help="also time a `sample` of so many tokens")
     options, others = parser.parse_known_args()
     print_heading("model", "--memory", "seconds", "trials", "peak GB", "lowered", "KL", "expected")
     for model, memory in product(models(options), options.memory):
@@ -86,7 +87,11 @@ def main():
         found = run.document
         costs = f"{run.seconds:.0f}", found["trials"], f"{run.peak_anonymous / 1e9:.2f}"
         result = f"{found['lowered_share']:.1%}", f"{found['figures']['kl']:.5f}"
-        print_row(Path(model).name, memory, *costs, *result, found["outlook"])
+        print_row(Path(model).name, memory, *costs, *result, time_left_figures(run))
+        if options.sample:
+            run = mpconsole(home, "sample", "last", "--tokens", options.sample, "--passages", 0)
+            costs = f"{run.seconds:.0f}", "", f"{run.peak_anonymous / 1e9:.2f}"
+            print_row("its sample", memory, *costs, "", "", time_left_figures(run))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,9 @@ GOALS = (0.95, 0.92, 0.9, 0.87, 0.85)  # of the baseline's TOP1 p5
 
 
 def record(options):
+    from mpconsole.backends.model.__main__ import import_libraries
+
+    import_libraries()
     from mpconsole.backends.model.worker import Emulator
     from mpconsole.core.measure.emulator import EmulatorClient, in_ranges
     from mpconsole.core.measure.preflight import preflight

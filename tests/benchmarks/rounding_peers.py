@@ -4,7 +4,8 @@
         --llm-compressor ENV/bin/python --auto-round ENV/bin/python
 
 Weights alone are quantised, and plain transformers measures them in float32, on the novel and on
-Python's help topics. Our time is that of a whole search, less the writing of the calibration text.
+Python's help topics. Our time is that of a whole search with its trials, but with no evidence, and
+less the writing of the calibration text.
 A row that is in the work folder is not run again.
 """
 
@@ -19,7 +20,7 @@ from pathlib import Path
 import plain_model
 import side_by_side
 import torch
-from side_by_side import print_heading, print_row
+from side_by_side import print_heading, print_row, time_left_figures
 
 from mpconsole.backends.model.calibration import fitted_windows
 from mpconsole.backends.model.worker import Emulator
@@ -27,6 +28,7 @@ from mpconsole.core.measure.preflight import preflight
 from mpconsole.core.measure.protocol import Setup
 
 PEERS = Path(__file__).with_name("peers.py")
+NO_CHECKS = "--no-evidence", "--long-tokens", 0  # which no peer makes
 # The widths of SmolLM2-135M and 360M are no multiples of 128.
 FORMATS = {
     "nvfp4": ("--target", "vllm-nvfp4-weights"),
@@ -67,10 +69,11 @@ def main():
     references = [list(plain_model.log_probabilities(plain_model.load(model), t)) for t in texts]
 
     def ours(name):
-        goal = "--share", 1, "--round", "--effort", options.effort
+        goal = "--share", 1, "--round", "--effort", options.effort, *NO_CHECKS
         run = side_by_side.mpconsole(
             work / "home", "search", "--model", model, *FORMATS[name], *goal
         )
+        print(f"{name}: {time_left_figures(run)}", file=sys.stderr)
         return run, plain_model.matrix_values(run.document["checkpoint"])
 
     def theirs(name, peer, python):

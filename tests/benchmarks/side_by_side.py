@@ -4,15 +4,22 @@ import argparse
 import contextlib
 import ctypes
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
+from unittest import mock
 
 import psutil
+
+from mpconsole.core.runs.folder import RunFolder
+from mpconsole.core.runs.journal import JournalReader
+from mpconsole.core.runs.state import RunState
 
 MPCONSOLE = str(Path(sys.executable).with_name("mpconsole"))
 PR_SET_CHILD_SUBREAPER = 36
@@ -63,11 +70,36 @@ def timed(command, **options):
         return Finished(document, seconds, *peaks, sum(cpu_seconds.values()))
 
 
-def mpconsole(home, *arguments):
-    """A timed command with its own home, which is also its working folder."""
+def mpconsole(home, *arguments, tree=None):
+    """A timed command with its own home, which is also its working folder.
+
+    `tree` is a checkout of another commit, whose code is to run.
+    """
     home.mkdir(parents=True, exist_ok=True)
     command = [MPCONSOLE, *map(str, arguments), "--json"]
-    return timed(command, cwd=home, env=os.environ | {"MPCONSOLE_HOME": str(home)})
+    env = {"MPCONSOLE_HOME": str(home)} | ({"PYTHONPATH": str(tree / ".dev")} if tree else {})
+    return timed(command, cwd=home, env=os.environ | env)
+
+
+def time_left_figures(run):
+    """How a run's time left, as its journal gave it each second, compares with the truth."""
+    folder = RunFolder(Path(run.document["folder"]))
+    records, state, told = list(JournalReader(folder.journal).read_new()), RunState(folder), []
+    for record, following in pairwise(records):
+        state.apply(record)
+        for now in range(math.ceil(record.at), math.ceil(following.at)):
+            with mock.patch("time.time", return_value=now):
+                if state.schedule and (progress := state.progress) and progress.time_left:
+                    told.append((progress.seconds_left, records[-1].at - now))
+    if not told:
+        return "no time left was shown"
+    lefts = [left for left, _ in told]
+    least = accumulate(lefts, min)
+    growth = max(left / before for left, before in zip(lefts, least, strict=True))
+    first, truth = told[0]
+    return (
+        f"first told {first:.0f} s of {truth:.0f}, and grew by {growth - 1:.0%} at most"
+    )
 
 
 def print_row(*cells):

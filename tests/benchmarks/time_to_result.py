@@ -1,21 +1,23 @@
-"""Time to a first result and to a second threshold: the old method against `mpconsole search`.
+"""Time to a first result and to a second threshold, beside the old method or an earlier commit.
 
-Both start from a downloaded model and nothing else, read the default text, and keep 0.9 of the
+All start from a downloaded model and nothing else, read the default text, and keep 0.9 of the
 baseline's TOP1 p5. Trials are emulated. Run it on a quiet machine, and before rounding_quality.py,
 which then reuses the old method's scores.
 """
 
 import shutil
+from pathlib import Path
 
 import old_method
 import plain_model
 import side_by_side
-from side_by_side import Finished, mpconsole, print_heading, print_row, timed
+from side_by_side import Finished, mpconsole, print_heading, print_row, time_left_figures, timed
 
 
 def main():
     parser = side_by_side.parser(__doc__)
     parser.add_argument("--second", type=float, default=0.85, help="the rerun's --relative")
+    parser.add_argument("--earlier", type=Path, help="a checkout, to run in the old method's place")
     options = parser.parse_args()
     model, work = options.model, side_by_side.work_folder(options)
     home = work / "cold-home"
@@ -34,8 +36,16 @@ def main():
     print_heading("method", "seconds", "trials", "peak GiB", "lowered", "KL")
     first = mpconsole(home, "search", "--model", model)
     report("mpconsole, first result", first)
+    waiting = time_left_figures(first)
     second = mpconsole(home, "rerun", "last", "--set", f"relative={options.second}")
     report(f"mpconsole, rerun at {options.second}", second)
+
+    if options.earlier:
+        shutil.rmtree(home)
+        earlier = mpconsole(home, "search", "--model", model, tree=options.earlier.absolute())
+        report("the earlier commit, first result", earlier)
+        print(f"\nOurs takes {first.seconds / earlier.seconds:.2f} of its time; {waiting}.")
+        return
 
     scoring = timed(old_method.command("score", model, work / "old"))
     search = timed(old_method.command("search", model, work / "old"))

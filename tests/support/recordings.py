@@ -33,14 +33,19 @@ class RecordedMatmul:
         pairs = zip(self.x, self.w, strict=True)
         return torch.stack([matmul(x, w, self.precision.short, **options) for x, w in pairs])
 
-    def modelled(self):
+    def modelled(self, seed=0):
         """By the statistical model of the sums."""
-        seeds = 5000 * torch.arange(self.x.shape[1])
+        seeds = seed + 5000 * torch.arange(self.x.shape[1])
         matrices = quantize(self.w.float(), self.precision.weights).mT
         pairs = zip(self.x.float(), matrices, strict=True)
         return torch.stack(
             [statistical.multiply(x, w, self.precision, "host", seeds) for x, w in pairs]
         )
+
+    def modelled_over_recorded(self, draws=8):
+        """The size of that model's error for each input. A few outputs decide a single draw's."""
+        drawn = [torch.as_tensor(self.errors(self.modelled(999 * n))) for n in range(draws)]
+        return torch.stack(drawn).mean(0) / torch.as_tensor(self.errors(self.y))
 
     def errors(self, products, against=None):
         """For each input, relative to the exact products of the cast operands."""

@@ -128,6 +128,18 @@ def test_a_large_product_keeps_float32(monkeypatch, onednn, transposed):
     torch.testing.assert_close(multiply(inputs, matrix), expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")
+def test_onednn_is_never_handed_a_matrix_with_gaps(monkeypatch):
+    monkeypatch.setattr(products, "_USES_ONEDNN", True)
+    linear, given = torch.ops.mkldnn._linear_pointwise, []
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda *args: given.append(args[1]) or linear(*args)
+    )
+    inputs, part = noise(512, 256), noise(256, 512).T[128:384]
+    torch.testing.assert_close(multiply(inputs, part), inputs @ part.T, atol=2e-4, rtol=0)
+    assert [matrix.is_contiguous() for matrix in given] == [True]
+
+
 @pytest.mark.parametrize("allowed", [True, False])
 def test_matmul_runs_without_tf32_and_leaves_the_setting_as_it_was(monkeypatch, allowed):
     cublas, seen = torch.backends.cuda.matmul, []

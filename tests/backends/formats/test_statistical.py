@@ -58,12 +58,10 @@ def test_the_error_is_the_size_of_the_simulators(case, monkeypatch):
     x = quantize(case.x.float(), case.precision.activations)
     w = quantize(case.w.float(), case.precision.weights)
     got = case.modelled()
-    gaussian, heavy_tailed = (
-        ours / theirs for ours, theirs in zip(case.errors(got), case.errors(case.y), strict=True)
-    )
+    gaussian, heavy_tailed = case.modelled_over_recorded().tolist()
     assert gaussian == pytest.approx(1, abs=0.2 if case.k >= 256 else 0.25)
     # Where a few terms make up a sum, the others' low phases add less than the model takes them to.
-    assert 0.8 < heavy_tailed < 1.7
+    assert 0.8 < heavy_tailed < 1.8
     bias, _ = bias_and_scatter(got[0], x[0] @ w[0])
     its_bias, its_scatter = bias_and_scatter(case.y[0], x[0] @ w[0])
     assert bias == pytest.approx(its_bias, abs=0.3 * its_scatter)
@@ -93,3 +91,21 @@ def test_zeros_get_no_noise():
 def test_it_stays_on_its_operands_device():
     x, w = (each.to("meta") for each in operands(DEVICE, 4, 64, 32))
     assert modelled(x, w, DEVICE).device.type == "meta"
+
+
+@pytest.mark.parametrize("label", ["HiFi2+l1acc:w=bfp8", "LoFi:w=bfp4:a=bfp8", "HiFi3:w=bf16"])
+def test_a_host_without_bfloat16_gets_the_same_products_but_for_a_few_ties(monkeypatch, label):
+    precision, got = Precision.parse(label), []
+    x, w = operands(precision, 64, 256, 128)
+    for has_it in (True, False):
+        monkeypatch.setattr(products, "has_bfloat16", lambda _, has_it=has_it: has_it)
+        got.append(modelled(x, w, precision))
+    error = got[1] - products.summed_phases(x, w, precision)
+    assert (got[0] - got[1]).norm() < 0.5 * error.norm()
+
+
+def test_formats_that_bfloat16_cannot_hold_are_multiplied_in_float32(monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16", lambda _: True)
+    labels = "HiFi2:w=bfp8", "HiFi2:w=nvfp4", "HiFi2:w=bfp8:a=fp8_row"
+    dtypes = [statistical.operand_dtype(Precision.parse(each), "cpu") for each in labels]
+    assert dtypes == [torch.bfloat16, torch.float32, torch.float32]

@@ -41,7 +41,7 @@ HANDFUL = ["gemma4_vl", "llama4_vl", "qwen25_vl", "deepseek_v3", "opt"]
 @pytest.fixture
 def within(monkeypatch):
     """A fresh emulator with this budget, and with nothing cached."""
-    monkeypatch.setattr("mpconsole.backends.model.matrices._has_bfloat16", lambda _: False)
+    monkeypatch.setattr("mpconsole.backends.model.matrices.has_bfloat16", lambda _: False)
 
     def start(name):
         monkeypatch.setattr(memory, "budget", lambda *_, **__: BUDGETS[name])
@@ -84,7 +84,7 @@ def test_an_architecture(within, tiny, tmp_path, monkeypatch, name):
     emulator = assert_all_budgets_agree(within, replace(setup, kv_cache="bfloat8_b"))
     exact = sum(emulator.handle(Score(setup, HIGH, LOW)).scores.values())
     monkeypatch.setattr(
-        "mpconsole.backends.model.matrices._has_bfloat16", lambda _: True
+        "mpconsole.backends.model.matrices.has_bfloat16", lambda _: True
     )  # as on any recent GPU
     for budget in ("blocks", "slices"):
         emulator = within(budget)

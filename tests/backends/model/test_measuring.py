@@ -109,8 +109,20 @@ def test_kept_outputs_stay_within_their_bound(emulator, tiny, monkeypatch):
     emulator.handle(Measure(setup, high))
     ran = set()
     with emulator.model(setup).wired(tap=lambda matrix, *_: ran.add(matrix.weight.layer)):
-        emulator.handle(Measure(setup, high | {"model.layers.3.mlp.up_proj.weight": LOW}))
-    assert ran == {2, 3, 4, 5}
+        emulator.handle(Measure(setup, high | {"model.layers.4.mlp.up_proj.weight": LOW}))
+    assert ran == {3, 4, 5}
+
+
+def test_a_later_chunk_also_starts_from_the_last_trials_layers(emulator, tiny):
+    setup = tiny("llama", num_hidden_layers=4)
+    high, ran = everything(emulator, setup, HIGH), set()
+    emulator.handle(Measure(setup, high, stop=2 * setup.windows))
+    changed = high | {"model.layers.3.mlp.up_proj.weight": LOW}
+    request = Measure(setup, changed, start=setup.windows, stop=2 * setup.windows)
+    with emulator.model(setup).wired(tap=lambda matrix, *_: ran.add(matrix.weight.layer)):
+        warm = emulator.handle(request)
+    assert ran - {None} == {3}
+    assert warm == Emulator().handle(request)
 
 
 def test_layers_that_share_keys_are_never_skipped(emulator, tiny, tmp_path):
@@ -225,7 +237,10 @@ def test_two_configs_meet_the_same_noise(emulator, tiny):
             model.run(batch, model.stages)
         return seen[name].flatten()
 
-    one, other = (outputs(f"HiFi2:w={w}") - outputs(f"HiFi2+fp32:w={w}") for w in ("bf16", "bfp8"))
+    def drawn(weights):  # the last rounding is made, and not drawn
+        return outputs(f"HiFi2:w={weights}") - outputs(f"HiFi2+fp32:w={weights}").bfloat16()
+
+    one, other = map(drawn, ("bf16", "bfp8"))
     assert torch.cosine_similarity(one, other, dim=0) > 0.98
 
 

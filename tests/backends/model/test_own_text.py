@@ -8,6 +8,8 @@ from mpconsole.backends.model import calibration, loading
 from mpconsole.backends.model.language import LanguageModel
 from mpconsole.backends.model.samples import token_text
 from mpconsole.backends.model.windows import Windows
+from mpconsole.backends.model.worker import Emulator
+from mpconsole.core.measure import memory
 from mpconsole.core.measure.protocol import Measure, Round, Sample
 from support.plain_models import plain_network, values_of
 from support.tiny_models import byte_tokenizer, save_llama
@@ -21,7 +23,7 @@ TEMPLATE = (
 
 @pytest.fixture(autouse=True)
 def in_float32(monkeypatch):
-    monkeypatch.setattr("mpconsole.backends.model.matrices._has_bfloat16", lambda _: False)
+    monkeypatch.setattr("mpconsole.backends.model.matrices.has_bfloat16", lambda _: False)
 
 
 @pytest.fixture
@@ -107,6 +109,33 @@ def test_a_sample_is_each_models_likeliest_text(emulator, chatty):
     assert worst.before == tokenizer.decode(windows.tokens[row, : 17 + place])
     assert worst.original[0][1] == pytest.approx(p[row, place].exp().max().item(), rel=1e-3)
     assert worst.lowered[0][1] == pytest.approx(q[row, place].exp().max().item(), rel=1e-3)
+
+
+def test_prompts_that_are_written_together_get_the_texts_that_they_would_alone(emulator, chatty):
+    trial = Measure(chatty, dict.fromkeys(emulator.model(chatty).matrices, LOW))
+    prompts = "A much longer prompt than the others", "Hello", "Hi", "Good day"
+
+    def texts(*some):
+        return emulator.handle(Sample(trial, some, 8, 0, chat=False)).continuations
+
+    assert texts(*prompts) == tuple(texts(prompt)[0] for prompt in prompts)
+
+
+def test_a_streamed_sample_reads_each_matrix_once_where_memory_allows(chatty, monkeypatch):
+    def readings(budget):
+        monkeypatch.setattr(memory, "budget", lambda *_, **__: budget)
+        emulator = Emulator()
+        matrices = emulator.runner(chatty).model.matrices
+        matrix, read = next(iter(matrices.values())), []
+        source = matrix.source
+        monkeypatch.setattr(matrix, "source", lambda *given: read.append(1) or source(*given))
+        request = Sample(Measure(chatty, dict.fromkeys(matrices, LOW)), ("Hello",), 12, 0)
+        return emulator.handle(request), len(read)
+
+    roomy, once = readings(memory.Budget(False, 0, 0, idle=1 << 30))
+    tight, often = readings(memory.Budget(False, 0, 0))
+    assert roomy == tight
+    assert once == 2 < often  # for the original, and for the lowered model
 
 
 def test_tokens_that_are_parts_of_a_character_can_be_told_apart():

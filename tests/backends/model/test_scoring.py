@@ -57,7 +57,7 @@ def test_bfloat16_and_float32_gradients_agree(emulator, tiny, monkeypatch):
     scores = []
     for halved in (True, False):
         monkeypatch.setattr(
-            "mpconsole.backends.model.matrices._has_bfloat16", lambda _, halved=halved: halved
+            "mpconsole.backends.model.matrices.has_bfloat16", lambda _, halved=halved: halved
         )
         scores.append(emulator.handle(Score(tiny("gpt2"), HIGH, LOW)).scores)
     assert scores[0] == pytest.approx(scores[1], rel=0.05)

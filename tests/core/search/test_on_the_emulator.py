@@ -8,6 +8,8 @@ import pytest
 
 from mpconsole.core.measure.memory import least_memory
 from mpconsole.core.measure.protocol import Setup
+from mpconsole.core.runs.folder import RunFolder
+from mpconsole.core.runs.state import RunState
 from support.checkout import COMMAND, SMALL_OPTIONS, USERS_CONFIG, lowered_in
 from support.commands import document, refusal
 from support.vendor_tools import NVIDIA, install_tool
@@ -108,3 +110,11 @@ def test_a_gpu_that_torch_cannot_use_is_said_aloud(checkout, tmp_path, monkeypat
     scoring = ("score", "--model", checkout.inventory.model, "--output", tmp_path / "scores.json")
     for said in (document("doctor")["problems"], document(*scoring, *SMALL_OPTIONS)["warnings"]):
         assert any("so the emulator runs on the CPU" in line for line in said)
+
+
+def test_the_estimate_and_the_bar_have_every_stage_of_a_search(checkout):
+    run = checkout.search(*SMALL_OPTIONS, "--share", "50%", "--round", "--effort", "quick")
+    state = RunState.load(RunFolder(Path(run["folder"])))
+    stages = ["rounding", "scoring", "trials", "last checks"]
+    assert list(state.schedule) == [label for label in state.stages if label in stages] == stages
+    assert all(f"{stage} 0" in run["outlook"] for stage in stages)

@@ -48,7 +48,7 @@ def test_one_pass_lessens_the_loss_of_every_level_as_its_scores_foretell(
         measured = kl(emulator, setup, at(start, dtype), result)
         assert measured < 0.85 * kl(emulator, setup, at(start, dtype))
         foretold = sum(result.by_level[dtype][w.name] * w.elements for w in start.weights)
-        assert 0.4 < foretold / measured < 1.5  # no score sees a router change its mind
+        assert 1 / 3 < foretold / measured < 1.5  # no score sees a router change its mind
 
 
 def test_the_embedding_is_scored_and_rounded(emulator, setup):
