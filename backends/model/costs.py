@@ -41,7 +41,9 @@ class Costs:
         is_halved = setup.products == "device" and setup.gguf is None and not setup.packed
         product = self._halved_product if is_halved else self._product
         token = memory.active_elements(self.inventory) * product + self._passes(_CASTS_IN_A_TRIAL)
-        return self._tokens(setup.windows) * token + self._for_weights(1)
+        heads = (w.elements for w in memory.matmuls(self.inventory) if w.role == "head")
+        reference = setup.windows * setup.scored_tokens * sum(heads) * self._product  # its logits
+        return self._tokens(setup.windows) * token + reference + self._for_weights(1)
 
     @property
     def scoring(self) -> float:

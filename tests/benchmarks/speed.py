@@ -11,6 +11,7 @@ product, over the time that it took. That rate is measured before and after each
 
 import argparse
 import contextlib
+import gc
 import io
 import os
 import shutil
@@ -70,7 +71,7 @@ def commands(size, home, text):
         "eval": ("eval", *model, "--config", "config.json", "--name", "eval"),
         "sample": ("sample", "search"),
         "show": ("show", "search"),
-        "compare": ("compare", "search", "eval"),
+        "compare": ("compare", "search", 3),
         "policy show": ("policy", "show", "config.json", "--model", size.model),
         "tune": ("tune", "--replay", "timings.csv", "--name", "tune"),
         "bench": ("bench", "--config", "quick", *size.sweep, "--name", "bench"),
@@ -222,6 +223,7 @@ def main():
             os.environ.update(MPCONSOLE_HOME=str(home), XDG_CONFIG_HOME=str(home))
             for what, seconds, remark in parts[part](SIZES[name], home, options.text):
                 print_row(part, name, what, f"{seconds:.3g}", remark)
+    gc.unfreeze()  # or Triton reports what the worker froze as leaks
 
 
 if __name__ == "__main__":
