@@ -97,9 +97,7 @@ def time_left_figures(run):
     least = accumulate(lefts, min)
     growth = max(left / before for left, before in zip(lefts, least, strict=True))
     first, truth = told[0]
-    return (
-        f"first told {first:.0f} s of {truth:.0f}, and grew by {growth - 1:.0%} at most"
-    )
+    return f"first told {first:.0f} s of {truth:.0f}, and grew by {growth - 1:.0%} at most"
 
 
 def print_row(*cells):
