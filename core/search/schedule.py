@@ -72,8 +72,10 @@ def windows_left(
         beyond_first.append(length(study.baseline if study else None))
     reference = last - max(map(length, measured), default=0)
     further = sum(last - max(first, each) for each in beyond_first)
-    # In about half of all searches, a late rival to the leader is measured to the end as well.
-    rival = (last - first) // 2 if goal.objective.cost and new_configs else 0
+    # A rival to the first config that is measured to the end may be measured as far. Half of its
+    # windows are counted beforehand, and once it has come, it is the leader.
+    is_settled = any(length(config) == last for config in measured if config.point.rungs)
+    rival = (last - first) // 2 if goal.objective.cost and new_configs and not is_settled else 0
     return max(0, first * new_configs + further + reference + rival)
 
 
