@@ -24,6 +24,7 @@ from mpconsole.core.runs.state import RunState
 MPCONSOLE = str(Path(sys.executable).with_name("mpconsole"))
 PR_SET_CHILD_SUBREAPER = 36
 SAMPLE_SECONDS = 0.2
+SHORTEST_WAIT = 5  # seconds: a time left that goes from 1 to 2 has not misled anyone
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def time_left_figures(run):
                     told.append((progress.seconds_left, records[-1].at - now))
     if not told:
         return "no time left was shown"
-    lefts = [left for left, _ in told]
+    lefts = [max(left, SHORTEST_WAIT) for left, _ in told]
     least = accumulate(lefts, min)
     growth = max(left / before for left, before in zip(lefts, least, strict=True))
     first, truth = told[0]
