@@ -146,7 +146,9 @@ class EmulatorClient:
         if self._schedule:
             schedule = self._schedule(estimate)
             self._run.note("estimate", estimate)
-            self._run.note(OUTLOOK, _outlook(estimate, schedule))
+            # The schedule is for a run from its start. Midway, only the bar knows what is left.
+            times = "" if self._run.state.trials else f", and {_times(schedule)}"
+            self._run.note(OUTLOOK, _needs(estimate) + times)
             self._run.expect(schedule)
         for warning in estimate.warnings:
             self._run.warn(warning)
@@ -272,7 +274,7 @@ class EmulatorClient:
         return cache.digest(self.key, asked, reply.__name__)
 
 
-def _outlook(estimate: Estimate, schedule: Schedule) -> str:
+def _needs(estimate: Estimate) -> str:
     held = "resident" if estimate.resident else "a block at a time"
     sizes = {
         "memory": estimate.memory,
@@ -280,13 +282,16 @@ def _outlook(estimate: Estimate, schedule: Schedule) -> str:
         "scratch disk": estimate.scratch,
     }
     needs = ", ".join(f"{what} {byte_size(size)}" for what, size in sizes.items() if size)
+    return f"emulating on {estimate.device}, {held}; estimated {needs}"
+
+
+def _times(schedule: Schedule) -> str:
     times = ", ".join(
         f"{stage} {'not known' if seconds == UNKNOWN else clock(seconds)}"
         for stage, seconds in schedule.items()
     )
     bound = "over" if UNKNOWN in schedule.values() else "about"
-    whole = f"{bound} {clock(sum(schedule.values()))}"
-    return f"emulating on {estimate.device}, {held}; estimated {needs}, and {whole}: {times}"
+    return f"{bound} {clock(sum(schedule.values()))}: {times}"
 
 
 def in_ranges(request: protocol.Measure, stops: Sequence[int]) -> list[protocol.Measure]:

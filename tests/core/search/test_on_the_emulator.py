@@ -118,3 +118,12 @@ def test_the_estimate_and_the_bar_have_every_stage_of_a_search(checkout):
     stages = ["rounding", "scoring", "trials", "last checks"]
     assert list(state.schedule) == [label for label in state.stages if label in stages] == stages
     assert all(f"{stage} 0" in run["outlook"] for stage in stages)
+
+
+def test_a_run_that_starts_from_cached_trials_is_not_given_a_whole_runs_times(checkout):
+    run = checkout.search(*SMALL_OPTIONS, "--share", "50%")
+    assert "scoring" in run["outlook"]
+    rerun = document("rerun", run["run"], "--set", "share=25%")
+    assert rerun["reused_trials"]
+    assert "estimated memory" in rerun["outlook"]
+    assert "scoring" not in rerun["outlook"]
