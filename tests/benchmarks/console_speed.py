@@ -84,13 +84,8 @@ class Terminal:
             if not select.select([self._ours], [], [], 60)[0]:
                 raise TimeoutError(f"{text!r} was never painted")
             seen = seen[-100:] + os.read(self._ours, 1 << 16)
-        self._last_read, self._found = seen, text.encode()
+        self._last_read = seen
         return (time.perf_counter() - self._sent_at) * 1000
-
-    def from_there(self):
-        """What was painted before the text that was last found no longer counts."""
-        self._last_read = self._last_read.partition(self._found)[2]
-        return self
 
     def drain(self, seconds):
         """The bytes that arrive in this time."""

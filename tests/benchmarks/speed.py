@@ -101,8 +101,7 @@ def console(size, home, text):
                 terminal.drain(1)
                 opened = terminal.press("\r").until(f"Run {run.document['run']} ")
                 terminal.drain(1)
-                terminal.press("r").until(f"Run {int(run.document['run']) + 1} ")
-                done = terminal.from_there().until("done")
+                done = terminal.press("r").until(f"Run {int(run.document['run']) + 1} done")
             yield f"{name}: open its run", opened / 1000, ""
             yield f"{name}: rerun", done / 1000, f"the command takes {run.seconds:.2f} s"
 
