@@ -28,7 +28,13 @@ from mpconsole.core.search.facts import Confidence, Predicted
 from mpconsole.core.search.goal import Goal
 from mpconsole.core.search.ladder import BASELINE, Ladder, LadderPoint
 from mpconsole.core.search.options import Options
-from mpconsole.core.search.schedule import LAST_CHECKS, TRIALS, windows_done, windows_left
+from mpconsole.core.search.schedule import (
+    LAST_CHECKS,
+    TRIALS,
+    trials_seconds,
+    windows_done,
+    windows_left,
+)
 from mpconsole.core.search.strategy import SearchStrategy
 from mpconsole.core.search.study import Config, Study
 from mpconsole.core.search.verdicts import Verdict
@@ -238,7 +244,8 @@ class Exploration:
             if left:
                 left = max(first, windows_left(self.goal, first, left, study, strategy.leader))
             if estimate := self.device.emulator.estimate:
-                seconds = (done + left) / first * estimate.trial_seconds
+                trials = (done + left) / first
+                seconds = trials_seconds(trials, estimate, in_runtime=self.options.in_runtime)
                 run.expect({**run.state.schedule, TRIALS: seconds})
         run.progress(TRIALS, done, done + left)
 

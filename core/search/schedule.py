@@ -17,12 +17,13 @@ from mpconsole.core.search.samplers.expected_gain import USUAL_TRIALS
 from mpconsole.core.search.spec import EvalSpec, SearchSpec
 from mpconsole.core.search.study import Config, Study
 
-TRIALS, LAST_CHECKS, TASKS = "trials", "last checks", "tasks"
+TIMING_TYPES, TRIALS, LAST_CHECKS, TASKS = "timing each type", "trials", "last checks", "tasks"
 
 # Each of these is a time over that of a trial with as many tokens, as SmolLM2-135M gives it.
 _LONG_WINDOW = 1.6  # attention weighs more there
 _BLAME = 3.0
 _IN_LLAMA_CPP = 3.0  # with the writing of its two files
+_TIMING_A_TYPE = 1.2
 
 
 def search_schedule(spec: SearchSpec, start: Plan, estimate: Estimate) -> Schedule:
@@ -35,6 +36,9 @@ def search_schedule(spec: SearchSpec, start: Plan, estimate: Estimate) -> Schedu
         first = {ENCODING: estimate.encoding_seconds} | scoring | rounding
     else:
         first = rounding | scoring
+    if spec.times_types:
+        types = len(start.levels) - 1
+        first = {TIMING_TYPES: types * _TIMING_A_TYPE * estimate.trial_seconds} | first
     searches = bool(spec.goal.objective.cost)
     windows = windows_left(spec.goal, spec.windows, USUAL_TRIALS[spec.effort] if searches else 2)
     return first | _trials_and_checks(spec, spec.goal, start, windows, estimate)
@@ -92,12 +96,17 @@ def windows_done(study: Study) -> int:
     return sum(counts) + max(counts, default=0)
 
 
+def trials_seconds(trials: float, estimate: Estimate, *, in_runtime: bool) -> float:
+    """`trials` counts each by its windows, over those that a trial begins with."""
+    return trials * estimate.trial_seconds * (_IN_LLAMA_CPP if in_runtime else 1)
+
+
 def _trials_and_checks(
     spec: TrialSpec, goal: Goal, plan: Plan, windows: int, estimate: Estimate
 ) -> dict[str, float]:
     if spec.has_own_test:
         return {TRIALS: UNKNOWN}
-    trials = windows / spec.windows * estimate.trial_seconds
+    trials = trials_seconds(windows / spec.windows, estimate, in_runtime=bool(spec.runtime))
     return {TRIALS: trials, LAST_CHECKS: _last_checks(spec, goal, plan, estimate)}
 
 

@@ -223,6 +223,11 @@ class SearchSpec(TrialSpec, frozen=True, kw_only=True, tag="search"):
         return len(self.goal.requirements) > spelt + len(self.require)
 
     @property
+    def times_types(self) -> bool:
+        """Whether llama.cpp is the device, and the goal has just one of its two times."""
+        return bool(self.runtime) and len(self.goal.timed) == 1
+
+    @property
     def kept(self) -> float:
         """The share of the baseline to keep, where no other goal is set."""
         return DEFAULT_RELATIVE if self.relative is None else self.relative

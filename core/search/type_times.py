@@ -16,6 +16,7 @@ from mpconsole.core.precision.plan import Plan
 from mpconsole.core.runs.attempt import Report, Watch
 from mpconsole.core.runs.run import Failure, Run
 from mpconsole.core.search.ladder import TypeTimes
+from mpconsole.core.search.schedule import TIMING_TYPES
 from mpconsole.core.search.space import SearchSpace
 from mpconsole.core.search.spec import SearchSpec
 from mpconsole.core.streams.llama_cpp import Benched
@@ -24,15 +25,14 @@ from mpconsole.core.streams.llama_cpp import Benched
 async def time_types(
     spec: SearchSpec, run: Run, space: SearchSpace, emulator: EmulatorClient
 ) -> TypeTimes | None:
-    """None unless llama.cpp is the device, and the goal has just one of its two times."""
-    if not spec.runtime or len(spec.goal.timed) != 1:
+    if not spec.times_types:
         return None
     start, inventory = space.start, space.start.inventory
     idle = (inventory.embedding.name,) if inventory.embedding and not inventory.tied_head else ()
     times_prompt, by_dtype = spec.goal.timed[0].name == TTFT, {}
     await emulator.ready()
     for number, level in enumerate(start.levels[1:], 1):
-        run.progress("timing each type", number - 1, len(start.levels) - 1)
+        run.progress(TIMING_TYPES, number - 1, len(start.levels) - 1)
         groups = [group for group in space.free if number in start.moves(group)]
         elements = sum(w.elements for group in groups for w in group.weights if w.name not in idle)
         if not elements:
@@ -44,7 +44,7 @@ async def time_types(
         if not (ended.measured and isinstance(ended.result, float)):
             raise RunError(f"{BENCH} could not time {level.short} ({ended.detail}): see the log")
         by_dtype[level.weights] = (ended.result - 1) / elements
-    run.progress("timing each type", 1, 1)
+    run.progress(TIMING_TYPES, 1, 1)
     return TypeTimes(by_dtype, idle)
 
 

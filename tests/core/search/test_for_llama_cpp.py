@@ -1,6 +1,7 @@
 """The whole way for llama.cpp, through the commands, with its real programs."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -101,6 +102,8 @@ def test_a_search_for_speed_takes_the_fast_type_and_not_the_small_ones(model, ll
     assert set(types_of(run["checkpoint"]).values()) == {"q4_0", "f32"}
     speeds = [trial["figures"]["tokens_per_second"] for trial in run["history"]]
     assert max(speeds) == pytest.approx(2 * speeds[0])
+    stages = re.findall(r"[:,] ([a-z ]+) [\d:]+(?=,|$)", run["outlook"].rpartition("about")[2])
+    assert stages == ["timing each type", "fitting scales", "scoring", "trials", "last checks"]
 
 
 def test_the_runtime_and_the_emulator_agree_on_an_eval(model, llama_cpp_on_path):
