@@ -23,6 +23,8 @@ TIMING_TYPES, TRIALS, LAST_CHECKS, TASKS = "timing each type", "trials", "last c
 _LONG_WINDOW = 1.6  # attention weighs more there
 _BLAME = 3.0
 _IN_LLAMA_CPP = 3.0  # with the writing of its two files
+
+# llama-bench compares two blank files for each type. For SmolLM2-135M, that takes this many trials.
 _TIMING_A_TYPE = 1.2
 
 
